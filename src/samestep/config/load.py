@@ -1,0 +1,97 @@
+"""From a file or a dict, and overrides, to a checked Config with absolute paths."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from samestep.config.problems import describe
+from samestep.config.schema import Config
+from samestep.config.syntax import read_file, read_override
+from samestep.errors import InputError
+
+log = logging.getLogger(__name__)
+
+ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+_SOURCES = {("data", "train"), ("data", "eval"), ("data", "test")}
+_PATHS = {("output",), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
+_PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer")}
+_EXAMPLES = {"model.name": "HuggingFaceTB/SmolLM2-135M", "data.train": "chats.jsonl", "output": "runs/first"}
+
+
+def load_config(
+    source: ConfigLike | None = None, overrides: Sequence[str] = (), needs: Sequence[str] = ()
+) -> Config:
+    """`needs` names the keys that the caller cannot do without. Every problem is reported at once."""
+    if isinstance(source, Config):
+        source = source.model_dump()
+    if isinstance(source, str | os.PathLike):
+        raw = _anchored(read_file(Path(source)), (), Path(source).absolute().parent)
+    else:
+        raw = _anchored(source or {}, (), Path.cwd())
+    _apply(raw, overrides)
+
+    problems = [f"{key} is missing; set it like {key}={_EXAMPLES[key]}" for key in needs if _lacks(raw, key)]
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        problems = describe(error, raw) + problems
+    if problems:
+        raise InputError("bad config:\n" + "\n".join(f"  {problem}" for problem in problems))
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    content = config.model_dump(mode="json")
+    for _, key in _SOURCES:
+        match content["data"][key]:
+            case [{"path": path, "name": None, "columns": columns}] if not columns:
+                content["data"][key] = path
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+
+
+def _apply(raw: dict[str, Any], overrides: Sequence[str]) -> None:
+    given: dict[tuple[str, ...], Any] = {}
+    for override in overrides:
+        parts, value = read_override(override)
+        key = tuple(parts)
+        if given.get(key, value) != value:
+            log.warning("%s is given twice on the command line; the last one counts: %s", ".".join(key), override)
+        given[key] = value
+        section = raw
+        for depth, part in enumerate(parts[:-1], start=1):
+            if section.get(part) is None:
+                section[part] = {}
+            section = section[part]
+            if not isinstance(section, dict):
+                raise InputError(f"{override}: {'.'.join(parts[:depth])} is a value, and has no keys to set")
+        section[parts[-1]] = _anchored(value, key, Path.cwd())
+
+
+def _lacks(raw: Any, key: str) -> bool:
+    for part in key.split("."):
+        raw = raw.get(part) if isinstance(raw, dict) else None
+    return raw is None
+
+
+def _anchored(value: Any, key: tuple[str, ...], folder: Path) -> Any:
+    """A copy of `value`, which stands at `key`, whose relative paths start at `folder`."""
+    if isinstance(value, Mapping):
+        return {name: _anchored(item, (*key, name), folder) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_anchored(item, key, folder) for item in value]
+    if value is None and len(key) == 1 and key != ("output",) and key != ("seed",):
+        return {}  # a section whose keys are all commented out
+    if isinstance(value, os.PathLike) or (key == ("output",) and type(value) is int):
+        value = str(value)
+    if not isinstance(value, str) or not value or "://" in value or (key, value) == (("model", "tokenizer"), "bytes"):
+        return value
+    path = os.path.abspath(folder / os.path.expanduser(value))
+    if key in _PATHS or (key in _PATHS_OR_IDS and (value[0] in ".~" or os.path.exists(path))):
+        return path
+    return value

@@ -1,0 +1,97 @@
+"""pydantic's errors as one line per wrong key."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from samestep.config.schema import Config, Section, Source
+from samestep.errors import brief, did_you_mean
+
+# Names that other trainers taught people, and that no spelling distance would find.
+_KNOWN_ELSEWHERE = {
+    "learning_rate": "optimizer.lr",
+    "max_grad_norm": "optimizer.clip",
+    "max_steps": "train.length",
+    "steps": "train.length",
+    "epochs": "train.length",
+    "num_train_epochs": "train.length",
+    "max_length": "data.seq_len",
+    "output_dir": "output",
+    "gradient_checkpointing": "layout.recompute",
+    "gradient_accumulation_steps": "train.batch_size",
+    "per_device_train_batch_size": "train.batch_size",
+}
+
+Key = tuple[str | int, ...]
+
+
+def describe(error: ValidationError, raw: dict[str, Any]) -> list[str]:
+    by_key: dict[Key, list[ErrorDetails]] = {}
+    for detail in error.errors():
+        by_key.setdefault(_key_of(detail, raw), []).append(detail)
+    # A key that takes several forms fails once for each. The form that got furthest is the one meant.
+    parents = {key[:depth] for key in by_key for depth in range(1, len(key))}
+    return [_line(key, details) for key, details in by_key.items() if key not in parents]
+
+
+def _key_of(detail: ErrorDetails, raw: Any) -> Key:
+    """The error's location without the labels that pydantic adds for the members of a union."""
+    key: list[str | int] = []
+    for part in detail["loc"]:
+        if (isinstance(raw, dict) and part in raw) or (
+            isinstance(raw, list) and isinstance(part, int) and part < len(raw)
+        ):
+            raw = raw[part]
+            key.append(part)
+    if detail["type"] == "missing":
+        key.append(detail["loc"][-1])
+    return tuple(key)
+
+
+def _line(key: Key, details: list[ErrorDetails]) -> str:
+    name = ".".join(map(str, key))
+    kind, given = details[0]["type"], details[0]["input"]
+    if kind == "missing":
+        return f"{name} is missing"
+    if kind == "extra_forbidden":
+        return f"{name} = {brief(given)}: unknown key{_nearest_key(key)}"
+    if kind == "value_error" and len(key) <= 1 and isinstance(given, dict):  # a rule over several keys
+        return f"{name}: {_wish(details[0])}".removeprefix(": ")
+    wishes = list(dict.fromkeys(_wish(detail) for detail in details))
+    wish = " or ".join([wishes[0], *(other.removeprefix("should be ") for other in wishes[1:])])
+    literals = " ".join(detail["msg"] for detail in details if detail["type"] == "literal_error")
+    choices = re.findall(r"'(\w+)'", literals)
+    return f"{name} = {brief(given)}: {wish}{did_you_mean(given, choices)}"
+
+
+def _wish(detail: ErrorDetails) -> str:
+    if detail["type"] == "model_type":
+        return "should be a section of keys"
+    wish = re.sub(r"^(Input |Value error, )|, (unable to|got a) .*", "", detail["msg"])
+    return wish.replace("a valid integer", "a whole number").replace("a valid ", "a ")
+
+
+def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if isinstance(field.default, Section):
+            yield from _keys(type(field.default), f"{prefix}{name}.")
+
+
+def _nearest_key(key: Key) -> str:
+    word, parent = str(key[-1]), "".join(f"{part}." for part in key[:-1])
+    if len(key) > 2:
+        return did_you_mean(word, Source.model_fields)
+    if word in _KNOWN_ELSEWHERE:
+        return f"; did you mean {_KNOWN_ELSEWHERE[word]}?"
+    if word in _keys() and not parent:
+        return f"; in a file, {word} is written as nested keys"
+    elsewhere = [known for known in _keys() if known.endswith(f".{word}")]
+    if elsewhere:
+        return f"; did you mean {' or '.join(elsewhere)}?"
+    siblings = [known.removeprefix(parent) for known in _keys() if known.rpartition(".")[0] == parent[:-1]]
+    hint = did_you_mean(word, siblings).replace("mean ", f"mean {parent}")
+    return hint or f"; the keys here are {', '.join(siblings)}"

@@ -1,0 +1,27 @@
+"""The half of a config that decides the result, and how two such halves differ."""
+
+from typing import Any
+
+from samestep.config.schema import Config
+
+
+def recipe(config: Config) -> dict[str, Any]:
+    """Flat keys to values. Data, tokenizer and template are left out: their fingerprint stands for them."""
+    flat: dict[str, Any] = {"seed": config.seed}
+    for section in ("model", "data", "objective", "train", "optimizer", "schedule"):
+        flat.update({f"{section}.{key}": value for key, value in getattr(config, section)})
+    for key in ("data.train", "data.columns", "model.tokenizer", "model.chat_template", "train.max_skipped_steps"):
+        del flat[key]
+    for key in ("data.eval", "data.test"):
+        if not isinstance(flat[key], float):  # only a share takes rows away from training
+            flat[key] = None
+    return flat
+
+
+def differences(saved: dict[str, Any], asked: dict[str, Any]) -> dict[str, list[Any]]:
+    """Key to [saved, asked], as JSON values."""
+    return {
+        key: [getattr(value, "written", value) for value in (saved.get(key), asked[key])]
+        for key in asked
+        if saved.get(key) != asked[key]
+    }

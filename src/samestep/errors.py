@@ -1,0 +1,51 @@
+"""The errors that reach a user as one message and an exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SamestepError(Exception):
+    status = 1
+
+
+class InputError(SamestepError):
+    """The config, the data, the model or the run folder cannot be used as given."""
+
+    status = 2
+
+
+class RunError(SamestepError):
+    """The run started and could not go on."""
+
+
+class Interrupted(SamestepError):
+    """A signal stopped the run, after a checkpoint was saved."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.status = 128 + signal_number
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """The end of a sentence that offers the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
+    return f"; did you mean {nearest[0]}?" if nearest else ""
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A value, quoted, short enough for a message."""
+    text = repr(value)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without its pages of advice."""
+    lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
+    return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+
+
+def some(names: Iterable[str], limit: int = 4) -> str:
+    """The first few of a list of names."""
+    listed = list(names)
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
