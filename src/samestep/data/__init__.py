@@ -1,0 +1,1 @@
+"""From files to batches: records -> examples -> a cached corpus -> rows -> an order -> passes."""

@@ -1,0 +1,44 @@
+"""Documents as the tensors of one pass."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from samestep.types import Batch, Form
+
+# A rank with no document still runs a pass, to take part in the collectives. It has no target.
+_FILLER = (np.zeros(2, np.int64), np.zeros(2, np.float32))
+
+
+def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form) -> Batch:
+    """Each document is (token ids, weights), and its first weight is 0."""
+    documents = documents or [_FILLER]
+    lengths = np.array([len(ids) for ids, _ in documents])
+    boundaries = np.append(0, np.cumsum(lengths))
+    ids = np.concatenate([ids for ids, _ in documents]).astype(np.int64)
+    weights = np.concatenate([weights for _, weights in documents]).astype(np.float32)
+    owners = np.repeat(np.arange(len(lengths)), lengths)
+    positions = np.arange(len(ids)) - boundaries[owners]
+
+    if form == "packed":
+        shape, places, position_ids = (1, len(ids)), np.arange(len(ids)), positions[None]
+    else:
+        width = int(lengths.max())
+        shape, places = (len(lengths), width), owners * width + positions
+        position_ids = np.tile(np.arange(width), (len(lengths), 1))
+    input_ids, mask = np.zeros(shape, np.int64), np.zeros(shape, bool)
+    input_ids.flat[places], mask.flat[places] = ids, True
+
+    targets = np.flatnonzero(weights)
+    return Batch(
+        input_ids=torch.from_numpy(input_ids),
+        position_ids=torch.from_numpy(position_ids),
+        attention_mask=torch.from_numpy(mask),
+        boundaries=torch.from_numpy(boundaries.astype(np.int32)),
+        lengths=tuple(lengths.tolist()),
+        target_positions=torch.from_numpy(places[targets] - 1),
+        target_ids=torch.from_numpy(ids[targets]),
+        target_weights=torch.from_numpy(weights[targets]),
+        target_documents=torch.from_numpy(owners[targets]),
+    )

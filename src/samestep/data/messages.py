@@ -1,0 +1,89 @@
+"""Checking a conversation, in OpenAI's or ShareGPT's spelling, and giving it the roles that templates know."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from samestep.data.examples import BadRecord, Chat
+from samestep.errors import brief
+
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "human": "user",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "observation": "tool",
+}
+
+
+def as_text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise BadRecord(f"{name} should be text, not {'null' if value is None else brief(value)}")
+    return value
+
+
+def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
+    """`fields` may add `system` and `tools`. The first `context` turns are not trained on."""
+    if not isinstance(turns, list) or not turns:
+        raise BadRecord(f"a conversation should be a list of messages, not {brief(turns)}")
+    messages, weights = [], []
+    if fields.get("system"):
+        messages, weights = [{"role": "system", "content": as_text(fields["system"], "system")}], [0.0]
+    for number, turn in enumerate(turns, start=1):
+        try:
+            message, weight = _message(turn)
+        except BadRecord as error:
+            raise BadRecord(f"message {number}: {error}") from None
+        messages.append(message)
+        weights.append(weight if number > context else 0.0)
+    tools = _unquoted(fields.get("tools") or [], "tools")
+    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+        raise BadRecord(f"tools should be a list of objects, not {brief(tools)}")
+    return Chat(messages, weights, tools or None)
+
+
+def _message(turn: Any) -> tuple[dict[str, Any], float]:
+    if not isinstance(turn, dict):
+        raise BadRecord(f"should be an object with a role and content, not {brief(turn)}")
+    # Tables fill absent keys with null, and templates ask whether a key is there.
+    message = {key: value for key, value in turn.items() if value is not None}
+    speaker, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    if not isinstance(speaker, str) or speaker.lower() not in _ROLES:
+        raise BadRecord(f"unknown role {brief(speaker)}; the roles are {', '.join(_ROLES)}")
+    message["role"] = _ROLES[speaker.lower()]
+    if speaker.lower() == "function_call":
+        calls = _unquoted(content, "a function call")
+        calls = calls if isinstance(calls, list) else [calls]
+        message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], None
+    message["content"] = "" if content is None and message.get("tool_calls") else _content(content)
+
+    weight = message.pop("weight", None)
+    if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
+        raise BadRecord(f"weight should be a number, 0 or more, not {brief(weight)}")
+    if message["role"] != "assistant":
+        if weight:
+            raise BadRecord(f"only the assistant's turns are trained on, and this {speaker} turn has a weight")
+        return message, 0.0
+    return message, 1.0 if weight is None else float(weight)
+
+
+def _content(content: Any) -> str:
+    if not isinstance(content, list):
+        return as_text(content, "content")
+    for part in content:
+        if not isinstance(part, dict) or part.get("type") != "text":
+            raise BadRecord(f"only text parts can be trained on in this version, not {brief(part)}")
+    return "".join(as_text(part.get("text"), "a part's text") for part in content)
+
+
+def _unquoted(value: Any, name: str) -> Any:
+    """ShareGPT keeps tools and calls as JSON inside a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise BadRecord(f"{name} should be JSON, not {brief(value)}") from None

@@ -1,0 +1,131 @@
+"""Recognising a record's shape and turning it into an example. A new shape is one entry in SHAPES."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samestep.data.examples import BadRecord, Example, Text, Tokens
+from samestep.data.messages import as_chat, as_text
+from samestep.errors import brief
+
+Fields = Mapping[str, Any]
+
+_IGNORED_LABEL = -100
+_MEDIA = ("audio", "image", "images")
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    needs: tuple[str, ...]
+    may_have: tuple[str, ...]
+    read: Callable[[Fields], Example]
+
+
+def to_example(record: Any, columns: Mapping[str, str]) -> tuple[Example, Shape, set[str]]:
+    """The example, its shape, and the record's columns that the shape does not use."""
+    if isinstance(record, str):
+        record = {"text": record}
+    if not isinstance(record, dict):
+        raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
+    for role, column in columns.items():
+        if column not in record and any(role in shape.needs for shape in SHAPES):
+            raise BadRecord(f"no column {column!r} for the role {role}; the columns are {', '.join(record)}")
+    fields = {name: value for name, value in record.items() if name not in columns.values()}
+    fields |= {role: record[column] for role, column in columns.items() if column in record}
+    if media := [name for name in _MEDIA if fields.get(name) and not columns]:
+        raise BadRecord(f"cannot train on {media[0]} in this version; set data.columns to train on the text alone")
+
+    fitting = [shape for shape in SHAPES if fields.keys() >= set(shape.needs)]
+    fitting = [shape for shape in fitting if columns.keys() <= {*shape.needs, *shape.may_have}]
+    if not fitting:
+        raise BadRecord(
+            f"no known shape has the columns {', '.join(record) or '(none)'}; name their roles, like "
+            "data.columns={prompt: COLUMN, completion: COLUMN} or data.columns={text: COLUMN}"
+        )
+    # Tables of mixed records hold null in the columns of the other shapes.
+    shape = next((s for s in fitting if all(fields[name] is not None for name in s.needs)), fitting[0])
+    return shape.read(fields), shape, fields.keys() - {*shape.needs, *shape.may_have}
+
+
+def _numbers(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
+    values = fields[name]
+    if not isinstance(values, list) or not set(map(type, values)) <= kinds:
+        what = "numbers" if float in kinds else "whole numbers"
+        raise BadRecord(f"{name} should be a list of {what}, not {brief(values)}")
+    if length is not None and len(values) != length:
+        raise BadRecord(f"{name} has {len(values)} entries and input_ids has {length}")
+    try:
+        return np.array(values, dtype=np.float64 if float in kinds else np.int32)
+    except OverflowError:
+        raise BadRecord(f"{name} holds a number that is too large") from None
+
+
+def _token_ids(fields: Fields) -> Tokens:
+    ids, weights = _numbers(fields, "input_ids", {int}), None
+    if (ids < 0).any():
+        raise BadRecord(f"input_ids holds {ids.min()}; token ids are not negative")
+    if fields.get("weights") is not None:
+        weights = _numbers(fields, "weights", {int, float}, len(ids))
+        if not ((weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
+            raise BadRecord("weights should be finite and not negative")
+    if fields.get("labels") is not None:
+        labels = _numbers(fields, "labels", {int}, len(ids))
+        trained = labels != _IGNORED_LABEL
+        if (wrong := np.flatnonzero(trained & (labels != ids))).size:
+            raise BadRecord(
+                f"labels[{wrong[0]}] is {labels[wrong[0]]} and input_ids[{wrong[0]}] is {ids[wrong[0]]}; "
+                "labels are unshifted, so each is its token or -100"
+            )
+        weights = trained * (1.0 if weights is None else weights)
+    if fields.get("attention_mask") is not None:  # padding is no part of the document
+        real = _numbers(fields, "attention_mask", {int, bool}, len(ids))
+        if not np.isin(real, (0, 1)).all():
+            raise BadRecord("attention_mask should hold 0 and 1 only")
+        ids, weights = ids[real == 1], None if weights is None else weights[real == 1]
+    return Tokens(ids, weights)
+
+
+def _alpaca(fields: Fields) -> Example:
+    request = [as_text(fields["instruction"], "instruction")]
+    if fields.get("input") is not None:
+        request.append(as_text(fields["input"], "input"))
+    history = fields.get("history") or []
+    if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
+        raise BadRecord(f"history should be a list of [question, answer] pairs, not {brief(history)}")
+    exchanges = [*history, ["\n\n".join(filter(None, request)), as_text(fields["output"], "output")]]
+    messages = [
+        {"role": role, "content": content}
+        for exchange in exchanges
+        for role, content in zip(("user", "assistant"), exchange, strict=True)
+    ]
+    return as_chat(messages, fields)
+
+
+def _completion(fields: Fields) -> Example:
+    prompt, completion = fields["prompt"], fields["completion"]
+    if isinstance(prompt, list):
+        if isinstance(completion, str):
+            completion = [{"role": "assistant", "content": completion}]
+        if not isinstance(completion, list):
+            raise BadRecord(f"completion should be text or messages, not {brief(completion)}")
+        return as_chat(prompt + completion, fields, context=len(prompt))
+    if fields.get("system") or fields.get("tools"):
+        raise BadRecord("a prompt in plain text has no place for system or tools; write it as messages")
+    prompt = as_text(prompt, "prompt")
+    return Text(prompt + as_text(completion, "completion"), trained_from=len(prompt))
+
+
+_CHAT = ("system", "tools")
+
+#: The first that fits wins, so `text` comes last: prepared sets often carry it beside the real columns.
+SHAPES = (
+    Shape("token ids", ("input_ids",), ("labels", "weights", "attention_mask"), _token_ids),
+    Shape("messages", ("messages",), _CHAT, lambda fields: as_chat(fields["messages"], fields)),
+    Shape("ShareGPT", ("conversations",), _CHAT, lambda fields: as_chat(fields["conversations"], fields)),
+    Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
+    Shape("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
+    Shape("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
+)

@@ -1,0 +1,125 @@
+"""Finding the assistant's output in a rendered chat, on any template.
+
+Templates need no generation tags, and a chat's beginning need not render as the beginning of the
+whole (some drop earlier reasoning). So only whole chats are rendered: once as they are, and once
+with a marker in place of each answer. What differs is the answer. It is then widened to the left
+up to the generation prompt, and to the right over the end-of-turn token.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+from samestep.data.examples import BadRecord, Chat
+from samestep.errors import first_line
+
+Span = tuple[int, int, float]  # characters from, to, and their weight
+
+_MARKER = "\U000f0000\U000f0001"  # private-use characters, which no template trims or escapes
+# Some templates print today's date, which would give the same files other tokens tomorrow.
+_TODAY = datetime(2026, 1, 1)
+_OTHER_TEMPLATE = "set model.chat_template to a template that does"
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        choices = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
+        self._stop_token = re.compile(rf"\s*(?:{choices})")
+
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The chat's text, and the parts of it that are trained on."""
+        text = self._text(chat)
+        if _MARKER in text:
+            raise BadRecord("the text holds U+F0000 U+F0001, which samestep uses to find the answers")
+        self._check_nothing_is_lost(chat, text)
+        answers = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
+        places = self._locate_at_once(chat, text, answers) or [self._locate(chat, text, i) for i in answers]
+        spans, previous_end = [], 0
+        for index, (start, end) in zip(answers, places, strict=True):
+            if self._header and (header := text.rfind(self._header, previous_end, start)) >= 0:
+                start = header + len(self._header)
+            previous_end = self._end_of_turn(text, end)
+            spans.append((start, previous_end, chat.weights[index]))
+        return text, spans
+
+    def _text(self, chat: Chat, prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                chat.messages,
+                tools=chat.tools,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                strftime_now=_TODAY.strftime,
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise BadRecord(f"the chat template refuses this conversation: {first_line(error)}") from None
+
+    def _marked(self, chat: Chat, indices: list[int]) -> list[str]:
+        """The text around the messages at `indices`."""
+        marker = {"role": "assistant", "content": _MARKER}
+        messages = [marker if i in indices else message for i, message in enumerate(chat.messages)]
+        return self._text(replace(chat, messages=messages)).split(_MARKER)
+
+    def _locate_at_once(self, chat: Chat, text: str, answers: list[int]) -> list[tuple[int, int]] | None:
+        """One rendering serves all turns if the template copies answers as they are, or trimmed."""
+        around = self._marked(chat, answers)
+        if len(around) != len(answers) + 1:
+            return None
+        for tidy in (str, str.strip):
+            rebuilt, places = around[0], []
+            for index, after in zip(answers, around[1:], strict=True):
+                answer = tidy(chat.messages[index]["content"])
+                places.append((len(rebuilt), len(rebuilt) + len(answer)))
+                rebuilt += answer + after
+            if rebuilt == text:
+                return places
+        return None
+
+    def _locate(self, chat: Chat, text: str, index: int) -> tuple[int, int]:
+        around = self._marked(chat, [index])
+        if len(around) != 2:
+            raise BadRecord(f"the chat template does not render message {index + 1} once; {_OTHER_TEMPLATE}")
+        start = len(commonprefix([text, around[0]]))
+        return start, len(text) - len(commonprefix([text[start:][::-1], around[1][::-1]]))
+
+    def _end_of_turn(self, text: str, end: int) -> int:
+        if stop := self._stop_token.match(text, end):
+            return stop.end()
+        closer = self._closer.rstrip() or self._closer
+        return end + len(commonprefix([closer, text[end : end + len(closer)]]))
+
+    @cached_property
+    def _header(self) -> str:
+        """What the template adds to make the model answer."""
+        question = Chat([{"role": "user", "content": "?"}], [0.0])
+        plain, prompted = self._text(question), self._text(question, prompt=True)
+        return prompted[len(commonprefix([plain, prompted])) :]
+
+    @cached_property
+    def _closer(self) -> str:
+        """What the template puts after a last answer."""
+        return self._marked(Chat([{"role": "user", "content": "?"}, {}], [0.0, 1.0]), [1])[-1]
+
+    def _check_nothing_is_lost(self, chat: Chat, text: str) -> None:
+        for what, without in self._without_each_doubtful_part(chat, text):
+            if self._text(without) == text:
+                raise BadRecord(f"the chat template does not render {what}; {_OTHER_TEMPLATE}")
+
+    def _without_each_doubtful_part(self, chat: Chat, text: str) -> Iterator[tuple[str, Chat]]:
+        if chat.tools:
+            yield "tools", replace(chat, tools=None)
+        for index, message in enumerate(chat.messages):
+            if message.get("tool_calls"):
+                what, other = "the tool call in message", {"role": "assistant", "content": message["content"]}
+            elif message["role"] != "assistant" and message["content"].strip() not in text:
+                what, other = f"the {message['role']} turn, message", {**message, "content": _MARKER}
+            else:
+                continue
+            messages = [*chat.messages[:index], other, *chat.messages[index + 1 :]]
+            yield f"{what} {index + 1}", replace(chat, messages=messages)
