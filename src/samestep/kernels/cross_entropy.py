@@ -1,0 +1,130 @@
+"""The output layer and its loss, a chunk of targets at a time, so that full logits never exist.
+
+A chunk's gradients are made while its logits are at hand. That takes three matrix products, as
+many as the plain way, where recomputing the logits in the backward pass would take four.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Logits per chunk. A GPU needs long chunks to hide the pass over the weight's gradient that each costs.
+_CHUNK_LOGITS = {"cuda": 1 << 28}
+_CHUNK_LOGITS_ELSEWHERE = 1 << 24
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to its output layer's result: `cap * tanh(scale * x / cap)`, or `scale * x`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+def chunked_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    weights: Tensor,
+    rule: LogitRule,
+    *,
+    expected_gradient: Tensor | None = None,
+    compiled: bool = False,
+    chunk_rows: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the losses in fp32, and for each target whether it was the top choice.
+
+    `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the
+    same gradients in exact arithmetic; the right one lets loss scaling protect them in fp16.
+    """
+    rows = chunk_rows or max(1, _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE) // len(weight))
+    scale = weights.new_ones(()) if expected_gradient is None else expected_gradient
+    score = _compiled_score() if compiled else _score
+    learning = torch.is_grad_enabled()  # inside the function it never is
+    return _Chunked.apply(hidden, weight, bias, targets, weights, scale, rule, score, rows, learning)
+
+
+def _score(
+    raw: Tensor, targets: Tensor, scaled_weights: Tensor | None, rule: LogitRule
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A chunk's losses, hits and gradient with respect to `raw`. Eager, it works in place on `raw`."""
+    logits = rule(raw.float())
+    slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
+    top, choice = logits.max(dim=1, keepdim=True)
+    behind = top - logits.gather(1, targets[:, None])
+    fused = torch.compiler.is_compiling()
+    odds = (logits - top).exp() if fused else logits.sub_(top).exp_()
+    total = odds.sum(dim=1, keepdim=True)
+    losses, hits = (total.log() + behind).squeeze(1), choice.squeeze(1) == targets
+    if scaled_weights is None:
+        return losses, hits, None
+    factor = scaled_weights[:, None] * rule.scale
+    gradient = odds.mul_(factor / total)
+    if fused:  # a comparison joins the kernel, and a scatter would not
+        gradient = gradient - factor * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
+    else:
+        gradient.scatter_add_(1, targets[:, None], -factor)
+    return losses, hits, (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
+
+
+@cache
+def _compiled_score() -> Callable[..., Any]:
+    compiled = torch.compile(_score, dynamic=True)
+    # A chunk of one row would be compiled again, for nothing.
+    return lambda raw, *rest: (compiled if len(raw) > 1 else _score)(raw, *rest)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        weights: Tensor,
+        scale: Tensor,
+        rule: LogitRule,
+        score: Callable[..., Any],
+        rows: int,
+        learning: bool,
+    ) -> tuple[Tensor, Tensor]:
+        wanted = [learning and needed for needed in ctx.needs_input_grad[:3]]
+        d_hidden = torch.empty_like(hidden) if wanted[0] else None
+        d_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
+        d_bias = weights.new_zeros(len(weight)) if wanted[2] else None
+        losses, hits = torch.empty_like(weights), torch.empty_like(weights, dtype=torch.bool)
+        for start in range(0, len(targets), rows):
+            part = slice(start, start + rows)
+            raw = torch.nn.functional.linear(hidden[part], weight, bias)
+            scaled = weights[part] * scale if any(wanted) else None
+            losses[part], hits[part], gradient = score(raw, targets[part].clone(), scaled, rule)
+            if d_hidden is not None:
+                torch.mm(gradient, weight, out=d_hidden[part])
+            if d_weight is not None and gradient.dtype == torch.float32:
+                d_weight.addmm_(gradient.T, hidden[part])
+            elif d_weight is not None:
+                d_weight += gradient.T @ hidden[part]
+            if d_bias is not None:
+                d_bias += gradient.sum(dim=0, dtype=torch.float32)
+            del raw, gradient  # before the next chunk's are made
+        ctx.gradients, ctx.scale = (d_hidden, d_weight, d_bias), scale
+        ctx.mark_non_differentiable(hits)
+        return (losses * weights).sum(), hits
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_sum: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # handed over, so that autograd need not copy them
+        correction = d_sum / ctx.scale
+        return *(None if g is None else g.mul_(correction) for g in gradients), *[None] * 7

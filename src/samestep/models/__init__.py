@@ -1,0 +1,1 @@
+"""transformers' own model classes: finding, building, filling, running and exporting them."""

@@ -1,0 +1,145 @@
+"""A model's config, and the weightless module that is built from it."""
+
+import copy
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoModelForCausalLM,
+    GenerationConfig,
+)
+
+from samestep.config.schema import Model
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, brief, did_you_mean, first_line
+from samestep.models.hub import find_file
+from samestep.schedule import derive_seed
+
+log = logging.getLogger(__name__)
+
+# Older spellings that configs still take and rewrite, so that no attribute shows them.
+_REWRITTEN = ("rope_theta", "rope_scaling", "head_dim", "partial_rotary_factor")
+_NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "_commit_hash")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any  # transformers' PreTrainedConfig
+    generation: Any | None
+    fingerprint: str  # of config.json as it was written, which no library version changes
+
+    @classmethod
+    def load(cls, spec: Model, tokenizer: Any | None = None) -> "Architecture":
+        name = str(spec.name)
+        written = _read_json(name, "config.json")
+        if written is None:
+            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
+        fields = {key: value for key, value in written.items() if key not in _NOT_ARCHITECTURE}
+        fingerprint = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+        if fields.get("quantization_config") and spec.init == "pretrained":
+            raise InputError(f"{name} is quantised; train from a copy with full-precision weights")
+        generation = _read_json(name, "generation_config.json")
+        config = _to_config(name, fields)
+        if spec.tokenizer and tokenizer is not None:  # the model's own special tokens mean nothing to another
+            ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
+            if spec.init == "random":
+                fields |= ids | {"pad_token_id": None}
+            generation = (generation or {}) | ids | {"pad_token_id": tokenizer.pad_token_id}
+        config = _to_config(name, _overridden(fields, spec.overrides, config))
+        with quiet_libraries():
+            return cls(config, GenerationConfig.from_dict(generation) if generation else None, fingerprint)
+
+    @property
+    def text(self) -> Any:
+        return self.config.get_text_config()
+
+    @property
+    def positions(self) -> int | None:
+        limit = getattr(self.text, "max_position_embeddings", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    def skeleton(self, seed: int = 0) -> Any:
+        """The model in fp32 with its parameters on the meta device.
+
+        Buffers are real: RoPE's frequencies and Gemma's embedding scale are in no weights file.
+        """
+
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+            return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+        hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
+        try:
+            with hook, quiet_libraries(), torch.random.fork_rng(devices=[]):
+                torch.default_generator.manual_seed(derive_seed(seed, "buffers"))
+                config = copy.deepcopy(self.config)
+                return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+        except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
+            raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None
+
+    def save(self, folder: Path) -> None:
+        with quiet_libraries():
+            self.config.save_pretrained(folder)
+        if self.generation is not None:  # save_pretrained refuses settings that published models do have
+            self.generation.to_json_file(folder / "generation_config.json")
+
+
+def _read_json(name: str, file: str) -> dict[str, Any] | None:
+    path = find_file(name, file)
+    if path is None:
+        return None
+    try:
+        content = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_tagged_float)
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} should hold a JSON object")
+    return content
+
+
+def _tagged_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+
+def _to_config(name: str, fields: dict[str, Any]) -> Any:
+    kind = fields.get("model_type")
+    if kind == "mistral" and "layer_types" in fields:  # as AutoConfig has it
+        kind, fields = "ministral", fields | {"model_type": "ministral"}
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise InputError(f"{name}: transformers knows no model_type {kind!r}, and samestep runs no remote code")
+    if CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"{name} is a {kind}, which is not a causal language model")
+    try:
+        with quiet_libraries():
+            return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+    except Exception as error:  # the validators' errors share no narrower class
+        raise InputError(f"{name}: its config, with model.overrides, is not valid: {first_line(error)}") from None
+
+
+def _overridden(fields: dict[str, Any], overrides: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Applied before the config is built, so that what it derives from them follows."""
+    fields = dict(fields)
+    for key, value in overrides.items():
+        if not hasattr(config, key) and key not in fields and key not in _REWRITTEN:
+            raise InputError(
+                f"model.overrides.{key} = {brief(value)}: a {config.model_type} config has no such field"
+                + did_you_mean(key, [*config.to_dict(), *config.attribute_map])
+            )
+        if key in config.sub_configs and isinstance(value, dict):
+            value = _overridden(fields.get(key) or {}, value, getattr(config, key))
+        if key == "num_hidden_layers" and isinstance(value, int):
+            for other, per_layer in fields.items():
+                if other.endswith(("_types", "no_rope_layers")) and isinstance(per_layer, list):
+                    fields[other] = per_layer if other in overrides else per_layer[:value]
+        if key == "rope_theta" and "rope_theta" in (fields.get("rope_parameters") or {}):
+            key, value = "rope_parameters", fields["rope_parameters"] | {key: value}
+        fields[config.attribute_map.get(key, key)] = value
+    return fields

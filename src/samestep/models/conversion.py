@@ -1,0 +1,73 @@
+"""Between the tensor names in weights files and those in a model, which differ for MoE, GPT-2 and others.
+
+Every use of transformers' private loading code is here.
+"""
+
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    convert_and_load_state_dict_in_model,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import LoadStateDictConfig
+
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, some
+from samestep.models.structure import set_tensor
+
+
+class Converter:
+    """Works on a skeleton, and leaves it without weights."""
+
+    def __init__(self, skeleton: Any) -> None:
+        self._model = skeleton
+        self._empty = skeleton.state_dict(keep_vars=True)
+        self._rules = get_model_conversion_mapping(skeleton)
+
+    def names_in_model(self, keys: list[str]) -> dict[str, str]:
+        """For each key of a file, the (first) tensor that it goes into."""
+        renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
+        names = {}
+        for key in sorted(keys, key=dot_natural_key):
+            name, _ = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._empty)
+            names[key] = key if name not in self._empty and key in self._empty else name
+        return names
+
+    def convert(self, stored: Mapping[str, Any]) -> dict[str, Tensor]:
+        """The model's tensors that `stored` makes up. transformers only records its failures, so ask."""
+        settings = LoadStateDictConfig(weight_mapping=self._rules, dtype=torch.float32)
+        with quiet_libraries():
+            report, _ = convert_and_load_state_dict_in_model(self._model, dict(stored), settings)
+        if report.conversion_errors:
+            raise InputError(f"cannot convert the stored weights of {some(report.conversion_errors)}")
+        for name, found, wanted in sorted(report.mismatched_keys):
+            raise InputError(
+                f"the stored {name} has the shape {tuple(found)}, and the config asks for {tuple(wanted)}; "
+                "undo the model.overrides that change it, or set model.init=random"
+            )
+        tensors = {}
+        for name in self._empty.keys() - report.missing_keys:
+            tensors[name] = self._model.get_parameter_or_buffer(name).detach()
+            set_tensor(self._model, name, self._empty[name])
+        return tensors
+
+    def that_matter(self, missing: set[str], unused: set[str]) -> tuple[list[str], list[str]]:
+        """Without the names that the model's class declares harmless, such as GPT-2's stored masks."""
+        report = SimpleNamespace(missing_keys=missing, unexpected_keys=unused)
+        self._model._adjust_missing_and_unexpected_keys(report)
+        return sorted(report.missing_keys), sorted(report.unexpected_keys)
+
+
+def as_published(skeleton: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole blocks of tensors, under the names and in the pieces that other programs expect in a file."""
+    return revert_weight_conversion(skeleton, tensors)

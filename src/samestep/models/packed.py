@@ -1,0 +1,82 @@
+"""Packed attention for unmodified models, through transformers' attention and mask registries.
+
+The mask function returns no mask but a `Visibility`: the pass's boundaries, with the window or
+chunk of that kind of layer. The model hands it to each layer as it would a mask, so it reaches
+models that pass on no keyword arguments, and those that keep their window in the mask only.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from samestep.kernels import attention
+from samestep.kernels.attention import Scores, Visibility
+
+#: Attention kernels by the name under which they are registered. transformers takes a name with
+#: "flash" in it for a request for its own kernels.
+FLASH, PER_DOCUMENT = "samestep_varlen", "samestep_per_document"
+
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
+_documents: ContextVar[Visibility] = ContextVar("documents")
+
+
+@contextmanager
+def packed_documents(visibility: Visibility) -> Iterator[None]:
+    token = _documents.set(visibility)
+    try:
+        yield
+    finally:
+        _documents.reset(token)
+
+
+def known_obstacle(model: Any) -> str | None:
+    """A reason not to pack that a probe could miss, because it needs long rows or trained weights."""
+    config = model.config.get_text_config()
+    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "it scales its queries by their place in the row"
+    return None
+
+
+def _visibility(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Visibility:
+    if use_vmap:  # set when a model adds rules of its own to the mask
+        raise NotImplementedError("its attention mask is not plain causal")
+    documents = _documents.get()
+    if local_size is None or not 0 < local_size < documents.longest:
+        return documents
+    if local_size == getattr(config, "attention_chunk_size", None):
+        return replace(documents, chunk=local_size)
+    return replace(documents, window=local_size)
+
+
+def _adapted(kernel: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, None]]:
+    def attend(
+        module: nn.Module,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attention_mask: Any = None,
+        dropout: float = 0.0,
+        scaling: float | None = None,
+        softcap: float | None = None,
+        s_aux: Tensor | None = None,
+        **others: Any,
+    ) -> tuple[Tensor, None]:
+        if not isinstance(attention_mask, Visibility):
+            raise NotImplementedError("it builds its own attention mask")
+        if others.get("position_bias") is not None:
+            raise NotImplementedError("it adds a bias to its attention scores")
+        return kernel(query, key, value, attention_mask, Scores(scaling, dropout, softcap, s_aux)), None
+
+    return attend
+
+
+for _name, _kernel in ((FLASH, attention.flash), (PER_DOCUMENT, attention.per_document)):
+    AttentionInterface.register(_name, _adapted(_kernel))
+    AttentionMaskInterface.register(_name, _visibility)

@@ -1,0 +1,52 @@
+"""Initial weights that depend on the seed and on names only.
+
+transformers' own initialisers run on one whole unit at a time, on the CPU, with the generator
+seeded by the unit's and the module's name. Run on shards, they would give every rank the same one.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from samestep.errors import InputError, some
+from samestep.models.structure import set_tensor, units
+from samestep.schedule import derive_seed
+
+
+def random_weights(skeleton: Any, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter of `skeleton`, whole. The skeleton is used up."""
+    empty = dict(skeleton.named_parameters())
+    for unit, names in units(skeleton, empty).items():
+        # NaN shows what no initialiser reached.
+        fresh = {name: nn.Parameter(torch.full(empty[name].shape, torch.nan), False) for name in names}
+        for name, parameter in fresh.items():
+            set_tensor(skeleton, name, parameter)
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            for path, module, owner in _children_first(skeleton, "", skeleton, unit):
+                torch.default_generator.manual_seed(derive_seed(seed, unit, path))
+                owner._init_weights(module)
+                if hasattr(module, "reset_parameters") and _unreached(module):
+                    module.reset_parameters()
+        if unreached := [name for name, parameter in fresh.items() if parameter.isnan().any()]:
+            raise InputError(f"transformers has no initial values for {some(unreached)}; use model.init=pretrained")
+        for name in names:
+            set_tensor(skeleton, name, empty[name])
+            yield name, fresh.pop(name).detach()
+
+
+def _children_first(module: nn.Module, path: str, owner: Any, unit: str) -> Iterator[tuple[str, Any, Any]]:
+    """The unit's modules and then those around it, since a parent may rescale its children's weights."""
+    if isinstance(module, PreTrainedModel):
+        owner = module
+    for name, child in module.named_children():
+        inner = f"{path}{name}."
+        if f"{unit}.".startswith(inner) or inner.startswith(f"{unit}."):
+            yield from _children_first(child, inner, owner, unit)
+    yield path, module, owner
+
+
+def _unreached(module: nn.Module) -> bool:
+    return any(not p.is_meta and bool(p.isnan().any()) for p in module.parameters(recurse=False))

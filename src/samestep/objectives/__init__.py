@@ -1,0 +1,1 @@
+"""Objectives: each turns a head into sums and counts. See `samestep.types.Objective`."""
