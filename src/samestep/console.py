@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -15,8 +15,9 @@ terminal = Console(stderr=True, markup=False, highlight=False, emoji=False)
 
 
 class Messages(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, speaks: bool) -> None:
+        super().__init__(logging.INFO if speaks else logging.CRITICAL)
+        self._speaks = speaks
         self._file: Path | None = None
         self._unwritten: list[str] = []
 
@@ -30,8 +31,14 @@ class Messages(logging.Handler):
 
     def copy_to(self, file: Path) -> None:
         """Append to `file` from now on, starting with what was said so far."""
-        self._file = file
+        self._file = file if self._speaks else None
         self._write()
+
+    def note_failure(self, error: Exception) -> None:
+        """For the file alone: whoever catches the error shows it."""
+        self._unwritten.append(f"stopped: {error}\n")
+        with suppress(OSError):  # a full disk may be the failure
+            self._write()
 
     def _write(self) -> None:
         if self._file is not None:
@@ -43,10 +50,10 @@ class Messages(logging.Handler):
 @contextmanager
 def messages(speaks: bool = True) -> Iterator[Messages]:
     """Show samestep's messages for the length of the block. In a job, only rank 0 `speaks`."""
-    logger, handler = logging.getLogger("samestep"), Messages()
+    logger, handler = logging.getLogger("samestep"), Messages(speaks)
     before = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
-    logger.propagate, logger.handlers = False, [handler if speaks else logging.NullHandler()]
+    logger.propagate, logger.handlers = False, [handler]
     try:
         yield handler
     finally:

@@ -18,7 +18,7 @@ class RunError(SamestepError):
     """The run started and could not go on."""
 
 
-class Interrupted(SamestepError):
+class Interrupted(RunError):
     """A signal stopped the run, after a checkpoint was saved."""
 
     def __init__(self, signal_number: int, message: str) -> None:

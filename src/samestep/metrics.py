@@ -25,6 +25,12 @@ class Tally:
         sums = torch.stack([part.to(dtype) for part in parts])
         self.sums = sums if self.sums is None else self.sums + sums
 
+    def note(self, name: str, value: Tensor) -> None:
+        """After the last pass, add a figure that is already the same on every rank."""
+        assert self.sums is not None
+        self.is_ratio[name] = True
+        self.sums = torch.cat([self.sums, torch.stack([value, torch.ones_like(value)]).to(self.sums.dtype)])
+
     def values(self, sums: Sequence[float]) -> dict[str, float]:
         """Ratios and counts, from `self.sums` once they are summed over ranks and on the host."""
         parts = iter(sums)

@@ -21,12 +21,15 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 _SOURCES = {("data", "train"), ("data", "eval"), ("data", "test")}
 _PATHS = {("output",), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
 _PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer")}
-_EXAMPLES = {"model.name": "HuggingFaceTB/SmolLM2-135M", "data.train": "chats.jsonl", "output": "runs/first"}
+_EXAMPLES = {
+    "model.name": "HuggingFaceTB/SmolLM2-135M",
+    "data.train": "chats.jsonl",
+    "output": "runs/first",
+    "data.eval": "held_out.jsonl",
+}
 
 
-def load_config(
-    source: ConfigLike | None = None, overrides: Sequence[str] = (), needs: Sequence[str] = ()
-) -> Config:
+def load_config(source: ConfigLike | None = None, overrides: Sequence[str] = (), needs: Sequence[str] = ()) -> Config:
     """`needs` names the keys that the caller cannot do without. Every problem is reported at once."""
     if isinstance(source, Config):
         source = source.model_dump()

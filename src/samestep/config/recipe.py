@@ -10,7 +10,13 @@ def recipe(config: Config) -> dict[str, Any]:
     flat: dict[str, Any] = {"seed": config.seed}
     for section in ("model", "data", "objective", "train", "optimizer", "schedule"):
         flat.update({f"{section}.{key}": value for key, value in getattr(config, section)})
-    for key in ("data.train", "data.columns", "model.tokenizer", "model.chat_template", "train.max_skipped_steps"):
+    for key in (
+        "data.train",
+        "data.columns",
+        "model.tokenizer",
+        "model.chat_template",
+        "train.max_skipped_steps",
+    ):
         del flat[key]
     for key in ("data.eval", "data.test"):
         if not isinstance(flat[key], float):  # only a share takes rows away from training

@@ -129,16 +129,12 @@ class Objective(Section):
 class Train(Section):
     length: Length = Duration.parse("1 epoch")
     batch_size: Count = 16
-    precision: Annotated[
-        Literal["auto", "fp32", "bf16", "fp16", "fp8"], _only("auto", "fp32", "bf16", "fp16")
-    ] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp8"], _only("auto", "fp32", "bf16", "fp16")] = "auto"
     max_skipped_steps: Count | None = 20
 
 
 class Optimizer(Section):
-    kind: Annotated[Literal["adamw", "adam", "sgd", "adafactor", "muon"], _only("adamw", "adam", "sgd")] = (
-        "adamw"
-    )
+    kind: Annotated[Literal["adamw", "adam", "sgd", "adafactor", "muon"], _only("adamw", "adam", "sgd")] = "adamw"
     lr: Amount | Auto = "auto"
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     eps: Positive = 1e-8

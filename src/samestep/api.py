@@ -1,0 +1,84 @@
+"""The public Trainer."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from samestep.build import hardware
+from samestep.build.export import export_checkpoint
+from samestep.build.inputs import Inputs
+from samestep.build.machine import assemble
+from samestep.build.training import Limits, Training
+from samestep.callbacks.base import Callback, State
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.store import Checkpoint
+from samestep.config.load import ConfigLike, load_config
+from samestep.console import messages
+from samestep.errors import InputError
+from samestep.mesh import World, launched_as
+from samestep.types import Record
+
+
+class Trainer:
+    """A run. Its state is its folder: every method starts from the newest checkpoint there.
+
+    `config` is a path, a dict or a `Config`. Under torchrun, every rank makes the same calls.
+    """
+
+    def __init__(self, config: ConfigLike, *, callbacks: Sequence[Callback] = ()) -> None:
+        self.config = load_config(config, needs=["model.name"])
+        self._callbacks = list(callbacks)
+
+    def fit(
+        self, *, stop_at: int | None = None, time_limit_s: float | None = None, accept_changes: bool = False
+    ) -> State:
+        """Start or resume the run, and export it to `output/model` once it is finished.
+
+        `stop_at` and `time_limit_s` save and pause, without changing the schedule.
+        """
+        deadline = None if time_limit_s is None else time.monotonic() + time_limit_s
+        with self._training(accept_changes) as training:
+            return training.run(Limits(stop_at, deadline))
+
+    def evaluate(self) -> list[Record]:
+        """One record per set of `data.eval`, for the newest checkpoint or else the initial model."""
+        config = self.config
+        if config.data.eval is None:
+            raise InputError("data.eval is missing; set it like data.eval=held_out.jsonl")
+        with messages(speaks=launched_as()[0] == 0):
+            inputs = Inputs(config)
+            sets = inputs.eval
+            world = World.join(config.layout.device)
+            checkpoint = self._newest(world)
+            with hardware.numerics(world.device):
+                machine = assemble(inputs, world, checkpoint, training=False)
+                step = checkpoint.facts["state"]["step"] if checkpoint else 0
+                return list(machine.evaluate(sets, config.eval.max_rows, step))
+
+    def save(self) -> Path:
+        """The path of a checkpoint of the run as it stands. `fit` leaves one; before it, one is written."""
+        if checkpoint := self._newest(World.join(self.config.layout.device)):
+            return checkpoint.path
+        with self._training(accept_changes=False) as training:
+            return training.save()
+
+    def export(self, path: str | os.PathLike[str]) -> Path:
+        """Write the run as it stands as a Hugging Face folder."""
+        checkpoint = Checkpoint(self.save())
+        return World.join(self.config.layout.device).on_first(lambda: export_checkpoint(checkpoint, Path(path)))
+
+    def _newest(self, world: World) -> Checkpoint | None:
+        output = self.config.output
+        return None if output is None else world.on_first(RunFolder(output).checkpoints.newest)
+
+    @contextmanager
+    def _training(self, accept_changes: bool) -> Iterator[Training]:
+        config = load_config(self.config, needs=["data.train", "output"])
+        with messages(speaks=launched_as()[0] == 0) as said, ExitStack() as stack:
+            try:
+                yield Training(Inputs(config), self._callbacks, said, accept_changes, stack)
+            except Exception as error:
+                said.note_failure(error)
+                raise

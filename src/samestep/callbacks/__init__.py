@@ -1,0 +1,1 @@
+"""Callbacks observe a run and ask for things. None changes the mathematics."""

@@ -1,0 +1,33 @@
+"""Asking for logs, evaluations and checkpoints at the configured intervals."""
+
+import time
+from collections.abc import Mapping
+
+from samestep.callbacks.base import Callback, Requests, State
+from samestep.config import Duration
+from samestep.schedule import Timeline
+
+
+class Intervals(Callback):
+    """`every` maps a field of `Requests` to its interval. Only one rank should keep `wall_time`."""
+
+    def __init__(self, every: Mapping[str, Duration | None], timeline: Timeline, wall_time: bool) -> None:
+        self._every = {request: interval for request, interval in every.items() if interval is not None}
+        self._timeline, self._wall_time = timeline, wall_time
+
+    def on_start(self, state: State) -> None:
+        self._first, self._before = state.step + 1, state.progress
+        self._last = dict.fromkeys(self._every, time.monotonic())
+
+    def on_step_end(self, state: State, requests: Requests) -> None:
+        now = time.monotonic()
+        for request, interval in self._every.items():
+            if interval.unit == "seconds":
+                due = self._wall_time and now - self._last[request] >= interval.amount
+            else:
+                due = self._timeline.due(interval, self._before, state.progress)
+            # The first and the last step are logged too: one shows that the run lives, one how it ended.
+            if due or (request == "log" and (state.step == self._first or state.finished)):
+                setattr(requests, request, True)
+                self._last[request] = now
+        self._before = state.progress

@@ -1,0 +1,75 @@
+"""Reasons to stop before the end: a step, a deadline, a signal, a run that has diverged."""
+
+import os
+import signal
+import threading
+import time
+from types import FrameType
+from typing import Any
+
+from samestep.callbacks.base import Callback, Requests, State
+from samestep.errors import RunError
+from samestep.types import Record
+
+
+class Pause(Callback):
+    """`deadline` is on the clock of time.monotonic()."""
+
+    def __init__(self, step: int | None, deadline: float | None) -> None:
+        self._step, self._deadline = step, deadline
+
+    def on_start(self, state: State) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, state: State, requests: Requests) -> None:
+        now = time.monotonic()
+        next_would_end, self._step_began = now + (now - self._step_began), now
+        if state.step == self._step or (self._deadline is not None and next_would_end >= self._deadline):
+            requests.stop = True
+
+
+class Signals(Callback):
+    """SIGTERM, SIGUSR1 and Ctrl-C let the step end and save. A second Ctrl-C exits at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._before: dict[int, Any] = {}
+
+    def on_start(self, state: State) -> None:
+        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+            numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+            self._before = {number: signal.signal(number, self._receive) for number in numbers}
+
+    def on_step_end(self, state: State, requests: Requests) -> None:
+        requests.stop |= bool(self.received)
+
+    def on_end(self, state: State) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self.received and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if number == signal.SIGINT and os.environ.get("RANK", "0") == "0":
+            os.write(2, b"\nSaving after this step. Press Ctrl-C again to exit at once.\n")
+        self.received = self.received or number
+
+
+class Divergence(Callback):
+    def __init__(self, limit: int | None) -> None:
+        self._limit, self._in_a_row = limit, 0
+
+    def on_metrics(self, state: State, record: Record) -> None:
+        if record["kind"] == "train":
+            self._in_a_row = self._in_a_row + 1 if record.get("skipped") else 0
+            if self._limit is not None and self._in_a_row >= self._limit:
+                raise RunError(
+                    f"the run has diverged: up to step {record['step']}, {self._in_a_row} steps in a row had a "
+                    "gradient that is not finite (train.max_skipped_steps); try a lower optimizer.lr"
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_a_row": self._in_a_row}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._in_a_row = saved["in_a_row"]

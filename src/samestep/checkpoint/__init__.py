@@ -1,0 +1,1 @@
+"""The run folder and its checkpoints. docs/run-folder.md describes the formats."""

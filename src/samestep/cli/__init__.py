@@ -1,0 +1,34 @@
+"""The command line. Each command imports torch only after its config has been checked."""
+
+import os
+import sys
+import time
+
+import typer
+
+from samestep.cli import data, eval, export, generate, train
+from samestep.errors import Interrupted, SamestepError
+
+_FIRST_RANK_HEAD_START_SECONDS = 5
+
+app = typer.Typer(
+    help="Pretrain and fine-tune language models, with the same step on any layout.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # rich's help takes longer to import than all the rest
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _module in (train, eval, export, generate, data):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="samestep")
+    except SamestepError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            # Mostly all ranks have the same error. The first says it and exits, and the launcher ends the rest.
+            time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
+        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        sys.exit(error.status)

@@ -1,0 +1,1 @@
+"""The update: gradient norm, clipping, loss scaling and the optimizer, all without asking the device."""

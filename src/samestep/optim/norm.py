@@ -1,0 +1,34 @@
+"""The norm of all gradients together, wherever their parts live."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from samestep.mesh import local_part
+
+
+def total_norm(gradients: Sequence[Tensor]) -> Tensor:
+    by_layout: dict[Any, list[Tensor]] = {}
+    for gradient in gradients:
+        layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else (None, ())
+        by_layout.setdefault(layout, []).append(local_part(gradient))
+    squares = []
+    for (mesh, placements), parts in by_layout.items():
+        squares.append(_sum_of_squares(parts))
+        for axis, placement in enumerate(placements):
+            if placement.is_shard() and mesh.size(axis) > 1:  # replicas hold the same numbers
+                dist.all_reduce(squares[-1], group=mesh.get_group(axis))
+    return torch.stack(squares).sum().sqrt().float()
+
+
+def _sum_of_squares(parts: list[Tensor]) -> Tensor:
+    if parts[0].device.type != "cpu":
+        return torch.nn.utils.get_total_norm(parts).square()
+    # A CPU adds up a norm from left to right in fp32, which loses three digits on an embedding
+    # and so would depend on the sharding. Rows are short enough.
+    rows = [torch.linalg.vector_norm(part, dim=-1).flatten() for part in parts]
+    return torch.cat(rows).double().square().sum()

@@ -1,0 +1,48 @@
+"""One device, with no process group."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+
+class SingleDevice:
+    """In half precision the model holds working copies, cast once a step and not once a pass."""
+
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+        self.weights: dict[str, nn.Parameter] = {}
+        self._masters: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        working: dict[int, nn.Parameter] = {}  # by the meta parameter, so that tied weights stay tied
+        for name, empty in list(model.named_parameters(remove_duplicate=False)):
+            if id(empty) not in working:
+                working[id(empty)] = self._allocate(name, empty, device, dtype)
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, working[id(empty)])
+        model.to(device)  # the buffers
+
+    def before_pass(self, last: bool) -> None:
+        """Gradients are whole as soon as they are made."""
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if self._copies:
+            torch._foreach_copy_(self._copies, self._masters)
+
+    def _allocate(self, name: str, empty: nn.Parameter, device: torch.device, dtype: torch.dtype) -> nn.Parameter:
+        kind = dtype if empty.is_floating_point() else empty.dtype
+        copy = self.weights[name] = nn.Parameter(
+            torch.empty_like(empty, device=device, dtype=kind), empty.requires_grad
+        )
+        if empty.requires_grad and dtype != torch.float32:
+            master = self.weights[name] = nn.Parameter(torch.empty_like(copy, dtype=torch.float32))
+            copy.register_post_accumulate_grad_hook(partial(_hand_over, master))
+            self._masters.append(master)
+            self._copies.append(copy)
+        return copy
+
+
+def _hand_over(master: Tensor, copy: Tensor) -> None:
+    gradient, copy.grad = copy.grad, None
+    if gradient is not None:
+        master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
