@@ -54,10 +54,7 @@ class Corpus:
 
     def weights_of(self, start: int, length: int) -> np.ndarray:
         """The weights of a stretch that stands alone: nothing predicts its first token."""
-        if self.weights is None:
-            weights = np.ones(length, np.float32)
-        else:
-            weights = self.weights[start : start + length].copy()
+        weights = np.ones(length, np.float32) if self.weights is None else self.weights[start : start + length].copy()
         weights[:1] = 0
         return weights
 

@@ -25,27 +25,38 @@ class Optimizer:
         self, weights: Mapping[str, nn.Parameter], settings: schema.Optimizer, scaler: LossScaler, fused: bool
     ) -> None:
         self.scaler = scaler
-        self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         self._clip, self._fused = settings.clip, fused
-        self._inner = _build(list(self._weights.values()), settings, fused)
+        self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
+        # These updates go number by number, so torch's optimizer gets each rank's parts as plain tensors.
+        self._parts = [local_part(weight.detach()) for weight in self._weights.values()]
+        self._inner, slots = _build(self._parts, settings, fused)
+        # torch makes its state during the first step. Made here, it can be loaded into without a dummy step.
+        self._state: dict[str, Tensor] = {}
+        for (name, weight), part in zip(self._weights.items(), self._parts, strict=True):
+            for slot in slots:
+                tensor = (
+                    torch.zeros_like(weight) if slot != "step" else part.new_zeros((), device=None if fused else "cpu")
+                )
+                self._state[f"optimizer/{name}/{slot}"] = tensor
+                self._inner.state[part][slot] = local_part(tensor)
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
         """Update, unless a gradient is not finite, and clear the gradients. Returns their norm before clipping."""
-        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         divisor = self.scaler.scale
-        norm = total_norm(gradients) / divisor
+        norm = total_norm([weight.grad for weight in self._weights.values() if weight.grad is not None]) / divisor
         void = ~norm.isfinite()
         if self._clip is not None:
             divisor = divisor * ((norm + 1e-6) / self._clip).clamp(min=1.0)
+        for weight, part in zip(self._weights.values(), self._parts, strict=True):
+            part.grad, weight.grad = None if weight.grad is None else local_part(weight.grad), None
         for group in self._inner.param_groups:
             group["lr"] = lr
         if self._fused:
             self._inner.grad_scale, self._inner.found_inf = divisor, void.float()
             self._inner.step()
         elif not void:
-            for gradient in gradients:
-                local_part(gradient).div_(divisor)
+            torch._foreach_div_([part.grad for part in self._parts if part.grad is not None], divisor)
             self._inner.step()
         self.scaler.update(void)
         self._inner.zero_grad()
@@ -53,34 +64,20 @@ class Optimizer:
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state under global names: saving reads them, and loading writes into them."""
-        state = self._inner.state
-        slots = {
-            f"optimizer/{name}/{slot}": tensor
-            for name, weight in self._weights.items()
-            for slot, tensor in state[weight].items()
-        }
-        return slots | self.scaler.tensors()
+        return self._state | self.scaler.tensors()
 
 
-def _build(weights: list[nn.Parameter], settings: schema.Optimizer, fused: bool) -> Any:
+def _build(parts: list[Tensor], settings: schema.Optimizer, fused: bool) -> tuple[Any, list[str]]:
+    """torch's optimizer, and the names of its state for each weight."""
     groups: list[dict[str, Any]] = [
-        {"params": [w for w in weights if w.ndim >= 2], "weight_decay": settings.weight_decay},
-        {"params": [w for w in weights if w.ndim < 2], "weight_decay": 0.0},
+        {"params": [part for part in parts if part.ndim >= 2], "weight_decay": settings.weight_decay},
+        {"params": [part for part in parts if part.ndim < 2], "weight_decay": 0.0},
     ]
-    inner: Any
     if settings.kind == "sgd":
-        inner = torch.optim.SGD(groups, lr=0.0, momentum=settings.momentum, fused=fused)
-        slots = ["momentum_buffer"] if settings.momentum else []
-    else:
-        kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
-        inner = kind(groups, lr=0.0, betas=settings.betas, eps=settings.eps, fused=fused)
-        slots = ["exp_avg", "exp_avg_sq"]
-    # torch makes its state during the first step. Made here, it can be loaded into without a dummy step.
-    for weight in weights:
-        inner.state[weight] = {slot: torch.zeros_like(weight) for slot in slots}
-        if settings.kind != "sgd":
-            inner.state[weight]["step"] = torch.zeros((), device=weight.device if fused else "cpu")
-    return inner
+        sgd = torch.optim.SGD(groups, lr=0.0, momentum=settings.momentum, fused=fused)
+        return sgd, ["momentum_buffer"] if settings.momentum else []
+    kind = torch.optim.AdamW if settings.kind == "adamw" else torch.optim.Adam
+    return kind(groups, lr=0.0, betas=settings.betas, eps=settings.eps, fused=fused), ["step", "exp_avg", "exp_avg_sq"]
 
 
 def fused_kernel_works(settings: schema.Optimizer, device: torch.device) -> bool:
