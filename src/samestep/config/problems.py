@@ -41,10 +41,9 @@ def _key_of(detail: ErrorDetails, raw: Any) -> Key:
     """The error's location without the labels that pydantic adds for the members of a union."""
     key: list[str | int] = []
     for part in detail["loc"]:
-        if (isinstance(raw, dict) and part in raw) or (
-            isinstance(raw, list) and isinstance(part, int) and part < len(raw)
-        ):
-            raw = raw[part]
+        inside = dict(enumerate(raw)) if isinstance(raw, list) else raw
+        if isinstance(inside, dict) and part in inside:
+            raw = inside[part]
             key.append(part)
     if detail["type"] == "missing":
         key.append(detail["loc"][-1])

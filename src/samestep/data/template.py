@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
+from functools import cache, cached_property
 from os.path import commonprefix
 from typing import Any
 
@@ -20,9 +20,14 @@ from samestep.errors import first_line
 Span = tuple[int, int, float]  # characters from, to, and their weight
 
 _MARKER = "\U000f0000\U000f0001"  # private-use characters, which no template trims or escapes
-# Some templates print today's date, which would give the same files other tokens tomorrow.
 _TODAY = datetime(2026, 1, 1)
 _OTHER_TEMPLATE = "set model.chat_template to a template that does"
+
+
+@cache
+def _with_fixed_date(source: str) -> str:
+    """Some templates print today's date, which would give the same files other tokens tomorrow."""
+    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
 class ChatTemplate:
@@ -50,12 +55,9 @@ class ChatTemplate:
 
     def _text(self, chat: Chat, prompt: bool = False) -> str:
         try:
+            source = _with_fixed_date(self._tokenizer.get_chat_template(None, chat.tools))
             return self._tokenizer.apply_chat_template(
-                chat.messages,
-                tools=chat.tools,
-                tokenize=False,
-                add_generation_prompt=prompt,
-                strftime_now=_TODAY.strftime,
+                chat.messages, tools=chat.tools, chat_template=source, tokenize=False, add_generation_prompt=prompt
             )
         except Exception as error:  # a template is a program, and may fail in any way
             raise BadRecord(f"the chat template refuses this conversation: {first_line(error)}") from None

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.kernels.compiler import for_any_length
+
 # Logits per chunk. A GPU needs long chunks to hide the pass over the weight's gradient that each costs.
 _CHUNK_LOGITS = {"cuda": 1 << 28}
 _CHUNK_LOGITS_ELSEWHERE = 1 << 24
@@ -79,7 +81,7 @@ def _score(
 
 @cache
 def _compiled_score() -> Callable[..., Any]:
-    compiled = torch.compile(_score, dynamic=True)
+    compiled = for_any_length(_score)
     # A chunk of one row would be compiled again, for nothing.
     return lambda raw, *rest: (compiled if len(raw) > 1 else _score)(raw, *rest)
 

@@ -72,7 +72,7 @@ class Architecture:
         Buffers are real: RoPE's frequencies and Gemma's embedding scale are in no weights file.
         """
 
-        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)

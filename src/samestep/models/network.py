@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep.console import quiet_libraries
 from samestep.kernels.attention import Visibility
+from samestep.kernels.compiler import for_any_length
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.models import packed
 from samestep.models.heads import ChunkedHead, FullHead
@@ -47,7 +48,7 @@ class Network(nn.Module):
         # Replacing forward keeps the names of the weights, and keeps FSDP's hooks outside the compiled code.
         for index, block in enumerate(self.blocks):
             again = recompute == "full" or (recompute == "selective" and index % 2 == 0)
-            block.forward = partial(self._run_block, block, again)  # type: ignore[method-assign]
+            block.forward = partial(self._run_block, block, again)
 
     @property
     def has_experts(self) -> bool:
@@ -95,8 +96,7 @@ class Network(nn.Module):
         if not torch.is_grad_enabled():  # evaluation is too short to repay a graph of its own
             return _block_forward(block, *args, **kwargs)
         if self.kernels.compile and self._compiled is None:
-            # One function of (block, inputs) with symbolic lengths: all blocks and batches share its graph.
-            self._compiled = torch.compile(_block_forward, dynamic=True)
+            self._compiled = for_any_length(_block_forward)  # the block is an argument, so all share one graph
         run = partial(self._compiled if self._compiled and self.kernels.compile else _block_forward, block, **kwargs)
         return checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
 
@@ -117,7 +117,7 @@ def intercepted(layer: nn.Module, answer: Callable[[Tensor], Tensor]) -> Iterato
         seen.append(hidden)
         return answer(hidden)
 
-    layer.forward = forward  # type: ignore[method-assign]
+    layer.forward = forward
     try:
         yield seen
     finally:

@@ -1,0 +1,74 @@
+import itertools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from samestep.kernels import attention
+from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.cross_entropy import LogitRule, chunked_cross_entropy
+
+import plain
+
+
+@pytest.mark.parametrize("rule", [LogitRule(), LogitRule(scale=0.3), LogitRule(scale=2.0, cap=3.0)])
+@pytest.mark.parametrize(("targets", "chunk_rows"), [(23, 5), (23, 23), (1, 4), (0, 4)])
+def test_chunked_loss_equals_the_plain_one(rule, targets, chunk_rows):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, requires_grad=True) for shape in ((targets, 16), (37, 16), (37,))]
+    ids, weights = torch.randint(37, (targets,)), torch.rand(targets)
+    logits = F.linear(*inputs) * rule.scale
+    logits = logits if rule.cap is None else rule.cap * torch.tanh(logits / rule.cap)
+    expected = (F.cross_entropy(logits, ids, reduction="none") * weights).sum()
+    # The gradient that comes is not the one announced.
+    loss, hits = chunked_cross_entropy(
+        *inputs, ids, weights, rule, expected_gradient=torch.tensor(8.0), chunk_rows=chunk_rows
+    )
+    torch.testing.assert_close(loss, expected)
+    assert torch.equal(hits, logits.argmax(dim=1) == ids)
+    torch.testing.assert_close(torch.autograd.grad(loss * 0.3, inputs), torch.autograd.grad(expected * 0.3, inputs))
+
+
+def test_full_logits_never_exist():
+    class Largest(torch.utils._python_dispatch.TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **(options or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.randn(400, 4, requires_grad=True), torch.randn(1000, 4, requires_grad=True)
+    with Largest() as largest:
+        ids = torch.zeros(400, dtype=torch.long)
+        chunked_cross_entropy(hidden, weight, None, ids, torch.ones(400), LogitRule(), chunk_rows=10)[0].backward()
+    assert largest.size == 10 * 1000
+
+
+def flash_as_documented(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, window_size, enable_gqa=False):
+    """varlen_attn's contract: (tokens, heads, dim), and keys from i - left to i + right, with -1 for no limit."""
+    assert cu_q.dtype == torch.int32 and cu_q.diff().max() <= min(max_q, max_k)
+    assert enable_gqa or query.shape[1] == key.shape[1]
+    places = torch.arange(len(query))
+    document, ahead = torch.bucketize(places, cu_q[1:], right=True), places - places[:, None]
+    left, right = (len(query) if reach == -1 else reach for reach in window_size)
+    mask = (document == document[:, None]) & (ahead >= -left) & (ahead <= right)
+    heads_first = (tensor.transpose(0, 1) for tensor in (query, key, value))
+    return F.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+
+
+@pytest.mark.parametrize("shares_heads", [False, True])
+@pytest.mark.parametrize("window", [None, 1, 5])
+def test_the_flash_call_asks_for_the_same_attention(monkeypatch, window, shares_heads):
+    monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
+    monkeypatch.setattr(attention, "_FLASH_SHARES_HEADS", shares_heads)
+    draw = random.Random(0)
+    lengths = tuple(draw.randint(2, 12) for _ in range(6))
+    sees = Visibility(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), lengths, 12, window)
+    inputs = [torch.randn(1, heads, sum(lengths), 8, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)]
+    results = []
+    for kernel in (attention.flash, attention.per_document):
+        output = kernel(*inputs, sees, Scores(scale=0.2))
+        results.append(dict(enumerate([output, *torch.autograd.grad(output.sin().sum(), inputs)])))
+    plain.assert_close(*results)

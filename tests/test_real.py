@@ -1,0 +1,72 @@
+"""A real model on real files."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from samestep.build.inputs import Inputs
+from samestep.build.sampling import sample
+from samestep.config import load_config
+
+import jobs
+import plain
+
+
+def test_smollm_fine_tunes_and_transformers_gets_the_same_loss(smollm, shared_data, write, tmp_path):
+    file = shared_data / "sharegpt_identity.json"
+    held_out = json.loads(file.read_text())[::125]
+    config = {
+        "output": str(tmp_path / "run"),
+        "model": {"name": smollm},
+        "data": {"train": str(file), "eval": write("held.jsonl", held_out)},
+        "train": {"length": 3, "batch_size": 3},
+        "optimizer": {"lr": 1e-4},
+        "layout": {"device": "cpu"},
+    }
+    (before,) = jobs.evaluate(config)
+    jobs.fit(config)
+    (after,) = jobs.records(config, "eval")
+    assert after["loss"] < 0.7 * before["loss"]
+    assert "warning" not in jobs.said(config)
+
+    # The masks are made here the simple way, which works on this template.
+    tokenizer, documents = AutoTokenizer.from_pretrained(tmp_path / "run" / "model"), []
+    for record in held_out:
+        roles = {"human": "user", "gpt": "assistant"}
+        messages = [{"role": roles[turn["from"]], "content": turn["value"]} for turn in record["conversations"]]
+
+        def ids(count, prompt=False, messages=messages):
+            return tokenizer.apply_chat_template(messages[:count], add_generation_prompt=prompt, return_dict=True)[
+                "input_ids"
+            ]
+
+        answers = [range(len(ids(turn, True)), len(ids(turn + 1)) - 1) for turn in range(1, len(messages), 2)]
+        tokens = ids(len(messages))
+        documents.append(
+            {"input_ids": tokens, "weights": [float(any(i in a for a in answers)) for i in range(len(tokens))]}
+        )
+    with torch.no_grad():
+        loss, accuracy = plain.loss_of(plain.load(tmp_path / "run" / "model"), documents)
+    assert (after["loss"], after["accuracy"]) == pytest.approx((loss.item(), accuracy), rel=2e-5)
+
+    answer = sample(config["output"], "Who are you?", max_new_tokens=8, temperature=0, seed=0)
+    assert answer.strip() and "Who are you" not in answer
+
+
+@pytest.mark.parametrize(
+    ("name", "columns", "records", "packing"),
+    [
+        ("messages_multiturn.jsonl", {}, 128, "none"),
+        ("messages_weight.jsonl", {}, 3, "none"),
+        ("alpaca_instructions.json", {}, 1100, "none"),
+        ("qa_gsm8k_test.jsonl", {"prompt": "question", "completion": "answer"}, 1319, "none"),
+        ("text_tinyshakespeare.txt", {}, 1, "concat"),
+    ],
+)
+def test_real_files_lose_nothing(smollm, shared_data, name, columns, records, packing):
+    rows = Inputs(
+        load_config({"model": {"name": smollm}, "data": {"train": shared_data / name, "columns": columns}})
+    ).train
+    assert (rows.counts.examples, rows.counts.lost_tokens, rows.packing) == (records, 0, packing)

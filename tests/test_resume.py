@@ -1,0 +1,237 @@
+"""The second promise: the same command goes on, on any number of processes."""
+
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from filelock import FileLock
+
+from samestep import Callback, InputError, RunError, Trainer
+from samestep.data.order import Order
+
+import jobs
+import plain
+
+DOCUMENTS = plain.documents([41, 3, 17, 48, 2, 26, 9, 30, 12, 21])
+RUN = {"train__batch_size": 3, "train__length": "2 epochs", "schedule__warmup": 2}  # 8 steps
+DROPOUT = {"attn_pdrop": 0.2, "resid_pdrop": 0.2, "embd_pdrop": 0.1}
+
+
+def results(config):
+    return [{k: v for k, v in record.items() if k != "tokens_per_s"} for record in jobs.records(config)]
+
+
+class Crash(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_metrics(self, state, record):
+        if record["step"] == self.step:
+            raise ZeroDivisionError
+
+
+class Counter(Callback):
+    steps = 0
+
+    def on_step_end(self, state, requests):
+        self.steps += 1
+        requests.save = self.steps == 2 and os.environ.get("LOCAL_RANK") != "0"
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, saved):
+        self.steps = saved["steps"]
+
+
+@pytest.mark.parametrize(("ranks", "precision"), [(1, "fp32"), (2, "fp32"), (1, "fp16"), (2, "bf16")])
+def test_f8_resuming_with_dropout_is_bit_identical(setup, ranks, precision):
+    settings = {**RUN, "model__overrides": DROPOUT, "train__precision": precision, "layout__micro_batch_tokens": 48}
+    unbroken, broken = (setup(DOCUMENTS, "gpt2", output, **settings) for output in ("unbroken", "broken"))
+    jobs.fit(unbroken, ranks)
+    for step in (2, 4):  # within an epoch, and its last
+        state = jobs.fit(broken, ranks, stop_at=step)
+        assert (state.step, state.epoch, state.finished) == (step, step // 4, False)
+    assert jobs.fit(broken, ranks).finished
+    assert results(broken) == results(unbroken)
+    jobs.assert_identical(jobs.stored(broken), jobs.stored(unbroken))
+    assert "depend on the layout" in jobs.said(broken)
+
+
+def test_dropout_differs_from_step_to_step(setup):
+    config = setup(DOCUMENTS[:1], "gpt2", model__overrides=DROPOUT, optimizer__lr=0, train__length=3)
+    jobs.fit(config)
+    assert len(set(jobs.column(config, "loss"))) == 3
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_f9_a_run_goes_on_with_other_processes(setup, family):
+    unbroken, moved = (setup(DOCUMENTS, family, name, **RUN, optimizer__eps=1e-4) for name in ("unbroken", "moved"))
+    jobs.fit(unbroken)
+    for ranks, stop_at in [(2, 2), (1, 3), (3, 6), (4, None)]:
+        moved["layout"]["replicate"] = 2 if ranks == 4 else 1
+        jobs.fit(moved, ranks, stop_at=stop_at)
+    for name in ("step", "rows", "tokens", "target_tokens", "lr"):
+        assert jobs.column(moved, name) == jobs.column(unbroken, name)
+    assert jobs.column(moved, "loss") == pytest.approx(jobs.column(unbroken, "loss"), rel=2e-5)
+    plain.assert_close(jobs.stored(moved, "model/"), jobs.stored(unbroken, "model/"))
+
+
+def test_f7_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypatch):
+    asked, rows_at = [], Order.rows_at
+    monkeypatch.setattr(Order, "rows_at", lambda self, *where: asked.append(where) or rows_at(self, *where))
+    for step in (10, 10_000_000):
+        config = setup(DOCUMENTS, output=f"at{step}", train__batch_size=5, train__length=step + 1)
+        jobs.fit(config, stop_at=1)
+        checkpoint = Path(config["output"], "checkpoints", "step-000001")
+        facts = json.loads((checkpoint / "state.json").read_text())
+        facts["state"] |= {"step": step, "rows": 5 * step, "epoch": step // 2}
+        (checkpoint / "state.json").write_text(json.dumps(facts))
+        checkpoint.rename(checkpoint.with_name(f"step-{step:06d}"))
+        asked.clear()
+        assert jobs.fit(config).step == step + 1
+        assert asked == [(5 * step, 5)]
+
+
+def test_after_a_crash_each_step_is_recorded_once(setup):
+    settings = {**RUN, "checkpoint__every": 3, "eval__every": 2, "data__eval": 0.2, "train__batch_size": 2}
+    unbroken, crashed = (setup(DOCUMENTS, output=name, **settings) for name in ("unbroken", "crashed"))
+    jobs.fit(unbroken)
+    for step in (2, 5, 7):
+        with pytest.raises(ZeroDivisionError):
+            jobs.fit(crashed, callbacks=[Crash(step)])
+        with open(f"{crashed['output']}/metrics.jsonl", "a") as metrics:
+            metrics.write('{"kind": "tra')
+    jobs.fit(crashed)
+    assert results(crashed) == results(unbroken)
+    assert jobs.records(crashed, "eval") == jobs.records(unbroken, "eval")
+
+
+def test_a_save_that_fails_leaves_the_last_checkpoint(setup, monkeypatch):
+    config = setup(DOCUMENTS, **RUN, checkpoint__every=2, checkpoint__keep=1)
+    jobs.fit(config, stop_at=2)
+
+    def full_disk(*arguments, **options):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="No space left"):
+        patch.setattr(torch, "save", full_disk)
+        jobs.fit(config)
+    checkpoints = Path(config["output"], "checkpoints")
+    assert [path.name for path in checkpoints.glob("step-*")] == ["step-000002"]
+    jobs.fit(config)
+    assert os.listdir(checkpoints) == ["step-000008"]
+    assert jobs.column(config, "step") == list(range(1, 9))
+
+
+def test_a_finished_run_says_so_and_makes_up_for_a_lost_export(setup):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config)
+    before = jobs.records(config)
+    shutil.rmtree(f"{config['output']}/model")
+    assert jobs.fit(config).finished
+    assert jobs.records(config) == before
+    assert "This run is finished" in jobs.said(config)
+    weights = dict(plain.load(f"{config['output']}/model").named_parameters())
+    jobs.assert_identical(weights, jobs.stored(config, "model/"))
+
+
+def test_the_saved_config_goes_on_with_the_run(setup):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config, stop_at=3)
+    saved = Path(config["output"], "config.yaml")
+    assert yaml.safe_load(saved.read_text())["layout"]["micro_batch_tokens"] == "auto"
+    assert Trainer(saved).fit().step == 8
+
+
+def test_a_changed_recipe_is_refused_or_recorded(setup, write):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config)
+    config["data"]["train"] = write("moved.json", json.dumps(DOCUMENTS))  # the same data
+    config["checkpoint"] = {"keep": 7}
+    assert jobs.fit(config).finished
+
+    config["optimizer"]["lr"] = 0.5
+    config["train"] |= {"length": "3 epochs", "batch_size": 5}
+    config["data"]["train"] = write("other.jsonl", DOCUMENTS[::-1])
+    with pytest.raises(InputError, match=r"(?s)optimizer.lr: 0.01 -> 0.5.*data.train.*--accept-changes"):
+        jobs.fit(config)
+    jobs.fit(config, accept_changes=True, stop_at=9)
+    assert jobs.fit(config).step == 10
+    assert jobs.column(config, "rows")[-3:] == [1, 5, 5]
+    (change,) = jobs.records(config, "change")
+    assert change["changes"]["train.length"] == ["2 epochs", "3 epochs"]
+    assert json.loads(Path(config["output"], "model", "samestep.json").read_text())["step"] == 10
+
+
+def test_callback_state_is_kept_and_one_ranks_request_holds_for_all(setup):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config, 2, [Counter()], stop_at=5)
+    assert sorted(os.listdir(f"{config['output']}/checkpoints")) == ["step-000002", "step-000005"]
+    counter = Counter()
+    jobs.fit(config, 1, [counter])
+    assert counter.steps == 8
+
+
+def test_what_auto_chose_is_used_again_on_the_same_hardware(setup, monkeypatch):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config, stop_at=2)
+    monkeypatch.setattr("samestep.build.hardware.memory_bytes", lambda world: 1)
+    jobs.fit(config, stop_at=4)
+    assert jobs.said(config).count("recompute none") == 2
+
+
+def test_a_time_limit_saves_and_pauses(setup):
+    config = setup(DOCUMENTS, **RUN)
+    assert jobs.fit(config, time_limit_s=0).step == 1
+    assert os.listdir(f"{config['output']}/checkpoints") == ["step-000001"]
+
+
+def test_folders_that_are_not_free_are_left_alone(setup, write, monkeypatch):
+    config = setup(DOCUMENTS, train__length=1)
+    mine = Path(write("run/config.yaml", "mine"))
+    with pytest.raises(InputError, match="not from a samestep run"):
+        jobs.fit(config)
+    assert os.listdir(mine.parent) == ["config.yaml"]
+    mine.unlink()
+
+    monkeypatch.setattr("samestep.checkpoint.run_folder._LOCK_WAIT_SECONDS", 0)
+    with FileLock(mine.parent / ".lock"), pytest.raises(InputError, match="another job"):
+        jobs.fit(config)
+
+    jobs.fit(config)
+    shutil.rmtree(mine.parent / "checkpoints")
+    with pytest.raises(InputError, match="trained model and no checkpoint"):
+        jobs.fit(config)
+
+
+class Payload:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_unreadable_checkpoints_stop_the_run_and_run_no_code(setup, tmp_path):
+    config = setup(DOCUMENTS, **RUN)
+    jobs.fit(config, stop_at=2)
+    checkpoint = Path(config["output"], "checkpoints", "step-000002")
+    os.truncate(checkpoint / "tensors" / "__0_0.distcp", 1000)
+    with pytest.raises(RunError, match=r"cannot read the checkpoint .*step-000002"):
+        jobs.fit(config)
+
+    (checkpoint / "tensors" / ".metadata").write_bytes(pickle.dumps(Payload(str(tmp_path / "ran"))))
+    with pytest.raises(RunError, match="mkdir"):
+        jobs.fit(config)
+    assert not (tmp_path / "ran").exists()
+
+    (checkpoint / "state.json").write_text('{"format": 99}')
+    with pytest.raises(InputError, match="format 99"):
+        jobs.fit(config)
+    assert jobs.column(config, "step") == [1, 2]

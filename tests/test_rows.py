@@ -1,0 +1,199 @@
+"""Seeded property tests of the index arithmetic: selection, packing, order, dealing and durations."""
+
+import math
+import random
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from samestep import InputError
+from samestep.build.inputs import Inputs
+from samestep.config import Duration, load_config
+from samestep.config.schema import Schedule
+from samestep.data import selection
+from samestep.data.corpus import Corpus, File
+from samestep.data.deal import deal
+from samestep.data.encoder import Encoder
+from samestep.data.order import Order, permute
+from samestep.data.rows import Document, RowRules, Rows
+from samestep.schedule import Timeline, learning_rate
+from samestep.types import Progress
+
+
+@pytest.fixture
+def corpus_of(write):
+    """Every token is its own place in the corpus, so that a lost or repeated one shows."""
+
+    def corpus_of(lengths, weights=None):
+        ends = np.cumsum(lengths).tolist()
+        records = [{"input_ids": list(range(end - n, end))} for end, n in zip(ends, lengths, strict=True)]
+        if weights is not None:
+            records = [record | {"weights": [weights[i] for i in record["input_ids"]]} for record in records]
+        return Corpus([File(Path(write("ids.jsonl", records)), {})], Encoder(None))
+
+    return corpus_of
+
+
+@pytest.mark.parametrize("packing", ["concat", "whole", "none"])
+@pytest.mark.parametrize("overlong", ["cut", "split", "drop"])
+def test_rows_hold_each_kept_token_once(corpus_of, monkeypatch, packing, overlong):
+    monkeypatch.setattr(selection, "_SCAN_TOKENS", 37)
+    draw = random.Random(f"{packing}{overlong}")
+    for trial in range(15):
+        lengths, seq_len = [draw.randrange(30) for _ in range(draw.randint(1, 25))], draw.randint(2, 20)
+        weights = [int(trial % 2 == 0 or draw.random() < 0.3) for _ in range(sum(lengths))]
+        rows = Rows(corpus_of(lengths, weights if trial % 2 else None), RowRules(seq_len, packing, overlong))
+
+        expected, dropped = [], 0
+        for end, length in zip(np.cumsum(lengths).tolist(), lengths, strict=True):
+            pieces = [range(end - length, end)]
+            if packing != "concat" and length > seq_len:
+                split = [pieces[0][at : at + seq_len] for at in range(0, length, seq_len)]
+                pieces = {"cut": split[:1], "split": split, "drop": []}[overlong]
+            pieces = [piece for piece in pieces if any(weights[i] for i in piece[1:])]
+            expected, dropped = expected + pieces, dropped + (not pieces)
+        assert [range(at, at + n) for at, n in rows.examples()] == expected
+        assert rows.counts.target_tokens == sum(weights[i] for piece in expected for i in piece[1:])
+        assert (rows.counts.dropped, rows.counts.tokens + rows.counts.lost_tokens) == (dropped, sum(lengths))
+
+        content = [[range(at, at + n) for at, n in rows[row]] for row in range(len(rows))]
+        sizes = [sum(map(len, row)) for row in content]
+        assert sorted(i for row in content for piece in row for i in piece) == [i for piece in expected for i in piece]
+        assert sizes == rows.lengths(np.arange(len(rows))).tolist()
+        assert max(sizes, default=0) == rows.longest_row <= seq_len
+        if packing == "concat":
+            assert set(sizes[:-1]) <= {seq_len}
+            assert all(any(p[0] in e and p[-1] in e for e in expected) for row in content for p in row)
+        else:
+            assert Counter(piece for row in content for piece in row) == Counter(expected)
+            assert packing == "whole" or all(len(row) == 1 for row in content)
+
+
+def test_whole_packing_wastes_little(corpus_of):
+    lengths = np.random.default_rng(0).lognormal(3.5, 1.1, 2000).astype(int).clip(2, 256).tolist()
+    assert len(Rows(corpus_of(lengths), RowRules(256, "whole"))) <= 1.01 * sum(lengths) / 256 + 1
+
+
+def test_long_records_are_reported_or_refused(write, caplog):
+    records = [{"input_ids": [1] * 6, "labels": [-100] * n + [1] * (6 - n)} for n in (1, 5)]
+
+    def prepare(records, **data):
+        return Inputs(load_config({"data": {"train": write("a.jsonl", records), "seq_len": 4, **data}})).train
+
+    assert (prepare(records).counts.cut, prepare(records).counts.dropped) == (1, 1)
+    assert "1 cut, being longer than data.seq_len = 4; 1 dropped, being longer" in caplog.text
+    assert "8 tokens (66.7%) are left out" in caplog.text
+    with pytest.raises(InputError, match=r"has a target left within data\.seq_len = 4"):
+        prepare(records[1:])
+    with pytest.raises(InputError, match=r"line 1: 6 tokens are more than data\.seq_len"):
+        prepare(records, overlong="error")
+
+
+def test_a_share_is_seeded_and_keeps_duplicates_together(write):
+    path = write("a.jsonl", [{"input_ids": [n % 100, 7]} for n in range(200)])
+
+    def parts(seed):
+        inputs = Inputs(load_config({"seed": seed, "data": {"train": path, "eval": 0.1, "test": 0.2}}))
+        sets = inputs.train, inputs.eval["eval"], inputs.test["test"]
+        return [Counter(int(rows.corpus.tokens[at]) for at, _ in rows.examples()) for rows in sets]
+
+    train, held, test = parts(0)
+    assert [len(train), len(held), len(test)] == [70, 10, 20]
+    assert train + held + test == Counter(list(range(100)) * 2)
+    assert held != parts(1)[1]
+
+
+def test_the_permutation_is_one_and_can_be_undone():
+    draw = random.Random(0)
+    for size in [1, 2, 3, 4, 16, 17, *(draw.randrange(1, 5000) for _ in range(40))]:
+        key, everything = draw.getrandbits(63), np.arange(size)
+        shuffled = permute(everything, size, key)
+        assert np.array_equal(np.sort(shuffled), everything)
+        assert np.array_equal(permute(shuffled, size, key, inverse=True), everything)
+
+
+def test_a_batch_is_drawn_from_everywhere():
+    for key in range(20):
+        batch = permute(np.arange(1024) + 1024 * key, 10**6, key)
+        assert 0.43 < (batch % 2).mean() < 0.57
+        assert np.bincount(batch // 10**5).min() > 60
+    firsts = Counter(int(permute(np.array([0]), 5, key)[0]) for key in range(1000))
+    assert min(firsts[row] for row in range(5)) > 150
+
+
+def test_the_order_is_part_of_the_checkpoint_format(corpus_of):
+    order = Order(Rows(corpus_of([2] * 8), RowRules(2, "none")), seed=0, shuffle=True)
+    assert [order.rows_at(8 * epoch, 8).tolist() for epoch in (0, 1)] == [
+        [5, 1, 0, 7, 3, 4, 2, 6],
+        [2, 1, 7, 4, 0, 5, 6, 3],
+    ]
+
+
+@pytest.mark.parametrize("form", ["packed", "padded", "single"])
+def test_a_deal_has_each_document_once_and_no_pass_overflows(form):
+    draw = random.Random(form)
+    for _ in range(200):
+        rows = [
+            [Document(100 * r + d, draw.randint(2, 16)) for d in range(draw.randint(1, 4))]
+            for r in range(draw.randint(1, 20))
+        ]
+        ranks, capacity = draw.randint(1, 9), draw.randint(64, 200)
+        hands = deal(rows, ranks, capacity, form)
+        assert len(hands) == ranks and len({len(hand) for hand in hands}) == 1
+        passes = [each for hand in hands for each in hand if each]
+        assert sorted(d for each in passes for d in each) == [d for row in rows for d in row]
+        for lengths in ([document.length for document in each] for each in passes):
+            assert (sum(lengths) if form == "packed" else len(lengths) * max(lengths)) <= capacity
+            assert form != "single" or len(lengths) == 1
+
+
+def test_full_rows_take_no_more_passes_than_they_must():
+    draw = random.Random(0)
+    cuts = [[0, *sorted(draw.sample(range(2, 510, 2), 4)), 512] for _ in range(16)]
+    rows = [[Document(512 * r + a, b - a) for a, b in pairwise(c)] for r, c in enumerate(cuts)]
+    assert [len(hand) for hand in deal(rows, 2, 2048, "packed")] == [2, 2]
+
+
+@pytest.mark.parametrize("packing", ["concat", "none"])
+def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
+    draw = random.Random(packing)
+    for trial in range(30):
+        rows = Rows(corpus_of([draw.randint(2, 9) for _ in range(draw.randint(1, 20))]), RowRules(9, packing))
+        order, batch = Order(rows, trial, shuffle=True), draw.randint(1, 7)
+        amount, unit = draw.choice([(draw.randint(1, 400), "tokens"), (draw.randint(1, 50), "rows"), (2.5, "epochs")])
+        timeline = Timeline(Duration.parse(f"{amount} {unit}"), batch, len(rows), order.position_after, Progress())
+        goal = math.ceil(amount * len(rows)) if unit == "epochs" else amount
+
+        progress, seen, epoch_ends = Progress(), [], []
+        while (progress.tokens if unit == "tokens" else progress.rows) < goal:
+            chosen = order.rows_at(progress.rows, timeline.next_rows(progress))
+            before, progress = progress, timeline.advance(progress, len(chosen), int(rows.lengths(chosen).sum()))
+            seen += chosen.tolist()
+            epoch_ends += [progress.rows] * timeline.due(Duration.parse("1 epoch"), before, progress)
+            resumed = Timeline(timeline.length, batch, len(rows), order.position_after, before)
+            assert resumed.total_steps == timeline.total_steps
+        assert progress.step == timeline.total_steps
+        assert unit == "tokens" or len(seen) == goal
+        assert epoch_ends == list(range(len(rows), len(seen) + 1, len(rows)))
+        assert all(sorted(seen[end - len(rows) : end]) == list(range(len(rows))) for end in epoch_ends)
+
+
+@pytest.mark.parametrize(
+    ("kind", "decay"),
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("sqrt", [1, 0.5, 0.292893, 0.133975]),
+        ("cosine", [1, 0.853553, 0.5, 0.146447]),
+    ],
+)
+@pytest.mark.parametrize("warmup", [4, "50%", "8 rows", "0.4 epochs"])
+def test_schedules(kind, decay, warmup):
+    timeline = Timeline(Duration.parse(8), 2, 20, None, Progress())
+    rate = learning_rate(2.0, Schedule(kind=kind, warmup=warmup, floor=0.1), timeline)
+    assert [rate(step) for step in range(1, 9)] == pytest.approx(
+        [0.5, 1, 1.5, 2, *(0.2 + 1.8 * d for d in decay)], rel=1e-5
+    )
