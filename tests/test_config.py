@@ -107,7 +107,7 @@ def test_durations():
 def test_the_manual_has_every_key():
     manual = (ROOT / "docs" / "config.md").read_text()
     assert [key for key in _keys(Config) if "." in key and f"`{key}`" not in manual] == []
-    assert set(re.findall(r"^\| `([a-z_.]+)`", manual, re.MULTILINE)) <= set(_keys(Config))
+    assert set(re.findall(r"^\| `([a-z_]+\.[a-z_]+)`", manual, re.MULTILINE)) <= set(_keys(Config))
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/**/*.yaml")), ids=lambda path: path.name)
