@@ -22,6 +22,8 @@ PACKABLE = {
     "mixtral": ("mixtral", {**_GQA, "num_local_experts": 4}),
     "qwen2_moe": ("qwen2_moe", {**_GQA, **_MOE, "use_sliding_window": True, "sliding_window": 7, "layer_types": _MIXED}),
     "gpt_oss": ("gpt_oss", {**_GQA, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 7}),
+    "granitemoe": ("granitemoe", {**_SHAPE, "num_key_value_heads": 2, "num_local_experts": 4}),
+    "deepseek_v3": ("deepseek_v3", {**_SHAPE, "num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}),
     "llama4": ("llama4_text", {**_GQA, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 8, "attn_temperature_tuning": False}),
 }
 UNPACKABLE = {

@@ -48,6 +48,9 @@ def test_data_prints_examples_or_counts_and_nothing_else(write):
     targets = sum(weight > 0 for document in kept for weight in document["weights"])
     counts = {"records": 7, "examples": 6, "tokens": 98, "target_tokens": targets, "cut": 0, "dropped": 1}
     assert json.loads(jobs.command("data", *settings, "--json").stdout) == counts
+    shown = " ".join(jobs.command("data", *settings, "train.length=3 epochs").stdout.split())
+    for part in ("dropped 1", "packing efficiency 36.3%", "epochs in the run 3.00", "up to 32 2 ####", "«"):
+        assert part in shown
 
 
 def test_train_pause_resume_evaluate_and_export(setup, write, tmp_path):

@@ -84,8 +84,10 @@ def test_the_gpu_step_is_one_graph_a_block_and_never_reads_a_value(family, dtype
     # The first pass has as many tokens as the model is wide, which must not tie the two together.
     for step, passes in enumerate([[[20, 12], [48]], [[5, 2, 9, 30], []], [[7], [8, 8, 8]]], start=1):
         documents = [[(np.arange(n), np.arange(n) > 0) for n in lengths] for lengths in passes]
-        data = StepData([collate(hand, "packed") for hand in documents], 1, 1, 1)
-        assert engine.train(data, LanguageModelling("document"), optimizer, step, lr=0.1).sums.is_meta
+        data = StepData([collate(hand, "packed") for hand in documents])
+        assert engine.train(
+            data, LanguageModelling("document", sources=["a", "b"]), optimizer, step, lr=0.1
+        ).sums.is_meta
     with_attention = [graph for graph in compiled if "varlen_attn" in graph.code]
     assert (len(with_attention), len(compiled)) == (1, 2)  # and one for the loss
 

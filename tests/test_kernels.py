@@ -22,10 +22,11 @@ def test_chunked_loss_equals_the_plain_one(rule, targets, chunk_rows):
     logits = logits if rule.cap is None else rule.cap * torch.tanh(logits / rule.cap)
     expected = (F.cross_entropy(logits, ids, reduction="none") * weights).sum()
     # The gradient that comes is not the one announced.
-    loss, hits = chunked_cross_entropy(
+    loss, losses, hits = chunked_cross_entropy(
         *inputs, ids, weights, rule, expected_gradient=torch.tensor(8.0), chunk_rows=chunk_rows
     )
     torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(losses, F.cross_entropy(logits, ids, reduction="none"))
     assert torch.equal(hits, logits.argmax(dim=1) == ids)
     torch.testing.assert_close(torch.autograd.grad(loss * 0.3, inputs), torch.autograd.grad(expected * 0.3, inputs))
 
@@ -50,6 +51,7 @@ def flash_as_documented(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, w
     """varlen_attn's contract: (tokens, heads, dim), and keys from i - left to i + right, with -1 for no limit."""
     assert cu_q.dtype == torch.int32 and cu_q.diff().max() <= min(max_q, max_k)
     assert enable_gqa or query.shape[1] == key.shape[1]
+    assert query.shape[-1] == value.shape[-1]
     places = torch.arange(len(query))
     document, ahead = torch.bucketize(places, cu_q[1:], right=True), places - places[:, None]
     left, right = (len(query) if reach == -1 else reach for reach in window_size)
@@ -65,8 +67,12 @@ def test_the_flash_call_asks_for_the_same_attention(monkeypatch, window, shares_
     monkeypatch.setattr(attention, "_FLASH_SHARES_HEADS", shares_heads)
     draw = random.Random(0)
     lengths = tuple(draw.randint(2, 12) for _ in range(6))
-    sees = Visibility(torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32), lengths, 12, window)
-    inputs = [torch.randn(1, heads, sum(lengths), 8, dtype=torch.float64, requires_grad=True) for heads in (6, 2, 2)]
+    boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    sees = Visibility(boundaries, boundaries, 12, window)
+    inputs = [
+        torch.randn(1, heads, sum(lengths), width, dtype=torch.float64, requires_grad=True)
+        for heads, width in ((6, 8), (2, 8), (2, 6))
+    ]
     results = []
     for kernel in (attention.flash, attention.per_document):
         output = kernel(*inputs, sees, Scores(scale=0.2))

@@ -175,3 +175,46 @@ def test_exporting_keeps_the_users_files_and_refuses_foreign_folders(setup, writ
     assert notes.read_text() == "mine"
     with pytest.raises(InputError, match="is not an export"):
         trainer.export(trainer.config.model.name)
+
+
+SHAPE = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+TEXT = {**SHAPE, "num_key_value_heads": 2, "head_dim": 8, "vocab_size": 101, "sliding_window": 7}
+VISION = {**SHAPE, "image_size": 16, "patch_size": 4}
+KINDS = ["sliding_attention", "full_attention"] * 2
+GEMMA4 = {"num_hidden_layers": 4, "layer_types": KINDS, "num_kv_shared_layers": 2, "global_head_dim": 16}
+GEMMA4 |= {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "ranks"),
+    [
+        (
+            "gemma3",
+            {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
+            2,
+        ),  # layers that never run
+        ("gemma4_text", TEXT | GEMMA4, 1),  # settings that vary by layer
+        (
+            "xglm",
+            {"d_model": 32, "ffn_dim": 48, "num_layers": 2, "attention_heads": 4, "vocab_size": 101},
+            1,
+        ),  # a table
+        ("apertus", {**SHAPE, "vocab_size": 101}, 1),  # weights that only the constructor sets
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_unusual_models_learn_in_bf16(setup, tmp_path, kind, fields, ranks):
+    AutoConfig.for_model(kind, **fields).save_pretrained(tmp_path / kind)
+    settings = {"train__precision": "bf16", "train__length": 5, "layout__micro_batch_tokens": 48}
+    config = setup(plain.documents([40] * 4), model__name=str(tmp_path / kind), model__init="random", **settings)
+    jobs.fit(config, ranks)
+    losses = jobs.column(config, "loss")
+    assert losses[-1] < 0.9 * losses[0]
+    assert kind == "xglm" or "no padding" in jobs.said(config)
+
+
+def test_configs_that_cannot_run_are_refused(setup):
+    with pytest.raises(InputError, match="cannot run this model"):
+        jobs.fit(setup(DOCUMENTS, model__init="random", model__overrides={"num_key_value_heads": 3}))
+    with pytest.raises(InputError, match="decoder_layerdrop=0"):
+        jobs.fit(setup(DOCUMENTS, "bart", model__overrides={"decoder_layerdrop": 0.3}), ranks=2)

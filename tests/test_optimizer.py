@@ -101,10 +101,10 @@ def test_a_step_with_a_gradient_that_is_not_finite_changes_nothing(setup, ranks)
     assert "1 of 3 steps were skipped" in jobs.said(config)
 
 
-def test_a_diverged_run_fails_and_exports_nothing(setup, tmp_path):
-    settings = {"optimizer__lr": 1e30, "train__length": 50, "train__max_skipped_steps": 4, "checkpoint__every": 1}
-    config = setup(DOCUMENTS, **settings)
-    with pytest.raises(RunError, match="4 steps in a row"):
+@pytest.mark.parametrize(("length", "in_a_row"), [(50, 20), (6, 5)])
+def test_a_diverged_run_fails_and_exports_nothing(setup, tmp_path, length, in_a_row):
+    config = setup(DOCUMENTS, optimizer__lr=1e30, train__length=length, checkpoint__every=2)
+    with pytest.raises(RunError, match=f"{in_a_row} steps in a row"):
         jobs.fit(config)
     assert all(tensor.isfinite().all() for tensor in jobs.stored(config).values())
     assert not (tmp_path / "run" / "model").exists()

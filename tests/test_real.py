@@ -56,17 +56,31 @@ def test_smollm_fine_tunes_and_transformers_gets_the_same_loss(smollm, shared_da
 
 
 @pytest.mark.parametrize(
-    ("name", "columns", "records", "packing"),
+    ("name", "columns", "records"),
     [
-        ("messages_multiturn.jsonl", {}, 128, "none"),
-        ("messages_weight.jsonl", {}, 3, "none"),
-        ("alpaca_instructions.json", {}, 1100, "none"),
-        ("qa_gsm8k_test.jsonl", {"prompt": "question", "completion": "answer"}, 1319, "none"),
-        ("text_tinyshakespeare.txt", {}, 1, "concat"),
+        ("messages_multiturn.jsonl", {}, 128),
+        ("messages_weight.jsonl", {}, 3),
+        ("sharegpt_identity.json", {}, 500),
+        ("sharegpt_tools_zh.json", {}, 300),
+        ("alpaca_instructions.json", {}, 1100),
+        ("preference_chosen_rejected.json", {}, 1100),  # as the Alpaca file that it also is
+        ("qa_gsm8k_test.jsonl", {"prompt": "question", "completion": "answer"}, 1319),
+        ("banking77_train.csv", {"prompt": "text", "completion": "category"}, 10003),
+        ("banking77_train.csv", {}, 10003),
+        ("text_tinyshakespeare.txt", {}, 1),
     ],
 )
-def test_real_files_lose_nothing(smollm, shared_data, name, columns, records, packing):
-    rows = Inputs(
-        load_config({"model": {"name": smollm}, "data": {"train": shared_data / name, "columns": columns}})
-    ).train
-    assert (rows.counts.examples, rows.counts.lost_tokens, rows.packing) == (records, 0, packing)
+def test_real_files_train_and_lose_nothing(setup, smollm, shared_data, name, columns, records):
+    model = {"model__init": "random", "model__tokenizer": smollm, "model__overrides": {"vocab_size": 49152}}
+    if "tools" in name:
+        model["model__chat_template"] = "chatml"
+    data = {
+        "data__train": shared_data / name,
+        "data__columns": columns,
+        "data__seq_len": 8192 if "tools" in name else 1024,
+    }
+    config = setup([], **model, **data, train__length=2, train__batch_size=1)
+    counts = Inputs(load_config(config)).train.sources[0].rows.counts
+    assert (counts.examples, counts.lost_tokens) == (records, 0)
+    jobs.fit(config)
+    assert all(loss > 0 for loss in jobs.column(config, "loss"))

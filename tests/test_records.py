@@ -1,21 +1,19 @@
 """From files to tokens and weights."""
 
-import json
 import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
-from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
 from samestep import InputError
+from samestep.build import data_report
 from samestep.build.inputs import Inputs
 from samestep.config import load_config
-from samestep.data import corpus
-from samestep.data.files import read_records
+from samestep.data import tokenising
 from samestep.models.tokenizer import byte_tokenizer
 
 import templates
@@ -38,11 +36,12 @@ def prepare(tmp_path, write):
     return prepare
 
 
+def rows(inputs):
+    return inputs.train.sources[0].rows
+
+
 def examples(inputs):
-    stored = inputs.train.corpus
-    return [
-        (stored.tokens[at : at + n].tolist(), stored.weights_of(at, n).tolist()) for at, n in inputs.train.examples()
-    ]
+    return [(example["input_ids"], example["weights"]) for example in data_report.examples(inputs.train)]
 
 
 def trained(inputs):
@@ -147,7 +146,7 @@ def test_f24_plain_text_gets_one_bos_and_one_eos(prepare):
 def test_a_completion_is_trained_with_its_stop_token(prepare):
     inputs = prepare([{"q": "2+2=", "a": "4", "text": "other"}], columns={"prompt": "q", "completion": "a"})
     assert examples(inputs) == [([BOS, *b"2+2=4", EOS], [0, 0, 0, 0, 0, 1, 1])]
-    assert (inputs.train.packing, inputs.train.corpus.unused_columns) == ("none", ["text"])
+    assert (rows(inputs).packing, list(rows(inputs).store.findings.unused_columns)) == ("none", ["text"])
 
 
 def test_token_ids_are_used_as_given(prepare):
@@ -161,7 +160,7 @@ def test_token_ids_are_used_as_given(prepare):
 
 
 def test_weights_that_first_appear_in_a_later_chunk(prepare, monkeypatch):
-    monkeypatch.setattr(corpus, "_CHUNK_SIZE", 4)
+    monkeypatch.setattr(tokenising, "CHUNK_SIZE", 4)
     records = [{"input_ids": [1, 2, 3, 4, 5]}] * 3 + [{"input_ids": [1, 2], "weights": [0, 3]}]
     assert [weights for _, weights in examples(prepare(records))] == [[0, 1, 1, 1, 1]] * 3 + [[0, 3]]
 
@@ -174,15 +173,48 @@ def test_the_byte_tokenizer_is_utf8_and_loads_in_transformers(tmp_path):
     assert tokenizer.decode(list(text.encode())) == text
 
 
-def test_json_in_any_spacing_gives_its_records_and_their_lines(write):
-    draw = random.Random(0)
-    for _ in range(100):
-        records = [{"n": n, "text": draw.choice(["]", ",\n", '"', "é"])} for n in range(draw.randrange(5))]
-        gaps = [draw.choice(["", " ", "\n", "\r\n\n"]) for _ in records]
-        items = [gap + json.dumps(r, ensure_ascii=False) + gap for gap, r in zip(gaps, records, strict=True)]
-        text = draw.choice(["", "\ufeff"]) + draw.choice([f"[{','.join(items)}]\n", "\n".join(items)])
-        lines = [text.count("\n", 0, text.index(f'{{"n": {n}')) + 1 for n in range(len(records))]
-        assert list(read_records(Path(write("a.json", text)))) == list(zip(lines, records, strict=True))
+@pytest.mark.parametrize(
+    ("train_on", "expected"),
+    [
+        ("last_answer", ["b<|im_end|>"]),
+        (
+            "all",
+            [
+                "user\nq<|im_end|>\n<|im_start|>assistant\n",
+                "\n<|im_start|>user\nr<|im_end|>\n<|im_start|>assistant\nb<|im_end|>\n",
+            ],
+        ),
+    ],
+)
+def test_all_tokens_or_the_last_answer(prepare, train_on, expected):
+    messages = chat("u:q", "a:a", "u:r", "a:b")
+    messages[1]["weight"] = 0
+    assert trained(prepare([{"messages": messages}], train_on=train_on)) == expected
+
+
+def test_f29_tool_arguments_reach_the_template_as_written(prepare):
+    def record(value):
+        call = {"type": "function", "function": {"name": "f", "arguments": {"x": value}}}
+        return {"messages": [*chat("u:q"), {"role": "assistant", "content": None, "tool_calls": [call]}]}
+
+    inputs = prepare([record(value) for value in ("7", 7, [7.0])], templates.QWEN3)
+    found = [re.search('"x": (.*)}}', inputs.tokenizer.decode(ids))[1] for ids, _ in examples(inputs)]
+    assert found == ['"7"', "7", "[7.0]"]
+
+
+def test_reasoning_is_trained_or_its_loss_is_reported(prepare, caplog):
+    records = [{"messages": [*chat("u:q"), {"role": "assistant", "content": "4", "reasoning_content": "hmm"}]}]
+    assert trained(prepare(records, templates.QWEN3)) == ["<think>hmm</think>4<|im_end|>"]
+    assert not caplog.text
+    assert trained(prepare(records)) == ["4<|im_end|>"]
+    assert "in 1 records, the chat template leaves out the last answer's reasoning" in caplog.text
+
+
+def test_bad_records_can_be_skipped_and_counted(prepare, caplog):
+    inputs = prepare('{"text": "a"}\n{"text": 1}\n{oops\n{"text": "b"}\n', bad_records="skip")
+    assert [ids[1] for ids, _ in examples(inputs)] == list(b"ab")
+    assert re.search(r"2 bad records are skipped.*\n.*line 2: text should.*\n.*line 3: not valid JSON", caplog.text)
+    assert [data_report.counts(inputs.train)[name] for name in ("records", "examples", "dropped")] == [4, 2, 2]
 
 
 def test_folders_globs_and_names_with_brackets(prepare, write):
@@ -201,10 +233,13 @@ def test_folders_globs_and_names_with_brackets(prepare, write):
         ('{"text": "a"} {"text": "b"}', "more follows"),
         ('{"text": null}', "text should be text, not null"),
         ('{"text": "\\ud83d"}', "half a character"),
-        (b'{"text": "\xe9"}', "not UTF-8"),
-        ("[" * 100_000, "nested too deeply"),
+        (b'{"text": "\xc3\xa9\xc3\xa9 \xe9"}', "0xE9 is not UTF-8"),
+        ("[" * 100_000, "nested more than 100 deep"),
+        ('{"text": "a", "b": ' + "[" * 150 + "]" * 150 + "}", "nested more than 100 deep"),
+        ('{"text": "a", "Text": "b"}', "differ in case or spacing only"),
+        ('{"prompt": "q", "chosen": "a", "rejected": "b"}', "preference pair"),
         ("7", "should be a JSON object"),
-        ('{"question": "a", "answer": "b"}', "columns question, answer; name their roles"),
+        ('{"question": "a", "answer": "b"}', "columns: {prompt: question, completion: answer}"),
         ('{"text": "a", "audio": "a.wav"}', "cannot train on audio"),
         ('{"input_ids": [1, 2.5]}', "list of whole numbers"),
         ('{"input_ids": [1, -2]}', "not negative"),

@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock
 
 from samestep import Callback, InputError, RunError, Trainer
-from samestep.data.order import Order
+from samestep.data.sources import Indexed
 
 import jobs
 import plain
@@ -83,8 +83,8 @@ def test_f9_a_run_goes_on_with_other_processes(setup, family):
 
 
 def test_f7_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypatch):
-    asked, rows_at = [], Order.rows_at
-    monkeypatch.setattr(Order, "rows_at", lambda self, *where: asked.append(where) or rows_at(self, *where))
+    asked, take = [], Indexed.take
+    monkeypatch.setattr(Indexed, "take", lambda self, *where: asked.append(where[:2]) or take(self, *where))
     for step in (10, 10_000_000):
         config = setup(DOCUMENTS, output=f"at{step}", train__batch_size=5, train__length=step + 1)
         jobs.fit(config, stop_at=1)
@@ -137,6 +137,16 @@ def test_a_finished_run_says_so_and_makes_up_for_a_lost_export(setup):
     assert jobs.fit(config).finished
     assert jobs.records(config) == before
     assert "This run is finished" in jobs.said(config)
+    weights = dict(plain.load(f"{config['output']}/model").named_parameters())
+    jobs.assert_identical(weights, jobs.stored(config, "model/"))
+
+
+def test_a_step_that_is_trained_again_is_exported_again(setup):
+    config = setup(DOCUMENTS, **RUN, checkpoint__every=4)
+    jobs.fit(config)
+    shutil.rmtree(f"{config['output']}/checkpoints/step-000008")
+    config["optimizer"]["lr"] = 0.1
+    jobs.fit(config, accept_changes=True)
     weights = dict(plain.load(f"{config['output']}/model").named_parameters())
     jobs.assert_identical(weights, jobs.stored(config, "model/"))
 

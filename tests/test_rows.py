@@ -4,7 +4,6 @@ import math
 import random
 from collections import Counter
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +12,19 @@ from samestep import InputError
 from samestep.build.inputs import Inputs
 from samestep.config import Duration, load_config
 from samestep.config.schema import Schedule
+from samestep.data import rows as rows_module
 from samestep.data import selection
-from samestep.data.corpus import Corpus, File
+from samestep.data.corpus import Corpus
 from samestep.data.deal import deal
 from samestep.data.encoder import Encoder
-from samestep.data.order import Order, permute
-from samestep.data.rows import Document, RowRules, Rows
-from samestep.schedule import Timeline, learning_rate
+from samestep.data.locations import File
+from samestep.data.permutation import permute
+from samestep.data.plan import Plan, Stage
+from samestep.data.readers.base import Reading
+from samestep.data.rows import RowRules, Rows
+from samestep.data.sources import Indexed
+from samestep.data.store import Document
+from samestep.schedule import Course, Timeline, learning_rate
 from samestep.types import Progress
 
 
@@ -32,7 +37,7 @@ def corpus_of(write):
         records = [{"input_ids": list(range(end - n, end))} for end, n in zip(ends, lengths, strict=True)]
         if weights is not None:
             records = [record | {"weights": [weights[i] for i in record["input_ids"]]} for record in records]
-        return Corpus([File(Path(write("ids.jsonl", records)), {})], Encoder(None))
+        return Corpus([File(write("ids.jsonl", records))], Reading(), Encoder(None))
 
     return corpus_of
 
@@ -41,6 +46,7 @@ def corpus_of(write):
 @pytest.mark.parametrize("overlong", ["cut", "split", "drop"])
 def test_rows_hold_each_kept_token_once(corpus_of, monkeypatch, packing, overlong):
     monkeypatch.setattr(selection, "_SCAN_TOKENS", 37)
+    monkeypatch.setattr(rows_module, "_BATCH_RECORDS", 7)
     draw = random.Random(f"{packing}{overlong}")
     for trial in range(15):
         lengths, seq_len = [draw.randrange(30) for _ in range(draw.randint(1, 25))], draw.randint(2, 20)
@@ -55,11 +61,11 @@ def test_rows_hold_each_kept_token_once(corpus_of, monkeypatch, packing, overlon
                 pieces = {"cut": split[:1], "split": split, "drop": []}[overlong]
             pieces = [piece for piece in pieces if any(weights[i] for i in piece[1:])]
             expected, dropped = expected + pieces, dropped + (not pieces)
-        assert [range(at, at + n) for at, n in rows.examples()] == expected
+        assert [range(at, at + n) for at, n, *_ in rows.examples()] == expected
         assert rows.counts.target_tokens == sum(weights[i] for piece in expected for i in piece[1:])
         assert (rows.counts.dropped, rows.counts.tokens + rows.counts.lost_tokens) == (dropped, sum(lengths))
 
-        content = [[range(at, at + n) for at, n in rows[row]] for row in range(len(rows))]
+        content = [[range(at, at + n) for at, n, *_ in rows.documents(row)] for row in range(len(rows))]
         sizes = [sum(map(len, row)) for row in content]
         assert sorted(i for row in content for piece in row for i in piece) == [i for piece in expected for i in piece]
         assert sizes == rows.lengths(np.arange(len(rows))).tolist()
@@ -81,7 +87,11 @@ def test_long_records_are_reported_or_refused(write, caplog):
     records = [{"input_ids": [1] * 6, "labels": [-100] * n + [1] * (6 - n)} for n in (1, 5)]
 
     def prepare(records, **data):
-        return Inputs(load_config({"data": {"train": write("a.jsonl", records), "seq_len": 4, **data}})).train
+        return (
+            Inputs(load_config({"data": {"train": write("a.jsonl", records), "seq_len": 4, **data}}))
+            .train.sources[0]
+            .rows
+        )
 
     assert (prepare(records).counts.cut, prepare(records).counts.dropped) == (1, 1)
     assert "1 cut, being longer than data.seq_len = 4; 1 dropped, being longer" in caplog.text
@@ -97,8 +107,8 @@ def test_a_share_is_seeded_and_keeps_duplicates_together(write):
 
     def parts(seed):
         inputs = Inputs(load_config({"seed": seed, "data": {"train": path, "eval": 0.1, "test": 0.2}}))
-        sets = inputs.train, inputs.eval["eval"], inputs.test["test"]
-        return [Counter(int(rows.corpus.tokens[at]) for at, _ in rows.examples()) for rows in sets]
+        sets = inputs.train.sources[0].rows, *inputs.eval["eval"], *inputs.test["test"]
+        return [Counter(int(rows.store.tokens[at]) for at, *_ in rows.examples()) for rows in sets]
 
     train, held, test = parts(0)
     assert [len(train), len(held), len(test)] == [70, 10, 20]
@@ -125,8 +135,8 @@ def test_a_batch_is_drawn_from_everywhere():
 
 
 def test_the_order_is_part_of_the_checkpoint_format(corpus_of):
-    order = Order(Rows(corpus_of([2] * 8), RowRules(2, "none")), seed=0, shuffle=True)
-    assert [order.rows_at(8 * epoch, 8).tolist() for epoch in (0, 1)] == [
+    source = Indexed("", corpus_of([2] * 8), RowRules(2, "none"), seed=0, shuffle=True)
+    assert [[row[0].start // 2 for row in source.take(8 * epoch, 8, 0)] for epoch in (0, 1)] == [
         [5, 1, 0, 7, 3, 4, 2, 6],
         [2, 1, 7, 4, 0, 5, 6, 3],
     ]
@@ -137,7 +147,7 @@ def test_a_deal_has_each_document_once_and_no_pass_overflows(form):
     draw = random.Random(form)
     for _ in range(200):
         rows = [
-            [Document(100 * r + d, draw.randint(2, 16)) for d in range(draw.randint(1, 4))]
+            [Document(100 * r + d, draw.randint(2, 16), None) for d in range(draw.randint(1, 4))]
             for r in range(draw.randint(1, 20))
         ]
         ranks, capacity = draw.randint(1, 9), draw.randint(64, 200)
@@ -153,7 +163,7 @@ def test_a_deal_has_each_document_once_and_no_pass_overflows(form):
 def test_full_rows_take_no_more_passes_than_they_must():
     draw = random.Random(0)
     cuts = [[0, *sorted(draw.sample(range(2, 510, 2), 4)), 512] for _ in range(16)]
-    rows = [[Document(512 * r + a, b - a) for a, b in pairwise(c)] for r, c in enumerate(cuts)]
+    rows = [[Document(512 * r + a, b - a, None) for a, b in pairwise(c)] for r, c in enumerate(cuts)]
     assert [len(hand) for hand in deal(rows, 2, 2048, "packed")] == [2, 2]
 
 
@@ -161,24 +171,28 @@ def test_full_rows_take_no_more_passes_than_they_must():
 def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
     draw = random.Random(packing)
     for trial in range(30):
-        rows = Rows(corpus_of([draw.randint(2, 9) for _ in range(draw.randint(1, 20))]), RowRules(9, packing))
-        order, batch = Order(rows, trial, shuffle=True), draw.randint(1, 7)
+        corpora = [corpus_of([draw.randint(2, 9) for _ in range(draw.randint(1, 20))]) for _ in range(trial % 3 + 1)]
+        sources = [Indexed("", corpus, RowRules(9, packing), trial, shuffle=True) for corpus in corpora]
+        every_row = sorted(
+            source.rows.documents(row, at)[0][::3] for at, source in enumerate(sources) for row in range(source.size)
+        )
+        size = len(every_row)
         amount, unit = draw.choice([(draw.randint(1, 400), "tokens"), (draw.randint(1, 50), "rows"), (2.5, "epochs")])
-        timeline = Timeline(Duration.parse(f"{amount} {unit}"), batch, len(rows), order.position_after, Progress())
-        goal = math.ceil(amount * len(rows)) if unit == "epochs" else amount
+        plan = Plan(
+            sources, [Stage(list(range(len(sources))), None)], Duration.parse(f"{amount} {unit}"), draw.randint(1, 7)
+        )
+        timeline, goal = plan.timeline(Progress()), math.ceil(amount * size) if unit == "epochs" else amount
 
         progress, seen, epoch_ends = Progress(), [], []
         while (progress.tokens if unit == "tokens" else progress.rows) < goal:
-            chosen = order.rows_at(progress.rows, timeline.next_rows(progress))
-            before, progress = progress, timeline.advance(progress, len(chosen), int(rows.lengths(chosen).sum()))
-            seen += chosen.tolist()
+            assert plan.timeline(progress).total_steps == timeline.total_steps
+            before, (rows, progress) = progress, plan.step(progress, timeline.next_rows(progress))
+            seen += [row[0][::3] for row in rows]  # (start, source)
             epoch_ends += [progress.rows] * timeline.due(Duration.parse("1 epoch"), before, progress)
-            resumed = Timeline(timeline.length, batch, len(rows), order.position_after, before)
-            assert resumed.total_steps == timeline.total_steps
-        assert progress.step == timeline.total_steps
+        assert (progress.step, progress.rows) == (timeline.total_steps, timeline.total_rows)
         assert unit == "tokens" or len(seen) == goal
-        assert epoch_ends == list(range(len(rows), len(seen) + 1, len(rows)))
-        assert all(sorted(seen[end - len(rows) : end]) == list(range(len(rows))) for end in epoch_ends)
+        assert epoch_ends == list(range(size, len(seen) + 1, size))
+        assert all(sorted(seen[end - size : end]) == every_row for end in epoch_ends)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +206,7 @@ def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
 )
 @pytest.mark.parametrize("warmup", [4, "50%", "8 rows", "0.4 epochs"])
 def test_schedules(kind, decay, warmup):
-    timeline = Timeline(Duration.parse(8), 2, 20, None, Progress())
+    timeline = Timeline(Duration.parse(8), 2, Course(20, None), Progress())
     rate = learning_rate(2.0, Schedule(kind=kind, warmup=warmup, floor=0.1), timeline)
     assert [rate(step) for step in range(1, 9)] == pytest.approx(
         [0.5, 1, 1.5, 2, *(0.2 + 1.8 * d for d in decay)], rel=1e-5

@@ -41,7 +41,7 @@ def test_replicated_sharded_and_both(setup, ranks, replicate, reshard):
 
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
-@pytest.mark.parametrize(("family", "ranks"), [("gemma2", 1), ("mixtral", 2), ("bloom", 2)])
+@pytest.mark.parametrize(("family", "ranks"), [("gemma2", 1), ("granitemoe", 2), ("bloom", 2)])
 def test_recomputation(setup, family, ranks, recompute):
     layout = {"layout__recompute": recompute, "layout__micro_batch_tokens": 48}
     check(setup(UNEVEN, family, **layout, **jobs.KEEP_GRADIENTS), UNEVEN, ranks)

@@ -1,5 +1,6 @@
 """The public Trainer."""
 
+import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,8 @@ from samestep.console import messages
 from samestep.errors import InputError
 from samestep.mesh import World, launched_as
 from samestep.types import Record
+
+log = logging.getLogger(__name__)
 
 
 class Trainer:
@@ -52,6 +55,8 @@ class Trainer:
             sets = inputs.eval
             world = World.join(config.layout.device)
             checkpoint = self._newest(world)
+            if checkpoint is None and config.output is not None:
+                log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
             with hardware.numerics(world.device):
                 machine = assemble(inputs, world, checkpoint, training=False)
                 step = checkpoint.facts["state"]["step"] if checkpoint else 0

@@ -7,14 +7,12 @@ from pathlib import Path
 from samestep.callbacks.base import Callbacks, State
 from samestep.engine.recorder import Recorder
 from samestep.metrics import Tally
-from samestep.schedule import Timeline
 from samestep.types import Record, StepData
 
 
 @dataclass(frozen=True)
 class Loop:
     state: State
-    timeline: Timeline
     rate: Callable[[int], float]
     train: Callable[[StepData, int, float], Tally]  # (data, step, lr)
     evaluate: Callable[[], Iterable[Record]]
@@ -27,7 +25,7 @@ class Loop:
         for data in steps:
             before, lr = state.progress, self.rate(state.step + 1)
             self.recorder.add(before, data, lr, self.train(data, state.step + 1, lr))
-            state.move_to(self.timeline.advance(before, data.rows, data.tokens))
+            state.move_to(data.progress)
 
             asked = self.callbacks.ask()
             if any(astuple(asked)) or state.finished or self.recorder.wants_reading:

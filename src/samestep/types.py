@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 if TYPE_CHECKING:
@@ -25,6 +25,9 @@ class Progress:
     rows: int = 0
     tokens: int = 0
     epoch: int = 0  # whole epochs done
+    stage: int = 0  # of the next step
+    files: int = 0  # source files finished
+    cursors: dict[str, Any] = field(default_factory=dict)  # short cuts to `rows` in streams
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Batch:
     attention_mask: Tensor  # like input_ids; False on padding
     boundaries: Tensor  # (documents + 1,) int32: the running sum of `lengths`
     lengths: tuple[int, ...]  # on the host, so that reading them never waits for the device
+    sources: Tensor  # (documents,) the number of each one's source
     target_positions: Tensor  # (targets,) the place in the flattened input that predicts each target
     target_ids: Tensor  # (targets,)
     target_weights: Tensor  # (targets,) all above 0
@@ -43,7 +47,7 @@ class Batch:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """The same batch with `change` applied to every tensor."""
-        names = [field.name for field in fields(self) if field.name != "lengths"]
+        names = [each.name for each in fields(self) if each.name != "lengths"]
         tensors: dict[str, Any] = {name: change(getattr(self, name)) for name in names}
         return replace(self, **tensors)
 
@@ -53,16 +57,16 @@ class StepData:
     """This rank's passes of one step. The counts are those of the whole step, over all ranks."""
 
     batches: list[Batch]
-    rows: int
-    tokens: int
-    attended_pairs: int  # (query, key) pairs under causal attention within documents
+    progress: Progress = field(default_factory=Progress)  # once the step is done
+    counts: Mapping[str, int] = field(default_factory=dict)  # rows, tokens, and tokens per source
+    attended_pairs: int = 0  # (query, key) pairs under causal attention within documents
 
 
 class Head(Protocol):
     """What an objective may ask about a pass. It hides how the logits are made, or that they never are."""
 
-    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the targets' negative log-probabilities, and which were the top choice."""
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted sum of the targets' losses; and, with no gradient, each one's loss and whether it was hit."""
 
 
 class Objective(Protocol):

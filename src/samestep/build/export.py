@@ -5,14 +5,12 @@ from pathlib import Path
 
 from samestep import storage
 from samestep.build.hardware import DTYPES
-from samestep.checkpoint.run_folder import exported_step, mark_export
+from samestep.checkpoint.run_folder import OUTDATED, exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.schema import Model
 from samestep.errors import InputError, RunError
 from samestep.models.architecture import Architecture
 from samestep.models.export import write_model
-
-_UNFINISHED = -1
 
 
 def export_checkpoint(checkpoint: Checkpoint, to: Path, precision: str | None = None) -> Path:
@@ -45,7 +43,7 @@ def export_checkpoint(checkpoint: Checkpoint, to: Path, precision: str | None = 
 
 def _move_in(staging: Path, to: Path) -> None:
     """File by file, so that whatever else the user keeps in the folder stays."""
-    mark_export(to, _UNFINISHED)
+    mark_export(to, OUTDATED)
     for pattern in ("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"):
         for old in to.glob(pattern):
             old.unlink()

@@ -56,12 +56,11 @@ def peak_tflops(device: torch.device, precision: str) -> float:
 @contextmanager
 def numerics(device: torch.device) -> Iterator[None]:
     """fp32 without TF32, repeatable kernels on a CPU, and the caller's settings and generators back afterwards."""
-    backends = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)  # type: ignore[attr-defined]
-    precisions = [backend.fp32_precision for backend in backends]
+    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     mode, fills = torch.get_deterministic_debug_mode(), torch.utils.deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]
     if device.type == "cuda":
-        for backend in backends:
-            backend.fp32_precision = "ieee"
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
     elif device.type == "cpu" and not mode:  # an MoE's scatter adds in the order that its threads arrive
         torch.set_deterministic_debug_mode("warn")
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -72,5 +71,5 @@ def numerics(device: torch.device) -> Iterator[None]:
         torch.set_deterministic_debug_mode(mode)
         torch.utils.deterministic.fill_uninitialized_memory = fills  # type: ignore[attr-defined]
         if device.type == "cuda":
-            for backend, precision in zip(backends, precisions, strict=True):
-                backend.fp32_precision = precision
+            torch.set_float32_matmul_precision(matmul)
+            torch.backends.cudnn.allow_tf32 = convolution

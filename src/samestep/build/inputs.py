@@ -2,23 +2,33 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
-from samestep.config import Config
-from samestep.config.schema import Source
-from samestep.data.corpus import Corpus, File
+from samestep.build import data_messages
+from samestep.build.source_files import SourceFiles, names_of
+from samestep.config import Config, schema
+from samestep.data.corpus import Corpus
 from samestep.data.encoder import Encoder
-from samestep.data.files import find_files
+from samestep.data.plan import Plan, Stage
 from samestep.data.rows import RowRules, Rows
+from samestep.data.shares import Share
+from samestep.data.sources import Indexed, Source
+from samestep.data.store import Store
+from samestep.data.stream import Stream
+from samestep.data.tokenising import Tokeniser
 from samestep.errors import InputError, some
 from samestep.models.architecture import Architecture
-from samestep.models.tokenizer import load_tokenizer
+from samestep.models.tokenizer import Vocabulary, load_vocabulary
+from samestep.schedule import derive_seed
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_SEQ_LEN = 2048
+
+EvalSets = dict[str, list[Rows]]  # a share of several sources has a part from each
 
 
 class Inputs:
@@ -26,15 +36,17 @@ class Inputs:
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self._sets: list[Rows] = []
+        self._prepared: list[Rows] = []
+        self._files: dict[str, SourceFiles] = {}
+        self._corpora: dict[str, Corpus] = {}
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any | None:
-        return load_tokenizer(self.config.model)
+        return self._vocabulary.tokenizer
 
     @cached_property
     def architecture(self) -> Architecture:
-        return Architecture.load(self.config.model, self.tokenizer)
+        return Architecture.load(self.config.model, self._vocabulary)
 
     @cached_property
     def seq_len(self) -> int:
@@ -44,16 +56,33 @@ class Inputs:
         return min(_DEFAULT_SEQ_LEN, positions or _DEFAULT_SEQ_LEN)
 
     @cached_property
-    def train(self) -> Rows:
-        return self._rows("train", self._train_corpus, (self._share("eval") + self._share("test"), 1))
+    def train(self) -> Plan:
+        config, specs = self.config, self._train_specs
+        names = ["train"] if len(specs) == 1 and not specs[0].name else names_of(specs)
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"two training sources are called {some(twice)}; give each a name")
+        sources = [
+            self._source(number, name, spec) for number, (name, spec) in enumerate(zip(names, specs, strict=True))
+        ]
+        stages = []
+        for stage in config.data.training_stages:
+            members = [specs.index(_unweighted(source)) for source in stage.train]
+            weights = [Fraction(str(source.weight)) for source in stage.train if source.weight is not None]
+            if len(set(members)) < len(members):
+                raise InputError("a training source is listed twice; give it a weight instead")
+            if not weights and len(members) > 1 and any(sources[member].size is None for member in members):
+                raise InputError("a stream's size is not known, so the sources that are mixed with one need weights")
+            stages.append(Stage(members, weights or None, stage.length))
+        length = None if config.train.length == "auto" else config.train.length
+        return Plan(sources, stages, length, config.train.batch_size)
 
     @cached_property
-    def eval(self) -> dict[str, Rows]:
-        return self._held_out("eval", self.config.data.eval, 0.0)
+    def eval(self) -> EvalSets:
+        return self._held_out("eval", self.config.data.eval, 0.0, "validation")
 
     @cached_property
-    def test(self) -> dict[str, Rows]:
-        sets = self._held_out("test", self.config.data.test, self._share("eval"))
+    def test(self) -> EvalSets:
+        sets = self._held_out("test", self.config.data.test, self._share_of("eval"), "test")
         if both := sets.keys() & self.eval.keys():
             raise InputError(f"data.eval and data.test both have a set called {some(both)}; give one a name")
         return sets
@@ -61,11 +90,21 @@ class Inputs:
     @property
     def longest_row(self) -> int:
         """Of the sets prepared so far."""
-        return max(rows.longest_row for rows in self._sets)
+        return max(rows.longest_row for rows in self._prepared)
 
     @property
     def longest_document(self) -> int:
-        return max(rows.longest_document for rows in self._sets)
+        return max(rows.longest_document for rows in self._prepared)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        def has_chats() -> bool:
+            data = self.config.data
+            lists = {"train": self._train_specs, "validation": data.eval, "test": data.test}
+            sources = ((source, split) for split, each in lists.items() if isinstance(each, list) for source in each)
+            return any(self._files_of(*source).begins_with_chats() for source in sources)
+
+        return load_vocabulary(self.config.model, has_chats)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -73,93 +112,108 @@ class Inputs:
         return Encoder(self.tokenizer, f"{whose}set model.tokenizer to a model that has one, or to bytes")
 
     @cached_property
-    def _train_corpus(self) -> Corpus:
-        if self.config.data.train is None:
-            raise InputError("data.train is missing, and a share for data.eval or data.test is taken from it")
-        return self._corpus(self.config.data.train)
+    def _train_specs(self) -> list[schema.Source]:
+        """Each once, however many stages use it."""
+        specs = [_unweighted(source) for stage in self.config.data.training_stages for source in stage.train]
+        return [spec for at, spec in enumerate(specs) if spec not in specs[:at]]
 
-    def _share(self, key: str) -> float:
+    def _files_of(self, source: schema.Source, split: str) -> SourceFiles:
+        key = repr((source, split))
+        if key not in self._files:
+            self._files[key] = SourceFiles.of(source, self.config.data, split)
+        return self._files[key]
+
+    def _tokeniser(self, source: schema.Source, split: str) -> Tokeniser:
+        found = self._files_of(source, split)
+        reading = found.reading
+        if reading.end_token is None and self.tokenizer is not None:
+            reading = replace(reading, end_token=self.tokenizer.eos_token_id)
+        return Tokeniser(found.files, reading, self._encoder)
+
+    def _corpus(self, source: schema.Source, split: str) -> Corpus:
+        key = repr((source, split))
+        if key not in self._corpora:
+            tokeniser = self._tokeniser(source, split)
+            self._corpora[key] = Corpus(tokeniser.files, replace(tokeniser.reading, stream=False), self._encoder)
+        return self._corpora[key]
+
+    def _rules(self, share: Share | None = None) -> RowRules:
+        return RowRules(self.seq_len, self.config.data.packing, self.config.data.overlong, share)
+
+    def _source(self, number: int, name: str, spec: schema.Source) -> Source:
+        data, seed = self.config.data, derive_seed(self.config.seed, "source", number)
+        share = self._share(self._share_of("eval") + self._share_of("test"), 1)
+        if not self._files_of(spec, "train").reading.stream:
+            indexed = Indexed(name, self._corpus(spec, "train"), self._rules(share), seed, data.shuffle)
+            self._admit(name, [indexed.rows])
+            return indexed
+
+        def inspect(block: Rows) -> None:
+            self._check_vocabulary(block.store)
+            data_messages.warn_of_findings(f"{name}, next block", block)
+            data_messages.warn_of_losses(f"{name}, next block", block)
+
+        tokeniser = self._tokeniser(spec, "train")
+        stream = Stream(name, tokeniser, self._rules(), data.stream_block, seed if data.shuffle else None, inspect)
+        data_messages.announce(name, stream.rows, whole=False)
+        self._check(stream.rows)
+        return stream
+
+    def _share_of(self, key: str) -> float:
         value = getattr(self.config.data, key)
         return value if isinstance(value, float) else 0.0
 
-    def _held_out(self, key: str, sources: Sequence[Source] | float | None, after: float) -> dict[str, Rows]:
+    def _share(self, low: float, high: float) -> Share | None:
+        if (low, high) == (0, 1):
+            return None
+        if not self._train_specs:
+            raise InputError("data.train is missing, and a share for data.eval or data.test is taken from it")
+        if any(self._files_of(spec, "train").reading.stream for spec in self._train_specs):
+            raise InputError("a share cannot be taken from a stream; give data.eval and data.test files of their own")
+        return Share.between(low, high, [self._corpus(spec, "train") for spec in self._train_specs], self.config.seed)
+
+    def _held_out(
+        self, key: str, sources: Sequence[schema.Source] | float | None, after: float, split: str
+    ) -> EvalSets:
         if isinstance(sources, float | int):
-            return {key: self._rows(key, self._train_corpus, (after, after + sources))}
-        sets = {}
-        for source in sources or ():
-            name = source.name or (key if len(sources or ()) == 1 else Path(source.path).stem)
-            if name in sets:
-                raise InputError(f"data.{key} has two sets called {name}; give each a name")
-            sets[name] = self._rows(name, self._corpus([source]), (0, 1))
-        return sets
+            rules = self._rules(self._share(after, after + sources))
+            return {key: self._admit(key, [Rows(self._corpus(spec, "train"), rules) for spec in self._train_specs])}
+        sources = sources or []
+        names = [key] if len(sources) == 1 and not sources[0].name else names_of(sources)
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
+        sets = zip(names, sources, strict=True)
+        return {name: self._admit(name, [Rows(self._corpus(source, split), self._rules())]) for name, source in sets}
 
-    def _corpus(self, sources: Sequence[Source]) -> Corpus:
-        files = [
-            File(path, {str(role): name for role, name in (source.columns or self.config.data.columns).items()})
-            for source in sources
-            for path in find_files(source.path)
-        ]
-        corpus = Corpus(files, self._encoder)
-        if self.config.model.name:
-            size, advice = self.architecture.text.vocab_size, ""
-            if self.tokenizer is not None and len(self.tokenizer) > size:
-                advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
-            corpus.check_vocabulary(size, advice)
-        return corpus
+    def _admit(self, name: str, parts: list[Rows]) -> list[Rows]:
+        if not any(map(len, parts)):
+            data_messages.warn_of_findings(name, parts[0])
+            raise InputError(f"{name}: {data_messages.why_empty(parts[0])}")
+        for rows in parts:
+            self._check(rows)
+            data_messages.announce(name, rows)
+            if not any(other.store is rows.store for other in self._prepared[:-1]):
+                data_messages.warn_of_findings(name, rows)
+            data_messages.warn_of_losses(name, rows)
+        return parts
 
-    def _rows(self, name: str, corpus: Corpus, share: tuple[float, float]) -> Rows:
-        data = self.config.data
-        seed = 0 if share == (0, 1) else self.config.seed
-        rows = Rows(corpus, RowRules(self.seq_len, data.packing, data.overlong, share, seed))
-        if not len(rows):
-            raise InputError(f"{name}: {_why_empty(rows)}")
-        _announce(name, rows)
-        if self.config.model.name:
-            self._check_positions(rows)
-        self._sets.append(rows)
-        return rows
-
-    def _check_positions(self, rows: Rows) -> None:
-        positions = self.architecture.positions
+    def _check(self, rows: Rows) -> None:
+        self._check_vocabulary(rows.store)
+        positions = self.architecture.positions if self.config.model.name else None
         if positions is not None and rows.longest_document > positions:
             problem = f"a document has {rows.longest_document} tokens, and the model has {positions} positions"
             if not getattr(self.architecture.text, "rope_parameters", None):
                 raise InputError(f"{problem}; set data.seq_len={positions}")
             log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
+        self._prepared.append(rows)
+
+    def _check_vocabulary(self, store: Store) -> None:
+        if self.config.model.name:
+            size, advice = self.architecture.text.vocab_size, ""
+            if self.tokenizer is not None and len(self.tokenizer) > size:
+                advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
+            store.check_vocabulary(size, advice)
 
 
-def _why_empty(rows: Rows) -> str:
-    counts, files = rows.counts, some(map(str, rows.corpus.paths))
-    if not len(rows.corpus.lengths):
-        return f"there is no record in {files}"
-    if not counts.records:
-        return (
-            f"the shares in data.eval and data.test leave it none of the {len(rows.corpus.lengths)} records "
-            "(a text file is one record); give the held-out sets files of their own"
-        )
-    if counts.dropped_overlong:
-        return f"no record of {files} has a target left within data.seq_len = {rows.seq_len}; raise it"
-    return f"no record of {files} has a token to train on"
-
-
-def _announce(name: str, rows: Rows) -> None:
-    counts, corpus = rows.counts, rows.corpus
-    log.info(
-        f"Data, {name}: {counts.records:,} records ({', '.join(corpus.shapes)}), {counts.tokens:,} tokens, "
-        f"{counts.target_tokens:,} targets; {len(rows):,} rows of up to {rows.seq_len}, packing {rows.packing}"
-    )
-    if corpus.unused_columns:
-        log.info(f"Data, {name}: columns not used: {some(corpus.unused_columns, 8)}")
-    long = f"longer than data.seq_len = {rows.seq_len}"
-    fates = {
-        f"cut, being {long}": counts.cut,
-        f"split, being {long}": counts.split,
-        f"dropped, being {long}": counts.dropped_overlong,
-        "dropped, having no token to train on": counts.dropped - counts.dropped_overlong,
-    }
-    if said := [f"{number:,} {fate}" for fate, number in fates.items() if number]:
-        share = counts.lost_tokens / (counts.tokens + counts.lost_tokens)
-        log.warning(
-            f"Data, {name}: of {counts.records:,} records, {'; '.join(said)}. "
-            f"{counts.lost_tokens:,} tokens ({share:.1%}) are left out"
-        )
+def _unweighted(source: schema.Source) -> schema.Source:
+    return source.model_copy(update={"weight": None})

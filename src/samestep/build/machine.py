@@ -1,7 +1,7 @@
 """The model, placed on the job's devices with its weights and its kernels."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -9,22 +9,22 @@ from typing import Any
 from torch import Tensor
 
 from samestep.build import hardware
-from samestep.build.inputs import Inputs
+from samestep.build.inputs import EvalSets, Inputs
 from samestep.build.layout import Layout, Load, choose_layout
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.loader import Loader
-from samestep.data.rows import Rows
 from samestep.engine.choice import choose_kernels
 from samestep.engine.probe import Probe
 from samestep.engine.step import Engine
+from samestep.errors import InputError
 from samestep.kernels.attention import has_flash
 from samestep.mesh import World, fill
 from samestep.metrics import strict
 from samestep.models.cost import Cost
 from samestep.models.network import Kernels, Network
-from samestep.models.pretrained import pretrained_weights
+from samestep.models.pretrained import pretrained_weights, with_new_tokens
 from samestep.models.random_weights import random_weights
-from samestep.models.structure import freeze, stored_tensors
+from samestep.models.structure import adopt_tables, freeze, random_settings, stored_tensors
 from samestep.objectives.lm import LanguageModelling
 from samestep.parallel.single import SingleDevice
 from samestep.types import Placement, Record
@@ -47,7 +47,7 @@ class Machine:
     def tensors(self) -> dict[str, Tensor]:
         return _model_tensors(self.network, self.engine.placement)
 
-    def evaluate(self, sets: Mapping[str, Rows], max_rows: int | None, step: int) -> Iterator[Record]:
+    def evaluate(self, sets: EvalSets, max_rows: int | None, step: int) -> Iterator[Record]:
         for name, rows in sets.items():
             with closing(self.loader.evaluation(rows, max_rows)) as steps:
                 values = self.engine.evaluate(steps, LanguageModelling("token"))
@@ -60,7 +60,11 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     precision = hardware.precision_for(config.train.precision, world.device)
     dtype = hardware.DTYPES[precision]
     model = inputs.architecture.skeleton(config.seed)
+    if precision != "fp32":
+        adopt_tables(model, inputs.architecture.skeleton(config.seed, dtype))
     if training:
+        if world.size > 1 and (skipping := [key for key in random_settings(model) if key.endswith("layerdrop")]):
+            raise InputError(f"ranks that skip different layers would hang; set model.overrides.{skipping[0]}=0.0")
         freeze(model, config.model.freeze)
     else:
         model.requires_grad_(False)
@@ -129,10 +133,13 @@ def _model_tensors(network: Network, placement: Placement) -> dict[str, Tensor]:
 
 def _initialise(tensors: dict[str, Tensor], inputs: Inputs) -> None:
     spec, seed = inputs.config.model, inputs.config.seed
-    skeleton = inputs.architecture.skeleton(seed)
-    weights = random_weights(skeleton, seed) if spec.init == "random" else pretrained_weights(skeleton, str(spec.name))
+    if spec.init == "random":
+        weights = random_weights(inputs.architecture.skeleton(seed), seed)
+    else:
+        weights = pretrained_weights(inputs.architecture.as_stored().skeleton(seed), str(spec.name))
     for name, whole in weights:
-        fill(tensors[f"model/{name}"], whole)
+        target = tensors[f"model/{name}"]
+        fill(target, whole if whole.shape == target.shape else with_new_tokens(whole, len(target)))
 
 
 def _describe(kernels: Kernels) -> str:

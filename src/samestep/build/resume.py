@@ -29,8 +29,11 @@ class Start:
 
 def fingerprints(inputs: Inputs) -> dict[str, str]:
     """What the config only points to."""
+    plan = inputs.train
     return {
-        "data.train (its tokens, after the tokenizer and template)": inputs.train.corpus.fingerprint[:16],
+        "data.train (its tokens, after the tokenizer and template)": " | ".join(
+            " ".join(plan.sources[member].fingerprint[:16] for member in stage.members) for stage in plan.stages
+        ),
         "model.name (its config.json)": inputs.architecture.fingerprint[:16],
     }
 

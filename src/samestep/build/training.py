@@ -17,14 +17,13 @@ from samestep.build.machine import Machine, assemble
 from samestep.callbacks.base import Callback, Callbacks, State
 from samestep.callbacks.display import Display
 from samestep.callbacks.garbage import GarbageCollection
-from samestep.callbacks.intervals import Intervals
+from samestep.callbacks.intervals import Intervals, Milestones
 from samestep.callbacks.metrics_file import MetricsFile
 from samestep.callbacks.stopping import Divergence, Pause, Signals
 from samestep.callbacks.tensorboard import TensorBoard
-from samestep.checkpoint.run_folder import RunFolder, exported_step
+from samestep.checkpoint.run_folder import RunFolder, exported_step, mark_outdated
 from samestep.config.load import to_yaml
 from samestep.console import Messages, quiet_libraries
-from samestep.data.order import Order
 from samestep.engine.recorder import Recorder
 from samestep.errors import Interrupted, RunError, some
 from samestep.loop import Loop
@@ -34,7 +33,7 @@ from samestep.models.structure import random_settings
 from samestep.objectives.lm import LanguageModelling
 from samestep.optim.optimizer import Optimizer, fused_kernel_works
 from samestep.optim.scaler import LossScaler
-from samestep.schedule import Timeline, learning_rate
+from samestep.schedule import learning_rate
 from samestep.types import Record, StepData
 
 log = logging.getLogger(__name__)
@@ -73,11 +72,7 @@ class Training:
         messages.copy_to(self.folder.log)
         self.start = resume.find_start(inputs, world.on_first(self.folder.checkpoints.newest), accept_changes)
         self.state = self.start.state
-        self.order = Order(inputs.train, self.config.seed, self.config.data.shuffle)
-        train = self.config.train
-        self.timeline = Timeline(
-            train.length, train.batch_size, len(inputs.train), self.order.position_after, self.start.origin
-        )
+        self.timeline = inputs.train.timeline(self.start.origin)
         self.state.total_steps = self.timeline.total_steps
         self._signals, self._extra = Signals(), extra
 
@@ -126,10 +121,12 @@ class Training:
 
     def _train(self, limits: Limits) -> None:
         config, state, machine, optimizer = self.config, self.state, self._machine, self._optimizer
-        objective = LanguageModelling(config.objective.average)
+        names = [source.name for source in self.inputs.train.sources]
+        objective = LanguageModelling(config.objective.average, config.objective.normalize, names)
         peak_lr = _DEFAULT_LR[config.model.init] if config.optimizer.lr == "auto" else config.optimizer.lr
         self._announce(peak_lr)
         self.world.on_first(lambda: storage.write_text(self.folder.config, to_yaml(config)))
+        self.world.on_first(lambda: mark_outdated(self.folder.model))
 
         def train(data: StepData, step: int, lr: float) -> Tally:
             return machine.engine.train(data, objective, optimizer, step, lr)
@@ -139,21 +136,19 @@ class Training:
             yield from machine.evaluate(self.inputs.test if state.finished else {}, None, state.step)
 
         peak = config.log.peak_tflops or hardware.peak_tflops(self.world.device, machine.precision)
+        flops_per_s, staged = peak * 1e12 * self.world.size, len(self.inputs.train.stages) > 1
         callbacks = self._callbacks(limits)
         with ExitStack() as stack:
             stack.callback(callbacks.tell, "on_end")
             callbacks.tell("on_start")
-            steps = machine.loader.training(self.inputs.train, self.order, self.timeline, state.progress)
+            steps = machine.loader.training(self.inputs.train, self.timeline, state.progress)
             loop = Loop(
                 state=state,
-                timeline=self.timeline,
                 rate=learning_rate(peak_lr, config.schedule, self.timeline),
                 train=train,
                 evaluate=evaluate,
                 save=lambda: self.save(callbacks),
-                recorder=Recorder(
-                    self.world, lambda *work: machine.cost.flops(*work) / (peak * 1e12 * self.world.size)
-                ),
+                recorder=Recorder(self.world, lambda *work: machine.cost.flops(*work) / flops_per_s, staged),
                 callbacks=callbacks,
             )
             if self.start.changes:
@@ -169,10 +164,11 @@ class Training:
         members = [
             *(writers if first else []),
             Intervals(every, self.timeline, wall_time=first),
+            Milestones(config.checkpoint.after),
             Pause(limits.stop_at, limits.deadline),
             self._signals,
             GarbageCollection(),
-            Divergence(config.train.max_skipped_steps),
+            Divergence(config.train.max_skipped_steps, scaled=self._machine.precision == "fp16"),
             *self._extra,
         ]
         callbacks = Callbacks(members, self.state, self.world)

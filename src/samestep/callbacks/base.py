@@ -1,7 +1,7 @@
 """The callback interface, and the group that the loop talks to."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,9 @@ class State:
     rows: int = 0
     tokens: int = 0
     epoch: int = 0  # whole epochs done
+    stage: int = 0  # of the next step, from 0
+    files: int = 0  # source files finished
+    cursors: dict[str, Any] = field(default_factory=dict, repr=False)  # the streams' own business
     total_steps: int = 0
     skipped_steps: int = 0
 
@@ -27,10 +30,10 @@ class State:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.step, self.rows, self.tokens, self.epoch)
+        return Progress(self.step, self.rows, self.tokens, self.epoch, self.stage, self.files, self.cursors)
 
     def move_to(self, progress: Progress) -> None:
-        vars(self).update(asdict(progress))
+        vars(self).update(vars(progress))
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Asking for logs, evaluations and checkpoints at the configured intervals."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import Duration
@@ -31,3 +31,18 @@ class Intervals(Callback):
                 setattr(requests, request, True)
                 self._last[request] = now
         self._before = state.progress
+
+
+class Milestones(Callback):
+    """A checkpoint after each step that ends a stage, a source file or an epoch."""
+
+    def __init__(self, after: Sequence[str]) -> None:
+        self._fields = [{"file": "files"}.get(name, name) for name in after]
+
+    def on_start(self, state: State) -> None:
+        self._reached = [getattr(state, name) for name in self._fields]
+
+    def on_step_end(self, state: State, requests: Requests) -> None:
+        before = self._reached
+        self.on_start(state)
+        requests.save |= self._reached != before

@@ -56,13 +56,19 @@ class Signals(Callback):
 
 
 class Divergence(Callback):
-    def __init__(self, limit: int | None) -> None:
-        self._limit, self._in_a_row = limit, 0
+    def __init__(self, limit: int | None, scaled: bool) -> None:
+        self._limit, self._scaled, self._in_a_row = limit, scaled, 0
 
     def on_metrics(self, state: State, record: Record) -> None:
         if record["kind"] == "train":
             self._in_a_row = self._in_a_row + 1 if record.get("skipped") else 0
-            if self._limit is not None and self._in_a_row >= self._limit:
+            # fp16 skips steps while it finds its scale, but their loss is finite.
+            ends_broken = (
+                record["step"] == state.total_steps
+                and self._in_a_row > 1
+                and (not self._scaled or record["loss"] is None)
+            )
+            if self._limit is not None and (self._in_a_row >= self._limit or ends_broken):
                 raise RunError(
                     f"the run has diverged: up to step {record['step']}, {self._in_a_row} steps in a row had a "
                     "gradient that is not finite (train.max_skipped_steps); try a lower optimizer.lr"

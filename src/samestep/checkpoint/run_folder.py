@@ -11,6 +11,7 @@ from samestep.errors import InputError
 
 FORMAT = 1
 EXPORT_FORMAT = 1
+OUTDATED = -1  # in place of an export's step
 _LOCK_WAIT_SECONDS = 5  # the ranks of a job that was just killed take a moment to go
 
 
@@ -53,13 +54,19 @@ class RunFolder:
                     f"{self.path} holds a trained model and no checkpoint to go on from; set another output"
                 )
             return
-        for path in (self._marker, self.config, self.metrics, self.model, self.checkpoints.folder):
+        for path in (self._marker, self.config, self.metrics, self.model, self.checkpoints.folder, self.tensorboard):
             if path.exists():
                 raise InputError(f"{path} is not from a samestep run, and would be overwritten; set another output")
 
 
 def mark_export(folder: Path, step: int) -> None:
     (folder / "samestep.json").write_text(json.dumps({"format": EXPORT_FORMAT, "step": step}))
+
+
+def mark_outdated(folder: Path) -> None:
+    """An export of ours that no checkpoint stands behind any more, whatever step a later one has."""
+    if exported_step(folder) is not None:
+        mark_export(folder, OUTDATED)
 
 
 def exported_step(folder: Path) -> int | None:

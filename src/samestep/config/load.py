@@ -18,9 +18,10 @@ log = logging.getLogger(__name__)
 
 ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
-_SOURCES = {("data", "train"), ("data", "eval"), ("data", "test")}
+_SOURCES = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "stages", "train")}
 _PATHS = {("output",), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
-_PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer")}
+_PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer"), *((*key, "dataset") for key in _SOURCES)}
+_BUILT_IN = {(("model", "tokenizer"), "bytes"), (("model", "chat_template"), "chatml")}
 _EXAMPLES = {
     "model.name": "HuggingFaceTB/SmolLM2-135M",
     "data.train": "chats.jsonl",
@@ -51,10 +52,11 @@ def load_config(source: ConfigLike | None = None, overrides: Sequence[str] = (),
 
 def to_yaml(config: Config) -> str:
     content = config.model_dump(mode="json")
-    for _, key in _SOURCES:
-        match content["data"][key]:
-            case [{"path": path, "name": None, "columns": columns}] if not columns:
-                content["data"][key] = path
+    data = content["data"]
+    for holder, key in [(data, "train"), (data, "eval"), (data, "test"), *((s, "train") for s in data["stages"] or ())]:
+        if isinstance(holder[key], list):
+            sources = [{name: value for name, value in each.items() if value is not None} for each in holder[key]]
+            holder[key] = sources[0]["path"] if [*map(list, sources)] == [["path"]] else sources
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
@@ -77,6 +79,8 @@ def _apply(raw: dict[str, Any], overrides: Sequence[str]) -> None:
 
 
 def _lacks(raw: Any, key: str) -> bool:
+    if key == "data.train" and not _lacks(raw, "data.stages"):
+        return False
     for part in key.split("."):
         raw = raw.get(part) if isinstance(raw, dict) else None
     return raw is None
@@ -92,7 +96,7 @@ def _anchored(value: Any, key: tuple[str, ...], folder: Path) -> Any:
         return {}  # a section whose keys are all commented out
     if isinstance(value, os.PathLike) or (key == ("output",) and type(value) is int):
         value = str(value)
-    if not isinstance(value, str) or not value or "://" in value or (key, value) == (("model", "tokenizer"), "bytes"):
+    if not isinstance(value, str) or not value or "://" in value or (key, value) in _BUILT_IN:
         return value
     path = os.path.abspath(folder / os.path.expanduser(value))
     if key in _PATHS or (key in _PATHS_OR_IDS and (value[0] in ".~" or os.path.exists(path))):

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from samestep.config.schema import Config, Section, Source
+from samestep.config.schema import Config, Section, Source, Stage
 from samestep.errors import brief, did_you_mean
 
 # Names that other trainers taught people, and that no spelling distance would find.
@@ -83,7 +83,7 @@ def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
 def _nearest_key(key: Key) -> str:
     word, parent = str(key[-1]), "".join(f"{part}." for part in key[:-1])
     if len(key) > 2:
-        return did_you_mean(word, Source.model_fields)
+        return did_you_mean(word, [*Source.model_fields, *Stage.model_fields])
     if word in _KNOWN_ELSEWHERE:
         return f"; did you mean {_KNOWN_ELSEWHERE[word]}?"
     if word in _keys() and not parent:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep.config.schema import Config
+from samestep.config.schema import READING, Config
 
 
 def recipe(config: Config) -> dict[str, Any]:
@@ -10,14 +10,12 @@ def recipe(config: Config) -> dict[str, Any]:
     flat: dict[str, Any] = {"seed": config.seed}
     for section in ("model", "data", "objective", "train", "optimizer", "schedule"):
         flat.update({f"{section}.{key}": value for key, value in getattr(config, section)})
-    for key in (
-        "data.train",
-        "data.columns",
-        "model.tokenizer",
-        "model.chat_template",
-        "train.max_skipped_steps",
-    ):
+    fingerprinted = ("model.tokenizer", "model.chat_template", "data.train", *(f"data.{key}" for key in READING))
+    for key in (*fingerprinted, "train.max_skipped_steps"):
         del flat[key]
+    stages = config.data.training_stages
+    flat["data.stages"] = [stage.length and stage.length.written for stage in stages]
+    flat["data.train (its weights)"] = [[source.weight for source in stage.train] for stage in stages]
     for key in ("data.eval", "data.test"):
         if not isinstance(flat[key], float):  # only a share takes rows away from training
             flat[key] = None

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import mmap
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,7 +13,8 @@ import numpy as np
 from filelock import FileLock, Timeout
 
 from samestep import storage
-from samestep.errors import InputError
+from samestep.data.locations import File
+from samestep.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -55,26 +57,35 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def content_hash(file: Path) -> str:
+def content_hash(file: File) -> str:
     def compute() -> str:
-        try:
-            with file.open("rb") as stream:
-                return hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise InputError(f"cannot read {file}: {error.strerror}") from None
-
-    stat = file.stat()
-    if stat.st_size < _REMEMBERED_FROM_BYTES:
-        return compute()
+        digest = hashlib.sha256()
+        with file.open() as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+        return digest.hexdigest()
 
     def remember(folder: Path) -> None:
         (folder / "sha256").write_text(compute())
 
-    # No write leaves ctime as it was, so a large file need not be read at every start.
-    identity = [str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    return (cached("hashes", identity, remember) / "sha256").read_text()
+    try:
+        info = file.info()
+        if info["size"] < _REMEMBERED_FROM_BYTES or not info["version"]:
+            return compute()
+    except OSError as error:
+        raise InputError(f"cannot read {file}: {error.strerror or first_line(error)}") from None
+    # No write leaves the version as it was, so a large file need not be read at every start.
+    return (cached("hashes", [file.path, info], remember) / "sha256").read_text()
 
 
-def mapped(file: Path, dtype: type) -> np.ndarray:
+def mapped(file: Path, dtype: Any, offset: int = 0) -> np.ndarray:
     """A file of raw numbers, memory-mapped. A plain array, since slicing np.memmap is slow."""
-    return np.asarray(np.memmap(file, dtype, mode="r")) if file.stat().st_size else np.zeros(0, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", offset)) if file.stat().st_size > offset else np.zeros(0, dtype)
+
+
+def forget(array: Any) -> None:
+    """Hand back the pages that a scan has touched, if `array` is mapped, so that memory stays flat."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        array.madvise(mmap.MADV_DONTNEED)

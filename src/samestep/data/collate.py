@@ -11,7 +11,7 @@ from samestep.types import Batch, Form
 _FILLER = (np.zeros(2, np.int64), np.zeros(2, np.float32))
 
 
-def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form) -> Batch:
+def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form, sources: Sequence[int] = ()) -> Batch:
     """Each document is (token ids, weights), and its first weight is 0."""
     documents = documents or [_FILLER]
     lengths = np.array([len(ids) for ids, _ in documents])
@@ -37,6 +37,7 @@ def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form) -> B
         attention_mask=torch.from_numpy(mask),
         boundaries=torch.from_numpy(boundaries.astype(np.int32)),
         lengths=tuple(lengths.tolist()),
+        sources=torch.tensor(sources or [0] * len(lengths)),
         target_positions=torch.from_numpy(places[targets] - 1),
         target_ids=torch.from_numpy(ids[targets]),
         target_weights=torch.from_numpy(weights[targets]),

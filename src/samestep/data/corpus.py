@@ -1,148 +1,174 @@
-"""Files, tokenised once into memory-mapped arrays.
+"""A source's files, tokenised once into memory-mapped arrays.
 
-tokens    int32    every record's tokens, end to end
+tokens    int32    every record's tokens, end to end; absent for token files, which stay where they are
 weights   float32  of predicting each token; absent while every weight is 1
 lengths   int64    per record
-lines     int64    per record: where it stands in its file
+origins   int64    per record: its file's number and its line
+hashes    uint64   per record, of its tokens
 facts.json
 """
 
 import hashlib
 import json
+import logging
+import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from samestep.console import is_live, terminal
+from samestep.data import tokenising
 from samestep.data.cache import cached, content_hash, mapped
-from samestep.data.encoder import Encoder, Rendered
-from samestep.data.examples import BadRecord, Tokens
-from samestep.data.files import bad_input, read_records
-from samestep.data.shapes import to_example
+from samestep.data.encoder import Encoder
+from samestep.data.locations import TOKEN_KINDS, File
+from samestep.data.readers import read_records
+from samestep.data.readers.base import Reading, Record, Request
+from samestep.data.store import Findings, Store
+from samestep.data.token_files import TokenFiles, index_of
 from samestep.errors import InputError
 
-_CHUNK_SIZE = 1 << 21  # characters or tokens given to the tokenizer at a time
+log = logging.getLogger(__name__)
+
+_PROGRESS_EVERY_SECONDS = 30
+_ARRAYS = {"tokens": np.int32, "weights": np.float32, "lengths": np.int64, "origins": np.int64, "hashes": np.uint64}
 
 
-@dataclass(frozen=True)
-class File:
-    path: Path
-    columns: Mapping[str, str]
+class Corpus(Store):
+    def __init__(self, files: Sequence[File], reading: Reading, encoder: Encoder) -> None:
+        kinds = {file.kind in TOKEN_KINDS for file in files}
+        if len(kinds) > 1:
+            raise InputError(f"{files[0]} and the files with it mix token ids and records; list them as two sources")
+        in_place = TokenFiles(files, reading) if kinds == {True} else None
+        parts = [part for file in files for part in (file, index_of(file)) if part]
+        key = [[[content_hash(part), part.kind] for part in parts], asdict(reading), encoder.fingerprint]
 
+        def build(folder: Path) -> None:
+            writer = _Writer(folder)
+            if in_place:
+                writer.index(in_place, files)
+            else:
+                writer.tokenise(tokenising.Tokeniser(files, reading, encoder))
 
-class Corpus:
-    def __init__(self, files: Sequence[File], encoder: Encoder) -> None:
-        self.paths = [file.path for file in files]
-        contents = [[content_hash(f.path), f.path.suffix.lower(), dict(f.columns)] for f in files]
-        folder = cached("tokens", [contents, encoder.fingerprint], lambda to: _Writer(to).write(files, encoder))
-        self.tokens = mapped(folder / "tokens", np.int32)
-        self.weights = mapped(folder / "weights", np.float32) if (folder / "weights").exists() else None
-        self.lengths = mapped(folder / "lengths", np.int64)
-        self._lines = mapped(folder / "lines", np.int64)
+        folder = cached("tokens", key, build)
         facts = json.loads((folder / "facts.json").read_text())
+        arrays = {name: mapped(folder / name, dtype) for name, dtype in _ARRAYS.items()}
+        found: dict[str, Any] = {
+            name: Counter(value) if isinstance(value, dict) else value for name, value in facts["found"].items()
+        }
+        super().__init__(
+            tokens=in_place or arrays["tokens"],
+            weights=arrays["weights"] if arrays["weights"].size else None,
+            lengths=arrays["lengths"],
+            origins=arrays["origins"].reshape(-1, 2),
+            findings=Findings(**found),
+            files=files,
+        )
+        self.hashes = arrays["hashes"]
         #: Of the tokens and weights themselves: moving or re-saving a file leaves it as it is.
         self.fingerprint: str = facts["fingerprint"]
-        self.shapes: dict[str, int] = facts["shapes"]
-        self.unused_columns: list[str] = facts["unused_columns"]
-        self._records_per_file: list[int] = facts["records_per_file"]
-        self._largest_id, self._largest_id_record = facts["largest_id"]
-
-    def weights_of(self, start: int, length: int) -> np.ndarray:
-        """The weights of a stretch that stands alone: nothing predicts its first token."""
-        weights = np.ones(length, np.float32) if self.weights is None else self.weights[start : start + length].copy()
-        weights[:1] = 0
-        return weights
-
-    def bad_record(self, record: int, cause: str) -> InputError:
-        file = int(np.searchsorted(np.cumsum(self._records_per_file), record, side="right"))
-        return bad_input(self.paths[file], int(self._lines[record]), cause)
-
-    def check_vocabulary(self, size: int, advice: str) -> None:
-        if self._largest_id >= size:
-            cause = f"token id {self._largest_id} is outside the model's vocabulary of {size}{advice}"
-            raise self.bad_record(self._largest_id_record, cause)
+        #: For each file, the tokens up to its end.
+        self.file_ends: list[int] = facts["file_ends"]
 
 
 class _Writer:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._hashes = {name: hashlib.sha256() for name in ("tokens", "weights", "lengths", "lines")}
-        self._shapes: Counter[str] = Counter()
-        self._unused: set[str] = set()
-        self._records_per_file: list[int] = []
+        self._folder, self._found = folder, Findings()
+        self._digests = {name: hashlib.sha256() for name in _ARRAYS}
+        self._tokens_per_file: Counter[int] = Counter()
         self._records = self._tokens = 0
-        self._largest_id = (-1, 0)
         self._weighted = False
+        for name in _ARRAYS:
+            (folder / name).touch()
 
-    def write(self, files: Sequence[File], encoder: Encoder) -> None:
-        for name in ("tokens", "lengths", "lines"):
-            (self._folder / name).touch()
+    def tokenise(self, tokeniser: tokenising.Tokeniser) -> None:
+        def records() -> Iterator[tuple[int, Record]]:
+            for number, file in enumerate(tokeniser.files):
+                notes: dict[str, None] = {}
+                yield from ((number, r) for r in read_records(Request(file, tokeniser.reading, notes.setdefault)))
+                self._found.notes += [(number, note) for note in notes]
+
+        chunks = tokenising.in_chunks(records(), tokenising.CHUNK_RECORDS, tokenising.CHUNK_SIZE)
         with ExitStack() as stack:
             status = stack.enter_context(terminal.status("Preparing the data")) if is_live() else None
-            for lines, items in self._chunks(files, encoder):
-                self._add(lines, encoder.encode(items))
+            said = time.monotonic()
+            for store in stack.enter_context(closing(tokenising.on_every_core(tokeniser, chunks))):
+                self._add(store)
+                progress = (
+                    f"Preparing the data: {self._records:,} records, {self._tokens:,} tokens, "
+                    f"file {max(self._tokens_per_file, default=0) + 1} of {len(tokeniser.files)}"
+                )
                 if status:
-                    status.update(f"Preparing the data: {self._records:,} records, {self._tokens:,} tokens")
-        content = b"".join(self._hashes[name].digest() for name in ("tokens", "weights", "lengths"))
-        facts: dict[str, Any] = {
+                    status.update(progress)
+                elif time.monotonic() - said > _PROGRESS_EVERY_SECONDS:
+                    said = time.monotonic()
+                    log.info(progress)
+        self._finish(len(tokeniser.files))
+
+    def index(self, tokens: TokenFiles, files: Sequence[File]) -> None:
+        for number, file in enumerate(files):
+            at = rows = previous_end = 0
+            open_hash = _hash()  # of a document that goes on in the next stretch
+            for part, ends in tokens.documents(number):
+                for place, value in ((part.argmin(), part.min()), (part.argmax(), part.max())):
+                    row = rows + int(ends.searchsorted(at + place, side="right")) + 1
+                    if not 0 <= value < 2**31:
+                        raise file.bad(row, f"{value} is no token id; is data.token_dtype right?")
+                    self._found.add(Findings(largest_id=(int(value), number, row)))
+                ids, hashes = part.astype(np.int32), []
+                self._digests["tokens"].update(ids.data)
+                *whole, rest = np.split(ids, ends - at)
+                for document in whole:
+                    open_hash.update(document.data)
+                    hashes.append(open_hash.digest())
+                    open_hash = _hash()
+                open_hash.update(rest.data)
+                origins = np.stack([np.full(len(ends), number), rows + 1 + np.arange(len(ends))], axis=1)
+                self._add_records(np.diff(ends, prepend=previous_end), origins, hashes)
+                at, rows, previous_end = at + len(part), rows + len(ends), ends[-1] if len(ends) else previous_end
+        self._found.shapes["token ids"] = self._records
+        self._finish(len(files))
+
+    def _add(self, store: Store) -> None:
+        if store.weights is not None and not self._weighted:
+            self._weighted = True
+            for start in range(0, self._tokens, tokenising.CHUNK_SIZE):
+                self._append("weights", np.ones(min(tokenising.CHUNK_SIZE, self._tokens - start)))
+        if self._weighted:
+            self._append("weights", np.ones(len(store.tokens)) if store.weights is None else store.weights)
+        self._append("tokens", store.tokens)
+        ends = store.lengths.cumsum().tolist()
+        hashes = [_hash(store.tokens[start:end].data).digest() for start, end in zip([0, *ends], ends, strict=False)]
+        self._add_records(store.lengths, store.origins, hashes)
+        self._found.add(store.findings)
+
+    def _add_records(self, lengths: np.ndarray, origins: np.ndarray, hashes: list[bytes]) -> None:
+        self._append("lengths", lengths)
+        self._append("origins", origins)
+        self._append("hashes", np.frombuffer(b"".join(hashes), "<u8"))
+        self._records, self._tokens = self._records + len(lengths), self._tokens + int(lengths.sum())
+        for file, length in zip(origins[:, 0].tolist(), lengths.tolist(), strict=True):
+            self._tokens_per_file[file] += length
+
+    def _append(self, name: str, values: np.ndarray) -> None:
+        content = values.astype(_ARRAYS[name]).tobytes()
+        self._digests[name].update(content)
+        with (self._folder / name).open("ab") as stream:
+            stream.write(content)
+
+    def _finish(self, files: int) -> None:
+        content = b"".join(self._digests[name].digest() for name in ("tokens", "weights", "lengths"))
+        facts = {
             "fingerprint": hashlib.sha256(content).hexdigest(),
-            "shapes": self._shapes,
-            "unused_columns": sorted(self._unused),
-            "records_per_file": self._records_per_file,
-            "largest_id": self._largest_id,
+            "file_ends": np.cumsum([self._tokens_per_file[file] for file in range(files)]).tolist(),
+            "found": vars(self._found),
         }
         (self._folder / "facts.json").write_text(json.dumps(facts))
 
-    def _chunks(self, files: Sequence[File], encoder: Encoder) -> Iterator[tuple[list[int], list[Rendered | Tokens]]]:
-        lines: list[int] = []
-        items: list[Rendered | Tokens] = []
-        size = 0
-        for file in files:
-            self._records_per_file.append(0)
-            for line, record in read_records(file.path):
-                try:
-                    example, shape, unused = to_example(record, file.columns)
-                    item = encoder.render(example)
-                except BadRecord as error:
-                    raise bad_input(file.path, line, error) from None
-                self._shapes[shape.name] += 1
-                self._unused |= unused
-                self._records_per_file[-1] += 1
-                lines.append(line)
-                items.append(item)
-                size += 1 + len(item.ids if isinstance(item, Tokens) else item.text)
-                if size >= _CHUNK_SIZE:
-                    yield lines, items
-                    lines, items, size = [], [], 0
-        if items:
-            yield lines, items
 
-    def _add(self, lines: list[int], examples: list[Tokens]) -> None:
-        tokens = np.concatenate([example.ids for example in examples])
-        lengths = np.array([len(example.ids) for example in examples])
-        if not self._weighted and any(example.weights is not None for example in examples):
-            self._weighted = True
-            for start in range(0, self._tokens, _CHUNK_SIZE):
-                self._append("weights", np.ones(min(_CHUNK_SIZE, self._tokens - start)), np.float32)
-        if self._weighted:
-            weights = [np.ones(len(e.ids)) if e.weights is None else e.weights for e in examples]
-            self._append("weights", np.concatenate(weights), np.float32)
-        self._append("tokens", tokens, np.int32)
-        self._append("lengths", lengths, np.int64)
-        self._append("lines", np.array(lines), np.int64)
-        if tokens.size and tokens.max() > self._largest_id[0]:
-            record = np.searchsorted(np.cumsum(lengths), tokens.argmax(), side="right")
-            self._largest_id = (int(tokens.max()), self._records + int(record))
-        self._records += len(examples)
-        self._tokens += len(tokens)
-
-    def _append(self, name: str, values: np.ndarray, dtype: type) -> None:
-        content = values.astype(dtype).tobytes()
-        self._hashes[name].update(content)
-        with (self._folder / name).open("ab") as stream:
-            stream.write(content)
+def _hash(content: Any = b"") -> Any:
+    return hashlib.blake2b(content, digest_size=8)

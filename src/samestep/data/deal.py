@@ -7,7 +7,7 @@ same deal from the lengths alone, and all get the same number of passes, some pe
 import heapq
 from collections.abc import Sequence
 
-from samestep.data.rows import Document
+from samestep.data.store import Document
 from samestep.types import Form
 
 Pass = list[Document]

@@ -1,7 +1,9 @@
 """From examples to token ids and loss weights."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,6 +12,8 @@ import numpy as np
 
 from samestep.data.examples import BadRecord, Chat, Example, Tokens
 from samestep.data.template import ChatTemplate, Span
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -36,48 +40,52 @@ class Encoder:
         return hashlib.sha256(repr((*parts, tokenizer.split_special_tokens)).encode()).hexdigest()
 
     @cached_property
-    def _template(self) -> Callable[[Chat], tuple[str, list[Span]]]:
+    def _template(self) -> ChatTemplate:
         if not self.tokenizer.chat_template:
-            raise BadRecord(
-                "this is a chat, and the tokenizer has no chat template; "
-                "set model.chat_template to a Jinja file, or use an instruction-tuned model"
-            )
-        return ChatTemplate(self.tokenizer).render
+            raise BadRecord("this is a chat, and the tokenizer has no template; set model.chat_template=chatml")
+        return ChatTemplate(self.tokenizer)
 
-    def render(self, example: Example) -> Rendered | Tokens:
+    def render(self, example: Example, train_on: str, remarks: Counter[str]) -> Rendered | Tokens:
         """The part of encoding that can fail, apart from `encode` so that a failure has one line."""
         if isinstance(example, Tokens):
             return example
         if self.tokenizer is None:
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
+        spans: list[Span] | None = None
         if isinstance(example, Chat):
-            rendered = Rendered(*self._template(example), complete=True)
-        elif example.trained_from is None:
-            rendered = Rendered(example.text, None, complete=False)
+            text, spans = self._template.render(example)
+            remarks.update(self._template.remarks(example, text))
+            if train_on != "answers":
+                spans = spans[-1:] if train_on == "last_answer" else [(0, len(text), 1.0), *spans]
         else:
-            rendered = Rendered(example.text, [(example.trained_from, len(example.text), 1.0)], complete=False)
-        if rendered.spans is not None and not self.tokenizer.is_fast:
+            text = example.text
+            if example.trained_from is not None:
+                spans = [(0 if train_on == "all" else example.trained_from, len(text), 1.0)]
+        if spans is not None and not self.tokenizer.is_fast:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")
-        try:
-            rendered.text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRecord(f"the text holds half a character, {rendered.text[error.start]!r}") from None
-        return rendered
+        if not text.isascii() and (half := _SURROGATE.search(text)):
+            raise BadRecord(f"the text holds half a character, {half[0]!r}")
+        return Rendered(text, spans, complete=isinstance(example, Chat))
 
     def encode(self, items: Sequence[Rendered | Tokens]) -> list[Tokens]:
-        """Many at a time, so that the tokenizer can use every core."""
         done = {i: item for i, item in enumerate(items) if isinstance(item, Tokens)}
-        for complete in (False, True):
-            group = {i: r for i, r in enumerate(items) if isinstance(r, Rendered) and r.complete == complete}
-            if group:
-                texts = [rendered.text for rendered in group.values()]
-                encoded = self.tokenizer(
-                    texts, add_special_tokens=not complete, return_attention_mask=False, verbose=False
-                )
-                for row, (index, rendered) in enumerate(group.items()):
-                    offsets = None if rendered.spans is None else encoded.encodings[row].offsets
-                    done[index] = self._finish(rendered, encoded["input_ids"][row], offsets)
+        groups: dict[tuple[bool, bool], dict[int, Rendered]] = {}
+        for index, item in enumerate(items):
+            if isinstance(item, Rendered):
+                groups.setdefault((item.complete, item.spans is not None), {})[index] = item
+        for (complete, masked), group in groups.items():
+            encoded = self._tokenise([rendered.text for rendered in group.values()], not complete, masked)
+            for (index, rendered), (ids, offsets) in zip(group.items(), encoded, strict=True):
+                done[index] = self._finish(rendered, ids, offsets)
         return [done[index] for index in range(len(items))]
+
+    def _tokenise(self, texts: list[str], special: bool, offsets: bool) -> Iterator[tuple[list[int], Any]]:
+        if not self.tokenizer.is_fast:
+            return ((ids, None) for ids in self.tokenizer(texts, add_special_tokens=special, verbose=False).input_ids)
+        self.tokenizer("")  # which turns off any truncation and padding that tokenizer.json asks for
+        core = self.tokenizer.backend_tokenizer
+        encodings = (core.encode_batch if offsets else core.encode_batch_fast)(texts, add_special_tokens=special)
+        return ((encoding.ids, encoding.offsets if offsets else None) for encoding in encodings)
 
     def _finish(self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]] | None) -> Tokens:
         if not rendered.text:

@@ -1,20 +1,23 @@
-"""Steps, made ahead of time on a background thread. Nothing here has state that a checkpoint would need."""
+"""Steps, made ahead of time on a background thread. Each carries the progress that it leads to."""
 
-from collections import deque
-from collections.abc import Generator, Iterator
+from collections import Counter, deque
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 import torch
 
 from samestep.data.collate import collate
 from samestep.data.deal import deal
-from samestep.data.order import Order, permute
+from samestep.data.permutation import permute
+from samestep.data.plan import Plan
 from samestep.data.rows import Rows
+from samestep.data.store import Document
 from samestep.mesh import World
 from samestep.schedule import Timeline, derive_seed
-from samestep.types import Form, Progress, StepData
+from samestep.types import Batch, Form, Progress, StepData
 
 _STEPS_AHEAD = 2
 _EVAL_ROWS_PER_RANK = 64
@@ -26,31 +29,40 @@ class Loader:
     form: Form
     micro_batch_tokens: int
 
-    def training(self, rows: Rows, order: Order, timeline: Timeline, start: Progress) -> Generator[StepData]:
+    def training(self, plan: Plan, timeline: Timeline, start: Progress) -> Generator[StepData]:
         def steps(progress: Progress) -> Iterator[StepData]:
             while progress.step < timeline.total_steps:
-                step = self._step(rows, order.rows_at(progress.rows, timeline.next_rows(progress)))
-                progress = timeline.advance(progress, step.rows, step.tokens)
-                yield step
+                rows, progress = plan.step(progress, timeline.next_rows(progress))
+                tokens: Counter[int] = Counter()
+                for row in rows:
+                    tokens[row[0].source] += sum(document.length for document in row)
+                counts = {"rows": len(rows), "tokens": tokens.total()}
+                if len(plan.sources) > 1:
+                    counts |= {f"tokens/{source.name}": tokens[at] for at, source in enumerate(plan.sources)}
+                pairs = sum(document.length * (document.length + 1) // 2 for row in rows for document in row)
+                yield StepData(self._batches(rows), progress, counts, pairs)
 
+        plan.seek(start.cursors)
         return self._ahead(steps(start))
 
-    def evaluation(self, rows: Rows, max_rows: int | None) -> Generator[StepData]:
+    def evaluation(self, parts: Sequence[Rows], max_rows: int | None) -> Generator[StepData]:
         """Every row once, or the same sample of `max_rows` each time."""
-        chosen = np.arange(min(len(rows), max_rows or len(rows)))
-        if len(chosen) < len(rows):
-            chosen = np.sort(permute(chosen, len(rows), derive_seed("evaluation")))
-        size = _EVAL_ROWS_PER_RANK * self.world.size
-        return self._ahead(self._step(rows, chosen[at : at + size]) for at in range(0, len(chosen), size))
+        firsts = np.cumsum([0, *map(len, parts)])
+        size = int(firsts[-1])
+        chosen = np.arange(min(size, max_rows or size))
+        if len(chosen) < size:
+            chosen = np.sort(permute(chosen, size, derive_seed("evaluation")))
+        owners = firsts.searchsorted(chosen, side="right") - 1
+        rows = (parts[owner].documents(row - firsts[owner]) for row, owner in zip(chosen, owners, strict=True))
+        groups = iter(lambda: list(islice(rows, _EVAL_ROWS_PER_RANK * self.world.size)), [])
+        return self._ahead(StepData(self._batches(group)) for group in groups)
 
-    def _step(self, rows: Rows, chosen: np.ndarray) -> StepData:
-        corpus, documents = rows.corpus, [rows[row] for row in chosen.tolist()]
-        batches = []
-        for hand in deal(documents, self.world.size, self.micro_batch_tokens, self.form)[self.world.rank]:
-            batch = collate([(corpus.tokens[at : at + n], corpus.weights_of(at, n)) for at, n in hand], self.form)
-            batches.append(batch.map(torch.Tensor.pin_memory) if self.world.device.type == "cuda" else batch)
-        lengths = [document.length for row in documents for document in row]
-        return StepData(batches, len(chosen), sum(lengths), sum(n * (n + 1) // 2 for n in lengths))
+    def _batches(self, rows: list[list[Document]]) -> list[Batch]:
+        hands = deal(rows, self.world.size, self.micro_batch_tokens, self.form)[self.world.rank]
+        batches = [collate([d.read() for d in hand], self.form, [d.source for d in hand]) for hand in hands]
+        return (
+            [batch.map(torch.Tensor.pin_memory) for batch in batches] if self.world.device.type == "cuda" else batches
+        )
 
     def _ahead(self, steps: Iterator[StepData]) -> Generator[StepData]:
         with ThreadPoolExecutor(1, "samestep-loader", self._use_device) as thread:

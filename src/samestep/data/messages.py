@@ -41,7 +41,7 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
             raise BadRecord(f"message {number}: {error}") from None
         messages.append(message)
         weights.append(weight if number > context else 0.0)
-    tools = _unquoted(fields.get("tools") or [], "tools")
+    tools = unquoted(fields.get("tools") or [], "tools")
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise BadRecord(f"tools should be a list of objects, not {brief(tools)}")
     return Chat(messages, weights, tools or None)
@@ -51,13 +51,14 @@ def _message(turn: Any) -> tuple[dict[str, Any], float]:
     if not isinstance(turn, dict):
         raise BadRecord(f"should be an object with a role and content, not {brief(turn)}")
     # Tables fill absent keys with null, and templates ask whether a key is there.
-    message = {key: value for key, value in turn.items() if value is not None}
+    message = {key.strip().lower(): value for key, value in turn.items() if value is not None}
     speaker, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
-    if not isinstance(speaker, str) or speaker.lower() not in _ROLES:
+    speaker = speaker.strip().lower() if isinstance(speaker, str) else speaker
+    if not isinstance(speaker, str) or speaker not in _ROLES:
         raise BadRecord(f"unknown role {brief(speaker)}; the roles are {', '.join(_ROLES)}")
-    message["role"] = _ROLES[speaker.lower()]
-    if speaker.lower() == "function_call":
-        calls = _unquoted(content, "a function call")
+    message["role"] = _ROLES[speaker]
+    if speaker == "function_call":
+        calls = unquoted(content, "a function call")
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], None
     message["content"] = "" if content is None and message.get("tool_calls") else _content(content)
@@ -81,9 +82,9 @@ def _content(content: Any) -> str:
     return "".join(as_text(part.get("text"), "a part's text") for part in content)
 
 
-def _unquoted(value: Any, name: str) -> Any:
-    """ShareGPT keeps tools and calls as JSON inside a string."""
+def unquoted(value: Any, name: str) -> Any:
+    """ShareGPT keeps tools and calls as JSON inside a string, and so does a CSV file any list."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
         raise BadRecord(f"{name} should be JSON, not {brief(value)}") from None

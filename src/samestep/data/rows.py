@@ -1,29 +1,30 @@
-"""A corpus as numbered rows, each a list of documents.
+"""A store as numbered rows, each a list of documents.
 
 All three packings are one structure: the examples are lined up end to end, and a row is the part
 of that line between two edges. `concat` puts an edge every `seq_len` tokens, `none` one after each
 example, and `whole` first lines up the examples row by row.
 """
 
+import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from samestep.data.cache import cached, mapped
+from samestep.data.cache import cached, forget, mapped
 from samestep.data.corpus import Corpus
 from samestep.data.packing import fit_whole
-from samestep.data.selection import Counts, held_out, select
+from samestep.data.selection import Counts, select
+from samestep.data.shares import Share
+from samestep.data.store import Document, Store
 
-
-class Document(NamedTuple):
-    """A stretch of the corpus that attends to itself only."""
-
-    start: int
-    length: int
+# Records that are handled, and packed, together. Stored runs depend on it, as they do on the order.
+_BATCH_RECORDS = 1 << 17
+_ARRAYS = ("starts", "bounds", "edges")
 
 
 @dataclass(frozen=True)
@@ -31,34 +32,40 @@ class RowRules:
     seq_len: int
     packing: str = "auto"
     overlong: str = "cut"
-    share: tuple[float, float] = (0, 1)  # the records to take, as quantiles of a keyed hash
-    seed: int = 0  # that hash's key
+    share: Share | None = None
+
+    def packing_of(self, store: Store) -> str:
+        return self.packing if self.packing != "auto" else "concat" if store.weights is None else "none"
 
 
 class Rows:
-    def __init__(self, corpus: Corpus, rules: RowRules) -> None:
-        self.corpus, self.seq_len = corpus, rules.seq_len
-        self.packing = rules.packing
-        if self.packing == "auto":
-            self.packing = "concat" if corpus.weights is None else "none"
-        folder = cached("rows", [corpus.fingerprint, asdict(rules)], lambda to: self._build(to, rules))
-        self._starts = mapped(folder / "starts", np.int64)  # of each example, in the corpus
-        self._bounds = mapped(folder / "bounds", np.int64)  # of each example, in the line, and its end
-        self._edges = mapped(folder / "edges", np.int64)  # of each row, in the line; empty for concat
-        facts = json.loads((folder / "facts.json").read_text())
+    def __init__(self, store: Store, rules: RowRules) -> None:
+        self.store, self.seq_len, self.packing = store, rules.seq_len, rules.packing_of(store)
+        if isinstance(store, Corpus):
+            folder = cached("rows", [store.fingerprint, asdict(rules)], lambda to: self._write(to, rules))
+            facts = json.loads((folder / "facts.json").read_text())
+            arrays = [mapped(folder / name, np.int64) for name in _ARRAYS]
+        else:
+            streams = {name: io.BytesIO() for name in _ARRAYS}
+            facts = self._line_up(streams, rules)
+            arrays = [np.frombuffer(stream.getvalue(), np.int64) for stream in streams.values()]
+        # Each example's start in the store; its bounds in the line; each row's edges there, except for concat.
+        self._starts, self._bounds, self._edges = arrays
         self.counts = Counts(**facts["counts"])
         self.longest_row: int = facts["longest_row"]
         self.longest_document: int = facts["longest_document"]
+        #: Entry b counts the examples of more than 2**(b-1) and up to 2**b tokens.
+        self.histogram: list[int] = facts["histogram"]
 
     def __len__(self) -> int:
         return -(-self.counts.tokens // self.seq_len) if self.packing == "concat" else len(self._edges) - 1
 
-    def __getitem__(self, row: int) -> list[Document]:
+    def documents(self, row: int, source: int = 0) -> list[Document]:
         low, high = int(self._edge(row)), int(self._edge(row + 1))
         first, last = self._bounds.searchsorted(low, side="right") - 1, self._bounds.searchsorted(high)
         bounds = self._bounds[first : last + 1].tolist()
         return [
-            Document(start + max(low - begin, 0), min(end, high) - max(begin, low))
+            Document(start + max(low - begin, 0), min(end, high) - max(begin, low), self.store, source)
             for start, begin, end in zip(self._starts[first:last].tolist(), bounds, bounds[1:], strict=False)
         ]
 
@@ -67,34 +74,61 @@ class Rows:
 
     def examples(self) -> Iterator[Document]:
         """In file order, before packing."""
-        for example in np.argsort(self._starts):
-            yield Document(int(self._starts[example]), int(self._bounds[example + 1] - self._bounds[example]))
+        for at in np.argsort(self._starts).tolist() if self.packing == "whole" else range(len(self._starts)):
+            yield Document(int(self._starts[at]), int(self._bounds[at + 1] - self._bounds[at]), self.store)
+
+    def rows_until(self, token: int) -> int:
+        """How many rows, taken in their order, it takes to have seen every example that starts before `token`."""
+        earlier = np.flatnonzero(self._starts < token) if self.packing == "whole" else None
+        examples = self._starts.searchsorted(token) if earlier is None else earlier.max(initial=-1) + 1
+        end = int(self._bounds[examples])
+        return -(-end // self.seq_len) if self.packing == "concat" else int(self._edges.searchsorted(end))
 
     def _edge(self, row: int | np.ndarray) -> np.ndarray:
         if self.packing == "concat":
             return np.minimum(row * self.seq_len, self.counts.tokens)
         return self._edges[row]
 
-    def _build(self, folder: Path, rules: RowRules) -> None:
-        records = held_out(self.corpus, rules.share, rules.seed)
-        limit = None if self.packing == "concat" else self.seq_len
-        starts, lengths, counts = select(self.corpus, records, limit, rules.overlong)
-        row_lengths = lengths
-        if self.packing == "whole":
-            row_of = fit_whole(lengths, self.seq_len)
-            row_lengths = np.bincount(row_of, weights=lengths).astype(np.int64)
-            order = np.argsort(row_of, kind="stable")
-            starts, lengths = starts[order], lengths[order]
-        edges = np.zeros(0) if limit is None else np.append(0, np.cumsum(row_lengths))
-        for name, values in {
-            "starts": starts,
-            "bounds": np.append(0, np.cumsum(lengths)),
-            "edges": edges,
-        }.items():
-            values.astype(np.int64).tofile(folder / name)
-        facts = {
-            "counts": asdict(counts),
-            "longest_row": min(self.seq_len, counts.tokens if limit is None else int(row_lengths.max(initial=0))),
-            "longest_document": min(self.seq_len, int(lengths.max(initial=0))),
-        }
+    def _write(self, folder: Path, rules: RowRules) -> None:
+        with ExitStack() as stack:
+            facts = self._line_up({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, rules)
         (folder / "facts.json").write_text(json.dumps(facts))
+
+    def _line_up(self, streams: Mapping[str, BinaryIO], rules: RowRules) -> dict[str, Any]:
+        def append(name: str, values: Any) -> None:
+            streams[name].write(np.asarray(values, np.int64).tobytes())
+
+        store, concat = self.store, self.packing == "concat"
+        counts, histogram = Counts(), np.zeros(64, np.int64)
+        offset = longest_row = longest_document = 0
+        append("bounds", [0])
+        append("edges", [0])
+        for first in range(0, len(store.lengths), _BATCH_RECORDS):
+            whole = store.lengths[first : first + _BATCH_RECORDS]
+            records, starts = first + np.arange(len(whole)), offset + whole.cumsum() - whole
+            offset += int(whole.sum())
+            if rules.share is not None and isinstance(store, Corpus):
+                ours = rules.share.holds(store.hashes[records])
+                records, starts = records[ours], starts[ours]
+                forget(store.hashes)
+            starts, lengths, more = select(store, records, starts, None if concat else self.seq_len, rules.overlong)
+            row_lengths = lengths
+            if self.packing == "whole":
+                row_of = fit_whole(lengths, self.seq_len)
+                row_lengths = np.bincount(row_of, weights=lengths).astype(np.int64)
+                order = np.argsort(row_of, kind="stable")
+                starts, lengths = starts[order], lengths[order]
+            append("starts", starts)
+            append("bounds", counts.tokens + lengths.cumsum())
+            append("edges", [] if concat else counts.tokens + row_lengths.cumsum())
+            counts += more
+            histogram += np.bincount(np.ceil(np.log2(lengths)).astype(np.int64), minlength=64)
+            longest_row = max(longest_row, counts.tokens if concat else int(row_lengths.max(initial=0)))
+            longest_document = max(longest_document, int(lengths.max(initial=0)))
+            forget(store.lengths)
+        return {
+            "counts": asdict(counts),
+            "longest_row": min(self.seq_len, longest_row),
+            "longest_document": min(self.seq_len, longest_document),
+            "histogram": np.trim_zeros(histogram, "b").tolist(),
+        }

@@ -1,13 +1,14 @@
 """Recognising a record's shape and turning it into an example. A new shape is one entry in SHAPES."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from samestep.data.examples import BadRecord, Example, Text, Tokens
-from samestep.data.messages import as_chat, as_text
+from samestep.data.messages import as_chat, as_text, unquoted
 from samestep.errors import brief
 
 Fields = Mapping[str, Any]
@@ -24,34 +25,68 @@ class Shape:
     read: Callable[[Fields], Example]
 
 
+@lru_cache(1024)
+def plain_name(column: object) -> str:
+    """Letter case, and spaces or hyphens in place of underscores, make no other column."""
+    return "_".join(str(column).replace("-", " ").lower().split())
+
+
+def has_a_shape(names: Iterable[str], columns: Mapping[str, str]) -> bool:
+    return bool(_fitting(_by_role(dict.fromkeys(names), columns), columns))
+
+
 def to_example(record: Any, columns: Mapping[str, str]) -> tuple[Example, Shape, set[str]]:
     """The example, its shape, and the record's columns that the shape does not use."""
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
         raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
-    for role, column in columns.items():
-        if column not in record and any(role in shape.needs for shape in SHAPES):
-            raise BadRecord(f"no column {column!r} for the role {role}; the columns are {', '.join(record)}")
-    fields = {name: value for name, value in record.items() if name not in columns.values()}
-    fields |= {role: record[column] for role, column in columns.items() if column in record}
+    fields = _by_role(record, columns)
+    if len(set(map(plain_name, record))) < len(record):
+        raise BadRecord(f"two of the columns {', '.join(map(str, record))} differ in case or spacing only")
     if media := [name for name in _MEDIA if fields.get(name) and not columns]:
         raise BadRecord(f"cannot train on {media[0]} in this version; set data.columns to train on the text alone")
-
-    fitting = [shape for shape in SHAPES if fields.keys() >= set(shape.needs)]
-    fitting = [shape for shape in fitting if columns.keys() <= {*shape.needs, *shape.may_have}]
-    if not fitting:
-        raise BadRecord(
-            f"no known shape has the columns {', '.join(record) or '(none)'}; name their roles, like "
-            "data.columns={prompt: COLUMN, completion: COLUMN} or data.columns={text: COLUMN}"
-        )
+    if not (fitting := _fitting(fields, columns)):
+        raise BadRecord(_why_no_shape(record, fields, columns))
     # Tables of mixed records hold null in the columns of the other shapes.
     shape = next((s for s in fitting if all(fields[name] is not None for name in s.needs)), fitting[0])
     return shape.read(fields), shape, fields.keys() - {*shape.needs, *shape.may_have}
 
 
+def _by_role(record: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    fields = {plain_name(name): value for name, value in record.items()}
+    if not columns:
+        return fields
+    sources = {role: plain_name(column) for role, column in columns.items()}
+    others = {name: value for name, value in fields.items() if name not in sources and name not in sources.values()}
+    return others | {role: fields[column] for role, column in sources.items() if column in fields}
+
+
+def _fitting(fields: Fields, columns: Mapping[str, str]) -> list[Shape]:
+    fitting = [shape for shape in SHAPES if all(name in fields for name in shape.needs)]
+    return [shape for shape in fitting if not columns or columns.keys() <= {*shape.needs, *shape.may_have}]
+
+
+def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[str, str]) -> str:
+    listed = ", ".join(map(str, record)) or "(none)"
+    for role, column in columns.items():
+        if role not in fields:
+            return f"no column {column!r} for the role {role}; the columns are {listed}"
+    if "chosen" in fields and "rejected" in fields and not columns:
+        return (
+            "this is a preference pair, which this version cannot train on; to train on the chosen answers, "
+            "set data.columns, like {prompt: prompt, completion: chosen}"
+        )
+    texts = [name for name, value in record.items() if isinstance(value, str) and plain_name(name) != "id"]
+    first, second = [*texts, "COLUMN", "COLUMN"][:2]
+    return (
+        f"no known shape has the columns {listed}; name their roles in data.columns, like "
+        f"`columns: {{prompt: {first}, completion: {second}}}` or `columns: {{text: {first}}}`"
+    )
+
+
 def _numbers(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
-    values = fields[name]
+    values = unquoted(fields[name], name)
     if not isinstance(values, list) or not set(map(type, values)) <= kinds:
         what = "numbers" if float in kinds else "whole numbers"
         raise BadRecord(f"{name} should be a list of {what}, not {brief(values)}")
@@ -92,7 +127,7 @@ def _alpaca(fields: Fields) -> Example:
     request = [as_text(fields["instruction"], "instruction")]
     if fields.get("input") is not None:
         request.append(as_text(fields["input"], "input"))
-    history = fields.get("history") or []
+    history = unquoted(fields.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
         raise BadRecord(f"history should be a list of [question, answer] pairs, not {brief(history)}")
     exchanges = [*history, ["\n\n".join(filter(None, request)), as_text(fields["output"], "output")]]
@@ -123,8 +158,13 @@ _CHAT = ("system", "tools")
 #: The first that fits wins, so `text` comes last: prepared sets often carry it beside the real columns.
 SHAPES = (
     Shape("token ids", ("input_ids",), ("labels", "weights", "attention_mask"), _token_ids),
-    Shape("messages", ("messages",), _CHAT, lambda fields: as_chat(fields["messages"], fields)),
-    Shape("ShareGPT", ("conversations",), _CHAT, lambda fields: as_chat(fields["conversations"], fields)),
+    Shape("messages", ("messages",), _CHAT, lambda fields: as_chat(unquoted(fields["messages"], "messages"), fields)),
+    Shape(
+        "ShareGPT",
+        ("conversations",),
+        _CHAT,
+        lambda fields: as_chat(unquoted(fields["conversations"], "conversations"), fields),
+    ),
     Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
     Shape("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
     Shape("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),

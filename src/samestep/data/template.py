@@ -53,6 +53,19 @@ class ChatTemplate:
             spans.append((start, previous_end, chat.weights[index]))
         return text, spans
 
+    def remarks(self, chat: Chat, text: str) -> Iterator[str]:
+        """Templates drop earlier reasoning on purpose. That of the last answer is expected to stay."""
+        thoughts = (chat.messages[-1].get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+        if any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts):
+            yield "the chat template leaves out the last answer's reasoning"
+        if any(token in message["content"] for message in chat.messages for token in self._turn_tokens):
+            yield "a message spells out one of the template's own tokens, and it is read as that token"
+
+    @cached_property
+    def _turn_tokens(self) -> set[str]:
+        special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
+        return {token for token in special if token in self._header + self._closer}
+
     def _text(self, chat: Chat, prompt: bool = False) -> str:
         try:
             source = _with_fixed_date(self._tokenizer.get_chat_template(None, chat.tools))

@@ -3,6 +3,8 @@
 import logging
 from dataclasses import replace
 
+import torch
+
 from samestep.engine.probe import Probe
 from samestep.errors import InputError, first_line
 from samestep.mesh import World
@@ -25,7 +27,15 @@ def choose_kernels(network: Network, probe: Probe, world: World, *, flash: bool,
         (anyone,) = world.largest([reason is not None])
         return (reason or "it failed on another rank") if anyone else None
 
-    probe.reference  # noqa: B018  (if the plain path fails, that is an error and no objection)
+    try:
+        _ = probe.reference
+    except (RuntimeError, ValueError, IndexError) as error:
+        if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+            raise
+        cause = first_line(error)
+        raise InputError(
+            f"transformers cannot run this model as it is configured, even on one short text: {cause}"
+        ) from error
     rule, obstacle = None, known_obstacle(network.model)
     try:
         rule = probe.logit_rule()

@@ -23,8 +23,8 @@ class _Waiting:
 
 
 class Recorder:
-    def __init__(self, world: World, ideal_seconds: IdealSeconds) -> None:
-        self._world, self._ideal_seconds = world, ideal_seconds
+    def __init__(self, world: World, ideal_seconds: IdealSeconds, staged: bool) -> None:
+        self._world, self._ideal_seconds, self._staged = world, ideal_seconds, staged
         self._waiting: list[_Waiting] = []
         self._previous = Moment(world.device)
 
@@ -34,13 +34,9 @@ class Recorder:
         return self._world.device.type == "cpu" or len(self._waiting) >= _MOST_WAITING
 
     def add(self, before: Progress, data: StepData, lr: float, tally: Tally) -> None:
-        known = {
-            "step": before.step + 1,
-            "epoch": before.epoch,
-            "lr": lr,
-            "rows": data.rows,
-            "tokens": data.tokens,
-        }
+        known = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
+        if self._staged:
+            known["stage"] = before.stage
         self._waiting.append(_Waiting(known, data.attended_pairs, tally, Moment(self._world.device)))
 
     def read(self) -> list[Record]:

@@ -6,6 +6,7 @@ Queries are (1, heads, tokens, dim); keys and values may have fewer heads. The r
 
 import inspect
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,10 +21,16 @@ class Visibility:
     """Which keys a query sees: earlier ones of its document, within a window or its chunk."""
 
     boundaries: Tensor
-    lengths: tuple[int, ...]
+    host_boundaries: Tensor  # a tensor too, since the compiler would specialise on a tuple's length
     longest: int  # an upper bound that holds for the whole run, so that it causes no recompile
     window: int | None = None
     chunk: int | None = None
+
+    def __getitem__(self, index: tuple[Any, ...]) -> "Visibility":
+        """Some models slice their mask to the positions that they keep, which in training are all."""
+        if any(not isinstance(part, slice) or part.start or part.stop or part.step for part in index):
+            raise NotImplementedError("it slices its attention mask")
+        return self
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,9 @@ def flash(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: S
     if scores.dropout:
         raise NotImplementedError("it has no dropout")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    options = {}
+    width, options = value.shape[-1], {}
+    if width < query.shape[-1]:  # the kernel takes one width, and DeepSeek's values are narrower
+        value = F.pad(value, (0, query.shape[-1] - width))
     if (group := query.shape[1] // key.shape[1]) > 1:
         if _FLASH_SHARES_HEADS:
             options["enable_gqa"] = True
@@ -71,14 +80,15 @@ def flash(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: S
         window_size=reach,
         **options,  # type: ignore[arg-type]
     )
-    return output.unsqueeze(0)  # type: ignore[union-attr]
+    return output[None, ..., :width]  # type: ignore[call-overload]
 
 
 @torch.compiler.disable  # its loop follows the lengths, so tracing it would recompile at every pass
 def per_document(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
     """One call per document. Works on any device and in any precision."""
+    lengths = sees.host_boundaries.diff().tolist()
     # One split, since the backward pass of each slice would fill a whole tensor with zeros.
-    parts = zip(*(tensor.split(list(sees.lengths), dim=2) for tensor in (query, key, value)), strict=True)
+    parts = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
     return torch.cat([_document(q, k, v, sees, scores).transpose(1, 2) for q, k, v in parts], dim=1)
 
 

@@ -13,6 +13,7 @@ def for_any_length(function: Callable[..., Any]) -> Callable[..., Any]:
 
     compiled = torch.compile(function, dynamic=True)
     # Settings such as a norm's epsilon never change, and as symbols they would make it trace twice.
-    compiled = dynamo.patch(specialize_float=True)(compiled)
+    # A model whose layers differ needs a graph for each kind, and past the limit the rest would run eagerly.
+    compiled = dynamo.patch(specialize_float=True, recompile_limit=max(64, dynamo.recompile_limit))(compiled)
     # Left on, sizes that happen to be equal at the first call are taken to be equal always.
     return shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]

@@ -43,8 +43,8 @@ def chunked_cross_entropy(
     expected_gradient: Tensor | None = None,
     compiled: bool = False,
     chunk_rows: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the losses in fp32, and for each target whether it was the top choice.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The weighted sum of the losses in fp32; and for each target its loss, and whether it was the top choice.
 
     `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the
     same gradients in exact arithmetic; the right one lets loss scaling protect them in fp16.
@@ -100,7 +100,7 @@ class _Chunked(torch.autograd.Function):
         score: Callable[..., Any],
         rows: int,
         learning: bool,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         wanted = [learning and needed for needed in ctx.needs_input_grad[:3]]
         d_hidden = torch.empty_like(hidden) if wanted[0] else None
         d_weight = torch.zeros_like(weight, dtype=torch.float32) if wanted[1] else None
@@ -121,12 +121,12 @@ class _Chunked(torch.autograd.Function):
                 d_bias += gradient.sum(dim=0, dtype=torch.float32)
             del raw, gradient  # before the next chunk's are made
         ctx.gradients, ctx.scale = (d_hidden, d_weight, d_bias), scale
-        ctx.mark_non_differentiable(hits)
-        return (losses * weights).sum(), hits
+        ctx.mark_non_differentiable(losses, hits)
+        return (losses * weights).sum(), losses, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_sum: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_sum: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # handed over, so that autograd need not copy them
         correction = d_sum / ctx.scale
         return *(None if g is None else g.mul_(correction) for g in gradients), *[None] * 7

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +21,14 @@ from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line
 from samestep.models.hub import find_file
+from samestep.models.tokenizer import Vocabulary
 from samestep.schedule import derive_seed
 
 log = logging.getLogger(__name__)
 
 # Older spellings that configs still take and rewrite, so that no attribute shows them.
 _REWRITTEN = ("rope_theta", "rope_scaling", "head_dim", "partial_rotary_factor")
+_SMALL_PARAMETER = 16
 _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "_commit_hash")
 
 
@@ -35,10 +37,12 @@ class Architecture:
     config: Any  # transformers' PreTrainedConfig
     generation: Any | None
     fingerprint: str  # of config.json as it was written, which no library version changes
+    added_tokens: int = 0  # rows at the end of the embeddings that the stored weights lack
 
     @classmethod
-    def load(cls, spec: Model, tokenizer: Any | None = None) -> "Architecture":
-        name = str(spec.name)
+    def load(cls, spec: Model, vocabulary: Vocabulary | None = None) -> "Architecture":
+        name, vocabulary = str(spec.name), vocabulary or Vocabulary()
+        tokenizer = vocabulary.tokenizer
         written = _read_json(name, "config.json")
         if written is None:
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
@@ -54,8 +58,21 @@ class Architecture:
                 fields |= ids | {"pad_token_id": None}
             generation = (generation or {}) | ids | {"pad_token_id": tokenizer.pad_token_id}
         config = _to_config(name, _overridden(fields, spec.overrides, config))
+        text, added = config.get_text_config(), 0
+        if tokenizer is not None and 0 < len(tokenizer) - text.vocab_size <= vocabulary.added:
+            added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
+        if vocabulary.stop_token is not None:  # or the model would talk on past the end of its turn
+            own = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
+            stops = [vocabulary.stop_token, *(own if isinstance(own, list) else [own])]
+            generation = (generation or {}) | {"eos_token_id": [n for n in dict.fromkeys(stops) if n is not None]}
+            generation.pop("_from_model_config", None)
         with quiet_libraries():
-            return cls(config, GenerationConfig.from_dict(generation) if generation else None, fingerprint)
+            return cls(config, GenerationConfig.from_dict(generation) if generation else None, fingerprint, added)
+
+    def as_stored(self) -> "Architecture":
+        config = copy.deepcopy(self.config)
+        config.get_text_config().vocab_size -= self.added_tokens
+        return replace(self, config=config, added_tokens=0)
 
     @property
     def text(self) -> Any:
@@ -63,24 +80,29 @@ class Architecture:
 
     @property
     def positions(self) -> int | None:
-        limit = getattr(self.text, "max_position_embeddings", None)
+        limit = getattr(self.text, "max_position_embeddings", None) or getattr(self.text, "max_seq_len", None)
         return limit if isinstance(limit, int) and limit > 0 else None
 
-    def skeleton(self, seed: int = 0) -> Any:
-        """The model in fp32 with its parameters on the meta device.
+    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
+        """The model with its parameters on the meta device.
 
         Buffers are real: RoPE's frequencies and Gemma's embedding scale are in no weights file.
         """
 
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-            return None if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            if parameter.is_meta:
+                return None
+            empty: Any = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            if parameter.numel() <= _SMALL_PARAMETER:  # some get their values nowhere but in the constructor
+                empty.as_constructed = parameter.detach()
+            return empty
 
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
         try:
             with hook, quiet_libraries(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(seed, "buffers"))
                 config = copy.deepcopy(self.config)
-                return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+                return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
             raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None
 

@@ -22,24 +22,27 @@ class Cost:
     @classmethod
     def of(cls, model: Any) -> "Cost":
         config = model.config.get_text_config()
+        written = config.to_dict()  # since an attribute that varies by layer raises
+
+        def setting(name: str) -> int:
+            value = written.get(config.attribute_map.get(name, name))
+            return value if isinstance(value, int) else 0
+
         hidden = model.get_input_embeddings().weight.shape[-1]
         head = model.get_output_embeddings()
-        chosen = getattr(config, "num_experts_per_tok", None)
+        chosen = setting("num_experts_per_tok")
         flops = widths = 0.0
         for module in model.modules():
             if module is head or isinstance(module, nn.Embedding):
                 continue
             for weight in module.parameters(recurse=False):
                 if weight.ndim >= 2:
-                    routed = weight.ndim == 3 and isinstance(chosen, int) and hasattr(module, "num_experts")
+                    routed = weight.ndim == 3 and hasattr(module, "num_experts")
                     used = weight.numel() * (chosen / len(weight) if chosen and routed else 1)
                     flops += used * _products(weight) * 2
                     widths += used / hidden
         layers = max(1, len(blocks(model)))
-        heads = getattr(config, "num_attention_heads", 0)
-        attention_width = (
-            heads * (getattr(config, "head_dim", None) or hidden // heads) if isinstance(heads, int) and heads else 0
-        )
+        attention_width = setting("num_attention_heads") * setting("head_dim") or hidden
         return cls(
             parameters=sum(p.numel() for p in model.parameters()),
             trainable=sum(p.numel() for p in model.parameters() if p.requires_grad),

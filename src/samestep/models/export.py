@@ -46,14 +46,15 @@ def write_model(skeleton: Any, read: Reader, dtype: torch.dtype, folder: Path) -
 
 
 def _shards(skeleton: Any, read: Reader, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
-    parameters = dict(skeleton.named_parameters())
+    # Buffers keep their precision, and so do the weights that the model's class wants in fp32, such as routers.
+    exact = skeleton._keep_in_fp32_modules_strict or ()
+    cast = {name for name, _ in skeleton.named_parameters() if not any(part in name for part in exact)}
     shard: dict[str, Tensor] = {}
     for names in units(skeleton, stored_tensors(skeleton)).values():
         if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
             yield shard
             shard = {}
-        # Buffers keep their precision, as they did in training.
-        unit = {name: t.to(dtype) if name in parameters else t for name, t in read(names).items()}
+        unit = {name: t.to(dtype) if name in cast else t for name, t in read(names).items()}
         for key, tensor in as_published(skeleton, unit).items():
             shard[key] = (
                 tensor.clone(memory_format=torch.contiguous_format) if tensor._is_view() else tensor.contiguous()

@@ -20,7 +20,7 @@ class ChunkedHead:
     expected_gradient: Tensor | None
     compiled: bool
 
-    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return chunked_cross_entropy(
             self.hidden.flatten(0, -2).index_select(0, self.batch.target_positions),
             self.layer.weight,
@@ -40,7 +40,7 @@ class FullHead:
     batch: Batch
     logits: Tensor
 
-    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor]:
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         logits = self.logits.flatten(0, -2).index_select(0, self.batch.target_positions).float()
         losses = F.cross_entropy(logits, self.batch.target_ids, reduction="none")
-        return (losses * weights).sum(), logits.argmax(dim=1) == self.batch.target_ids
+        return (losses * weights).sum(), losses.detach(), logits.argmax(dim=1) == self.batch.target_ids

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Network(nn.Module):
         self._compiled: Callable[..., Any] | None = None
         accepted = inspect.signature(model.forward).parameters
         self._takes_positions = "position_ids" in accepted
-        self._options = {key: False for key in ("use_cache", "output_router_logits") if key in accepted}
+        self._options = {"use_cache": False} | {key: False for key in ("output_router_logits",) if key in accepted}
         # Replacing forward keeps the names of the weights, and keeps FSDP's hooks outside the compiled code.
         for index, block in enumerate(self.blocks):
             again = recompute == "full" or (recompute == "selective" and index % 2 == 0)
@@ -79,7 +80,8 @@ class Network(nn.Module):
                 if not self._takes_positions:
                     raise NotImplementedError("it takes no positions")
                 inputs["position_ids"] = batch.position_ids
-                visibility = Visibility(batch.boundaries, batch.lengths, self.longest_document)
+                on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
+                visibility = Visibility(batch.boundaries, on_host, self.longest_document)
                 stack.enter_context(packed.packed_documents(visibility))
             if self.kernels.logit_rule is None:
                 head: Head = FullHead(batch, self.model(**inputs).logits)

@@ -56,6 +56,12 @@ def pretrained_weights(skeleton: Any, name: str) -> Iterator[tuple[str, Tensor]]
         log.warning("%s holds weights that this model has no place for: %s", name, some(spare))
 
 
+def with_new_tokens(per_token: Tensor, size: int) -> Tensor:
+    """An added token starts as the mean of the others, so it takes next to no probability from them."""
+    mean = per_token.mean(dim=0, keepdim=True)
+    return torch.cat([per_token, mean.expand(size - len(per_token), *per_token.shape[1:])])
+
+
 def _weights_files(name: str) -> list[Path]:
     for file in ("model.safetensors", "pytorch_model.bin"):
         if whole := find_file(name, file):

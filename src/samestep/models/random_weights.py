@@ -30,6 +30,9 @@ def random_weights(skeleton: Any, seed: int) -> Iterator[tuple[str, Tensor]]:
                 owner._init_weights(module)
                 if hasattr(module, "reset_parameters") and _unreached(module):
                     module.reset_parameters()
+            for name, parameter in fresh.items():
+                if hasattr(empty[name], "as_constructed") and parameter.isnan().any():
+                    parameter.copy_(empty[name].as_constructed)
         if unreached := [name for name, parameter in fresh.items() if parameter.isnan().any()]:
             raise InputError(f"transformers has no initial values for {some(unreached)}; use model.init=pretrained")
         for name in names:

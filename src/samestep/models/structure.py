@@ -57,6 +57,14 @@ def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
+def adopt_tables(model: nn.Module, built_in_run_precision: nn.Module) -> None:
+    """Buffers that are computed and not stored take the type that the model gives them: RoPE's stay fp32."""
+    stored = model.state_dict().keys()
+    for name, buffer in built_in_run_precision.named_buffers(remove_duplicate=False):
+        if name not in stored:
+            set_tensor(model, name, buffer)
+
+
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for pattern in patterns:

@@ -1,5 +1,8 @@
 """The tokenizer of a run: the model's own, another's, or one token per byte."""
 
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +15,63 @@ from samestep.console import quiet_libraries
 from samestep.errors import InputError, first_line
 from samestep.models.hub import find_file
 
+log = logging.getLogger(__name__)
+
 # Given none of these, transformers makes up a tokenizer with an empty vocabulary.
 _FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-def load_tokenizer(spec: Model) -> Any | None:
-    """None if the model has no tokenizer and none is named: token ids need none."""
+_TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
+_CHATML = """\
+{%- if tools %}{{- '<|im_start|>system\\n<tools>\\n' }}
+{%- for tool in tools %}{{- tool | tojson }}{{- '\\n' }}{%- endfor %}{{- '</tools><|im_end|>\\n' }}
+{%- endif %}
+{%- for message in messages %}{{- '<|im_start|>' + message.role + '\\n' }}
+{%- if message.reasoning_content %}{{- '<think>' + message.reasoning_content + '</think>' }}{%- endif %}
+{{- message.content }}
+{%- for call in message.tool_calls or [] %}
+{{- '<tool_call>' }}{{- (call.function or call) | tojson }}{{- '</tool_call>' }}
+{%- endfor %}{{- '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{- '<|im_start|>assistant\\n' }}{%- endif %}"""
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokenizer: Any | None = None  # token ids need none
+    added: int = 0  # tokens at its end that the model has never seen
+    stop_token: int | None = None  # that ends a turn, in a template that is not the model's own
+
+
+def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
     name = spec.tokenizer or spec.name
     tokenizer = byte_tokenizer() if spec.tokenizer == "bytes" else read_tokenizer(name) if name else None
-    if tokenizer is None and (spec.tokenizer or spec.chat_template):
-        raise InputError(
-            f"{name or 'the config'} has no tokenizer; set model.tokenizer to a model that has, or to bytes"
-        )
-    if tokenizer is not None and spec.chat_template:
+    if tokenizer is None:
+        if spec.tokenizer or spec.chat_template:
+            whose = name or "the config"
+            raise InputError(f"{whose} has no tokenizer; set model.tokenizer to a model that has, or to bytes")
+        return Vocabulary()
+    added = 0
+    if spec.chat_template == "chatml" or (not spec.chat_template and not tokenizer.chat_template and has_chats()):
+        size = len(tokenizer)
+        tokenizer.add_tokens([_TURN_START, _TURN_END], special_tokens=True)
+        begins_texts = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        tokenizer.chat_template, added = "{{- bos_token }}" * begins_texts + _CHATML, len(tokenizer) - size
+        log.info(f"Chats are written in ChatML, and the export gets that template; {added} tokens are added for it")
+    elif spec.chat_template:
         tokenizer.chat_template = _read_template(Path(spec.chat_template))
-    return tokenizer
+    else:
+        return Vocabulary(tokenizer)
+    return Vocabulary(tokenizer, added, _stop_token(tokenizer))
+
+
+def _stop_token(tokenizer: Any) -> int | None:
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\U000f0000"}]
+    try:
+        closer = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("\U000f0000")[2].lstrip()
+    except jinja2.TemplateError as error:
+        raise InputError(f"the chat template fails on a question and its answer: {first_line(error)}") from None
+    return next((n for n, token in tokenizer.added_tokens_decoder.items() if closer.startswith(token.content)), None)
 
 
 def read_tokenizer(name: str) -> Any | None:

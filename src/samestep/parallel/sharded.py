@@ -39,7 +39,7 @@ class DataParallel:
         for frozen in model.parameters():
             if not frozen.requires_grad and frozen.is_floating_point():
                 frozen.data = frozen.data.to(dtype)
-        self._reshard = reshard
+        self._reshard, self._all_gathered_once = reshard, False
         self._groups: list[Any] = [
             fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard and module is not root)
             for module in (*blocks, root)
@@ -55,6 +55,12 @@ class DataParallel:
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
 
     def before_pass(self, last: bool) -> None:
+        if not last and not self._all_gathered_once:
+            # FSDP fails to hold back the gradients of a group that never ran, such as a vision tower's.
+            self._all_gathered_once = True
+            for group in self._groups:
+                group.unshard()
+                group.reshard()
         for group in self._groups:
             group.set_requires_gradient_sync(last or self._reshard, recurse=False)
             group.set_requires_all_reduce(last, recurse=False)

@@ -1,0 +1,158 @@
+"""Preparing and loading text at two sizes, beside the bare tokenizer and `datasets.map`.
+
+Each measurement has a process of its own, and its clock starts after the imports.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from workloads import SMOLLM
+
+DOCUMENT_CHARACTERS, SEQ_LEN, BATCH_SIZE, LATE_STEP = 2400, 4096, 16, 10_000_000
+
+
+def write_corpus(file: Path, megabytes: int) -> None:
+    """The standard library's source, over and over, cut into numbered documents."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = "".join(module.read_text(encoding="utf-8") for module in modules)
+    pieces = [text[at : at + DOCUMENT_CHARACTERS] for at in range(0, len(text), DOCUMENT_CHARACTERS)]
+    with file.open("w") as stream:
+        size = 0
+        for number, piece in enumerate(cycle(pieces)):
+            size += stream.write(json.dumps({"text": f"{number} {piece}"}) + "\n")
+            if size >= megabytes * 10**6:
+                return
+
+
+def tokenizer_alone(file: Path) -> dict[str, float]:
+    """Its fastest batch call, on every core. Reading the file is not counted, and nothing is kept."""
+    from transformers import AutoTokenizer
+
+    core, seconds = AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer, 0.0
+    with file.open() as stream:
+        while texts := [json.loads(line)["text"] for line in islice(stream, 1000)]:
+            began = time.perf_counter()
+            core.encode_batch_fast(texts)
+            seconds += time.perf_counter() - began
+    return {"seconds": seconds}
+
+
+def datasets_map(file: Path) -> dict[str, float]:
+    import datasets
+    from transformers import AutoTokenizer
+
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    records = datasets.Dataset.from_json(str(file), cache_dir=str(file.with_name("datasets")))
+    began = time.perf_counter()  # its conversion to Arrow is not counted
+    records.map(
+        lambda batch: tokenizer(batch["text"], return_attention_mask=False),
+        batched=True,
+        num_proc=len(psutil.Process().cpu_affinity()),
+        remove_columns=["text"],
+    )
+    return {"seconds": time.perf_counter() - began}
+
+
+def inputs_for(file: Path) -> Any:
+    from samestep.build.inputs import Inputs
+    from samestep.config import load_config
+
+    train = {"length": 2 * LATE_STEP, "batch_size": BATCH_SIZE}
+    data = {"train": file, "seq_len": SEQ_LEN}
+    inputs = Inputs(load_config({"model": {"tokenizer": SMOLLM}, "data": data, "train": train}))
+    assert inputs.tokenizer is not None  # loaded before the clock starts, as for the others
+    return inputs
+
+
+def prepare(file: Path) -> dict[str, float]:
+    inputs = inputs_for(file)
+    began = time.perf_counter()
+    tokens = inputs.train.sources[0].rows.counts.tokens
+    return {"seconds": time.perf_counter() - began, "tokens": tokens}
+
+
+def load(file: Path) -> dict[str, float]:
+    """From the warm cache, on one core."""
+    import torch
+
+    from samestep.data.loader import Loader
+    from samestep.mesh import World
+    from samestep.types import Progress
+
+    inputs = inputs_for(file)
+    psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
+    began = time.perf_counter()
+    plan, start = inputs.train, Progress(step=LATE_STEP - 1, rows=(LATE_STEP - 1) * BATCH_SIZE)
+    loader = Loader(World(torch.device("cpu")), "packed", 4 * SEQ_LEN)
+    with closing(loader.training(plan, plan.timeline(start), start)) as steps:
+        next(steps)
+        first = time.perf_counter()
+        tokens = sum(step.counts["tokens"] for step in islice(steps, 300))
+        return {"first_batch_s": first - began, "tokens_per_s": tokens / (time.perf_counter() - first)}
+
+
+MEASUREMENTS: dict[str, Callable[[Path], dict[str, float]]] = {
+    each.__name__: each for each in (prepare, load, tokenizer_alone, datasets_map)
+}
+
+
+def measure(name: str, file: Path) -> dict[str, float]:
+    """With the peak memory of the process and its workers together, counting shared pages once."""
+    environment = os.environ | {"SAMESTEP_CACHE": str(file.with_name("cache"))}
+    words, peak = [sys.executable, __file__, "--measure", name, str(file)], 0
+    with (
+        file.with_name("log").open("w+") as log,
+        psutil.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=log) as job,
+    ):
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(each.memory_full_info().pss for each in (job, *job.children(recursive=True))))
+            time.sleep(0.5)
+        if job.returncode:
+            sys.exit(f"{name} failed:\n{file.with_name('log').read_text()[-2000:]}")
+        return json.loads(job.stdout.read()) | {"peak_bytes": peak}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        name, file = arguments.measure
+        print(json.dumps(MEASUREMENTS[name](Path(file))))
+        return
+
+    print(
+        "| MB | tokens | preparing, s | speed / tokenizer's | speed / datasets.map's | peak MiB "
+        "| loader, tokens/s | step 10 million, s |\n" + "| ---: " * 8 + "|"
+    )
+    for megabytes in arguments.megabytes:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "corpus.jsonl")
+            write_corpus(file, megabytes)
+            ours, loading, alone, mapped = (measure(name, file) for name in MEASUREMENTS)
+        print(
+            f"| {megabytes:,} | {ours['tokens']:,} | {ours['seconds']:.1f} | {alone['seconds'] / ours['seconds']:.2f} "
+            f"| {mapped['seconds'] / ours['seconds']:.2f} | {ours['peak_bytes'] / 2**20:,.0f} "
+            f"| {loading['tokens_per_s']:,.0f} | {loading['first_batch_s']:.2f} |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

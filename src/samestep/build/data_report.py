@@ -1,0 +1,73 @@
+"""What `samestep data` prints."""
+
+from collections.abc import Iterator
+from itertools import groupby, islice
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from samestep.data.plan import Plan
+from samestep.data.rows import Rows
+from samestep.data.selection import Counts
+from samestep.data.store import Document
+from samestep.types import Progress
+
+_COUNTS = ("records", "examples", "tokens", "target_tokens", "cut", "dropped")
+_SHOWN_EXAMPLES, _SHOWN_TOKENS, _BAR_WIDTH = 2, 200, 40
+
+
+def examples(plan: Plan) -> Iterator[dict[str, list[Any]]]:
+    for rows in (rows for source in plan.sources for rows in source.in_file_order()):
+        for ids, weights in map(Document.read, rows.examples()):
+            yield {"input_ids": ids.tolist(), "weights": weights.tolist()}
+
+
+def counts(plan: Plan) -> dict[str, int]:
+    """Bad records that were skipped count as read and dropped."""
+    total = Counts()
+    for rows in (rows for source in plan.sources for rows in source.in_file_order()):
+        total += _with_skipped(rows)
+    return {name: getattr(total, name) for name in _COUNTS}
+
+
+def show(plan: Plan, tokenizer: Any | None) -> None:
+    out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    # A stream's run may not have a length yet, and its epochs cannot be told in any case.
+    sized = all(source.size for source in plan.sources) or plan.length.unit != "epochs"
+    taken = plan.taken(plan.timeline(Progress()).total_rows) if sized else [0] * len(plan.sources)
+    for source, rows_taken in zip(plan.sources, taken, strict=True):
+        rows = source.rows
+        out.print(source.name + ("" if source.size else " (the first block of a stream)"), style="bold")
+        figures = {name.replace("_", " "): f"{getattr(_with_skipped(rows), name):,}" for name in _COUNTS}
+        figures["rows"] = f"{len(rows):,}"
+        figures["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
+        if source.size:
+            figures["epochs in the run"] = f"{rows_taken / source.size:,.2f}"
+        for name, figure in figures.items():
+            out.print(f"  {name:<20}{figure:>16}")
+        out.print("\n  Examples by length, in tokens")
+        shortest = next((power for power, count in enumerate(rows.histogram) if count), 0)
+        for power, count in enumerate(rows.histogram[shortest:], start=shortest):
+            bar = "#" * -(-_BAR_WIDTH * count // max(rows.histogram))
+            out.print(f"  {f'up to {2**power:,}':<20}{count:>16,} {bar}")
+        for number, document in enumerate(islice(rows.examples(), _SHOWN_EXAMPLES), start=1):
+            out.print(f"\nExample {number}, {document.length:,} tokens; «these» are trained on:")
+            out.print(_marked(document, tokenizer))
+        out.print()
+
+
+def _with_skipped(rows: Rows) -> Counts:
+    skipped = rows.store.findings.skipped
+    return rows.counts + Counts(records=skipped, dropped=skipped)
+
+
+def _marked(document: Document, tokenizer: Any | None) -> Text:
+    text = Text()
+    pairs = zip(*document._replace(length=min(document.length, _SHOWN_TOKENS)).read(), strict=True)
+    for trained, run in groupby(pairs, key=lambda pair: pair[1] > 0):
+        ids = [int(token) for token, _ in run]
+        words = tokenizer.decode(ids) if tokenizer is not None else " ".join(map(str, ids))
+        words = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in words)  # no escape codes
+        text.append(f"«{words}»" if trained else words, style="green" if trained else "dim")
+    return text + (" ..." if document.length > _SHOWN_TOKENS else "")

@@ -1,0 +1,119 @@
+"""Which files a path, folder, glob, URL or Hugging Face dataset stands for."""
+
+import glob
+import json
+import logging
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+import fsspec
+
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, first_line, some
+
+log = logging.getLogger(__name__)
+
+RECORD_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".pt")
+TOKEN_KINDS = (".bin", ".npy")
+_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+
+
+@dataclass(frozen=True)
+class File:
+    path: str  # absolute, or a URL
+
+    def __str__(self) -> str:
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", self.path) if self.is_remote else self.path  # without secrets
+
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.path
+
+    @property
+    def kind(self) -> str:
+        """The suffix, in lower case and without that of a compression."""
+        name = PurePosixPath(str(self).lower())
+        return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+
+    def open(self) -> BinaryIO:
+        if not self.is_remote:
+            return open(self.path, "rb")
+        system, path = fsspec.url_to_fs(self.path)
+        return system.open(path, "rb")
+
+    def info(self) -> dict[str, Any]:
+        """Its size, and whatever its file system changes on every write."""
+        if not self.is_remote:
+            stat = Path(self.path).stat()
+            return {"size": stat.st_size, "version": [stat.st_mtime_ns, stat.st_ctime_ns]}
+        system, path = fsspec.url_to_fs(self.path)
+        info = system.info(path)
+        marks = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
+        return {"size": info.get("size") or 0, "version": [str(info[mark]) for mark in marks if info.get(mark)]}
+
+    def bad(self, line: int, cause: object) -> InputError:
+        return InputError(self.describe(line, cause))
+
+    def describe(self, line: int, cause: object) -> str:
+        unit = "line" if self.kind in RECORD_KINDS[:6] else "row"
+        return f"{self}, {unit} {line}: {cause}"
+
+
+def find_files(pattern: str) -> list[File]:
+    kinds = (*RECORD_KINDS, *TOKEN_KINDS)
+    paths = _remote(pattern) if "://" in pattern else _local(Path(pattern))
+    # A Megatron index is read along with its .bin, and may stand for it.
+    found = [File(path) for path in dict.fromkeys(re.sub(r"\.idx$", ".bin", path) for path in paths)]
+    if not found:
+        raise InputError(f"{File(pattern)}: no such file, or an empty folder")
+    readable = [file for file in found if file.kind in kinds]
+    others = some(PurePosixPath(str(file)).name for file in found if file.kind not in kinds)
+    if not readable:
+        raise InputError(f"{File(pattern)}: cannot read {others}; the kinds of file are {', '.join(kinds)}")
+    if others:
+        log.warning("%s: not read, being of no known kind: %s", File(pattern), others)
+    return readable
+
+
+def _local(path: Path) -> list[str]:
+    if path.is_file():  # first, since a real name may hold brackets
+        return [str(path)]
+    if Path(f"{path}.idx").is_file():  # Megatron names a corpus without its suffix
+        return [f"{path}.bin"]
+    if (path / "dataset_dict.json").is_file():
+        splits = some(entry.name for entry in sorted(path.iterdir()) if entry.is_dir())
+        raise InputError(f"{path} holds several splits ({splits}); name the folder of one")
+    if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():  # from save_to_disk
+        return [str(path / entry["filename"]) for entry in json.loads((path / "state.json").read_text())["_data_files"]]
+    root = next(folder for folder in (path, *path.parents) if folder.is_dir())
+    matches = glob.glob("**" if root == path else str(path.relative_to(root)), root_dir=root, recursive=True)
+    return sorted(str(file) for match in matches if (file := root / match).is_file())
+
+
+def _remote(url: str) -> list[str]:
+    try:
+        system, path = fsspec.url_to_fs(url)
+        if not re.search(r"[*\[]", path) and system.isfile(path):
+            return [url]
+        entries = system.glob(path, detail=True) if re.search(r"[*?\[]", path) else system.find(path, detail=True)
+    except Exception as error:  # each file system has errors of its own
+        raise InputError(f"cannot list {File(url)}: {first_line(error)}") from None
+    names = (name for name, entry in entries.items() if entry["type"] == "file")
+    return sorted(system.unstrip_protocol(name) for name in names if not PurePosixPath(name).name.startswith("."))
+
+
+def dataset_files(name: str, subset: str | None, split: str) -> list[File]:
+    """The Arrow files in which the `datasets` package keeps a split."""
+    try:
+        import datasets
+    except ImportError:
+        raise InputError(f"the dataset {name} needs the datasets package: pip install datasets") from None
+    try:
+        with quiet_libraries():
+            kept: Iterable[dict[str, str]] = datasets.load_dataset(name, subset, split=split).cache_files
+    except Exception as error:
+        raise InputError(f"cannot load the dataset {name}: {first_line(error)}") from None
+    return [File(entry["filename"]) for entry in kept]

@@ -1,0 +1,31 @@
+"""Files as records, each with its line. A new kind of file is one reader and one entry here."""
+
+import zlib
+from collections.abc import Callable, Generator
+
+from samestep.data.readers.base import Record, Records, Request
+from samestep.data.readers.binary import read_arrow, read_parquet, read_tensors
+from samestep.data.readers.json_text import read_json
+from samestep.data.readers.plain_text import read_text
+from samestep.data.readers.tables import read_table
+from samestep.errors import InputError, first_line
+
+_READERS: dict[str, Callable[[Request], Records]] = {
+    ".txt": read_text,
+    ".json": read_json,
+    ".jsonl": read_json,
+    ".ndjson": read_json,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".parquet": read_parquet,
+    ".arrow": read_arrow,
+    ".feather": read_arrow,
+    ".pt": read_tensors,
+}
+
+
+def read_records(request: Request) -> Generator[Record]:
+    try:
+        yield from _READERS[request.file.kind](request)
+    except (OSError, EOFError, ValueError, zlib.error) as error:  # pyarrow's errors are among these
+        raise InputError(f"cannot read {request.file}: {first_line(error)}") from None

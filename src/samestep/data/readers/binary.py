@@ -1,0 +1,72 @@
+"""Parquet, Arrow and PyTorch files. Their records are numbered by row."""
+
+import pickle
+from collections.abc import Iterable
+from typing import Any
+
+from samestep.data.readers.base import Record, Records, Request
+from samestep.errors import InputError
+
+_BATCH_ROWS = 1024
+
+
+def read_parquet(request: Request) -> Records:
+    import pyarrow.parquet
+
+    with request.file.open() as stream:
+        table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
+        row, start = 0, request.start[0] if request.start else 0
+        for group in range(table.num_row_groups):
+            end = row + table.metadata.row_group(group).num_rows
+            if end > start:
+                yield from _rows(table.iter_batches(_BATCH_ROWS, [group], use_threads=False), row, start)
+            row = end
+
+
+def read_arrow(request: Request) -> Records:
+    import pyarrow
+
+    with request.file.open() as stream:
+        indexed = stream.read(6) == b"ARROW1"
+        stream.seek(0)
+        if indexed:
+            table = pyarrow.ipc.open_file(stream)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(stream)
+        yield from (record._replace(mark=None) for record in _rows(batches, 0, 0))
+
+
+def _rows(batches: Iterable[Any], row: int, start: int) -> Records:
+    for batch in batches:
+        for at in range(max(0, start - row), len(batch), _BATCH_ROWS):
+            for number, value in enumerate(batch.slice(at, _BATCH_ROWS).to_pylist(), start=row + at + 1):
+                yield Record(number, value, (number, number))
+        row += len(batch)
+
+
+def read_tensors(request: Request) -> Records:
+    """One tensor of ids, a row of ids per document, a list of either or of records, or a dict of columns."""
+    import torch
+
+    try:
+        with request.file.open() as stream:
+            content = torch.load(stream, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, KeyError, IndexError):
+        raise InputError(f"{request.file} is damaged, or holds more than tensors, lists and dicts") from None
+
+    def plain(value: Any) -> Any:
+        return value.tolist() if isinstance(value, torch.Tensor) else value
+
+    def rows(value: Any) -> Any:
+        if not isinstance(value, list | tuple) and not (isinstance(value, torch.Tensor) and value.ndim):
+            raise InputError(f"{request.file} should hold token ids, and holds a {type(value).__name__}")
+        return [value] if len(value) and isinstance(plain(value[0]), int) else value
+
+    if isinstance(content, dict):
+        columns = [rows(column) for column in content.values()]
+        items = (dict(zip(content, values, strict=True)) for values in zip(*columns, strict=True))
+    else:
+        items = (item if isinstance(item, dict) else {"input_ids": item} for item in rows(content))
+    for number, item in enumerate(items, start=1):
+        yield Record(number, {name: plain(value) for name, value in item.items()})

@@ -1,0 +1,117 @@
+"""JSON Lines, a JSON array, or JSON records one after the other. The content tells which, not the name."""
+
+import json
+import re
+from itertools import islice
+from typing import Any, TextIO
+
+from samestep.data.examples import BadRecord
+from samestep.data.locations import File
+from samestep.data.readers.base import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Record, Records, Request
+from samestep.data.readers.lines import Lines, check, find_encoding, open_lines
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_READ_CHARACTERS = 1 << 20
+_TOO_DEEP = f"the record is nested more than {MAX_NESTING} deep"
+_decode = json.JSONDecoder().raw_decode
+
+
+def read_json(request: Request) -> Records:
+    encoding = find_encoding(request)
+    with open_lines(request, encoding) as lines:
+        head = lines.as_text().read(1 << 16).lstrip()
+    with open_lines(request, encoding) as lines:
+        # A record that is spread over lines has its keys indented, or its brace alone on the first.
+        first, second, *_ = [*islice(filter(str.strip, head.split("\n")), 2), "", ""]
+        spread = first.strip() == "{" or (second[:1] in (" ", "\t", '"') and first.rstrip()[-1:] in ",[{")
+        if head.startswith("[") or spread:
+            yield from _Values(lines.as_text(), request.file).records()
+        else:
+            lines.jump(request.start)
+            yield from _one_a_line(lines)
+
+
+def _one_a_line(lines: Lines) -> Records:
+    for line in lines:
+        if text := line.strip():
+            try:
+                value, end = _decode(text)
+                more = end < len(text) and BadRecord(f"not valid JSON: more follows the record at column {end + 1}")
+                value = more or _checked(value, text)
+            except (ValueError, RecursionError) as error:
+                value = check(text) or BadRecord(_cause(error))
+            yield Record(lines.number, value, lines.mark)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+    return _TOO_DEEP if isinstance(error, RecursionError) else "a number is too long"
+
+
+def _checked(value: Any, text: str) -> Any:
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        level = [value]
+        for _ in range(MAX_NESTING):
+            children = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [child for items in children for child in items if isinstance(child, dict | list)]
+        if level:
+            return BadRecord(_TOO_DEEP)
+    return check(text) or value
+
+
+class _Values:
+    """Parses one record at a time from a window that slides over the file, so that its size does not matter."""
+
+    def __init__(self, stream: TextIO, file: File) -> None:
+        self._stream, self._file = stream, file
+        self._text, self._at, self._line = "", 0, 1
+
+    def records(self) -> Records:
+        in_array = self._take("[")
+        while self._next() and not (in_array and self._next() == "]"):
+            yield Record(self._line, self._value())
+            if in_array and not self._take(","):
+                break
+        if in_array and (not self._take("]") or self._next()):
+            raise self._file.bad(self._line, "not valid JSON: expected a comma, or one closing ] at the file's end")
+
+    def _more(self) -> bool:
+        more = self._stream.read(max(_READ_CHARACTERS, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
+
+    def _move(self, to: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+
+    def _next(self) -> str:
+        """The next character that is not white space, or nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._move(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._more():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._next() == character
+        self._at += found
+        return found
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if cut_off and len(self._text) - self._at > MAX_RECORD_BYTES:
+                    raise self._file.bad(self._line, TOO_LARGE) from None
+                if not (cut_off and self._more()):
+                    self._move(error.pos)
+                    raise self._file.bad(self._line, _cause(error)) from None
+            except (ValueError, RecursionError) as error:
+                raise self._file.bad(self._line, _cause(error)) from None
+            else:
+                value = _checked(value, self._text[self._at : end])
+                self._move(end)
+                return value

@@ -1,0 +1,38 @@
+"""A text file: one document, or one per paragraph or line."""
+
+from samestep.data.readers.base import Record, Records, Request
+from samestep.data.readers.lines import check, find_encoding, open_lines
+
+# A tokenizer takes one text on one core, with about a hundred bytes of memory per character.
+_LONGEST_DOCUMENT = 4_000_000
+
+
+def read_text(request: Request) -> Records:
+    unit = request.reading.text_unit
+    with open_lines(request, find_encoding(request)) as lines:
+        lines.jump(request.start)
+        held: list[str] = []
+        first = size = 0
+        problem: Record | None = None
+
+        def document() -> Record:
+            nonlocal held, size, problem
+            text = "".join(held) if unit == "file" else "".join(held).removesuffix("\n")
+            record = problem or Record(first, {"text": text})
+            held, size, problem = [], 0, None
+            return record._replace(mark=lines.mark)
+
+        for line in lines:
+            blank = not line.strip()
+            if unit == "file" or not blank:
+                first, size = first if held else lines.number, size + len(line)
+                held.append(line)
+                if not problem and (bad := check(line)):
+                    problem = Record(lines.number, bad)
+            if size > _LONGEST_DOCUMENT:
+                request.note(f"split at line ends into documents of about {_LONGEST_DOCUMENT:,} characters")
+                yield document()
+            elif held and (unit == "line" or (unit == "paragraph" and blank)):
+                yield document()
+        if held:
+            yield document()

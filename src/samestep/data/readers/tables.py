@@ -1,0 +1,99 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from samestep.data.examples import BadRecord
+from samestep.data.readers.base import MAX_RECORD_BYTES, Record, Records, Request
+from samestep.data.readers.lines import check, find_encoding, open_lines
+from samestep.data.shapes import has_a_shape, plain_name
+from samestep.errors import brief
+
+_SAMPLE_LINES = 200
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class _Form:
+    delimiter: str
+    spaced: bool  # a space follows each delimiter
+    header: list[str]
+    header_end: int  # its line
+    titles: list[str]
+
+    def parse(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self.delimiter, skipinitialspace=self.spaced, strict=True)
+
+
+def read_table(request: Request) -> Records:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+    encoding = find_encoding(request)
+    with open_lines(request, encoding) as lines:
+        sample = list(islice(lines, _SAMPLE_LINES))
+    delimiters = "\t,;|" if request.file.kind == ".tsv" else ",;\t|"
+    forms = [scored for delimiter in delimiters for scored in _forms(sample, delimiter, request)]
+    if not forms:
+        return
+    _, form = max(forms, key=lambda scored: scored[0])
+    names = [plain_name(name) for name in form.header if name.strip()]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise request.file.bad(form.header_end, f"two columns are called {twice[0]}")
+    if form.titles:
+        request.note(f"the header is on line {form.header_end}; passed over above it: {brief(form.titles[0])}")
+
+    with open_lines(request, encoding) as lines:
+        rest = iter(lines)
+        for _ in islice(rest, form.header_end):
+            pass
+        lines.jump(request.start)
+        rows = form.parse(rest)
+        while True:
+            line = lines.number + 1
+            try:
+                cells = next(rows)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                cause = (
+                    f"its quotes do not pair up ({error}); a cell that holds a quote is quoted, with that one doubled"
+                )
+                if lines.number > line:  # the rows that it swallowed could not be counted
+                    raise request.file.bad(line, cause) from None
+                yield Record(line, BadRecord(cause), lines.mark)
+            else:
+                if any(cell.strip() for cell in cells):
+                    yield Record(line, _record(cells, form), lines.mark)
+
+
+def _forms(sample: list[str], delimiter: str, request: Request) -> Iterator[tuple[tuple[float, ...], _Form]]:
+    """Each row that could be the header, with a score: one that names known columns beats any other."""
+    reader = csv.reader(sample, delimiter=delimiter)
+    rows: list[tuple[int, list[str]]] = []
+    with suppress(csv.Error):
+        rows.extend((reader.line_num, cells) for cells in reader if any(cell.strip() for cell in cells))
+    for index, (end, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
+        spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+        header = [cell.strip().strip('"') if spaced else cell for cell in cells]
+        below = [len(other) == len(cells) for _, other in rows[index + 1 :]]
+        evenness = round(sum(below) / len(below), 1) if below else 1.0
+        known = has_a_shape(header, request.reading.columns)
+        named = sum(bool(cell.strip()) for cell in cells)
+        titles = [delimiter.join(title) for _, title in rows[:index] if not title[0].startswith("sep=")]
+        score = (known, named > 1, -index, evenness) if known else (known, named * evenness, -index, 0)
+        yield score, _Form(delimiter, spaced, header, end, titles)
+
+
+def _record(cells: list[str], form: _Form) -> dict[str, str] | BadRecord:
+    header = form.header
+    if any(cell.strip() for cell in cells[len(header) :]) or any(name.strip() for name in header[len(cells) :]):
+        return BadRecord(
+            f"it has {len(cells)} cells and the header has {len(header)}; "
+            f"a cell that holds {form.delimiter!r} is quoted"
+        )
+    if cells == header:
+        return BadRecord("it repeats the header")
+    return check("".join(cells)) or {name: cell for name, cell in zip(header, cells, strict=False) if name.strip()}

@@ -1,0 +1,102 @@
+"""Files that hold token ids already, read where they lie: Megatron's, NumPy's, llm.c's and raw ones."""
+
+import struct
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+
+import numpy as np
+
+from samestep.data.cache import forget, mapped
+from samestep.data.locations import File
+from samestep.data.readers.base import Reading
+from samestep.errors import InputError, first_line
+
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the magic number that begins 1,024 bytes of header
+_SCAN = 1 << 22
+_OPEN_FILES = 128
+
+
+def index_of(file: File) -> File | None:
+    index = Path(file.path).with_suffix(".idx")
+    return File(str(index)) if file.kind == ".bin" and index.is_file() else None
+
+
+class TokenFiles:
+    """Several files as one array, which can be sliced within a file."""
+
+    def __init__(self, files: Sequence[File], reading: Reading) -> None:
+        self._files, self._reading = files, reading
+        self._open = lru_cache(_OPEN_FILES)(self._read)
+        self._starts = [0, *accumulate(self._open(number).size for number in range(len(files)))]
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        number = min(bisect_right(self._starts, part.start), len(self._files)) - 1
+        return self._open(number).reshape(-1)[part.start - self._starts[number] : part.stop - self._starts[number]]
+
+    def documents(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Stretches of a file's tokens, each with the places in the file at which a document ends in it."""
+        whole, index = self._open(number), index_of(self._files[number])
+        tokens, end_token = whole.reshape(-1), self._reading.end_token
+        known = _megatron_ends(index, tokens) if index else None
+        if whole.ndim == 2:
+            known = np.arange(1, len(whole) + 1) * whole.shape[1]
+        for at in range(0, len(tokens), _SCAN):
+            part = tokens[at : at + _SCAN]
+            if known is not None:
+                ends = known[known.searchsorted(at, side="right") : known.searchsorted(at + len(part), side="right")]
+            else:
+                ends = at + 1 + np.flatnonzero(part == (-1 if end_token is None else end_token))
+            yield part, np.union1d(ends, [len(tokens)]) if at + len(part) == len(tokens) else ends
+            forget(tokens)
+
+    def _read(self, number: int) -> np.ndarray:
+        file = self._files[number]
+        if file.is_remote or not file.path.lower().endswith(file.kind):
+            raise InputError(f"{file}: token files are read in place, so they are local and not compressed")
+        try:
+            tokens = self._map(file)
+        except (OSError, ValueError, KeyError, struct.error) as error:
+            raise InputError(f"cannot read the token file {file}: {first_line(error)}") from None
+        if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.flags.c_contiguous:
+            raise InputError(f"{file} should hold whole numbers, in one row or in a row per document")
+        return tokens
+
+    def _map(self, file: File) -> np.ndarray:
+        path = Path(file.path)
+        if file.kind == ".npy":
+            return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        if index := index_of(file):
+            return mapped(path, _MEGATRON_TYPES[_megatron_header(index)[0]])
+        with path.open("rb") as stream:
+            magic = int.from_bytes(stream.read(4), "little")
+        if magic in _LLMC_TYPES:
+            return mapped(path, _LLMC_TYPES[magic], offset=1024)
+        if self._reading.token_dtype is None:
+            raise InputError(
+                f"{file} has no .idx beside it to say how wide its ids are; set data.token_dtype, like uint16"
+            )
+        return mapped(path, self._reading.token_dtype)
+
+
+def _megatron_header(index: File) -> tuple[int, int, int]:
+    with index.open() as stream:
+        magic, version, kind, sequences, documents = _MEGATRON_HEADER.unpack(stream.read(_MEGATRON_HEADER.size))
+    if (magic, version) != (b"MMIDIDX\0\0", 1) or index.info()["size"] < 34 + 12 * sequences + 8 * documents:
+        raise InputError(f"{index} is not a whole Megatron index")
+    return kind, sequences, documents
+
+
+def _megatron_ends(index: File, tokens: np.ndarray) -> np.ndarray:
+    """After the header come each sequence's length and byte offset, then each document's first sequence."""
+    _, sequences, documents = _megatron_header(index)
+    lengths = np.fromfile(index.path, "<i4", sequences, offset=_MEGATRON_HEADER.size)
+    firsts = np.fromfile(index.path, "<i8", documents, offset=_MEGATRON_HEADER.size + 12 * sequences)
+    bounds = np.append(0, lengths.cumsum(dtype=np.int64))
+    if bounds[-1] != len(tokens) or (lengths < 0).any() or ((firsts < 0) | (firsts > sequences)).any():
+        raise InputError(f"{index} describes {bounds[-1]:,} tokens, and does not fit its .bin of {len(tokens):,}")
+    return np.unique(bounds[firsts])

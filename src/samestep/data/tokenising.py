@@ -1,0 +1,117 @@
+"""From records to stores, a chunk at a time and on every core."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from samestep.data.encoder import Encoder
+from samestep.data.examples import BadRecord
+from samestep.data.locations import File
+from samestep.data.readers.base import Reading, Record
+from samestep.data.shapes import to_example
+from samestep.data.store import Findings, Store
+
+CHUNK_SIZE = 1 << 20  # characters or tokens
+CHUNK_RECORDS = 2000
+
+Chunk = list[tuple[int, Record]]  # each record with the number of its file
+
+
+@dataclass(frozen=True)
+class Tokeniser:
+    files: Sequence[File]
+    reading: Reading
+    encoder: Encoder
+
+    def __call__(self, chunk: Chunk) -> Store:
+        findings, items, origins = Findings(), [], []
+        for file, (line, value, _) in chunk:
+            try:
+                if isinstance(value, BadRecord):
+                    raise value
+                example, shape, unused = to_example(value, self.reading.columns)
+                items.append(self.encoder.render(example, self.reading.train_on, findings.remarks))
+            except BadRecord as error:
+                if self.reading.bad_records != "skip":
+                    raise self.files[file].bad(line, error) from None
+                findings.add(Findings(skipped=1, first_skipped=[(file, line, str(error))]))
+            else:
+                findings.shapes[shape.name] += 1
+                findings.unused_columns.update(unused)
+                origins.append((file, line))
+        store = Store.of([(each.ids, each.weights) for each in self.encoder.encode(items)], origins, findings)
+        if store.tokens.size:
+            record = store.lengths.cumsum().searchsorted(store.tokens.argmax(), side="right")
+            findings.largest_id = (int(store.tokens.max()), origins[record][0], origins[record][1])
+        return store
+
+
+def in_chunks(records: Iterable[tuple[int, Record]], most_records: int, most_size: int) -> Iterator[Chunk]:
+    """Where a chunk ends depends on the records alone."""
+    chunk: Chunk = []
+    size = 0
+    for item in records:
+        chunk.append(item)
+        values = item[1].value.values() if isinstance(item[1].value, dict) else [item[1].value]
+        size += sum(len(value) for value in values if isinstance(value, str | list))
+        if size >= most_size or len(chunk) >= most_records:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def on_every_core(work: Callable[[Chunk], Store], chunks: Iterator[Chunk]) -> Generator[Store]:
+    """In order, with a bounded number under way.
+
+    Processes, because templates are Python. They are forked, which hands them the tokenizer without
+    a second import of torch. Where forking is unsafe, the tokenizer's own threads have to do.
+    """
+    first = list(islice(chunks, 2))
+    can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
+    cores = len(os.sched_getaffinity(0)) if can_fork else 1
+    if cores == 1 or len(first) < 2:
+        yield from map(work, chain(first, chunks))
+        return
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _become_worker, (work, os.getpid()))
+    try:
+        under_way: deque[Future[Store]] = deque()
+        for chunk in chain(first, chunks):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks workers never take
+                under_way.append(pool.submit(_work, chunk))
+            if len(under_way) > 2 * cores:
+                yield under_way.popleft().result()
+        while under_way:
+            yield under_way.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+_assigned: list[Any] = []  # in a worker, its work
+
+
+def _work(chunk: Chunk) -> Store:
+    return _assigned[0](chunk)
+
+
+def _become_worker(work: Callable[[Chunk], Store], parent: int) -> None:
+    def exit_with_parent() -> None:  # an orphan would keep the cache's lock, which it inherited
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    _assigned.append(work)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -1,0 +1,55 @@
+"""F35: a base model is taught to chat."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from samestep.build.sampling import sample
+from samestep.models.tokenizer import byte_tokenizer
+
+import jobs
+import plain
+
+CHATS = [{"instruction": "Hi", "output": "Hello."}, {"instruction": "Bye", "output": "See you!"}]
+
+
+@pytest.fixture(params=["llama", "phi"])  # tied; and untied, with a bias
+def base(request, tmp_path, model_of):
+    config = AutoConfig.from_pretrained(model_of(request.param), vocab_size=258, eos_token_id=257, bos_token_id=256)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    byte_tokenizer().save_pretrained(tmp_path / "base")
+    return str(tmp_path / "base")
+
+
+def test_new_tokens_leave_the_old_logits_as_they_were(setup, base):
+    config = setup(CHATS, model__name=base, optimizer__lr=0)
+    jobs.fit(config, ranks=2)
+    ids = torch.tensor([[256, *b"Some text"]])
+    before, after = (plain.load(folder)(ids).logits for folder in (base, f"{config['output']}/model"))
+    torch.testing.assert_close(after, torch.cat([before, before.mean(-1, keepdim=True).expand(1, 10, 2)], dim=-1))
+    assert "2 tokens are added" in jobs.said(config)
+
+
+def test_the_export_answers_and_stops(setup, base, tmp_path):
+    config = setup(CHATS, model__name=base, train__length=120, schedule__kind="constant", optimizer__lr=5e-3)
+    jobs.fit(config, stop_at=60)
+    jobs.fit(config)
+    shutil.rmtree(base)
+    export = tmp_path / "run" / "model"
+    tokenizer, model = AutoTokenizer.from_pretrained(export), AutoModelForCausalLM.from_pretrained(export)
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": "Bye"}], add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = tokenizer.decode(model.generate(**prompt, max_new_tokens=30)[0])
+    assert answer == "<|bos|><|im_start|>user\nBye<|im_end|>\n<|im_start|>assistant\nSee you!<|im_end|>"
+    assert sample(config["output"], "Hi", 30, temperature=0, seed=0) == "Hello."
+
+
+def test_plain_text_adds_no_token_and_no_template(setup, base, tmp_path):
+    jobs.fit(setup([{"text": "Some text"}], model__name=base))
+    assert json.loads((tmp_path / "run" / "model" / "config.json").read_text())["vocab_size"] == 258
+    assert AutoTokenizer.from_pretrained(tmp_path / "run" / "model").chat_template is None
