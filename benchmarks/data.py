@@ -124,7 +124,9 @@ def measure(name: str, file: Path) -> dict[str, float]:
             time.sleep(0.5)
         if job.returncode:
             sys.exit(f"{name} failed:\n{file.with_name('log').read_text()[-2000:]}")
-        return json.loads(job.stdout.read()) | {"peak_bytes": peak}
+        figures = json.loads(job.stdout.read()) | {"peak_bytes": peak}
+    print(f"{name}: {figures}", file=sys.stderr)
+    return figures
 
 
 def main() -> None:

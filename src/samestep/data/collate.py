@@ -16,21 +16,20 @@ def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form, sour
     documents = documents or [_FILLER]
     lengths = np.array([len(ids) for ids, _ in documents])
     boundaries = np.append(0, np.cumsum(lengths))
-    ids = np.concatenate([ids for ids, _ in documents]).astype(np.int64)
-    weights = np.concatenate([weights for _, weights in documents]).astype(np.float32)
+    ids = np.concatenate([ids for ids, _ in documents], dtype=np.int64, casting="unsafe")
+    weights = np.concatenate([weights for _, weights in documents], dtype=np.float32)
     owners = np.repeat(np.arange(len(lengths)), lengths)
     positions = np.arange(len(ids)) - boundaries[owners]
 
+    places = targets = np.flatnonzero(weights)
     if form == "packed":
-        shape, places, position_ids = (1, len(ids)), np.arange(len(ids)), positions[None]
+        input_ids, position_ids, mask = ids[None], positions[None], np.ones((1, len(ids)), bool)
     else:
         width = int(lengths.max())
-        shape, places = (len(lengths), width), owners * width + positions
         position_ids = np.tile(np.arange(width), (len(lengths), 1))
-    input_ids, mask = np.zeros(shape, np.int64), np.zeros(shape, bool)
-    input_ids.flat[places], mask.flat[places] = ids, True
+        mask, input_ids = position_ids < lengths[:, None], np.zeros_like(position_ids)
+        input_ids[mask], places = ids, (owners * width + positions)[targets]
 
-    targets = np.flatnonzero(weights)
     return Batch(
         input_ids=torch.from_numpy(input_ids),
         position_ids=torch.from_numpy(position_ids),
@@ -38,7 +37,7 @@ def collate(documents: Sequence[tuple[np.ndarray, np.ndarray]], form: Form, sour
         boundaries=torch.from_numpy(boundaries.astype(np.int32)),
         lengths=tuple(lengths.tolist()),
         sources=torch.tensor(sources or [0] * len(lengths)),
-        target_positions=torch.from_numpy(places[targets] - 1),
+        target_positions=torch.from_numpy(places - 1),
         target_ids=torch.from_numpy(ids[targets]),
         target_weights=torch.from_numpy(weights[targets]),
         target_documents=torch.from_numpy(owners[targets]),
