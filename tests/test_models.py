@@ -93,6 +93,14 @@ def test_no_more_than_one_block_is_whole_at_a_time(model_of, init):
     assert all(parameter.is_meta for parameter in skeleton.parameters())
 
 
+def test_a_half_precision_export_keeps_what_the_model_wants_in_fp32(setup, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM._keep_in_fp32_modules_strict", ["model.norm"])
+    config = setup(DOCUMENTS, train__precision="bf16")
+    jobs.fit(config)
+    exported = load_file(f"{config['output']}/model/model.safetensors")
+    assert [name for name, tensor in exported.items() if tensor.dtype == torch.float32] == ["model.norm.weight"]
+
+
 def test_sharded_files_in_and_out(setup, model_of, tmp_path, monkeypatch):
     plain.load(model_of("qwen2_moe")).save_pretrained(tmp_path / "shards", max_shard_size="20KB")
     monkeypatch.setattr("samestep.models.export.SHARD_BYTES", 20_000)

@@ -1,1 +1,1 @@
-"""From files to batches: records -> examples -> a cached corpus -> rows -> an order -> passes."""
+"""From files to batches: records -> examples -> a store -> rows -> sources -> a plan -> passes."""
