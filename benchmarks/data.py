@@ -98,7 +98,7 @@ def load(file: Path) -> dict[str, float]:
     began = time.perf_counter()
     plan, start = inputs.train, Progress(step=LATE_STEP - 1, rows=(LATE_STEP - 1) * BATCH_SIZE)
     loader = Loader(World(torch.device("cpu")), "packed", 4 * SEQ_LEN)
-    with closing(loader.training(plan, plan.timeline(start), start)) as steps:
+    with closing(loader.training(plan, start)) as steps:
         next(steps)
         first = time.perf_counter()
         tokens = sum(step.counts["tokens"] for step in islice(steps, 300))

@@ -132,6 +132,33 @@ def test_a_guessed_code_page_is_announced_and_can_be_named(write, caplog, text, 
     assert texts(path, encoding="latin-1") == [text.encode(encoding).decode("latin-1")]
 
 
+def test_chats_in_tables_and_in_older_spellings_are_the_same_chats(write):
+    def chat(arguments, key="tool_calls"):
+        call = {"name": "f", "arguments": arguments}
+        calls = [{"type": "function", "function": call}] if key == "tool_calls" else call
+        return [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", key: calls}]
+
+    arguments = [{"city": "P"}, {"n": 1}]
+    records = [{"messages": chat(each)} for each in arguments]
+    clean = dump(write("a.jsonl", records))
+    parquet = written(functools.partial(pyarrow.parquet.write_table, pyarrow.Table.from_pylist(records)))
+    assert dump(write("a.parquet", parquet)) == clean
+    assert dump(write("b.jsonl", [{"messages": chat(each, "function_call")} for each in arguments])) == clean
+    cells = [[json.dumps([turn]) for turn in record["messages"]] for record in records]
+    assert dump(write("a.csv", table([("prompt", "completion"), *cells]))) == clean
+
+
+def test_doubtful_input_is_named(write, tmp_path, caplog):
+    write("set/README.txt", "About this set")
+    path = write("set/a.tsv", 'prompt\tcompletion\n"a\tb\nc"\td\ne\t\n')
+    inputs = Inputs(load_config({"model": {"tokenizer": "bytes"}, "data": {"train": tmp_path / "set", "eval": path}}))
+    assert inputs.train.sources[0].rows.counts.records == len(inputs.eval["eval"][0]) == 2
+    for words in ("README.txt", "takes in the lines up to 3", "in 1 records, an answer is empty", "is not held out"):
+        assert words in caplog.text
+    with pytest.raises(InputError, match="line 2: it holds a NUL"):
+        dump(write("a.txt", "some text, then\nbinary \0 data"))
+
+
 def test_lists_in_csv_cells(write):
     assert ids(write("a.csv", table([["input_ids"], *([json.dumps(each)] for each in IDS)]))) == IDS
 
@@ -143,6 +170,7 @@ def test_lists_in_csv_cells(write):
         ('prompt,completion\n"a\nb",c\nd\n', "line 4: it has 1 cells"),
         ('prompt,completion\na,b\n"c,d\ne,f\n', "line 3: its quotes do not pair up"),
         ("prompt,completion\na,b\nprompt,completion\n", "line 3: it repeats the header"),
+        ("question,answer\na,b\nText,c\nd,e\n", "no known shape has the columns question, answer"),
         ("text,Text\na,b\n", "line 1: two columns are called text"),
         ("A title\nquestion;answer\na;b\nc;d\n", "line 3: no known shape has the columns question, answer"),
     ],
@@ -205,7 +233,8 @@ def test_text_by_file_paragraph_or_line(write, monkeypatch, caplog):
     assert texts(path, text_unit="line") == ["a", "b", "c"]
     monkeypatch.setattr(plain_text, "_LONGEST_DOCUMENT", 3)
     assert texts(write("b.txt", "a\nb\nc\n")) == ["a\nb\n", "c\n"]
-    assert "split at line ends" in caplog.text
+    assert texts(write("c.txt", "one line only")) == ["one line", " only"]
+    assert "split at white space" in caplog.text
 
 
 def test_urls(write, tmp_path):

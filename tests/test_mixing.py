@@ -38,8 +38,8 @@ def plan_of(length="auto", batch=4, **data):
 
 def walk(plan, progress=None):
     """Each step's tokens, row by row, and the progress after it, as a checkpoint would keep it."""
-    progress, timeline, steps = progress or Progress(), plan.timeline(Progress()), []
-    plan.seek(progress.cursors)
+    progress, timeline, steps = progress or Progress(), plan.timeline, []
+    plan.seek(progress)
     while progress.step < timeline.total_steps:
         rows, progress = plan.step(progress, timeline.next_rows(progress))
         tokens = [[token for document in row for token in document.read()[0].tolist()] for row in rows]
@@ -87,7 +87,7 @@ def test_any_number_of_ranks_gets_each_row_once_an_epoch(write, stream):
         for rank in range(ranks):
             plan = plan_of(f"{2 * sum(sizes)} rows", batch, train=train, stream=stream, stream_block=5)
             loader = Loader(World(torch.device("cpu"), rank, ranks), "packed", 8)
-            for step in loader.training(plan, plan.timeline(Progress()), Progress()):
+            for step in loader.training(plan, Progress()):
                 seen.update(token for each in step.batches for token in each.target_ids.tolist())
         assert seen == {100 * n + row: 2 * 2 for n, size in enumerate(sizes) for row in range(size)}
 
@@ -158,6 +158,31 @@ def test_checkpoints_after_stages_files_and_epochs(setup, write, tmp_path, after
     saved = [int(name[5:]) for name in sorted(os.listdir(tmp_path / "run" / "checkpoints"))]
     assert saved == steps
     assert jobs.column(config, "stage") == [0] * 7 + [1] * 2
+
+
+def test_a_changed_recipe_neither_skips_nor_repeats_rows(write):
+    a, b, c = (write(f"{n}.jsonl", numbered(n, 60)) for n in (0, 100, 200))
+
+    def changed(first, steps, second):
+        before = walk(first)[:steps]
+        return before, walk(second.taking_effect_at(before[-1][1]), before[-1][1])
+
+    def mixed(*weights):
+        train = [{"path": path, "weight": weight} for path, weight in zip((a, b, c), weights, strict=False)]
+        return plan_of(20, train=train, shuffle=False)
+
+    before, after = changed(mixed(1, 1), 10, mixed(2, 1, 1))
+    assert sorted(firsts(before + after)) == [*range(40), *range(100, 130), *range(200, 210)]
+    assert changed(mixed(2, 5), 7, mixed(2, 5))[1] == walk(mixed(2, 5))[7:]
+
+    def staged(length, batch, *lengths):
+        stages = [{"train": path, "length": n} for path, n in zip((a, b), lengths, strict=True)]
+        return plan_of(length, batch, stages=stages, shuffle=False)
+
+    before, after = changed(staged(10, 2, "50%", "50%"), 8, staged(20, 2, "50%", "50%"))
+    assert firsts(before + after) == [*range(10), *range(100, 130)]
+    before, after = changed(staged("auto", 2, 5, 5), 3, staged("auto", 4, 5, 5))
+    assert (len(before + after), firsts(before + after)) == (10, [*range(14), *range(100, 120)])
 
 
 def stream_files(write, tmp_path, kind):

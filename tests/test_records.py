@@ -109,6 +109,8 @@ def test_a_turn_of_weight_zero_is_context(prepare):
     inputs = prepare([{"messages": messages}])
     assert trained(inputs) == ["good<|im_end|>"]
     assert set(examples(inputs)[0][1]) == {0, 2}
+    messages[1] |= {"weight": None, "train": False}
+    assert trained(prepare([{"messages": messages}])) == ["good<|im_end|>"]
 
 
 def test_every_chat_shape_gives_the_same_example(prepare):

@@ -181,11 +181,11 @@ def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
         plan = Plan(
             sources, [Stage(list(range(len(sources))), None)], Duration.parse(f"{amount} {unit}"), draw.randint(1, 7)
         )
-        timeline, goal = plan.timeline(Progress()), math.ceil(amount * size) if unit == "epochs" else amount
+        timeline, goal = plan.timeline, math.ceil(amount * size) if unit == "epochs" else amount
 
         progress, seen, epoch_ends = Progress(), [], []
         while (progress.tokens if unit == "tokens" else progress.rows) < goal:
-            assert plan.timeline(progress).total_steps == timeline.total_steps
+            assert plan.taking_effect_at(progress).timeline.total_steps == timeline.total_steps
             before, (rows, progress) = progress, plan.step(progress, timeline.next_rows(progress))
             seen += [row[0][::3] for row in rows]  # (start, source)
             epoch_ends += [progress.rows] * timeline.due(Duration.parse("1 epoch"), before, progress)

@@ -27,7 +27,7 @@ class Progress:
     epoch: int = 0  # whole epochs done
     stage: int = 0  # of the next step
     files: int = 0  # source files finished
-    cursors: dict[str, Any] = field(default_factory=dict)  # short cuts to `rows` in streams
+    places: dict[str, Any] = field(default_factory=dict)  # what `rows` means in each stage, source and stream
 
 
 @dataclass(frozen=True)

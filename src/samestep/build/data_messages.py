@@ -1,6 +1,7 @@
 """Saying what a set of data holds, and what became of the rest."""
 
 import logging
+from pathlib import PurePosixPath
 
 from samestep.data.rows import Rows
 from samestep.errors import some
@@ -16,6 +17,8 @@ def announce(name: str, rows: Rows, whole: bool = True) -> None:
         f"({', '.join(found.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
         f"{len(rows):,} rows of up to {rows.seq_len}, packing {rows.packing}"
     )
+    if len(rows.store.files) > 1:
+        log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.store.files)}")
     if found.unused_columns:
         log.info(f"Data, {name}: columns not used: {some(sorted(found.unused_columns), 8)}")
 

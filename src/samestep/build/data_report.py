@@ -11,7 +11,6 @@ from samestep.data.plan import Plan
 from samestep.data.rows import Rows
 from samestep.data.selection import Counts
 from samestep.data.store import Document
-from samestep.types import Progress
 
 _COUNTS = ("records", "examples", "tokens", "target_tokens", "cut", "dropped")
 _SHOWN_EXAMPLES, _SHOWN_TOKENS, _BAR_WIDTH = 2, 200, 40
@@ -35,7 +34,7 @@ def show(plan: Plan, tokenizer: Any | None) -> None:
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     # A stream's run may not have a length yet, and its epochs cannot be told in any case.
     sized = all(source.size for source in plan.sources) or plan.length.unit != "epochs"
-    taken = plan.taken(plan.timeline(Progress()).total_rows) if sized else [0] * len(plan.sources)
+    taken = plan.taken(plan.timeline.total_rows) if sized else [0] * len(plan.sources)
     for source, rows_taken in zip(plan.sources, taken, strict=True):
         rows = source.rows
         out.print(source.name + ("" if source.size else " (the first block of a stream)"), style="bold")

@@ -96,6 +96,11 @@ class Inputs:
     def longest_document(self) -> int:
         return max(rows.longest_document for rows in self._prepared)
 
+    @property
+    def _trains(self) -> bool:
+        """An evaluation by itself does not need the training files to be there."""
+        return "train" in vars(self)
+
     @cached_property
     def _vocabulary(self) -> Vocabulary:
         def has_chats() -> bool:
@@ -182,6 +187,13 @@ class Inputs:
         names = [key] if len(sources) == 1 and not sources[0].name else names_of(sources)
         if twice := {name for name in names if names.count(name) > 1}:
             raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
+        trained = (
+            {file for spec in self._train_specs for file in self._files_of(spec, "train").files}
+            if self._trains
+            else set()
+        )
+        if both := [str(file) for source in sources for file in self._files_of(source, split).files if file in trained]:
+            log.warning(f"data.{key} is not held out, since the training data has {some(both)} too")
         sets = zip(names, sources, strict=True)
         return {name: self._admit(name, [Rows(self._corpus(source, split), self._rules())]) for name, source in sets}
 

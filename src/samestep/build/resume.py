@@ -66,6 +66,8 @@ def find_start(inputs: Inputs, checkpoint: Checkpoint | None, accept_changes: bo
         log.warning("Going on with a changed recipe:%s", listed)
     if changes.keys() & {"model.name", "model.init"}:
         log.warning("The weights are still the checkpoint's")
+    if any(key.startswith("data.train (its tokens") for key in changes):
+        log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")
     state = State(**saved["state"])
     origin = state.progress if changes else Progress(**saved["origin"])
     return Start(checkpoint, state, origin, changes, saved["callbacks"])

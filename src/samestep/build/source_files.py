@@ -12,6 +12,7 @@ from samestep.data.locations import TOKEN_KINDS, File, dataset_files, find_files
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Reading, Request
 from samestep.data.shapes import to_example
+from samestep.errors import InputError
 
 _PEEKED_FILES, _PEEKED_RECORDS = 10, 100
 
@@ -28,6 +29,11 @@ class SourceFiles:
             name: getattr(source if getattr(source, name) is not None else data, name) for name in schema.READING
         }
         if source.dataset is not None:
+            if options["stream"] and split == "train":
+                raise InputError(
+                    f"the dataset {source.dataset} would be downloaded whole; to stream it, give its files as a path, "
+                    f"like hf://datasets/{source.dataset}/**/*.parquet"
+                )
             return cls(dataset_files(source.dataset, source.subset, source.split or split), Reading(**options))
         return cls(find_files(str(source.path)), Reading(**options))
 

@@ -72,7 +72,8 @@ class Training:
         messages.copy_to(self.folder.log)
         self.start = resume.find_start(inputs, world.on_first(self.folder.checkpoints.newest), accept_changes)
         self.state = self.start.state
-        self.timeline = inputs.train.timeline(self.start.origin)
+        self.plan = inputs.train.taking_effect_at(self.start.origin)
+        self.timeline = self.plan.timeline
         self.state.total_steps = self.timeline.total_steps
         self._signals, self._extra = Signals(), extra
 
@@ -141,7 +142,7 @@ class Training:
         with ExitStack() as stack:
             stack.callback(callbacks.tell, "on_end")
             callbacks.tell("on_start")
-            steps = machine.loader.training(self.inputs.train, self.timeline, state.progress)
+            steps = machine.loader.training(self.plan, state.progress)
             loop = Loop(
                 state=state,
                 rate=learning_rate(peak_lr, config.schedule, self.timeline),

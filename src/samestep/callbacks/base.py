@@ -20,7 +20,7 @@ class State:
     epoch: int = 0  # whole epochs done
     stage: int = 0  # of the next step, from 0
     files: int = 0  # source files finished
-    cursors: dict[str, Any] = field(default_factory=dict, repr=False)  # the streams' own business
+    places: dict[str, Any] = field(default_factory=dict, repr=False)  # the data's own business
     total_steps: int = 0
     skipped_steps: int = 0
 
@@ -30,7 +30,7 @@ class State:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.step, self.rows, self.tokens, self.epoch, self.stage, self.files, self.cursors)
+        return Progress(self.step, self.rows, self.tokens, self.epoch, self.stage, self.files, self.places)
 
     def move_to(self, progress: Progress) -> None:
         vars(self).update(vars(progress))

@@ -60,6 +60,7 @@ class Encoder:
         else:
             text = example.text
             if example.trained_from is not None:
+                remarks.update(["an answer is empty"] * (example.trained_from == len(text)))
                 spans = [(0 if train_on == "all" else example.trained_from, len(text), 1.0)]
         if spans is not None and not self.tokenizer.is_fast:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")

@@ -16,7 +16,7 @@ from samestep.data.plan import Plan
 from samestep.data.rows import Rows
 from samestep.data.store import Document
 from samestep.mesh import World
-from samestep.schedule import Timeline, derive_seed
+from samestep.schedule import derive_seed
 from samestep.types import Batch, Form, Progress, StepData
 
 _STEPS_AHEAD = 2
@@ -29,7 +29,9 @@ class Loader:
     form: Form
     micro_batch_tokens: int
 
-    def training(self, plan: Plan, timeline: Timeline, start: Progress) -> Generator[StepData]:
+    def training(self, plan: Plan, start: Progress) -> Generator[StepData]:
+        timeline = plan.timeline
+
         def steps(progress: Progress) -> Iterator[StepData]:
             while progress.step < timeline.total_steps:
                 rows, progress = plan.step(progress, timeline.next_rows(progress))
@@ -42,7 +44,7 @@ class Loader:
                 pairs = sum(document.length * (document.length + 1) // 2 for row in rows for document in row)
                 yield StepData(self._batches(rows), progress, counts, pairs)
 
-        plan.seek(start.cursors)
+        plan.seek(start)
         return self._ahead(steps(start))
 
     def evaluation(self, parts: Sequence[Rows], max_rows: int | None) -> Generator[StepData]:

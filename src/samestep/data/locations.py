@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 RECORD_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".pt")
 TOKEN_KINDS = (".bin", ".npy")
+_ABOUT = re.compile(r"/(readme|licen[cs]e)\.txt$", re.IGNORECASE)
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
 
@@ -69,12 +70,12 @@ def find_files(pattern: str) -> list[File]:
     found = [File(path) for path in dict.fromkeys(re.sub(r"\.idx$", ".bin", path) for path in paths)]
     if not found:
         raise InputError(f"{File(pattern)}: no such file, or an empty folder")
-    readable = [file for file in found if file.kind in kinds]
-    others = some(PurePosixPath(str(file)).name for file in found if file.kind not in kinds)
+    readable = [file for file in found if file.kind in kinds and (len(found) == 1 or not _ABOUT.search(file.path))]
+    others = some(PurePosixPath(str(file)).name for file in sorted(set(found) - set(readable), key=str))
     if not readable:
         raise InputError(f"{File(pattern)}: cannot read {others}; the kinds of file are {', '.join(kinds)}")
     if others:
-        log.warning("%s: not read, being of no known kind: %s", File(pattern), others)
+        log.warning("%s: not read, being no data of a known kind: %s", File(pattern), others)
     return readable
 
 

@@ -57,13 +57,16 @@ def _message(turn: Any) -> tuple[dict[str, Any], float]:
     if not isinstance(speaker, str) or speaker not in _ROLES:
         raise BadRecord(f"unknown role {brief(speaker)}; the roles are {', '.join(_ROLES)}")
     message["role"] = _ROLES[speaker]
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
-        calls = unquoted(content, "a function call")
-        calls = calls if isinstance(calls, list) else [calls]
-        message["tool_calls"], content = [{"type": "function", "function": call} for call in calls], None
-    message["content"] = "" if content is None and message.get("tool_calls") else _content(content)
+        calls, content = content, None
+    if calls := unquoted(calls, "a tool call"):
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    message["content"] = "" if content is None and calls else _content(content)
 
     weight = message.pop("weight", None)
+    if any(message.pop(key, True) in (False, 0) for key in ("loss", "train", "training")):  # other trainers' words
+        weight = 0
     if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
         raise BadRecord(f"weight should be a number, 0 or more, not {brief(weight)}")
     if message["role"] != "assistant":
@@ -71,6 +74,12 @@ def _message(turn: Any) -> tuple[dict[str, Any], float]:
             raise BadRecord(f"only the assistant's turns are trained on, and this {speaker} turn has a weight")
         return message, 0.0
     return message, 1.0 if weight is None else float(weight)
+
+
+def _call(call: Any) -> dict[str, Any]:
+    if not isinstance(call, dict):
+        raise BadRecord(f"a tool call should be an object, not {brief(call)}")
+    return call if "function" in call else {"type": "function", "function": call}
 
 
 def _content(content: Any) -> str:

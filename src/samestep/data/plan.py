@@ -1,11 +1,11 @@
 """The whole run's data: position -> stage -> (source, n)."""
 
+import copy
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
 from samestep.config import Duration
 from samestep.data.mixture import taken
@@ -23,6 +23,16 @@ class Stage:
     length: Duration | None = None
 
 
+@dataclass(frozen=True)
+class _Leg:
+    """A stage, or what was left of it when the recipe changed."""
+
+    stage: int
+    start: int
+    stage_began: int
+    taken: list[int]  # of each source, at the start
+
+
 class Plan:
     """A source that several stages use goes on where it was left. `length` is None if the stages give it."""
 
@@ -30,61 +40,61 @@ class Plan:
         self, sources: Sequence[Source], stages: Sequence[Stage], length: Duration | None, batch_size: int
     ) -> None:
         self.sources, self.stages, self._batch_size = list(sources), list(stages), batch_size
-        self._starts, self._before = [0], [[0] * len(sources)]  # of each stage: its position, and the rows taken
-        for number, stage in enumerate(stages[:-1]):
-            end = self._end_of(stage, length, number)
-            self._before.append(self.taken(end))
-            self._starts.append(end)
-        last = stages[-1]
-        end_of_stages = None if last.length is None else self._end_of(last, length, len(stages) - 1)
-        if length is None and last.length is None and len(stages) > 1:
+        if length is None and stages[-1].length is None and len(stages) > 1:
             raise InputError("data.stages: give the last stage a length, or set train.length")
-        self.length = length or Duration.parse("1 epoch" if end_of_stages is None else f"{end_of_stages} rows")
-        sizes = [source.size for source in sources]
-        self._course = Course(
-            epoch_rows=None if None in sizes else sum(filter(None, sizes)),
-            whole_epochs=len(stages) == 1 and (last.weights is None or len(sources) == 1) and None not in sizes,
-            breaks=tuple(self._starts[1:]),
-            position_after=self.position_after,
-        )
+        self._asked_length, self._from_the_start = length, self
+        end_of_stages = self._lay_out(Progress())
         if length is not None and (len(stages) > 1 or end_of_stages is not None):
             self._check_stages_fill(end_of_stages)
 
-    def timeline(self, origin: Progress) -> Timeline:
-        return Timeline(self.length, self._batch_size, self._course, origin)
+    def taking_effect_at(self, origin: Progress) -> "Plan":
+        """After a change of recipe, each source goes on from its own row and the run from its stage."""
+        plan = copy.copy(self)
+        plan._lay_out(origin)
+        return plan
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.length, self._batch_size, self._course, self._origin)
 
     def taken(self, position: int) -> list[int]:
         """How many of the first `position` rows each source gives."""
-        number = bisect_right(self._starts, position) - 1
-        stage, counts = self.stages[number], list(self._before[number])
+        leg = self._leg_at(position)
+        stage, counts = self.stages[leg.stage], list(leg.taken)
         weights = stage.weights or [Fraction(self.sources[member].size or 1) for member in stage.members]
-        for member, count in zip(stage.members, taken(weights, position - self._starts[number]), strict=True):
-            counts[member] += count
+        then, now = (taken(weights, at - leg.stage_began) for at in (leg.start, position))
+        for member, before, after in zip(stage.members, then, now, strict=True):
+            counts[member] += after - before
         return counts
 
     def step(self, before: Progress, count: int) -> tuple[list[list[Document]], Progress]:
         """The next `count` rows, and the progress after them."""
-        position = before.rows + count
         rows = [row for at, first, n in self._parts(before.rows, count) for row in self.sources[at].take(first, n, at)]
-        done = [source.done(n) for source, n in zip(self.sources, self.taken(position), strict=True)]
-        epoch_rows = self._course.epoch_rows
+        now = (before.step + 1, before.rows + count, before.tokens + sum(d.length for row in rows for d in row))
+        counts, stage, epoch_rows = self.taken(now[1]), self._leg_at(now[1]).stage, self._course.epoch_rows
+        done = [source.done(n) for source, n in zip(self.sources, counts, strict=True)]
         return rows, Progress(
-            step=before.step + 1,
-            rows=position,
-            tokens=before.tokens + sum(document.length for row in rows for document in row),
-            epoch=position // epoch_rows if epoch_rows else min(epochs for epochs, _ in done),
-            stage=bisect_right(self._starts, position) - 1,
+            *now,
+            epoch=now[1] // epoch_rows if epoch_rows else min(epochs for epochs, _ in done),
+            stage=stage,
             files=sum(files for _, files in done),
-            cursors={key: cursor for key, source in self._by_key().items() if (cursor := source.cursor())},
+            places={
+                "stage_began": before.places.get("stage_began", [0, 0, 0]) if stage == before.stage else list(now),
+                "taken": dict(zip(self._by_key(), counts, strict=True)),
+                "cursors": {key: cursor for key, source in self._by_key().items() if (cursor := source.cursor())},
+            },
         )
 
-    def seek(self, cursors: dict[str, Any]) -> None:
+    def seek(self, progress: Progress) -> None:
+        cursors = progress.places.get("cursors", {})
         for key, source in self._by_key().items():
             if key in cursors:
                 source.seek(cursors[key])
 
     def position_after(self, position: int, tokens: int) -> int:
         """The first position at which `tokens` more tokens have been seen. Strides grow, then shrink."""
+        if position < self._origin.rows:  # for a duration that had passed before the recipe changed
+            return self._from_the_start.position_after(position, tokens)
         stride, growing = 1, True
         while tokens > 0:
             seen = sum(self.sources[at].tokens(first, n) for at, first, n in self._parts(position, stride))
@@ -96,7 +106,7 @@ class Plan:
         return position
 
     def _by_key(self) -> dict[str, Source]:
-        """A cursor means nothing in other data."""
+        """A place means nothing in other data."""
         return {f"{at}-{source.fingerprint[:16]}": source for at, source in enumerate(self.sources)}
 
     def _parts(self, position: int, count: int) -> Iterator[tuple[int, int, int]]:
@@ -105,27 +115,54 @@ class Plan:
             if end > first:
                 yield at, first, end - first
 
-    def _end_of(self, stage: Stage, run: Duration | None, number: int) -> int:
-        """Of the newest stage."""
-        length, start, batch = stage.length, self._starts[-1], self._batch_size
+    def _leg_at(self, position: int) -> _Leg:
+        return self._legs[bisect_right(self._legs, position, key=lambda leg: leg.start) - 1]
+
+    def _lay_out(self, origin: Progress) -> int | None:
+        """Returns where the last stage ends, if it has a length."""
+        self._origin, last = origin, self.stages[-1]
+        began, counts = origin.places.get("stage_began", [0, 0, 0]), origin.places.get("taken", {})
+        spent = {"steps": origin.step - began[0], "rows": origin.rows - began[1], "tokens": origin.tokens - began[2]}
+        first = min(origin.stage, len(self.stages) - 1)
+        self._legs = [_Leg(first, origin.rows, began[1], [counts.get(key, 0) for key in self._by_key()])]
+        for number in range(first + 1, len(self.stages)):
+            end, spent = self._end_of_last_leg(spent), {}
+            self._legs.append(_Leg(number, end, end, self.taken(end)))
+        end_of_stages = None if last.length is None else self._end_of_last_leg(spent)
+        own_length = Duration.parse("1 epoch" if end_of_stages is None else f"{end_of_stages} rows")
+        self.length, sizes = self._asked_length or own_length, [source.size for source in self.sources]
+        self._course = Course(
+            epoch_rows=None if None in sizes else sum(filter(None, sizes)),
+            whole_epochs=len(self.stages) == 1 and (last.weights is None or len(sizes) == 1) and None not in sizes,
+            breaks=tuple(leg.start for leg in self._legs[1:]),
+            position_after=self.position_after,
+        )
+        return end_of_stages
+
+    def _end_of_last_leg(self, spent: dict[str, int]) -> int:
+        number, start, batch, run = self._legs[-1].stage, self._legs[-1].start, self._batch_size, self._asked_length
+        length = self.stages[number].length
         if length is None:
             raise InputError(f"data.stages.{number}.length is missing; only the last stage may do without")
-        if length.unit == "percent":
+        amount, unit = length.amount, length.unit
+        if unit == "percent":
             if run is None or run.unit == "epochs":
                 raise InputError("data.stages: a share of the run needs a train.length in steps, tokens or rows")
-            length = replace(run, amount=max(Fraction(1), Fraction(round(run.amount * length.amount / 100))))
-        if length.unit == "tokens":
-            return start + math.ceil((self.position_after(start, int(length.amount)) - start) / batch) * batch
-        sizes = [self.sources[member].size for member in stage.members]
-        if length.unit == "epochs" and None in sizes:
-            raise InputError(f"data.stages.{number} has a stream, whose size is not known; give its length in steps")
-        rows = {"steps": batch, "rows": 1, "epochs": sum(filter(None, sizes))}[length.unit]
-        return start + math.ceil(length.amount * rows)
+            amount, unit = Fraction(max(1, round(run.amount * amount / 100))), run.unit
+        if unit == "epochs":
+            sizes = [self.sources[member].size for member in self.stages[number].members]
+            if None in sizes:
+                raise InputError(f"data.stages.{number} has a stream, of unknown size; give its length in steps")
+            amount, unit = amount * sum(filter(None, sizes)), "rows"
+        left = max(0, math.ceil(amount) - spent.get(unit, 0))
+        if unit == "tokens":
+            left, unit = math.ceil((self.position_after(start, left) - start) / batch), "steps"
+        return start + left * (batch if unit == "steps" else 1)
 
     def _check_stages_fill(self, end_of_stages: int | None) -> None:
-        timeline = self.timeline(Progress())
+        timeline = self.timeline
         last_begins, end = (
-            timeline.steps(Duration.parse(f"{rows} rows")) for rows in (self._starts[-1], end_of_stages or 0)
+            timeline.steps(Duration.parse(f"{rows} rows")) for rows in (self._legs[-1].start, end_of_stages or 0)
         )
         rounding = len(self.stages)  # each may end up to a step late
         if last_begins >= timeline.total_steps or (end and abs(end - timeline.total_steps) > rounding):

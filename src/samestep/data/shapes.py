@@ -1,6 +1,7 @@
 """Recognising a record's shape and turning it into an example. A new shape is one entry in SHAPES."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -14,6 +15,7 @@ from samestep.errors import brief
 Fields = Mapping[str, Any]
 
 _IGNORED_LABEL = -100
+_ANSWER_NAMES = ("response", "answer", "output", "completion", "target")
 _MEDIA = ("audio", "image", "images")
 
 
@@ -78,7 +80,10 @@ def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[st
             "set data.columns, like {prompt: prompt, completion: chosen}"
         )
     texts = [name for name, value in record.items() if isinstance(value, str) and plain_name(name) != "id"]
+    if not texts and len(record) == 1 and isinstance(next(iter(record.values())), list):
+        return f"this is a list under the key {listed}; save records as a bare JSON array, or set data.columns"
     first, second = [*texts, "COLUMN", "COLUMN"][:2]
+    second = next((name for name in texts[1:] if plain_name(name) in _ANSWER_NAMES), second)
     return (
         f"no known shape has the columns {listed}; name their roles in data.columns, like "
         f"`columns: {{prompt: {first}, completion: {second}}}` or `columns: {{text: {first}}}`"
@@ -139,8 +144,18 @@ def _alpaca(fields: Fields) -> Example:
     return as_chat(messages, fields)
 
 
+def _messages_if_any(value: Any) -> Any:
+    """A CSV cell holds messages as JSON."""
+    if isinstance(value, str) and value.startswith("[{"):
+        with suppress(BadRecord):
+            turns = unquoted(value, "")
+            if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
+                return turns
+    return value
+
+
 def _completion(fields: Fields) -> Example:
-    prompt, completion = fields["prompt"], fields["completion"]
+    prompt, completion = (_messages_if_any(fields[name]) for name in ("prompt", "completion"))
     if isinstance(prompt, list):
         if isinstance(completion, str):
             completion = [{"role": "assistant", "content": completion}]

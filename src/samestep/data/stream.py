@@ -69,8 +69,8 @@ class Stream:
         self.name, self._tokeniser, self._block_records = name, tokeniser, block_records
         self._seed, self._inspect = seed, inspect
         files = tokeniser.files
-        if files[0].kind in TOKEN_KINDS:
-            raise InputError(f"{files[0]} is read in place, so it needs no data.stream")
+        if in_place := [file for file in files if file.kind in TOKEN_KINDS]:
+            raise InputError(f"{in_place[0]} is read in place, so it needs no data.stream")
         first = self._store(next(self._chunks(_Cursor(), in_order=True), []), [])
         self._rules = replace(rules, packing=rules.packing_of(first))
         self.rows = Rows(first, self._rules)
@@ -82,20 +82,20 @@ class Stream:
         identity = repr([sizes, tokeniser.encoder.fingerprint, self._rules, block_records, seed]).encode()
         weights = b"" if first.weights is None else first.weights.tobytes()
         self.fingerprint = hashlib.sha256(identity + first.tokens.tobytes() + weights).hexdigest()
-        self._start: _Cursor | None = None
+        self._start = self._end = _Cursor()  # of the current block
         self._block: _Block | None = None
         self._reader = ThreadPoolExecutor(1, "samestep-stream")
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
         """Each call goes on where the last one ended."""
         if self._block is None:
-            start = self._start or _Cursor(row=first)  # after a change of recipe, the numbering may have moved
-            self._blocks = self._read_blocks(replace(start, row=min(start.row, first)))
+            self._blocks = self._read_blocks(self._start)
             self._coming: Future[_Block] = self._reader.submit(next, self._blocks)
         rows = []
         for row in range(first, first + count):
             while self._block is None or row >= self._block.end.row:
                 self._block, self._coming = self._coming.result(), self._reader.submit(next, self._blocks)
+                self._start, self._end = self._block.start, self._block.end
                 self._inspect(self._block.rows)
             rows.append(self._block.rows.documents(int(self._block.order[row - self._block.start.row]), label))
         return rows
@@ -106,17 +106,14 @@ class Stream:
         return count * self._rules.seq_len
 
     def done(self, taken: int) -> tuple[int, int]:
-        at = self._start or _Cursor()
-        if self._block is not None:
-            at = self._block.end if taken >= self._block.end.row else self._block.start
+        at = self._end if taken >= self._end.row else self._start
         return at.epoch, at.epoch * len(self._tokeniser.files) + at.file
 
     def cursor(self) -> Any:
-        at = self._start if self._block is None else self._block.start
-        return None if at is None else vars(at)
+        return {"start": vars(self._start), "end": vars(replace(self._end, carried=[]))}
 
     def seek(self, cursor: Any) -> None:
-        self._start = _Cursor(**cursor)
+        self._start, self._end = _Cursor(**cursor["start"]), _Cursor(**cursor["end"])
         if self._start.record and self._start.mark is None:
             file = self._tokeniser.files[self._file_order(self._start.epoch)[self._start.file]]
             log.info(f"{file} cannot be entered midway, so its first {self._start.record:,} records are read again")

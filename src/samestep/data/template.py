@@ -6,6 +6,7 @@ with a marker in place of each answer. What differs is the answer. It is then wi
 up to the generation prompt, and to the right over the end-of-turn token.
 """
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -58,6 +59,17 @@ class ChatTemplate:
         thoughts = (chat.messages[-1].get(key) for key in ("reasoning_content", "reasoning", "thinking"))
         if any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts):
             yield "the chat template leaves out the last answer's reasoning"
+        calls = [call["function"] for message in chat.messages for call in message.get("tool_calls", [])]
+        quoted = [
+            call["arguments"] for call in calls if isinstance(call, dict) and isinstance(call.get("arguments"), str)
+        ]
+        if any('"' in arguments and json.dumps(arguments, ensure_ascii=False) in text for arguments in quoted):
+            yield "a call's arguments are a JSON string, which the template quotes again; write them as an object"
+        if any(
+            weight and not m["content"].strip() and "tool_calls" not in m
+            for m, weight in zip(chat.messages, chat.weights, strict=True)
+        ):
+            yield "an answer is empty"
         if any(token in message["content"] for message in chat.messages for token in self._turn_tokens):
             yield "a message spells out one of the template's own tokens, and it is read as that token"
 
@@ -130,11 +142,15 @@ class ChatTemplate:
         if chat.tools:
             yield "tools", replace(chat, tools=None)
         for index, message in enumerate(chat.messages):
-            if message.get("tool_calls"):
-                what, other = "the tool call in message", {"role": "assistant", "content": message["content"]}
-            elif message["role"] != "assistant" and message["content"].strip() not in text:
-                what, other = f"the {message['role']} turn, message", {**message, "content": _MARKER}
-            else:
-                continue
-            messages = [*chat.messages[:index], other, *chat.messages[index + 1 :]]
-            yield f"{what} {index + 1}", replace(chat, messages=messages)
+            others = {}
+            content, calls = message["content"].strip(), message.get("tool_calls", [])
+            for at in range(len(calls)):
+                fewer = {**message, "tool_calls": calls[:at] + calls[at + 1 :]}
+                others[f"the tool call{f' {at + 1}' * (len(calls) > 1)} in message"] = {
+                    key: value for key, value in fewer.items() if value != []
+                }
+            if (calls or message["role"] != "assistant") and content.rpartition("</think>")[2].strip() not in text:
+                others[f"the text of the {message['role']} turn, message"] = {**message, "content": _MARKER}
+            for what, other in others.items():
+                messages = [*chat.messages[:index], other, *chat.messages[index + 1 :]]
+                yield f"{what} {index + 1}", replace(chat, messages=messages)

@@ -19,7 +19,7 @@ def read_parquet(request: Request) -> Records:
         for group in range(table.num_row_groups):
             end = row + table.metadata.row_group(group).num_rows
             if end > start:
-                yield from _rows(table.iter_batches(_BATCH_ROWS, [group], use_threads=False), row, start)
+                yield from _rows(request, table.iter_batches(_BATCH_ROWS, [group], use_threads=False), row, start)
             row = end
 
 
@@ -34,13 +34,24 @@ def read_arrow(request: Request) -> Records:
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(stream)
-        yield from (record._replace(mark=None) for record in _rows(batches, 0, 0))
+        yield from (record._replace(mark=None) for record in _rows(request, batches, 0, 0))
 
 
-def _rows(batches: Iterable[Any], row: int, start: int) -> Records:
+def _without_nulls(value: Any) -> Any:
+    """A table gives each object the keys of all the others, set to null."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _rows(request: Request, batches: Iterable[Any], row: int, start: int) -> Records:
     for batch in batches:
+        nested = [column.name for column in batch.schema if "struct<" in str(column.type)]
+        if any("arguments: struct<" in str(column.type) for column in batch.schema):
+            request.note("a table gives a tool argument one type in all rows, so 1 may have become 1.0")
         for at in range(max(0, start - row), len(batch), _BATCH_ROWS):
             for number, value in enumerate(batch.slice(at, _BATCH_ROWS).to_pylist(), start=row + at + 1):
+                value |= {name: _without_nulls(value[name]) for name in nested}
                 yield Record(number, value, (number, number))
         row += len(batch)
 

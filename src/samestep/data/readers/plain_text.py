@@ -1,5 +1,8 @@
 """A text file: one document, or one per paragraph or line."""
 
+from collections.abc import Iterator
+
+from samestep.data.examples import BadRecord
 from samestep.data.readers.base import Record, Records, Request
 from samestep.data.readers.lines import check, find_encoding, open_lines
 
@@ -14,25 +17,37 @@ def read_text(request: Request) -> Records:
         held: list[str] = []
         first = size = 0
         problem: Record | None = None
+        line = "\n"
 
         def document() -> Record:
             nonlocal held, size, problem
             text = "".join(held) if unit == "file" else "".join(held).removesuffix("\n")
             record = problem or Record(first, {"text": text})
             held, size, problem = [], 0, None
-            return record._replace(mark=lines.mark)
+            return record._replace(mark=lines.mark if line.endswith("\n") else None)
 
-        for line in lines:
+        for line in (piece for whole in lines for piece in _pieces(whole)):
             blank = not line.strip()
             if unit == "file" or not blank:
                 first, size = first if held else lines.number, size + len(line)
                 held.append(line)
-                if not problem and (bad := check(line)):
+                if not problem and (
+                    bad := BadRecord("it holds a NUL, so it is not text") if "\0" in line else check(line)
+                ):
                     problem = Record(lines.number, bad)
             if size > _LONGEST_DOCUMENT:
-                request.note(f"split at line ends into documents of about {_LONGEST_DOCUMENT:,} characters")
+                request.note(f"split at white space into documents of about {_LONGEST_DOCUMENT:,} characters")
                 yield document()
             elif held and (unit == "line" or (unit == "paragraph" and blank)):
                 yield document()
         if held:
             yield document()
+
+
+def _pieces(line: str) -> Iterator[str]:
+    """Some corpora are one line."""
+    start = 0
+    while len(line) > start + _LONGEST_DOCUMENT and (end := line.find(" ", start + _LONGEST_DOCUMENT + 1)) > 0:
+        yield line[start:end]
+        start = end
+    yield line[start:]

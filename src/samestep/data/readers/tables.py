@@ -65,6 +65,8 @@ def read_table(request: Request) -> Records:
                     raise request.file.bad(line, cause) from None
                 yield Record(line, BadRecord(cause), lines.mark)
             else:
+                if form.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    request.note(f"a quote on line {line} opens a cell that takes in the lines up to {lines.number}")
                 if any(cell.strip() for cell in cells):
                     yield Record(line, _record(cells, form), lines.mark)
 
@@ -82,6 +84,9 @@ def _forms(sample: list[str], delimiter: str, request: Request) -> Iterator[tupl
         evenness = round(sum(below) / len(below), 1) if below else 1.0
         known = has_a_shape(header, request.reading.columns)
         named = sum(bool(cell.strip()) for cell in cells)
+        above = rows[index - 1] if index else (0, [])
+        if named > 1 and above[0] == end - 1 and sum(bool(cell.strip()) for cell in above[1]) >= named:
+            continue  # a row right below one as wide is data, even if a cell of it reads "text"
         titles = [delimiter.join(title) for _, title in rows[:index] if not title[0].startswith("sep=")]
         score = (known, named > 1, -index, evenness) if known else (known, named * evenness, -index, 0)
         yield score, _Form(delimiter, spaced, header, end, titles)
