@@ -82,7 +82,7 @@ def test_train_pause_resume_evaluate_and_export(setup, write, tmp_path):
 
 
 def test_bad_input_on_several_processes_is_one_message(setup, write):
-    file = write("config.yaml", yaml.dump(setup([*DOCUMENTS, {"input_ids": "seven"}])))
+    file = write("config.yaml", yaml.dump(setup([*DOCUMENTS, {"input_ids": 7}])))
     (line,) = jobs.command("train", file, "--nproc", 2, status=2).stderr.splitlines()
     assert "run.jsonl, line 8: input_ids should be a list" in line
 

@@ -93,9 +93,11 @@ def test_the_gpu_step_is_one_graph_a_block_and_never_reads_a_value(family, dtype
 
 
 def count_collectives(config):
+    """Those of the second step."""
+
     class Counting(Callback):
-        def on_start(self, state):
-            for spy in spies.values():
+        def on_step_end(self, state, requests):
+            for spy in spies.values() if state.step == 1 else ():
                 spy.reset_mock()
 
     from torch.distributed.fsdp._fully_shard import _fsdp_param_group as group
@@ -105,7 +107,7 @@ def count_collectives(config):
             name: stack.enter_context(mock.patch.object(group, name, wraps=getattr(group, name)))
             for name in ("foreach_all_gather", "foreach_reduce")
         }
-        jobs.fit(config, callbacks=[Counting()])
+        jobs.fit(config | {"train": config["train"] | {"length": 2}}, callbacks=[Counting()])
     assert dist.get_world_size() == 2
     return [spy.call_count for spy in spies.values()]
 

@@ -213,7 +213,7 @@ GEMMA4 |= {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 8}
 )
 def test_unusual_models_learn_in_bf16(setup, tmp_path, kind, fields, ranks):
     AutoConfig.for_model(kind, **fields).save_pretrained(tmp_path / kind)
-    settings = {"train__precision": "bf16", "train__length": 5, "layout__micro_batch_tokens": 48}
+    settings = {"train__precision": "bf16", "train__length": 10, "layout__micro_batch_tokens": 48}
     config = setup(plain.documents([40] * 4), model__name=str(tmp_path / kind), model__init="random", **settings)
     jobs.fit(config, ranks)
     losses = jobs.column(config, "loss")

@@ -79,7 +79,7 @@ def test_real_files_train_and_lose_nothing(setup, smollm, shared_data, name, col
         "data__columns": columns,
         "data__seq_len": 8192 if "tools" in name else 1024,
     }
-    config = setup([], **model, **data, train__length=2, train__batch_size=1)
+    config = setup([], **model, **data, data__packing="auto", train__length=2, train__batch_size=1)
     counts = Inputs(load_config(config)).train.sources[0].rows.counts
     assert (counts.examples, counts.lost_tokens) == (records, 0)
     jobs.fit(config)
