@@ -116,12 +116,14 @@ def measure(name: str, file: Path) -> dict[str, float]:
     words, peak = [sys.executable, __file__, "--measure", name, str(file)], 0
     with (
         file.with_name("log").open("w+") as log,
-        psutil.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=log) as job,
+        subprocess.Popen(words, env=environment, stdout=subprocess.PIPE, stderr=log) as job,
     ):
         while job.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(each.memory_full_info().pss for each in (job, *job.children(recursive=True))))
-            time.sleep(0.5)
+                parent = psutil.Process(job.pid)
+                peak = max(peak, sum(each.memory_full_info().pss for each in (parent, *parent.children(True))))
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(5)  # seldom, because a reading takes tens of milliseconds from what is being timed
         if job.returncode:
             sys.exit(f"{name} failed:\n{file.with_name('log').read_text()[-2000:]}")
         figures = json.loads(job.stdout.read()) | {"peak_bytes": peak}
