@@ -64,16 +64,15 @@ def write_data(workload: Workload, chats: Path | None, file: Path) -> None:
 
 
 def _real_chats(chats: Path, workload: Workload) -> list[dict[str, list[int]]]:
+    from samestep.build.data_report import examples
     from samestep.build.inputs import Inputs
     from samestep.config import load_config
 
-    rows = Inputs(load_config({"model": {"name": SMOLLM}, "data": {"train": chats, "seq_len": workload.seq_len}})).train
-    documents = []
-    for start, length in rows.examples():
-        ids = rows.corpus.tokens[start : start + length]
-        labels = np.where(rows.corpus.weights_of(start, length) > 0, ids, -100)
-        documents.append({"input_ids": ids.tolist(), "labels": labels.tolist()})
-    return documents
+    inputs = Inputs(load_config({"model": {"name": SMOLLM}, "data": {"train": chats, "seq_len": workload.seq_len}}))
+    return [
+        {"input_ids": each["input_ids"], "labels": np.where(each["weights"], each["input_ids"], -100).tolist()}
+        for each in examples(inputs.train)
+    ]
 
 
 def _generated(workload: Workload, rows: int) -> list[dict[str, list[int]]]:

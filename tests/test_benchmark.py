@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -11,3 +12,13 @@ def test_the_benchmark_runs_and_trainer_gets_our_losses():
     assert done.returncode == 0, done.stderr
     gap = re.search(r"^\| trainer \| [\d,]+ \| [\d.]+x \|.* (\S+) \|$", done.stdout, re.MULTILINE)
     assert float(gap[1]) < 2e-5
+
+
+def test_the_cpu_workload_is_the_documented_one(smollm, shared_data, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    import workloads
+
+    file = tmp_path / "data.jsonl"
+    workloads.write_data(workloads.WORKLOADS["sft-cpu"], shared_data / "messages_multiturn.jsonl", file)
+    documents = [json.loads(line) for line in file.read_text().splitlines()]
+    assert (len(documents), sum(len(document["labels"]) for document in documents)) == (48, 13853)
