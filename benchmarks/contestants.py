@@ -241,6 +241,7 @@ class Contestant:
 
 CONTESTANTS = {
     "samestep": Contestant(run_samestep),
+    "samestep-compiled": Contestant(partial(run_samestep, compile=True)),  # which is the default on a GPU only
     "samestep-fp8": Contestant(partial(run_samestep, precision="fp8"), ("torchao",)),
     "samestep-equal-pass": Contestant(partial(run_samestep, equal_pass=True)),  # as many tokens as trainer-liger's
     "samestep-merged": Contestant(partial(run_samestep, kernels={"merge_products": True})),

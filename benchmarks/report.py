@@ -23,6 +23,7 @@ TARGETS = {
     "sft-1b": _FINE_TUNING,
     "lora-8b": _FINE_TUNING,
     "sft-cpu": [("samestep", 2.0, ("trainer",)), ("samestep", 1.0, ("trl",))],
+    "sft-cpu-bf16": [("samestep-compiled", 3.0, ("trainer", "trainer-unpadded")), ("samestep-compiled", 1.0, ("trl",))],
 }
 GPU_START_S, CARD_BYTES = 20, 80e9
 
@@ -39,6 +40,15 @@ class Result:
     failure: str | None = None
 
 
+def _system(contestant: str) -> str:
+    """A contestant's name is that of its system, then that of its setting."""
+    return contestant.partition("-")[0]
+
+
+def _is_fp8(contestant: str) -> bool:
+    return contestant.endswith("-fp8")
+
+
 class Standings:
     def __init__(self, workload_name: str, results: dict[str, Result], tokens: list[int]) -> None:
         self._name, self._results = workload_name, results
@@ -47,21 +57,24 @@ class Standings:
             name: statistics.median(count / s for count, s in zip(tokens[1:], result.seconds[1:], strict=True))
             for name, result in self._done.items()
         }
+        # The others' speeds and losses are compared with those of the first contestant that finished.
+        self._reference = next(iter(self._done), "samestep")
 
     @property
     def sound(self) -> bool:
-        """Every contestant that is installed ran, and computed what samestep did."""
+        """Every contestant that is installed ran, and computed what the first one did."""
         ran = all(result.failure is None or result.failure.startswith("needs") for result in self._results.values())
         return ran and all(map(self._agrees, self._done))
 
     def markdown(self) -> str:
         lines = [
             f"## {self._name}\n",
-            "| Contestant | tokens/s | samestep's ratio | First step, s | Peak GiB | Rows a pass "
+            f"| Contestant | tokens/s | {self._reference}'s ratio | First step, s | Peak GiB | Rows per micro-batch "
             "| Loss differs by | Gradient norm by |",
             "| --- |" + " ---: |" * 7,
             *(f"| {name} | {' | '.join(self._cells(name))} |" for name in self._results),
             "",
+            *self._against_best_settings(),
             *(f"- {'met' if met else 'MISSED'}: {target}" for met, target in self._verdicts()),
             *(f"- {name} ran with: {result.kernels}" for name, result in self._done.items() if result.kernels),
         ]
@@ -69,12 +82,12 @@ class Standings:
 
     def _cells(self, name: str) -> list[str]:
         result = self._results[name]
-        if result.failure or "samestep" not in self._done:
-            return [result.failure or f"{self.speeds[name]:,.0f}", *[""] * 6]
+        if result.failure:
+            return [result.failure, *[""] * 6]
         loss, norm = self._gaps(name)
         return [
             f"{self.speeds[name]:,.0f}",
-            f"{self.speeds['samestep'] / self.speeds[name]:.2f}x",
+            f"{self.speeds[self._reference] / self.speeds[name]:.2f}x",
             f"{result.seconds[0]:.1f}" + (f" ({result.cold_start_s:.1f} cold)" if result.cold_start_s else ""),
             f"{result.peak_bytes / 2**30:.1f}",
             "auto" if name.startswith("samestep") and name != "samestep-equal-pass" else str(result.rows),
@@ -82,9 +95,19 @@ class Standings:
             "" if norm is None else f"{norm:.0e}",
         ]
 
+    def _against_best_settings(self) -> Iterator[str]:
+        """Each samestep contestant's speed over that of each peer's fastest setting in the same precision."""
+        for ours in (name for name in self._done if _system(name) == "samestep"):
+            best: dict[str, str] = {}
+            for name in sorted(self._done, key=self.speeds.__getitem__, reverse=True):
+                if _system(name) != "samestep" and _is_fp8(name) == _is_fp8(ours):
+                    best.setdefault(_system(name), name)
+            if ratios := [f"{self.speeds[ours] / self.speeds[name]:.2f}x {name}" for name in best.values()]:
+                yield f"- {ours} against each peer's best setting: {', '.join(ratios)}"
+
     def _gaps(self, name: str) -> tuple[float, float | None]:
         """Every step's loss, and the first gradient's norm, which tells more where the tokens are random."""
-        ours, theirs = self._done["samestep"], self._done[name]
+        ours, theirs = self._done[self._reference], self._done[name]
         gaps = [abs(a - b) / b for a, b in zip(theirs.losses, ours.losses, strict=True)]
         loss = max(gaps, key=lambda gap: (gap != gap, gap))  # a NaN is the worst
         if WORKLOADS[self._name].lora:  # each draws its own adapters
@@ -92,7 +115,8 @@ class Standings:
         return loss, abs(theirs.grad_norms[0] - ours.grad_norms[0]) / ours.grad_norms[0]
 
     def _agrees(self, name: str) -> bool:
-        limits = AGREEMENT["fp8" if name.endswith("fp8") else WORKLOADS[self._name].precision]
+        fp8 = _is_fp8(name) or _is_fp8(self._reference)
+        limits = AGREEMENT["fp8" if fp8 else WORKLOADS[self._name].precision]
         return all(gap is None or gap <= limit for gap, limit in zip(self._gaps(name), limits, strict=True))
 
     def _verdicts(self) -> Iterator[tuple[bool, str]]:

@@ -102,7 +102,8 @@ def alone(name: str, course: Course, rows: int, twice: bool) -> Result:
 def measure(workload_name: str, arguments: argparse.Namespace, gpu: bool) -> tuple[dict[str, Result], list[int]]:
     """Each contestant's result, and each step's tokens."""
     workload = WORKLOADS[workload_name]
-    names = dict.fromkeys(["samestep", *(workload.contestants if arguments.peers is None else arguments.peers)])
+    others = workload.contestants if arguments.peers is None else arguments.peers
+    names = dict.fromkeys(arguments.contestants or ["samestep", *others])
     rows = {name: min(CONTESTANTS[name].rows or workload.peer_rows, workload.batch_size) for name in names}
     results = {
         name: Result(rows[name], failure=f"needs {', '.join(missing)}")
@@ -139,7 +140,9 @@ def describe_machine() -> tuple[str, bool]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="default: those for this device")
-    parser.add_argument("--peers", nargs="*", choices=CONTESTANTS, help="default: those of each workload")
+    chosen = parser.add_mutually_exclusive_group()
+    chosen.add_argument("--contestants", nargs="+", choices=CONTESTANTS, help="default: those of each workload")
+    chosen.add_argument("--peers", nargs="*", choices=CONTESTANTS, help="short for --contestants samestep ...")
     parser.add_argument("--chats", type=Path, help="a file of chats for sft-cpu; default: generated tokens")
     parser.add_argument("--in-turns", action="store_true", help="a step each in turn; all must fit in memory at once")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="for the table, chart and timings")

@@ -46,6 +46,7 @@ class Workload:
 _OPTIONS = ("samestep-merged", "samestep-graphs", "samestep-liger", "samestep-cudnn")
 _PRETRAINING = ("trainer", "trainer-liger", "trainer-compiled", "torchtitan", "samestep-equal-pass", *_OPTIONS)
 _FINE_TUNING = ("trainer", "trainer-unpadded", "trl")
+_CPU_BF16 = ("samestep-compiled", *_FINE_TUNING)
 
 WORKLOADS = {
     "pretrain-1b": Workload(
@@ -55,10 +56,12 @@ WORKLOADS = {
     "sft-1b": Workload(LLAMA_1B, True, 4096, 300, 64, 12, "bf16", 32, _FINE_TUNING),
     "lora-8b": Workload(LLAMA_8B, True, 4096, 300, 64, 12, "bf16", 16, _FINE_TUNING, lora=True),
     "lora-8b-32k": Workload(LLAMA_8B, False, 32768, 10**9, 1, 3, "bf16", 1, (), lora=True),  # one document a row
-    "sft-cpu": Workload(None, True, 2048, 200, 8, 6, "fp32", 1, ("trainer", "trl")),
+    "sft-cpu": Workload(None, True, 2048, 200, 8, 6, "fp32", 1, _FINE_TUNING),
+    "sft-cpu-bf16": Workload(None, True, 2048, 200, 8, 6, "bf16", 1, _CPU_BF16),
     # Seconds on any machine: these try the benchmark itself, and measure nothing of interest.
     "pretrain-tiny": Workload(LLAMA_TINY, False, 64, 20, 4, 4, "fp32", 2, ("trainer",)),
     "sft-tiny": Workload(LLAMA_TINY, True, 64, 20, 4, 4, "fp32", 2, _FINE_TUNING),
+    "sft-tiny-bf16": Workload(LLAMA_TINY, True, 64, 20, 4, 4, "bf16", 1, _CPU_BF16),
     "lora-tiny": Workload(LLAMA_TINY, True, 64, 20, 4, 4, "fp32", 2, _FINE_TUNING, lora=True),
 }
 DEFAULTS = {"cuda": ["pretrain-1b", "pretrain-135m", "sft-1b", "lora-8b", "lora-8b-32k"], "cpu": ["sft-cpu"]}

@@ -1,11 +1,16 @@
 import json
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
+import torch
+from accelerate.state import AcceleratorState
+from torch.utils._python_dispatch import TorchDispatchMode
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 
@@ -40,6 +45,43 @@ def test_ratios_are_of_median_steps_and_count_only_if_the_results_agree():
     for other in ({"losses": [3, 3, 3.01, 3]}, {"losses": [3, float("nan"), 3, 3]}, {"grad_norms": [2.1] * 4}):
         assert not standings(**other).sound
     assert not standings(failure="out of memory").sound
+
+
+def test_each_peer_counts_at_its_fastest_setting():
+    from report import Result, Standings
+
+    seconds = {"samestep-compiled": 1, "samestep": 2, "trainer": 5, "trainer-unpadded": 2.5, "trl": 4}
+    results = {name: Result(1, [9, each], [3.0] * 2, [2.0] * 2) for name, each in seconds.items()}
+    text = Standings("sft-cpu-bf16", results, [600, 600]).markdown()
+    assert "- samestep-compiled against each peer's best setting: 2.50x trainer-unpadded, 4.00x trl\n" in text
+    assert "- samestep against each peer's best setting: 1.25x trainer-unpadded, 2.00x trl\n" in text
+    assert "- MISSED: samestep-compiled at 3.0x trainer-unpadded: 2.50x\n" in text
+
+
+@pytest.mark.parametrize("name", ["trainer", "trl"])
+def test_in_bf16_the_peers_multiply_in_bf16_and_update_fp32_weights(name, tmp_path, monkeypatch):
+    import contestants
+    import workloads
+
+    workload = workloads.WORKLOADS["sft-tiny-bf16"]
+    workloads.write_data(workload, None, tmp_path / "data.jsonl")
+    entry = contestants.Entry(workload, workloads.write_model(workload, tmp_path), tmp_path, tmp_path / "run", rows=1)
+    products, updated = set(), set()
+
+    class Dtypes(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), options=None):
+            if function.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+                products.add(arguments[1].dtype)
+            if function.overloadpacket is torch.ops.aten._fused_adamw_:
+                updated.update(weight.dtype for weight in arguments[0])
+            return function(*arguments, **options or {})
+
+    watch = SimpleNamespace(step_ended=lambda: None, logged=lambda *values: sys.exit())
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # accelerate keeps its precision there
+    with Dtypes(), pytest.raises(SystemExit):
+        contestants.CONTESTANTS[name].run(entry, watch)
+    AcceleratorState._reset_state(reset_partial_state=True)
+    assert (products, updated) == ({torch.bfloat16}, {torch.float32})
 
 
 def test_a_step_is_split_into_parts_that_add_up(capsys):
