@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from samestep.build.allocator import keeping_memory
+from samestep.build.tf32 import without_tf32
 from samestep.config import schema
 from samestep.data.cache import cache_root
 from samestep.errors import InputError
@@ -83,7 +84,7 @@ def numerics(device: torch.device, layout: schema.Layout) -> Iterator[None]:
         stack.enter_context(_compile_cache())
         stack.callback(set_flash_version, torch.nn.attention.current_flash_attention_impl())
         if device.type == "cuda":
-            stack.enter_context(_without_tf32())
+            stack.enter_context(without_tf32())
         if device.type == "cpu":
             stack.enter_context(keeping_memory(psutil.virtual_memory().total // 4))
         if layout.kernels.deterministic:
@@ -92,18 +93,6 @@ def numerics(device: torch.device, layout: schema.Layout) -> Iterator[None]:
         elif device.type == "cpu" and not torch.get_deterministic_debug_mode():
             stack.enter_context(_repeatable("warn"))  # an MoE's scatter adds in the order that its threads arrive
         yield
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    torch.set_float32_matmul_precision("highest")
-    torch.backends.cudnn.allow_tf32 = False
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(matmul)
-        torch.backends.cudnn.allow_tf32 = convolution
 
 
 @contextmanager
