@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from samestep import storage
+from samestep import null_gpu, storage
 from samestep.build import given, hardware
 from samestep.build.delivery import deliver
 from samestep.build.looping import Limits
@@ -118,4 +118,6 @@ class Trainer:
         needs = ["output"] if self._parts.train else ["data.train", "output"]
         config = load_config(self.config, needs=needs, has_eval=bool(self._parts.sets))
         with messages(speaks=launched_as()[0] == 0) as said, ExitStack() as stack:
+            if null_gpu.ACTIVE:
+                log.warning(null_gpu.WARNING)
             yield Training(given.subject_of(config, self._parts), self._callbacks, said, accept_changes, stack)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 from torch import Tensor
 
+from samestep.null_gpu import read_or_assume
 from samestep.types import Metrics, Record
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Tally:
 
     def values(self, sums: Sequence[float]) -> dict[str, float]:
         """Ratios and counts, from `self.sums` once they are summed over ranks and on the host."""
-        parts = iter(sums)
+        parts = iter(read_or_assume(sums, [1.0] * len(sums)))
         values = dict(self.known)
         for name, is_ratio in self.is_ratio.items():
             above = next(parts)

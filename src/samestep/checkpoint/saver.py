@@ -15,6 +15,7 @@ from samestep.checkpoint.pieces import Pieces, Positions, Share, write_pieces
 from samestep.checkpoint.store import FACTS, FORMAT, Store
 from samestep.errors import RunError, SamestepError, some, why_unwritten
 from samestep.mesh import World
+from samestep.null_gpu import read_or_assume
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,7 @@ def _refuse_non_finite(pieces: Pieces, weights: Collection[str], step: int) -> N
         for at, piece in pieces.items()
         if at.fqn in weights and piece.numel() and not all(end.isfinite() for end in piece.aminmax())
     ]
-    if broken:
+    if read_or_assume(broken, []):
         raise RunError(
             f"the run has diverged: after step {step} these weights are not finite, and are not saved: {some(broken)}; "
             "try a lower optimizer.lr"

@@ -23,6 +23,7 @@ from samestep.kernels.cross_entropy import LogitRule
 from samestep.mesh import World, local_part
 from samestep.models.network import Kernels, Network, intercepted
 from samestep.models.structure import random_settings
+from samestep.null_gpu import read_or_assume
 from samestep.types import Batch, Head, Placement, Runner
 
 # Relative errors. They tell a wrong kernel from a rounded one, and are no promise of accuracy.
@@ -88,7 +89,7 @@ class Probe:
         return reason
 
     def _difference(self, reference: _Seen, seen: _Seen, kernels: Kernels) -> str | None:
-        if not reference.input_gradients.isfinite().all():
+        if not read_or_assume(bool(reference.input_gradients.isfinite().all()), True):
             return "the plain path's gradients are not finite, so nothing can be checked"
         if seen.leak:
             return "its documents see each other"
@@ -111,7 +112,8 @@ class Probe:
         """
         if not (vocabulary := self._network.vocabulary):
             raise NotImplementedError("its output layer is not a plain linear one")
-        layer, batch = self._network.model.get_output_embeddings(), self._batch([(self._subject[:2], 1.0)], Kernels())
+        layer = self._network.model.get_output_embeddings()
+        batch = self._moved(self._batch([(self._subject[:2], 1.0)], Kernels()))
         known = torch.linspace(-60, 60, 2 * vocabulary, device=self._device).view(1, 2, -1)
         tiny, huge = 2.0**-12, 2.0**40
         known[0, 0, 0], known[0, 1, -1] = tiny, huge
@@ -120,9 +122,12 @@ class Probe:
             (result,) = self._run([batch], _logits, None, trial=True)
         found = [-math.inf] * 3  # only a pipeline's last stage sees logits
         if result and len(seen) == 1 and (logits := result[0]).shape == known.shape:
-            scale, end = float(logits[0, 0, 0]) / tiny, float(logits[0, 1, -1])
+            stated_cap = getattr(self._network.model.config.get_text_config(), "final_logit_softcapping", None)
+            scale = read_or_assume(float(logits[0, 0, 0]) / tiny, 1.0)
+            end = read_or_assume(float(logits[0, 1, -1]), stated_cap or huge)
             rule = LogitRule(1.0 if abs(scale - 1) < 1e-6 else scale, end if end < huge * scale / 2 else None)
-            found = [float(torch.allclose(rule(known), logits, rtol=1e-5, atol=1e-5)), rule.scale, rule.cap or 0.0]
+            matches = read_or_assume(torch.allclose(rule(known), logits, rtol=1e-5, atol=1e-5), True)
+            found = [float(matches), rule.scale, rule.cap or 0.0]
         agreed = torch.tensor(found, dtype=torch.float64, device="cpu")
         if self._world.size > 1:
             torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MAX)
@@ -139,7 +144,8 @@ class Probe:
         weights = [weight for weight in self._placement.weights.values() if weight.requires_grad]
         with self._trying():
             self._network.use(kernels)  # first, since how a batch is divided depends on them
-            batch = self._batch(documents, kernels)
+            on_host = self._batch(documents, kernels)
+            batch = self._moved(on_host)
             factor = torch.full((), _LOSS_SCALE / len(batch.target_ids), device=self._device)
             with self._mode(training), self._watching_inputs() as nudges:
                 (result,) = self._run([batch], _loss, factor, trial=True)
@@ -150,7 +156,7 @@ class Probe:
         gradient = torch.zeros(batch.input_ids.numel(), nudges[0].shape[-1], device=self._device)
         if (own := nudges[0].grad) is not None:
             gradient[batch.part.places[batch.part.rank] if batch.part else ...] = own.flatten(0, -2).float()
-        parts = self._world.sum(gradient)[batch.attention_mask.flatten()].split(list(batch.lengths))
+        parts = self._world.sum(gradient)[on_host.attention_mask.flatten()].split(list(batch.lengths))
         counts = [weight for _, weight in documents] + [0.0] * batch.fillers
         subjects = [part for part, counted in zip(parts, counts, strict=True) if counted]
         leak = any(part.nan_to_num().any() for part, counted in zip(parts, counts, strict=True) if not counted)
@@ -161,7 +167,10 @@ class Probe:
         spread, longest = self._network.spread, self._network.longest_document
         multiple = kernels.token_multiple * spread.token_multiple
         batch = collate(weighted, kernels.form, multiple=multiple, longest=longest)
-        return (spread.divide(batch) if kernels.form == "packed" else batch).map(lambda tensor: tensor.to(self._device))
+        return spread.divide(batch) if kernels.form == "packed" else batch
+
+    def _moved(self, batch: Batch) -> Batch:
+        return batch.map(lambda tensor: tensor.to(self._device))
 
     @contextmanager
     def _trying(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep.kernels.compiler import for_any_length
+from samestep.null_gpu import read_or_assume
 
 # Logits per chunk. A GPU needs long chunks to hide the pass over the weight's gradient that each costs.
 _CHUNK_LOGITS = {"cuda": 1 << 28}
@@ -171,4 +172,4 @@ def _adds_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
             torch.addmm(total, ones.T, ones, out_dtype=total.dtype, beta=beta, out=total)
     except (RuntimeError, TypeError):
         return False
-    return bool((total == 32).all())
+    return read_or_assume(bool((total == 32).all()), True)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from samestep.config import schema
 from samestep.errors import first_line
 from samestep.mesh import local_part
+from samestep.null_gpu import read_or_assume
 from samestep.optim.kinds import rules_for
 from samestep.optim.norm import Norm, total_norm
 from samestep.optim.rule import Group, Step
@@ -110,7 +111,7 @@ def casting_kernel_works(settings: schema.Optimizer, device: torch.device, dtype
 
 def _agrees(what: str, steps: Callable[..., Tensor], **way: Any) -> bool:
     try:
-        if torch.allclose(steps(**way), steps(), rtol=1e-3, atol=1e-6):
+        if read_or_assume(torch.allclose(steps(**way), steps(), rtol=1e-3, atol=1e-6), True):
             return True
         reason = "it disagrees with the plain one"
     except RuntimeError as error:
@@ -130,6 +131,6 @@ def _two_steps(
     for scale in (1e4, torch.inf):
         weight.grad = (start + start.sign()) * scale  # clear of zero, where Adam magnifies rounding
         optimizer.step(lr=0.1, targets=start.new_full((), settings.lr_at_targets or 1))
-    if copy_as and not torch.equal(copies["weight"], weight.to(copy_as)):
+    if copy_as and not read_or_assume(torch.equal(copies["weight"], weight.to(copy_as)), True):
         raise RuntimeError("its working copy is not the rounded weight")
     return weight.detach() - start

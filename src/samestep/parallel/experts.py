@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from samestep.null_gpu import read_or_assume
 from samestep.parallel.collectives import Group
 from samestep.parallel.surgery import Cutter
 
@@ -45,4 +46,5 @@ def _dispatch(
 
 def _traffic(leaving: Tensor, arriving: Tensor, ranks: int, tokens: int) -> list[list[int]]:
     """How many of its `tokens` this rank sends to each, and how many it gets. The step's only wait for the device."""
-    return torch.stack([leaving, arriving]).view(2, ranks, -1).sum(dim=2).tolist()
+    evenly = [tokens // ranks + (rank < tokens % ranks) for rank in range(ranks)]
+    return read_or_assume(torch.stack([leaving, arriving]).view(2, ranks, -1).sum(dim=2).tolist(), [evenly, evenly])
