@@ -83,6 +83,22 @@ def setup(tmp_path, model_of, write):
 
 
 @pytest.fixture
+def fresh_compiler():
+    """For tests that count graphs or replace `torch.compile`. Nothing that they compile outlives them."""
+    from samestep.kernels import cross_entropy
+    from samestep.optim import casting
+
+    def reset():
+        torch.compiler.reset()
+        cross_entropy._compiled_score.cache_clear()
+        casting._compiled.cache_clear()
+
+    reset()
+    yield
+    reset()
+
+
+@pytest.fixture
 def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real data files are not here")

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from samestep import Trainer
+from samestep import Callback, Trainer
 from samestep.cli import main
 from samestep.metrics import BY_RANK, MEASURED
 
@@ -33,6 +33,16 @@ KEEP_GRADIENTS = {
     "optimizer__clip": None,
     "train__length": 1,
 }
+
+
+class NoRecompiles(Callback):
+    """The start-up probe has compiled all that a run needs."""
+
+    def on_start(self, state):
+        torch.compiler.set_stance("fail_on_recompile")
+
+    def on_end(self, state):
+        torch.compiler.set_stance("default")
 
 
 def slow(*values):

@@ -9,12 +9,11 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
-from samestep import Callback
 from samestep.build import update
 from samestep.config import schema
 from samestep.data.collate import collate
 from samestep.engine.step import Engine
-from samestep.kernels import compiler, cross_entropy
+from samestep.kernels import compiler
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.mesh import World
 from samestep.models.architecture import Architecture
@@ -32,22 +31,7 @@ import plain
 
 DOCUMENTS = plain.documents([41, 3, 17, 48, 2, 26, 9, 32, 8, 37, 4, 16])
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-    cross_entropy._compiled_score.cache_clear()
-    casting._compiled.cache_clear()
-
-
-class NoRecompiles(Callback):
-    """The start-up probe has compiled all that a run needs."""
-
-    def on_start(self, state):
-        torch.compiler.set_stance("fail_on_recompile")
-
-    def on_end(self, state):
-        torch.compiler.set_stance("default")
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.slow
@@ -57,7 +41,7 @@ def test_compiled_steps_are_the_same_and_compile_nothing(setup, ranks, recompute
     layout = {"layout__compile": True, "layout__recompute": recompute, "layout__micro_batch_tokens": 48}
     layout["layout__kernels"] = {"merge_products": ranks == 1}
     compiled, eager = setup(DOCUMENTS, **common, **layout), setup(DOCUMENTS, output="eager", **common)
-    jobs.fit(compiled, ranks, [NoRecompiles()])
+    jobs.fit(compiled, ranks, [jobs.NoRecompiles()])
     jobs.fit(eager)
     assert "compiled blocks" + ", merged products" * (ranks == 1) in jobs.said(compiled)
     plain.assert_close(jobs.gradients(compiled), jobs.gradients(eager))

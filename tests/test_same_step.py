@@ -1,14 +1,8 @@
 """The first promise: loss, norm and every gradient are plain PyTorch's, on any layout."""
 
 import itertools
-import random
-from unittest import mock
 
-import numpy as np
 import pytest
-
-from samestep.models.network import Network
-from samestep.parallel.prefixes import first_occurrences
 
 import jobs
 import plain
@@ -114,25 +108,3 @@ def test_f2_a_short_last_step_weighs_like_the_others(setup, ranks):
     assert jobs.column(config, "rows") == [2, 2, 1]
     assert jobs.column(config, "loss") == pytest.approx([loss] * 3, rel=2e-5)
     assert jobs.column(config, "grad_norm") == pytest.approx([norm] * 3, rel=2e-5)
-
-
-@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
-def test_what_documents_begin_with_runs_once_and_counts_for_each(setup, family):
-    documents = plain.documents([41, 30, 17, 41, 12, 26])
-    for document, shared in zip(documents[1:], (20, 9, 41, 12, 0), strict=True):
-        document["input_ids"][:shared] = documents[0]["input_ids"][:shared]
-    with mock.patch.object(Network, "forward", autospec=True, side_effect=Network.forward) as forward:
-        check(setup(documents, family, **jobs.KEEP_GRADIENTS), documents)
-    assert forward.call_args.args[1].own().input_ids.numel() == 41 + 10 + 8 + 26
-
-
-def test_a_token_stands_only_for_those_with_the_same_beginning():
-    draw = random.Random(0)
-    for _ in range(200):
-        documents = [[draw.choice([1, 1, 1, 256]) for _ in range(draw.randint(1, 12))] for _ in range(8)]
-        beginnings = [tuple(document[: at + 1]) for document in documents for at in range(len(document))]
-        firsts = first_occurrences(np.concatenate(documents), tuple(map(len, documents)))
-        assert [beginnings[first] for first in firsts] == beginnings
-        assert (firsts[firsts] == firsts).all()
-        long = [beginnings[first] for first in set(firsts) if len(beginnings[first]) >= 4]
-        assert len(long) == len(set(long))

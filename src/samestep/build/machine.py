@@ -14,6 +14,7 @@ from samestep.build.fitting import Fitting
 from samestep.build.inputs import Inputs
 from samestep.build.layout import Layout, Load, choose_layout, compiles
 from samestep.build.placing import place
+from samestep.build.prefixes import has_shared_prefixes
 from samestep.build.running import dealing, engine_for
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.loader import Loader
@@ -118,7 +119,9 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
 
     network = assembly.network(model, inputs.longest_document)
     network.keeping = Keeping(layout.recompute, layout.recompute_every, layout.swap_activations)
-    placed = place(network, world, asked, layout, dtype)
+    only_text = type(assembly) is Assembly  # beside audio, equal token ids do not mean equal inputs
+    prefixes = training and only_text and has_shared_prefixes(inputs.train, config.train.batch_size)
+    placed = place(network, world, asked, layout, dtype, prefixes)
     assembly.load(placed.held, inputs, checkpoint)
     placed.placement.refresh()
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from samestep.build.degrees import Divisible
 from samestep.build.layout import Layout
+from samestep.build.prefixes import prefix_sharing
 from samestep.config import schema
 from samestep.console import chose
 from samestep.engine.passes import OneByOne
@@ -21,14 +22,13 @@ from samestep.mesh import World
 from samestep.models.cost import Cost, block_flops
 from samestep.models.network import Kernels, Network
 from samestep.models.stack import experts_in
-from samestep.models.structure import aliases, random_settings, stored_tensors
+from samestep.models.structure import aliases, stored_tensors
 from samestep.optim.norm import Norm, norm_over_stages, total_norm
 from samestep.parallel.axes import Axes
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import Deferred
 from samestep.parallel.experts import spread_experts
 from samestep.parallel.pipeline import Pipeline
-from samestep.parallel.prefixes import SharedPrefixes
 from samestep.parallel.sharded import DataParallel, Policy
 from samestep.parallel.single import SingleDevice
 from samestep.parallel.spread import SharedPass
@@ -55,14 +55,18 @@ class Placed:
     notes: list[str] = field(default_factory=list)  # what was chosen, for the log
 
 
-def place(network: Network, world: World, asked: schema.Layout, layout: Layout, dtype: torch.dtype) -> Placed:
+def place(
+    network: Network,
+    world: World,
+    asked: schema.Layout,
+    layout: Layout,
+    dtype: torch.dtype,
+    expects_prefixes: bool = False,
+) -> Placed:
     _check_options(asked, layout, world, dtype)
     model = network.model
     backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
-    # Half precision would round away the sum of many documents' gradients. Dropout has to differ
-    # between documents, and a router's load is counted for each. The compiler wants passes of one form.
-    if dtype == torch.float32 and not (random_settings(model) or network.has_experts or network.routing):
-        network.spread = SharedPrefixes(lambda: not network.kernels.compile)
+    network.spread = prefix_sharing(network, expects_prefixes)
     if world.size == 1 and not layout.offload:
         single = SingleDevice(model, world.device, dtype)
         runner = _with_settings(OneByOne(network, single, backward=backward), asked, layout, None)

@@ -8,7 +8,7 @@ be exactly 0: unlike a comparison of outputs, that finds a leak however small, i
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -137,7 +137,7 @@ class Probe:
         return LogitRule(scale, cap or None)
 
     def _observe(self, kernels: Kernels, training: bool) -> _Seen:
-        copies = max(1, self._compile_tokens // len(self._subject)) if kernels.compile else 1
+        copies = max(2, self._compile_tokens // len(self._subject)) if kernels.compile else 2
         documents = [(self._subject, 1.0)]
         if kernels.form != "single":
             documents = [(self._before, 0.0), *documents * copies, (self._after, 0.0)]
@@ -167,7 +167,12 @@ class Probe:
         spread, longest = self._network.spread, self._network.longest_document
         multiple = kernels.token_multiple * spread.token_multiple
         batch = collate(weighted, kernels.form, multiple=multiple, longest=longest)
-        return spread.divide(batch) if kernels.form == "packed" else batch
+        if kernels.form != "packed":
+            return batch
+        # Copies share their tokens in pairs only. If all did, the compiler would tune for a tiny micro-batch.
+        pairs = torch.from_numpy(np.repeat(np.arange(1, len(batch.lengths) + 1) // 2, batch.lengths))
+        divided = spread.divide(replace(batch, input_ids=batch.input_ids + (pairs << 32)))
+        return replace(divided, input_ids=batch.input_ids)
 
     def _moved(self, batch: Batch) -> Batch:
         return batch.map(lambda tensor: tensor.to(self._device))

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.kernels.cross_entropy import LogitRule, chunked_cross_entropy
+from samestep.kernels.gather import gather_rows
 from samestep.types import Batch
 
 
@@ -24,7 +25,7 @@ class ChunkedHead:
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return chunked_cross_entropy(
-            self.hidden.flatten(0, -2).index_select(0, self.batch.target_positions),
+            gather_rows(self.hidden.flatten(0, -2), self.batch.target_positions),
             self.layer.weight,
             self.layer.bias,
             self.batch.target_ids,
@@ -44,6 +45,6 @@ class FullHead:
     logits: Tensor
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.logits.flatten(0, -2).index_select(0, self.batch.target_positions).float()
+        logits = gather_rows(self.logits.flatten(0, -2), self.batch.target_positions).float()
         losses = F.cross_entropy(logits, self.batch.target_ids, reduction="none")
         return (losses * weights).sum(), losses.detach(), logits.argmax(dim=1) == self.batch.target_ids

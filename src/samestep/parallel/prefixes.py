@@ -1,35 +1,48 @@
-"""Running once what several documents of a pass begin with, such as a system prompt.
+"""Running the tokens that several documents of a micro-batch begin with, such as a prompt, only once.
 
 In a model that can be packed, tokens meet only in attention, and a token's states depend only on
-those before it. So the model gets each shared token once, and attention gets every document whole.
+those before it. So the model gets each shared token once, and attention gets every document in
+full. That works with any attention kernel, since the kernel sees an ordinary packed micro-batch.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.gather import RowGather
 from samestep.types import Batch, Part, Spread
 
 # Below these, copying for attention costs more than is saved.
 _SHORTEST_PREFIX, _LEAST_SAVED_SHARE = 4, 0.03
 
+#: Which micro-batches take this path. Compiled blocks need all or none, or they would be compiled twice.
+Sharing: TypeAlias = Literal["all", "none", "worthwhile"]
+
 
 @dataclass(frozen=True)
 class SharedPrefixes(Spread):
-    wanted: Callable[[], bool]  # known once the kernels are chosen
+    # Both are functions, because they depend on the kernels, which are chosen later.
+    sharing: Callable[[], Sharing]
+    multiple: Callable[[], int]  # of the number of tokens that the model runs
 
     def divide(self, batch: Batch) -> Batch:
-        if not self.wanted() or batch.per_token:  # equal ids may then stand for different things
+        sharing = self.sharing()
+        if sharing == "none" or batch.per_token:  # equal ids may then stand for different things
             return batch
         firsts = first_occurrences(batch.input_ids[0].numpy(), batch.lengths)
-        places, origins = np.unique(firsts, return_inverse=True)
-        if len(places) > (1 - _LEAST_SAVED_SHARE) * len(firsts):
+        repeats = np.flatnonzero(firsts != np.arange(len(firsts)))
+        # The micro-batch's length is a multiple already. Running a few repeats again keeps it one.
+        again = repeats[: len(repeats) % self.multiple()]
+        firsts[again] = again
+        if sharing == "worthwhile" and not is_worthwhile(firsts):
             return batch
+        places, origins = np.unique(firsts, return_inverse=True)
         whole, targets = torch.from_numpy(origins), torch.arange(len(batch.target_ids))
         part = Part(torch.from_numpy(places)[None], places[None], 0, targets, whole[batch.target_positions], whole)
         return replace(batch, part=part)
@@ -37,15 +50,60 @@ class SharedPrefixes(Spread):
     def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
         if (part := batch.part) is None or (origins := part.origins) is None:
             return None
+        places = part.places[0].clone()  # the compiler would guard on the base of a view
+        is_run = places[origins] == torch.arange(len(origins), device=origins.device)
+        return _FullDocuments(RowGather.of(origins, len(places)), places, is_run)
 
-        def attend(
-            kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores
-        ) -> Tensor:
-            whole = (tensor.squeeze(0).transpose(0, 1).index_select(0, origins) for tensor in (query, key, value))
-            output = kernel(*(tensor.transpose(0, 1)[None] for tensor in whole), sees, scores)
-            return output.squeeze(0).index_select(0, part.places[0])[None]
 
-        return attend
+@dataclass(frozen=True)
+class _FullDocuments:
+    """Attention over the full documents, for the tokens that the model runs."""
+
+    repeat: RowGather
+    places: Tensor  # where each token that the model runs stands in the full micro-batch
+    is_run: Tensor  # for each token of the full micro-batch, whether it is one of those
+
+    def __call__(
+        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores
+    ) -> Tensor:
+        query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+        indices = self.repeat.index, self.places
+        full = _RepeatQueries.apply(query, *indices), self.repeat(key), self.repeat(value)
+        output = kernel(*(tensor.transpose(0, 1)[None] for tensor in full), sees, scores)
+        return _DropRepeats.apply(output.squeeze(0), *indices, self.is_run)[None]
+
+
+class _RepeatQueries(torch.autograd.Function):
+    """A repeated query's output is dropped, so its gradient is zero and there is nothing to sum."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, origins: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return query.index_select(0, origins)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (places,) = ctx.saved_tensors
+        return gradient.index_select(0, places), None, None
+
+
+class _DropRepeats(torch.autograd.Function):
+    """Its backward pass is a gather, where autograd's would fill a tensor with zeros and add to it atomically."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, origins: Tensor, places: Tensor, is_run: Tensor) -> Tensor:
+        ctx.save_for_backward(origins, is_run)
+        return output.index_select(0, places)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        origins, is_run = ctx.saved_tensors
+        return torch.where(is_run[:, None, None], gradient.index_select(0, origins), 0), None, None, None
+
+
+def is_worthwhile(firsts: np.ndarray) -> bool:
+    """Whether enough tokens are repeats, given the result of `first_occurrences`."""
+    return bool((firsts != np.arange(len(firsts))).mean() >= _LEAST_SAVED_SHARE)
 
 
 def first_occurrences(ids: np.ndarray, lengths: tuple[int, ...]) -> np.ndarray:
