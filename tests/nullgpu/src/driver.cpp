@@ -36,6 +36,9 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* activ
   return answer(active, device == current_device);
 }
 
+// NVRTC, which compiles operators such as erfinv, would call through this table if it were told that there is one.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
+
 // Through NVML, torch counts devices without initialising CUDA, so that the process can still fork.
 int nvmlInit() { return 0; }
 int nvmlInit_v2() { return 0; }
