@@ -43,8 +43,14 @@ def test_the_card_has_the_recipe_and_the_metrics_of_its_own_step(setup, write, t
     early = deliver(folder.checkpoint(2), tmp_path / "early")
     for export, step in ((folder.model, 4), (early, 2)):
         header, rows, recipe = parsed(export)
-        assert header == {"library_name": "transformers", "tags": ["samestep"]}
-        assert ["Base model", config["model"]["name"]] in rows
+        assert header == {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["samestep"]}
+        assert ["Base model", "llama"] in rows
+        assert str(tmp_path.parent) not in (export / "README.md").read_text()
+        assert recipe["objective"] == {"kind": "lm", "average": "token", "normalize": "sum"}
+        assert [recipe["data"][key][0]["path"] for key in ("train", "eval")] == ["run.jsonl", "held.jsonl"]
+        recipe["model"]["name"] = config["model"]["name"]
+        for key in ("train", "eval"):
+            recipe["data"][key][0]["path"] = str(tmp_path / recipe["data"][key][0]["path"])
         assert [name, str(step), "loss", f"{jobs.column(config, 'loss', 'eval')[step // 2 - 1]:.6g}"] in rows
         assert ["training", str(step), "loss", f"{jobs.column(config, 'loss')[step - 1]:.6g}"] in rows
         assert all(list(pair) in rows for pair in folder.checkpoint().facts["fingerprints"].items())
@@ -62,6 +68,20 @@ def test_a_card_names_a_hub_model_and_no_credentials(tmp_path):
     header, _, recipe = parsed(tmp_path)
     assert header == {"library_name": "peft", "base_model": "org/model", "tags": ["samestep"]}
     assert recipe["data"]["train"] == [{"path": "https://example.com/a.txt"}]
+    assert "hush" not in (tmp_path / "README.md").read_text()
+
+
+def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
+    facts = RunFolder(Path(__file__).parent / "format1" / "run").checkpoint().facts
+    facts["config"]["model"] |= {"name": "/mine", "chat_template": "/home/hush/a.jinja"}
+    facts["config"]["data"]["train"] = [{"dataset": "org/set"}, {"dataset": "/hush/b"}, {"path": "file:///hush/*.txt"}]
+    facts["config"]["objective"] |= {"kind": "dpo", "beta": 0.2}
+    facts["config"]["resume"] = {"run": "/home/hush/earlier"}
+    card.write(facts, tmp_path / "gone", tmp_path, tmp_path / "to")
+    header, rows, recipe = parsed(tmp_path)
+    assert header["datasets"] == ["org/set"] and "base_model" not in header
+    assert ["Started from the run", "earlier"] in rows and recipe["model"]["name"] == "mine"
+    assert recipe["objective"] == {"kind": "dpo", "beta": 0.2}
     assert "hush" not in (tmp_path / "README.md").read_text()
 
 

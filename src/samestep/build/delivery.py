@@ -1,11 +1,10 @@
 """Choosing a run's checkpoint for an export, and putting the export on a disk or at a URL."""
 
 import tempfile
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 from samestep import storage
-from samestep.build.export import REPLACED, export_checkpoint
+from samestep.build.export import export_checkpoint, replaced_by
 from samestep.checkpoint.run_folder import EXPORT_MARKER, OUTDATED, exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
 from samestep.errors import InputError, RunError, why_unwritten
@@ -26,9 +25,8 @@ def deliver(checkpoint: Checkpoint, to: Place, precision: str | None = None, mer
             card.give_way(made, to)
             names = storage.files(made).keys() - {EXPORT_MARKER}
             mark_export(to, OUTDATED)
-            for name in there.keys() - names:
-                if any(fnmatchcase(name, pattern) for pattern in REPLACED):
-                    (to / name).unlink()
+            for name in replaced_by(names, there.keys() - names):
+                (to / name).unlink()
             for name in (*names, EXPORT_MARKER):
                 storage.copy(made / name, to / name)
     except OSError as error:

@@ -2,35 +2,39 @@
 
 import logging
 import shutil
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep import storage
+from samestep.build.export_base import ExportBase
 from samestep.build.hardware import DTYPES
 from samestep.build.speech import export as speech
 from samestep.build.weights import BASE_CHECKSUM, check_base, model_of
 from samestep.checkpoint.run_folder import OUTDATED, exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.schema import Model
-from samestep.errors import InputError, RunError, some
-from samestep.models import lora, own_adapter
-from samestep.models.architecture import Architecture
+from samestep.errors import InputError, RunError, some, why_unwritten
+from samestep.models import lora, own_adapter, own_model
+from samestep.models.architecture import Architecture, media_of
+from samestep.models.base_files import files_in
 from samestep.models.base_weights import base_weights, checksummed
-from samestep.models.export import write_model
+from samestep.models.export import write_weights
+from samestep.models.export_config import write_config
+from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.models.export_plan import ExportPlan, name_in_whole, whole_model
 from samestep.models.pretrained import with_new_tokens
 from samestep.models.structure import plain_name
 from samestep.report import card
 
 log = logging.getLogger(__name__)
 
-# An earlier export's, which a loader would take for part of this one.
-REPLACED = (
+_REPLACED = (
     "config.json",
     "model.safetensors",
     "model-?????-of-?????.safetensors",
@@ -42,45 +46,52 @@ REPLACED = (
 )
 
 
-def export_checkpoint(checkpoint: Checkpoint, to: Path, precision: str | None = None, merge: bool = False) -> Path:
+def export_checkpoint(
+    checkpoint: Checkpoint, to: Path, precision: str | None = None, merge: bool = False, check: bool = True
+) -> Path:
     """`precision` defaults to the run's. `to` is new, empty, or an earlier export.
 
-    A LoRA run gives an adapter, or with `merge` a whole model.
+    A LoRA run gives an adapter, or with `merge` a whole model. `check` says how it differs from its base model.
     """
-    to, facts = to.resolve(), checkpoint.facts
+    to, facts, saved = to.resolve(), checkpoint.facts, checkpoint.model_files
     if to.exists() and exported_step(to) is None and (to.is_file() or any(to.iterdir())):
         raise InputError(f"{to} is there already and is not an export; choose a new or empty folder")
-    own, write = facts.get("own_model"), _write_whole
-    skeleton = None if own else _architecture(checkpoint, Model(name=str(checkpoint.model_files.absolute()))).skeleton()
-    if own:
-        if merge and (checkpoint.model_files / own_adapter.NAMES_FILE).exists():
-            raise InputError(
-                "cannot merge the adapter of a module of your own; after fit, call its merge_and_unload() and save that"
-            )
-        write = partial(_write_own, cast=precision is not None)
-    elif model_of(checkpoint).lora and not merge:
-        if BASE_CHECKSUM in checkpoint.tensors.entries:
-            write = _write_adapter
-        else:
-            log.info("The base weights are random, so no adapter could be loaded onto them: the export is merged")
+    if merge and (saved / own_adapter.NAMES_FILE).exists():
+        raise InputError(
+            "cannot merge the adapter of a module of your own; after fit, call its merge_and_unload() and save that"
+        )
+    base, dtype = ExportBase(checkpoint), DTYPES[precision or facts["precision"]]
     try:
         staging = storage.fresh_staging(to)
-        if checkpoint.model_files.exists():
-            shutil.copytree(checkpoint.model_files, staging, dirs_exist_ok=True)
-        write(checkpoint, skeleton, dtype := DTYPES[precision or facts["precision"]], staging)
+        for name in storage.files(saved):  # without their permissions, since the run may be read-only
+            (staging / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(saved / name, staging / name)
+        if facts.get("own_model"):  # it ran under autocast, so its weights have no other type unless one is asked for
+            plan = _write_own(checkpoint, base, dtype if precision else None, staging)
+        else:
+            plan = _write_built(checkpoint, base, dtype, merge, staging)
         speech.write_weights(checkpoint, dtype, staging)
-        card.write(facts, checkpoint.path.parent.parent, staging, to)
+        base.add_files(plan, staging)
+        if check:
+            base.check(staging)
+        card.write(facts, checkpoint.path.parent.parent, staging, to, _task(checkpoint, plan))
         if to.exists():
             _move_in(staging, to)
             mark_export(to, facts["state"]["step"])
         else:
             mark_export(staging, facts["state"]["step"])
             storage.publish(to)
-    except OSError as error:
-        raise RunError(f"cannot write the export {to}: {error}") from None
+    except (OSError, SafetensorError) as error:
+        raise RunError(f"cannot write the export {to}: {why_unwritten(error)}") from None
     finally:
         shutil.rmtree(storage.staging_path(to), ignore_errors=True)
     return to
+
+
+def replaced_by(new: Collection[str], old: Iterable[str]) -> list[str]:
+    """Those of an earlier export's files that a loader would take for part of the new one."""
+    tokenizer = (*TOKENIZER_FILES, *PROCESSOR_FILES) if matching(new, TOKENIZER_FILES) else ()
+    return matching(old, (*_REPLACED, *tokenizer))
 
 
 def _architecture(checkpoint: Checkpoint, spec: Model) -> Architecture:
@@ -96,28 +107,61 @@ def _read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
     return {key.removeprefix("model/"): tensor for key, tensor in stored.items()}
 
 
-def _write_own(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype, folder: Path, cast: bool) -> None:
-    """A user's module ran under autocast, so its weights have no other type unless one is asked for."""
+def _write_built(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype, merge: bool, folder: Path) -> ExportPlan:
+    """The model that the run built from `model.name`."""
+    architecture = _architecture(checkpoint, Model(name=str(checkpoint.model_files.absolute()), init="random"))
+    skeleton, as_adapter = architecture.skeleton(), model_of(checkpoint).lora is not None and not merge
+    if as_adapter and BASE_CHECKSUM not in checkpoint.tensors.entries:
+        log.info("The base weights are random, so no adapter could be loaded onto them: the export is merged")
+        as_adapter = False
+    plan = base.plan(skeleton, architecture.config, weights=not as_adapter)
+    if as_adapter:
+        _write_adapter(checkpoint, skeleton, whole_model(skeleton, architecture.config), dtype, folder)
+    else:
+        _write_whole(checkpoint, skeleton, plan, dtype, folder)
+    return plan
+
+
+def _write_own(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype | None, folder: Path) -> ExportPlan | None:
+    """A user's module. There is a plan if it is one of transformers' models."""
     adapter = own_adapter.take_names(folder)
-    stored = _read(checkpoint, set(adapter.values()) if adapter else _names(checkpoint))
-    tensors = {name: t.to(dtype) if cast and t.is_floating_point() else t for name, t in stored.items()}
+    stored = {name.removeprefix("_orig_mod."): name for name in _names(checkpoint)}  # under torch.compile
+    shapes = {name: checkpoint.tensors.entries[f"model/{key}"].size for name, key in stored.items()}
+    if (skeleton := own_model.skeleton_for(folder, shapes)) is not None:
+
+        def read(names: list[str]) -> dict[str, Tensor]:
+            found = _read(checkpoint, (stored[name] for name in names))
+            return {name: found[stored[name]] for name in names}
+
+        plan = base.plan(skeleton, skeleton.config, weights=True)
+        write_weights(skeleton, read, plan, dtype, folder, sharded=False)
+        write_config(plan, dtype or skeleton.config.dtype, {}, folder)
+        return plan
+    found = _read(checkpoint, set(adapter.values()) if adapter else stored.values())
+    tensors = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in found.items()}
     if adapter:
         own_adapter.write(adapter, tensors, folder)
     else:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return None
 
 
-def _write_adapter(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype, folder: Path) -> None:
+def _write_adapter(checkpoint: Checkpoint, skeleton: Any, whole: Any | None, dtype: torch.dtype, folder: Path) -> None:
+    """If `skeleton` is the language model of a `whole` one, the adapter is written for that."""
     spec, buffers = model_of(checkpoint), dict(skeleton.named_buffers())
     assert spec.lora is not None
     trained = {n: t if n in buffers else t.to(dtype) for n, t in _read(checkpoint, _names(checkpoint)).items()}
-    lora.write_adapter(skeleton, str(spec.name), spec.lora, trained, folder)
+    if whole is None:
+        lora.write_adapter(skeleton, str(spec.name), spec.lora, trained, folder)
+    else:
+        renamed = {name_in_whole(name, skeleton, whole): tensor for name, tensor in trained.items()}
+        lora.write_adapter(whole, str(spec.name), spec.lora, renamed, folder, name_class=True)
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")
 
 
-def _write_whole(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype, folder: Path) -> None:
+def _write_whole(checkpoint: Checkpoint, skeleton: Any, plan: ExportPlan, dtype: torch.dtype, folder: Path) -> None:
     spec, has_base = model_of(checkpoint), BASE_CHECKSUM not in checkpoint.tensors.entries
     stored = {plain_name(name): name for name in _names(checkpoint)}
     adapters = _read(checkpoint, filter(lora.is_adapter, stored))
@@ -139,17 +183,32 @@ def _write_whole(checkpoint: Checkpoint, skeleton: Any, dtype: torch.dtype, fold
         unit = {name: own[stored[name]] if name in stored else from_base(name) for name in names}
         return {n: lora.merged(skeleton, n, t, adapters, spec.lora) for n, t in unit.items()} if spec.lora else unit
 
-    write_model(skeleton, read, dtype, folder)
+    write_weights(skeleton, read, plan, dtype, folder)
+    write_config(plan, dtype, spec.overrides, folder)
     if not has_base:
         for _ in base:  # the rest counts too
             pass
         check_base(checkpoint, checksum, spec)
 
 
+def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
+    """The Hub's `pipeline_tag`."""
+    if plan is None:
+        return None
+    if checkpoint.facts.get("own_model"):
+        return own_model.task_of(plan.class_name)
+    saved = str(checkpoint.model_files.absolute())
+    if described := speech.Description.of(saved):
+        return "automatic-speech-recognition" if described.marks else None
+    kinds = media_of(saved).kinds if plan.has_processor or checkpoint.facts.get("media") else frozenset()
+    if kinds == {"audio"}:
+        return "automatic-speech-recognition" if plan.config.model_type == "whisper" else "audio-text-to-text"
+    return "image-text-to-text" if kinds else "text-generation"
+
+
 def _move_in(staging: Path, to: Path) -> None:
     """File by file, so that whatever else the user keeps in the folder stays."""
     mark_export(to, OUTDATED)
-    for pattern in REPLACED:
-        for old in to.glob(pattern):
-            old.unlink()
+    for name in replaced_by(files_in(staging), files_in(to)):
+        (to / name).unlink()
     shutil.copytree(staging, to, dirs_exist_ok=True, copy_function=shutil.move)

@@ -19,7 +19,7 @@ from samestep.data.items import Items
 from samestep.data.nested import collate_items
 from samestep.errors import InputError
 from samestep.mesh import World
-from samestep.models import own_adapter
+from samestep.models import own_adapter, own_model
 from samestep.models.cost import cost_if_known
 from samestep.objectives.own import OwnLoss
 from samestep.types import Progress
@@ -74,8 +74,8 @@ class Own:
             self.inputs.architecture.save(folder)
         elif own_adapter.is_adapted(self.module):
             own_adapter.save_files(self.module, folder)
-        elif hasattr(settings := getattr(self.module, "config", None), "save_pretrained"):
-            settings.save_pretrained(folder)  # type: ignore[union-attr]
+        else:
+            own_model.save_files(self.module, folder)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
 

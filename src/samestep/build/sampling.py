@@ -24,6 +24,8 @@ from samestep.mesh import device_kind
 from samestep.modalities.images import check_installed
 from samestep.models import lora
 from samestep.models.architecture import Architecture, media_of
+from samestep.models.base_files import BaseFiles, read_json
+from samestep.models.export_plan import named_class
 from samestep.models.hub import find_file
 from samestep.models.processor import Processor, has_processor
 from samestep.models.tokenizer import read_tokenizer
@@ -65,7 +67,7 @@ def sample(
     with tempfile.TemporaryDirectory() as scratch:
         # Merging checks that the base weights are still the run's, which loading the adapter would not.
         if newest is not None and (exported != newest.facts["state"]["step"] or model_of(newest).lora):
-            folder = export_checkpoint(newest, Path(scratch, "model"), merge=True)
+            folder = export_checkpoint(newest, Path(scratch, "model"), merge=True, check=False)
         else:
             folder = path.absolute() if exported is None else Path(str(run.model))
         return _sample(str(folder), question)
@@ -146,7 +148,10 @@ def _loaded(name: str, base: str | None, architecture: Architecture, tokenizer: 
     with quiet_libraries():
         try:
             dtype = torch.float32 if device == "cpu" else "auto"
-            model = architecture.auto_class.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
+            kind = named_class(architecture.config) if base and _names_its_class(name) else None
+            model = (kind or architecture.auto_class).from_pretrained(
+                base or name, dtype=dtype, trust_remote_code=False
+            )
             model = (_with_adapter(model, name, len(tokenizer or ())) if base else model).to(device)
         except OSError as error:
             raise InputError(f"cannot load {name}: {first_line(error)}") from None
@@ -167,6 +172,11 @@ def _base_of(name: str) -> str | None:
     if not find_file(name, lora.WEIGHTS_FILE):
         raise InputError(f"{name} has no {lora.WEIGHTS_FILE}")
     return base
+
+
+def _names_its_class(adapter: str) -> bool:
+    """Then its tensors have their names in the base's own class, and not in the causal language model's."""
+    return bool(read_json(BaseFiles(adapter).path(lora.CONFIG_FILE)).get("auto_mapping"))
 
 
 def _with_adapter(model: Any, name: str, tokens: int) -> Any:

@@ -18,6 +18,7 @@ from samestep.errors import InputError, some
 from samestep.mesh import World, launched_as
 from samestep.metrics import Tally
 from samestep.models.cost import Cost
+from samestep.models.own_model import loaded_from
 from samestep.models.patterns import matching
 from samestep.models.structure import random_settings, stored_tensors
 from samestep.objectives.own import WholeLoss
@@ -79,7 +80,8 @@ class WholeRig:
 
     def facts(self) -> dict[str, Any]:
         layout = {"replicate": self._axes.replicate, "shard": self._axes.shard}
-        return {"layout": layout, "circumstances": None, "own_model": self._is_given}
+        given = {"own_model": self._is_given, "base_model": loaded_from(self.module) if self._is_given else None}
+        return {"layout": layout, "circumstances": None} | given
 
     def tensors(self) -> dict[str, Tensor]:
         self._whole.take_changes()

@@ -83,6 +83,7 @@ class Architecture:
         fingerprint = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
         if fields.get("quantization_config") and spec.init == "pretrained":
             raise InputError(f"{name} is quantised; train from a copy with full-precision weights")
+        fields.pop("quantization_config", None)  # random weights are drawn in full precision
         generation = _read_json(name, "generation_config.json")
         config = _to_config(name, fields, media)
         if media and config.is_encoder_decoder and config.model_type != "whisper":
@@ -94,7 +95,7 @@ class Architecture:
             if spec.init == "random":
                 fields |= ids | {"pad_token_id": None}
             generation = (generation or {}) | ids | {"pad_token_id": tokenizer.pad_token_id}
-        config = _to_config(name, _overridden(fields, spec.overrides, config), media)
+        config = _to_config(name, with_overrides(fields, spec.overrides, config), media)
         text, added = config.get_text_config(), 0
         if tokenizer is not None and 0 < len(tokenizer) - text.vocab_size <= vocabulary.added:
             added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
@@ -194,7 +195,7 @@ def _to_config(name: str, fields: dict[str, Any], media: bool) -> Any:
         raise InputError(f"{name}: its config, with model.overrides, is not valid: {first_line(error)}") from None
 
 
-def _overridden(fields: dict[str, Any], overrides: dict[str, Any], config: Any) -> dict[str, Any]:
+def with_overrides(fields: dict[str, Any], overrides: dict[str, Any], config: Any) -> dict[str, Any]:
     """Applied before the config is built, so that what it derives from them follows."""
     fields = dict(fields)
     for key, value in overrides.items():
@@ -204,7 +205,7 @@ def _overridden(fields: dict[str, Any], overrides: dict[str, Any], config: Any) 
                 + did_you_mean(key, [*config.to_dict(), *config.attribute_map])
             )
         if key in config.sub_configs and isinstance(value, dict):
-            value = _overridden(fields.get(key) or {}, value, getattr(config, key))
+            value = with_overrides(fields.get(key) or {}, value, getattr(config, key))
         if key == "num_hidden_layers" and isinstance(value, int):
             for other, per_layer in fields.items():
                 if other.endswith(("_types", "no_rope_layers")) and isinstance(per_layer, list):

@@ -22,7 +22,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, some
-from samestep.models.structure import set_tensor
+from samestep.models.structure import aliases, set_tensor
 
 
 class Converter:
@@ -68,6 +68,31 @@ class Converter:
         return sorted(report.missing_keys), sorted(report.unexpected_keys)
 
 
-def as_published(skeleton: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Whole blocks of tensors, under the names and in the pieces that other programs expect in a file."""
-    return revert_weight_conversion(skeleton, tensors)
+class FileNames:
+    """From a model's tensors to those of a file, named and split as in a file that has `keys`.
+
+    Without `keys`, it takes the form in which the family is published.
+    """
+
+    def __init__(self, skeleton: Any, keys: list[str]) -> None:
+        self._model, self._keys, self._converter = skeleton, set(keys), Converter(skeleton)
+        self._keys_of: dict[str, list[str]] = {}
+        for key, name in self._converter.names_in_model(keys).items():
+            self._keys_of.setdefault(name, []).append(key)
+        self._tied = {alias: first for alias, first in aliases(skeleton).items() if alias in self._keys_of}
+        # As from_pretrained does, so that only the conversions that such a file needs are undone.
+        skeleton._weight_conversions = [rule for rule in self._converter._rules if rule.was_used()] if keys else None
+
+    def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors` are whole blocks. A tied weight is repeated under each name that the file has for it."""
+        copies = {alias: tensors[first].clone() for alias, first in self._tied.items() if first in tensors}
+        reverted = revert_weight_conversion(self._model, tensors | copies)
+        return {self._as_in_file(key): tensor for key, tensor in reverted.items()}
+
+    def _as_in_file(self, key: str) -> str:
+        if not self._keys or key in self._keys:
+            return key
+        prefix = f"{self._model.base_model_prefix}."  # which loading adds or removes as needed
+        alike = self._keys_of.get(self._converter.names_in_model([key])[key], [])
+        spellings = [each for each in alike if each in (prefix + key, key.removeprefix(prefix)) or len(alike) == 1]
+        return spellings[0] if spellings else key

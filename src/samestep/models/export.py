@@ -1,6 +1,7 @@
-"""Writing a Hugging Face folder, one unit at a time so that the whole model is never in memory."""
+"""Writing an export's weights, one unit at a time so that the whole model is never in memory."""
 
 import json
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from samestep.models.conversion import as_published
+from samestep.models.conversion import FileNames
+from samestep.models.export_plan import ExportPlan
 from samestep.models.structure import stored_tensors, units
 
 SHARD_BYTES = 2 << 30
@@ -18,10 +20,12 @@ SHARD_BYTES = 2 << 30
 Reader = Callable[[list[str]], dict[str, Tensor]]
 
 
-def write_model(skeleton: Any, read: Reader, dtype: torch.dtype, folder: Path) -> None:
-    """The weights that `read` gives by name, and the config.json that describes them."""
+def write_weights(
+    skeleton: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None, folder: Path, sharded: bool = True
+) -> None:
+    """The weights that `read` gives by name, and those that `plan` carries over from the base model."""
     keys_by_shard, total_bytes = [], 0
-    for number, shard in enumerate(_shards(skeleton, read, dtype)):
+    for number, shard in enumerate(_shards(_units(skeleton, read, plan, dtype), SHARD_BYTES if sharded else math.inf)):
         save_file(shard, folder / f"{number}.safetensors", metadata={"format": "pt"})
         keys_by_shard.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -36,27 +40,33 @@ def write_model(skeleton: Any, read: Reader, dtype: torch.dtype, folder: Path) -
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    config = skeleton.config
-    config.architectures = [type(skeleton).__name__]
-    for part in (config, *filter(None, (getattr(config, key) for key in config.sub_configs))):
-        part.dtype = dtype
-    config.save_pretrained(folder)
     for name in set(weight_map.values()):  # safetensors makes its files private, whatever the umask
         shutil.copymode(folder / "config.json", folder / name)
 
 
-def _shards(skeleton: Any, read: Reader, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _units(skeleton: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
     # Buffers keep their precision, and so do the weights that the model's class wants in fp32, such as routers.
     exact = skeleton._keep_in_fp32_modules_strict or ()
     cast = {name for name, _ in skeleton.named_parameters() if not any(part in name for part in exact)}
-    shard: dict[str, Tensor] = {}
+    file_names = FileNames(skeleton, plan.base_keys)
     for names in units(skeleton, stored_tensors(skeleton)).values():
-        if sum(tensor.nbytes for tensor in shard.values()) >= SHARD_BYTES:
+        yield file_names.convert(
+            {name: t.to(dtype) if dtype and name in cast else t for name, t in read(names).items()}
+        )
+    if plan.base is not None:
+        yield from ({key: tensor} for key, tensor in plan.base.read(plan.carried))
+
+
+def _shards(parts: Iterator[dict[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for part in parts:
+        if size >= limit:
             yield shard
-            shard = {}
-        unit = {name: t.to(dtype) if name in cast else t for name, t in read(names).items()}
-        for key, tensor in as_published(skeleton, unit).items():
+            shard, size = {}, 0
+        for key, tensor in part.items():
             shard[key] = (
                 tensor.clone(memory_format=torch.contiguous_format) if tensor._is_view() else tensor.contiguous()
             )
+            size += tensor.nbytes
     yield shard

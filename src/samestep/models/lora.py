@@ -5,6 +5,7 @@ output layer get no adapter and stay plain modules, which tying and the chunked 
 """
 
 import fnmatch
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -89,11 +90,19 @@ def merged(base: Any, name: str, weight: Tensor, adapters: Mapping[str, Tensor],
     return weight.float() + (change.T if isinstance(base.get_submodule(layer), Conv1D) else change)
 
 
-def write_adapter(base: Any, base_name: str, spec: Lora, trained: Mapping[str, Tensor], folder: Path) -> None:
-    """Weights that trained whole go into the same file, and peft loads them over the base model's."""
+def write_adapter(
+    base: Any, base_name: str, spec: Lora, trained: Mapping[str, Tensor], folder: Path, name_class: bool = False
+) -> None:
+    """Weights that trained whole go into the same file, and peft loads them over the base model's.
+
+    `name_class` is for a `base` that is not what AutoModelForCausalLM loads: peft's Auto classes then load its class.
+    """
     layers = adapted_layers(trained)
     config = _peft_config(base, spec, layers)
-    config.target_modules = sorted(_shortest(base, layers))
+    if name_class:
+        config.task_type = None
+        config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+    config.target_modules = sorted(_shortest(base, layers, from_block=name_class))
     config.base_model_name_or_path, config.inference_mode = base_name, True
     config.save_pretrained(str(folder))
     # transformers' own adapter loader unties weights, so a tied one goes under each of its names.
@@ -117,9 +126,15 @@ def _peft_config(model: Any, spec: Lora, layers: list[str]) -> Any:
     )
 
 
-def _shortest(model: Any, layers: Collection[str]) -> set[str]:
-    """Servers expect names like q_proj. Those do if they select the same layers, and no fused experts."""
-    leaves = {layer.rpartition(".")[2] for layer in layers}
+def _shortest(model: Any, layers: Collection[str], from_block: bool) -> set[str]:
+    """Servers expect names like q_proj. Those do if they select the same layers, and no fused experts.
+
+    `from_block` then tries names like layers.0.mlp.up_proj, which also fit the language model by itself.
+    """
     paths = [*dict(model.named_modules()), *dict(model.named_parameters())]
-    same = {path for path in paths if path.rpartition(".")[2] in leaves} == set(layers)
-    return leaves if same else set(layers)
+    for start in (r"^.*\.", r"^.*?(?=\b\w+\.\d+\.)")[: 1 + from_block]:
+        names = {re.sub(start, "", layer, count=1) for layer in layers}
+        ends = tuple(f".{name}" for name in names)
+        if {path for path in paths if f".{path}".endswith(ends)} == set(layers):
+            return names
+    return set(layers)

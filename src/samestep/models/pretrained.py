@@ -97,3 +97,21 @@ def _open(file: Path, stack: ExitStack) -> Any:
     if file.suffix != ".safetensors":
         return _load_archive(file).__getitem__
     return stack.enter_context(safe_open(file, "pt")).get_slice
+
+
+def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    keys = _keys(file)
+    if file.suffix != ".safetensors":
+        return {key: tuple(tensor.shape) for key, tensor in _load_archive(file).items()}
+    with safe_open(file, "pt") as stored:
+        return {key: tuple(stored.get_slice(key).get_shape()) for key in keys}
+
+
+def read_tensors(file: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
+    """Under the names and in the types that the file has."""
+    if file.suffix != ".safetensors":
+        archive = _load_archive(file)
+        yield from ((key, archive[key].clone()) for key in keys)  # tensors of an archive may share memory
+    else:
+        with safe_open(file, "pt") as stored:
+            yield from ((key, stored.get_tensor(key)) for key in keys)

@@ -20,16 +20,22 @@ log = logging.getLogger(__name__)
 
 NAME, BESIDE = "README.md", "README.samestep.md"
 _RECIPE = ("seed", "model", "data", "objective", "train", "optimizer", "schedule")
+_OBJECTIVE_KEYS: dict[str, tuple[str, ...]] = dict.fromkeys(("average", "normalize"), ("lm", "bestrq"))
+_OBJECTIVE_KEYS |= dict.fromkeys(("beta", "rejected_beta", "positive_penalty", "sft_weight"), ("dpo",))
+_PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
 _SEAL = "<!-- A later export replaces this card, unless it was edited. {} -->\n"
 
 
-def write(facts: Mapping[str, Any], run: Place, folder: Path, to: Place) -> None:
-    """Into `folder`, which holds the export of the checkpoint with these `facts`, and is on its way `to` its place."""
+def write(facts: Mapping[str, Any], run: Place, folder: Path, to: Place, task: str | None = None) -> None:
+    """Into `folder`, which holds the export of the checkpoint with these `facts`, and is on its way `to` its place.
+
+    `task` is the Hub's `pipeline_tag`.
+    """
     adapter = (folder / "adapter_config.json").exists()
     library = "peft" if adapter else "transformers" if (folder / "config.json").exists() else None
-    text = "\n".join(_lines(facts, _last_records(run, facts["state"]["step"]), library)) + "\n\n"
+    text = "\n".join(_lines(facts, _last_records(run, facts["state"]["step"]), library, task)) + "\n\n"
     (folder / NAME).write_bytes(_sealed(text.encode(errors="backslashreplace")))
     give_way(folder, to)
 
@@ -69,22 +75,56 @@ def _parsed(line: bytes) -> dict[str, Any]:
     return {}
 
 
-def _lines(facts: Mapping[str, Any], records: list[dict[str, Any]], library: str | None) -> Iterator[str]:
-    state, recipe = facts["state"], public({key: facts["config"][key] for key in _RECIPE})
+def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without credentials, local folders, and the keys that do not apply to this run."""
+    recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
-    name, own = recipe["model"]["name"], facts.get("own_model")
-    pretrained = name and not own and recipe["model"]["init"] == "pretrained"
-    header = {"library_name": library, "base_model": name if pretrained and _HUB_ID.fullmatch(name) else None}
+    kind = recipe["objective"]["kind"]
+    for key, kinds in _OBJECTIVE_KEYS.items():
+        if kind not in kinds:
+            recipe["objective"].pop(key, None)
+    return recipe
+
+
+def _without_folders(value: Any, key: str = "") -> Any:
+    """A local path says who the user is and how the machine is laid out, so only its last part is shown."""
+    if isinstance(value, dict):
+        return {name: _without_folders(each, name) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(each, key) for each in value]
+    if isinstance(value, str) and (path := Path(value.removeprefix("file://"))).is_absolute():
+        return path.name if key in _PATH_KEYS or len(path.parts) > 2 else value  # text may begin with a slash too
+    return value
+
+
+def _hub_datasets(data: Mapping[str, Any]) -> list[str]:
+    sources = [source for stage in data.get("stages") or [data] for source in stage.get("train") or ()]
+    names = (source.get("dataset") or "" for source in sources)
+    return [name for name in dict.fromkeys(names) if "/" in name and _HUB_ID.fullmatch(name)]
+
+
+def _lines(
+    facts: Mapping[str, Any], records: list[dict[str, Any]], library: str | None, task: str | None
+) -> Iterator[str]:
+    state, recipe, own = facts["state"], _recipe(facts["config"]), facts.get("own_model")
+    source = facts.get("base_model") if own else facts["config"]["model"]["name"]
+    name, pretrained = _without_folders(source, "name"), source and (own or recipe["model"]["init"] == "pretrained")
+    header = {
+        "library_name": library,
+        "pipeline_tag": task,
+        "base_model": source if pretrained and _HUB_ID.fullmatch(str(source)) else None,
+        "datasets": _hub_datasets(facts["config"]["data"]) or None,
+    }
     yield f"---\n{yaml.safe_dump(_set(header) | {'tags': ['samestep']})}---\n"
     yield "# A LoRA adapter\n" if library == "peft" else "# A trained model\n"
     yield "| | |\n| --- | --- |"
-    if own:
+    if own and not source:
         yield "| Base model | A module that was given to `samestep.Trainer` |"
     else:
         yield f"| Base model | {'' if pretrained else 'Random weights, with the shape of '}{_code(name)} |"
     if started := facts["config"].get("resume", {}).get("run"):
-        yield f"| Started from the run | {_code(public(started))} |"
+        yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
     yield f"| Seen | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
     yield f"| Trained in | {facts['precision']} |"
@@ -101,7 +141,7 @@ def _lines(facts: Mapping[str, Any], records: list[dict[str, Any]], library: str
         for metric in ("loss", "accuracy") if training else record:
             if metric != "step" and isinstance(value := record.get(metric), int | float):
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
-                where = "training" if training else _code(record.get("set"))
+                where = "training" if training else _code(_without_folders(record.get("set")))
                 yield f"| {where} | {record['step']:,} | {_code(metric)} | {shown} |"
 
     yield "\n## Fingerprints\n"

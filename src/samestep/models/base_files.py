@@ -1,0 +1,115 @@
+"""The files of the model that a run started from, which its export is made to match."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from huggingface_hub import list_repo_files, try_to_load_from_cache
+from torch import Tensor
+
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, first_line
+from samestep.models.hub import find_file
+from samestep.models.pretrained import read_tensors, tensor_shapes
+
+log = logging.getLogger(__name__)
+
+TEMPLATES_FOLDER = "additional_chat_templates"
+
+
+@dataclass(frozen=True)
+class BaseFiles:
+    """A model folder or a Hub repository. A file is downloaded only when it is read."""
+
+    name: str
+
+    @cached_property
+    def files(self) -> list[str]:
+        """Those at the top level, and the named chat templates."""
+        if Path(self.name).is_absolute():
+            return files_in(Path(self.name))
+        try:
+            listed = list_repo_files(self.name)
+        except Exception as error:  # the errors of the Hub's client and of its HTTP library share no narrower class
+            if (cached := self.cached_folder) is None:
+                raise InputError(f"the Hub does not list {self.name}: {first_line(error)}") from None
+            log.warning(
+                f"The Hub does not list {self.name}, so the export gets only those of its files that are cached"
+            )
+            return files_in(cached)
+        return sorted(file for file in listed if file.rpartition("/")[0] in ("", TEMPLATES_FOLDER))
+
+    @property
+    def cached_folder(self) -> Path | None:
+        found = self._on_disk("config.json") or self._on_disk("tokenizer_config.json")
+        return found.parent if found else None
+
+    def path(self, file: str) -> Path:
+        if (found := find_file(self.name, file)) is None:
+            raise InputError(f"{self.name} has no {file}")
+        return found
+
+    @cached_property
+    def config(self) -> Any:
+        return read_config(self.path("config.json"))
+
+    @cached_property
+    def tensors(self) -> dict[str, str]:
+        """The file that holds each tensor. It is empty for a folder without weights."""
+        for file in ("model.safetensors", "pytorch_model.bin"):
+            if file in self.files:
+                return dict.fromkeys(tensor_shapes(self.path(file)), file)
+            if (index := f"{file}.index.json") in self.files:
+                return dict(read_json(self.path(index))["weight_map"])
+        return {}
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of the tensors whose files are on this machine. A shape alone is not worth a download."""
+        paths = filter(None, map(self._on_disk, set(self.tensors.values())))
+        return {key: shape for path in paths for key, shape in tensor_shapes(path).items()}
+
+    def read(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """One tensor at a time, in the type that it is stored in."""
+        wanted = sorted(keys)
+        for file in sorted({self.tensors[key] for key in wanted}):
+            yield from read_tensors(self.path(file), [key for key in wanted if self.tensors[key] == file])
+
+    def _on_disk(self, file: str) -> Path | None:
+        if Path(self.name).is_absolute():
+            return find_file(self.name, file)
+        try:
+            cached = try_to_load_from_cache(self.name, file)
+        except ValueError:  # the name is no repository's
+            return None
+        return Path(cached) if isinstance(cached, str) else None
+
+
+def files_in(folder: Path) -> list[str]:
+    if not folder.is_dir():
+        raise InputError(f"{folder}: no such folder")
+    found = (*folder.glob("*"), *folder.glob(f"{TEMPLATES_FOLDER}/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_text(encoding="utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{file} does not hold a JSON object: {first_line(error)}") from None
+
+
+def write_json(file: Path, content: dict[str, Any]) -> None:
+    file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_config(file: Path) -> Any:
+    try:
+        with quiet_libraries():
+            return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
+    except Exception as error:  # the validators' errors share no narrower class
+        raise InputError(f"transformers cannot read {file}: {first_line(error)}") from None

@@ -1,0 +1,85 @@
+"""An export's config.json: the base model's own file, with the fields that the run changed.
+
+transformers 5 rewrites a config when it saves one. For example, it moves `rope_theta` into `rope_parameters`,
+and older readers then use a default in its place without a warning. So the base's spelling is kept.
+"""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, some
+from samestep.models.architecture import with_overrides
+from samestep.models.base_files import read_config, read_json, write_json
+from samestep.models.export_plan import ExportPlan
+
+log = logging.getLogger(__name__)
+
+_NOT_COMPARED = {"_name_or_path", "transformers_version", "architectures", "dtype", "quantization_config", "auto_map"}
+
+
+def write_config(plan: ExportPlan, dtype: torch.dtype | None, overrides: dict[str, Any], folder: Path) -> None:
+    file = folder / "config.json"
+    if plan.base is not None:
+        try:
+            fields = with_overrides(read_json(plan.base.path("config.json")), overrides, plan.base.config)
+            write_json(file, fields)
+            _merge(fields, _changes(read_config(file), plan.config))
+            write_json(file, _finished(fields, plan.class_name, dtype, add_rope_theta=False))
+            if not (left := _changes(read_config(file), plan.config)):
+                return
+            why = f"it would read back with other values for {some(sorted(left))}"
+        except InputError as error:
+            why = str(error)
+        log.warning(f"The export's config.json is in the form of transformers 5, and not in its base's: {why}")
+    with quiet_libraries():
+        plan.config.save_pretrained(folder)
+    write_json(file, _finished(read_json(file), plan.class_name, dtype, add_rope_theta=True))
+
+
+def _finished(fields: dict[str, Any], class_name: str, dtype: torch.dtype | None, add_rope_theta: bool) -> Any:
+    for part in _parts(fields):
+        part.pop("_name_or_path", None)
+        part.pop("quantization_config", None)  # the weights that a run trains are never quantised
+        spellings = [key for key in ("dtype", "torch_dtype") if key in part] or ["dtype"] * (part is fields)
+        if dtype is not None:
+            part.update(dict.fromkeys(spellings, str(dtype).removeprefix("torch.")))
+        rope = part.get("rope_parameters") or {}
+        if "rope_theta" in rope and (add_rope_theta or "rope_theta" in part):
+            part["rope_theta"] = rope["rope_theta"]
+            if rope.get("rope_type", "default") != "default":
+                part["rope_scaling"] = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return fields | {"architectures": [class_name]}
+
+
+def _parts(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The config, and those inside it."""
+    yield fields
+    for key, value in fields.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            yield from _parts(value)
+
+
+def _changes(found: Any, wanted: Any) -> dict[str, Any]:
+    """The fields of `wanted` that `found` has other values for, nested as in the file."""
+    before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (found, wanted))
+    changes: dict[str, Any] = {}
+    for key in sorted(after.keys() - _NOT_COMPARED):
+        if key in wanted.sub_configs and after[key] and before.get(key):
+            changes |= {key: inner} if (inner := _changes(getattr(found, key), getattr(wanted, key))) else {}
+        elif after[key] != before.get(key):
+            changes[key] = after[key]
+    return changes
+
+
+def _merge(fields: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(fields.get(key), dict):
+            _merge(fields[key], value)
+        else:
+            fields[key] = value
