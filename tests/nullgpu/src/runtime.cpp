@@ -212,7 +212,9 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t) {
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   *attributes = {};
-  attributes->ptxVersion = attributes->binaryVersion = card().major * 10 + card().minor;
+  // torch has no code for 8.9, so such a card runs that for 8.6. CUB refuses a version that was not compiled.
+  int capability = card().major * 10 + card().minor;
+  attributes->ptxVersion = attributes->binaryVersion = capability == 89 ? 86 : capability;
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = 32;
   return answer(&attributes->maxDynamicSharedSizeBytes, card().shared_memory_per_block);
