@@ -133,6 +133,39 @@ def test_the_scale_grows_after_a_stretch_without_overflow():
     assert scales == [12] * 500 + [11] * 1000 + [12]
 
 
+@pytest.mark.parametrize("count", [2**15, 2**22])
+def test_the_first_scale_keeps_the_small_gradients_of_a_large_step(count):
+    # What cross-entropy sends back to each logit of a large vocabulary.
+    probabilities = torch.randn(128_000, generator=torch.Generator().manual_seed(0)).mul(2).softmax(0)
+
+    def lost(scale):
+        return ((probabilities * (scale / count)).half() == 0).float().mean()
+
+    assert lost(LossScaler(torch.device("cpu"), enabled=True).scale_for(count)) < 0.02
+    assert lost(2.0**12) > 0.1
+
+
+def test_the_first_scale_follows_the_steps_count_and_a_resumed_run_keeps_its_own(setup):
+    documents = [{"input_ids": [3 + (row * at) % 90 for at in range(48)]} for row in range(50)]
+    config = setup(documents, train__precision="fp16", train__length=2, optimizer__lr=0)
+    jobs.fit(config, stop_at=1)
+    assert jobs.stored(config)["scaler/scale"] == 2**13  # for 2,350 targets
+    scaler = LossScaler(torch.device("cpu"), enabled=True)
+    for name, tensor in scaler.tensors().items():
+        tensor.copy_(jobs.stored(config)[name])
+    assert scaler.scale_for(10**6) == 2**13
+
+
+def test_a_scale_that_is_low_for_the_step_grows_ten_times_as_fast():
+    scaler = LossScaler(torch.device("cpu"), enabled=True)
+    scales = []
+    for overflowed in [True] * 5 + [False] * 1200:
+        scaler.scale_for(torch.tensor(2.0**20))
+        scaler.update(torch.tensor(overflowed))
+        scales.append(math.log2(scaler.scale))
+    assert scales == [20, 19, 18, 17] + [16] * 100 + [17] * 100 + [18] * 1000 + [19]
+
+
 def test_a_broken_fused_optimizer_is_replaced(setup, monkeypatch):
     good, config = setup(DOCUMENTS, output="good", train__length=2), setup(DOCUMENTS, train__length=2)
     for each in (good, config):

@@ -45,6 +45,7 @@ class OwnEngine:
             for each in counts:
                 _add(own, {name: (count, 0) for name, count in (each or {}).items()})
             whole = {name: count for name, (count, _) in summed_over_ranks(own, self.world).items()}
+        scale = optimizer.scaler.scale_for(rows if whole is None else min(filter(None, whole.values()), default=0))
 
         def run() -> Totals:
             totals: Totals = {}
@@ -54,7 +55,7 @@ class OwnEngine:
                 shares = [s / (rows if whole is None else whole[n] or 1) for n, (s, c) in sums.items() if c]
                 if isinstance(loss := sum(shares), Tensor) and loss.requires_grad:
                     with phase("backward"):
-                        (loss * optimizer.scaler.scale).sum().backward()
+                        (loss * scale).sum().backward()
                         self.placement.after_pass()
                 _add(totals, _of_kind("loss", sums) | _of_kind("metric", further))
             return totals | {("used", name): (1, 0) for name in self.placement.used()}

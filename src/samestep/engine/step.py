@@ -13,6 +13,7 @@ from samestep.errors import RunError, first_line
 from samestep.mesh import World
 from samestep.metrics import AVERAGES, Tally, read
 from samestep.optim.optimizer import Optimizer
+from samestep.optim.scaler import LossScaler
 from samestep.schedule import derive_seed
 from samestep.timers import phase
 from samestep.types import Auxiliary, Batch, Objective, Placement, Runner, StepData
@@ -41,7 +42,7 @@ class Engine:
         """Nothing in here waits for the device."""
         while True:
             try:
-                passes, targets = self._gradients(data.current_batches(), objective, optimizer.scaler.scale, step)
+                passes, targets = self._gradients(data.current_batches(), objective, optimizer.scaler, step)
                 break
             except RuntimeError as error:
                 if not is_out_of_memory(error):
@@ -86,7 +87,9 @@ class Engine:
             weight.grad = None
         self.placement.refresh()
 
-    def _gradients(self, batches: list[Batch], objective: Objective, scale: Tensor, step: int) -> tuple[Tally, Tensor]:
+    def _gradients(
+        self, batches: list[Batch], objective: Objective, scaler: LossScaler, step: int
+    ) -> tuple[Tally, Tensor]:
         with phase("data"):
             batches = [self.on_device(batch) for batch in batches]
         with phase("forward"):
@@ -96,7 +99,7 @@ class Engine:
             own = torch.stack([torch.stack(counts).sum(), *(counts[0].new_full((), number) for number in known)])
             # Dividing by the whole step's count is what makes any deal give the same gradient.
             whole, targets, tokens = self.world.sum(own * self.reports)
-            scale = scale.to(self.world.device)
+            scale = scaler.scale_for(whole).to(self.world.device)
             if self.auxiliary:
                 self.auxiliary.begin(tokens, scale)
             factor = scale / torch.where(whole > 0, whole, 1.0)
