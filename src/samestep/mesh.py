@@ -22,6 +22,9 @@ T = TypeVar("T")
 START_SECONDS = 7200
 _MARGIN_SECONDS = 120  # so that the watchdog, which can name the rank at fault, speaks before torch does
 
+#: The types that MPS lacks, and the nearest that it has.
+NARROWED_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+
 
 def launched_as() -> tuple[int, int]:
     """This process's rank and the job's size, which are known before the job is joined."""

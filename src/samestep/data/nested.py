@@ -1,8 +1,10 @@
 """A user's batches, nested as they like."""
 
 import copy
+import logging
 from collections.abc import Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +12,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+from samestep.mesh import NARROWED_ON_MPS
 from samestep.types import Batch
+
+log = logging.getLogger(__name__)
 
 IGNORED_LABEL = -100
 
@@ -49,7 +54,7 @@ def tokens_in(batch: Any) -> int:
 
 def moved(batch: Any, device: torch.device) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device)
+        return batch.to(device, _type_on(device, batch.dtype))
     if isinstance(batch, MutableMapping):
         batch = copy.copy(batch)
         batch.update({key: moved(value, device) for key, value in batch.items()})
@@ -65,6 +70,14 @@ def moved(batch: Any, device: torch.device) -> Any:
         for field in fields(batch):
             object.__setattr__(batch, field.name, moved(getattr(batch, field.name), device))
     return batch
+
+
+@cache  # so that it warns once
+def _type_on(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    if device.type != "mps" or dtype not in NARROWED_ON_MPS:
+        return dtype
+    log.warning(f"MPS has no {dtype}, so such tensors in a batch become {NARROWED_ON_MPS[dtype]}")
+    return NARROWED_ON_MPS[dtype]
 
 
 def _is_sequence(value: Any) -> bool:

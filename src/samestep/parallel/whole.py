@@ -12,14 +12,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from samestep.errors import InputError
-from samestep.mesh import World, local_part
+from samestep.errors import InputError, some
+from samestep.mesh import NARROWED_ON_MPS, World, local_part
 
 _BUCKET_NUMBERS = 1 << 24
 
 
 class Whole:
     def __init__(self, module: nn.Module, world: World, replicate: int, shard: int) -> None:
+        _check_types(module, world.device)
         self._module, self._world = module.to(world.device), world
         self._mesh = world.mesh(replicate=replicate, shard=shard) if shard > 1 else None
         self._working = dict(module.named_parameters())
@@ -129,6 +130,16 @@ class Whole:
     def _from_first(self, tensors: Sequence[Tensor]) -> None:
         if self._world.size > 1:
             _in_buckets(tensors, partial(_broadcast_bytes, src=0))
+
+
+def _check_types(module: nn.Module, device: torch.device) -> None:
+    """The module is the caller's, and narrowing its tensors would change it for good."""
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    if device.type == "mps" and (wide := [name for name, tensor in tensors if tensor.dtype in NARROWED_ON_MPS]):
+        raise InputError(
+            f"MPS has no double precision, which the model uses for {some(wide)}; "
+            "convert it with model.float(), or set layout.device=cpu"
+        )
 
 
 def _broadcast_bytes(flat: Tensor, src: int) -> None:
