@@ -6,11 +6,12 @@ import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from samestep.errors import InputError, RunError, SamestepError, some
@@ -51,6 +52,7 @@ class World:
     size: int = 1
     local_size: int = 1  # the ranks on this machine
     group: Any = None  # torch's default one
+    backend: str | None = None  # for new groups, where they cannot inherit the default group's
 
     @classmethod
     def join(cls, asked_device: str, timeout_s: float = START_SECONDS) -> "World":
@@ -69,15 +71,17 @@ class World:
                 )
             device = torch.device("cuda", index)
             torch.cuda.set_device(device)
+        # Gloo carries what the hosts say to each other, so that agreeing never waits for a GPU.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
         if size > 1 and not dist.is_initialized():
-            timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
             store = dist.PrefixStore(_name_of_attempt(store, rank, size, timeout_s), store)
-            # Gloo carries what the hosts say to each other, so that agreeing never waits for a GPU.
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
             # The groups of a mesh do not inherit it, and torch's own 10 or 30 minutes would end a long compile.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+        if dist.is_initialized() and "cpu:" not in dist.get_backend_config():  # the caller's own, such as "nccl"
+            return cls(device, rank, size, local_size, _group_beside(dist.group.WORLD, backend, timeout), backend)
         return cls(device, rank, size, local_size)
 
     def apart(self, timeout_s: float) -> "World":
@@ -88,11 +92,15 @@ class World:
         return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
 
     def leave(self) -> None:
-        if self.group is not None:
+        if self.size > 1:
             dist.destroy_process_group(self.group)
 
     def mesh(self, **axes: int) -> DeviceMesh:
-        return init_device_mesh(self.device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+        return self.mesh_of(torch.arange(self.size, device="cpu").view(*axes.values()), tuple(axes), self.device.type)
+
+    def mesh_of(self, ranks: torch.Tensor, names: tuple[str, ...], device_type: str) -> DeviceMesh:
+        backends = ((self.backend, None),) * ranks.ndim
+        return DeviceMesh(device_type, ranks, mesh_dim_names=names, backend_override=backends)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """Sum over all ranks, in place."""
@@ -154,6 +162,15 @@ class World:
             dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
+    def all_gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with phase("waiting"):
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
     def scatter(self, values: Sequence[T]) -> T:
         """This rank's entry of rank 0's `values`."""
         if self.size == 1:
@@ -162,6 +179,11 @@ class World:
         with phase("waiting"):
             dist.scatter_object_list(received, list(values) if self.rank == 0 else None, src=0, group=self.group)
         return received[0]
+
+
+@lru_cache(maxsize=1)  # each call of a Trainer joins the job again
+def _group_beside(default: Any, backend: str, timeout: timedelta) -> Any:
+    return dist.new_group(backend=backend, timeout=timeout)
 
 
 def _raise_first(failures: Sequence[Exception | None]) -> None:

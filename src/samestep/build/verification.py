@@ -112,9 +112,9 @@ def _on_first_rank(gradients: Mapping[str, Tensor], world: World, stages: int) -
     for sender in range(per_stage, world.size, per_stage):
         parcel: list[Any] = [whole]
         if world.rank == sender:
-            dist.send_object_list(parcel, 0, device=torch.device("cpu"))
+            dist.send_object_list(parcel, 0, world.group, device=torch.device("cpu"))
         elif world.rank == 0:
-            dist.recv_object_list(parcel, sender, device=torch.device("cpu"))
+            dist.recv_object_list(parcel, sender, world.group, device=torch.device("cpu"))
             whole |= parcel[0]
     return whole
 

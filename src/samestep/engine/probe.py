@@ -128,10 +128,7 @@ class Probe:
             rule = LogitRule(1.0 if abs(scale - 1) < 1e-6 else scale, end if end < huge * scale / 2 else None)
             matches = read_or_assume(torch.allclose(rule(known), logits, rtol=1e-5, atol=1e-5), True)
             found = [float(matches), rule.scale, rule.cap or 0.0]
-        agreed = torch.tensor(found, dtype=torch.float64, device="cpu")
-        if self._world.size > 1:
-            torch.distributed.all_reduce(agreed, torch.distributed.ReduceOp.MAX)
-        fits, scale, cap = agreed.tolist()
+        fits, scale, cap = self._world.highest(found)
         if fits <= 0:
             raise NotImplementedError("it does more to its logits than scale or cap them")
         return LogitRule(scale, cap or None)
@@ -194,7 +191,7 @@ class Probe:
         (teller,) = self._world.largest([self._world.size - self._world.rank if failure[0] else 0])
         if teller and self._world.size > 1:
             said = [failure[0] and first_line(failure[0]), isinstance(failure[0], InputError)]
-            torch.distributed.broadcast_object_list(said, self._world.size - teller, device=torch.device("cpu"))
+            torch.distributed.broadcast_object_list(said, self._world.size - teller, self._world.group)
             if self._world.size - self._world.rank != teller:
                 failure[0] = (InputError if said[1] else NotImplementedError)(said[0])
         if failure[0]:

@@ -73,7 +73,7 @@ class Axes:
         """This rank's row of `members`."""
         if members.shape[1] == 1:
             return Group()
-        mine, _ = dist.new_subgroups_by_enumeration(members.tolist())
+        mine, _ = dist.new_subgroups_by_enumeration(members.tolist(), backend=self._world.backend)
         return Group() if mine is None else Group(mine, mine.group_name, mine.size(), mine.rank())
 
     def _meshes(self, ranks: torch.Tensor) -> Meshes:
@@ -81,7 +81,7 @@ class Axes:
         sharding = names[2:] if self.degrees.replicate > 1 else names[3:]
         used = [at for at, name in enumerate(names) if name in sharding or ranks.shape[at] > 1]
         ranks, names = ranks.reshape([ranks.shape[at] for at in used]), tuple(names[at] for at in used)
-        mesh = stored = DeviceMesh(self._world.device.type, ranks, mesh_dim_names=names)
+        mesh = stored = self._world.mesh_of(ranks, names, self._world.device.type)
         if "split" in names and self._storage != mesh.device_type:
-            stored = DeviceMesh(self._storage, ranks, mesh_dim_names=names)
+            stored = self._world.mesh_of(ranks, names, self._storage)
         return Meshes(mesh[sharding], stored[tuple(name for name in names if name != "pipeline")])

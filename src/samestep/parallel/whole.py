@@ -60,7 +60,7 @@ class Whole:
     def take_changes(self) -> None:
         """What was done to the module's weights in place goes into the masters. All ranks call it."""
         for weight in self._capped:  # each rank has shrunk the rows that it looked up
-            dist.all_reduce(sizes := weight.abs().contiguous(), dist.ReduceOp.MIN)
+            dist.all_reduce(sizes := weight.abs().contiguous(), dist.ReduceOp.MIN, self._world.group)
             weight.copy_(sizes.copysign(weight))
         for name, master in self.weights.items():
             if master is (weight := self._working[name]):
@@ -82,7 +82,10 @@ class Whole:
             if name not in sums:
                 sums[name] = torch.zeros_like(self._working[name], dtype=self.weights[name].dtype)
         if self._world.size > 1:
-            _in_buckets([sums[name] for name in self._working if name in used], dist.all_reduce)
+            _in_buckets(
+                [sums[name] for name in self._working if name in used],
+                partial(dist.all_reduce, group=self._world.group),
+            )
         for name in used:
             master, gradient = self.weights[name], sums.pop(name).mul_(factor)
             master.grad = self._sharded(gradient) if isinstance(master, DTensor) else gradient
@@ -129,7 +132,7 @@ class Whole:
 
     def _from_first(self, tensors: Sequence[Tensor]) -> None:
         if self._world.size > 1:
-            _in_buckets(tensors, partial(_broadcast_bytes, src=0))
+            _in_buckets(tensors, partial(_broadcast_bytes, src=0, group=self._world.group))
 
 
 def _check_types(module: nn.Module, device: torch.device) -> None:
@@ -142,9 +145,9 @@ def _check_types(module: nn.Module, device: torch.device) -> None:
         )
 
 
-def _broadcast_bytes(flat: Tensor, src: int) -> None:
+def _broadcast_bytes(flat: Tensor, src: int, group: dist.ProcessGroup | None) -> None:
     """Not every backend carries every type."""
-    dist.broadcast(flat.view(torch.uint8), src)
+    dist.broadcast(flat.view(torch.uint8), src, group)
 
 
 @torch.no_grad()
