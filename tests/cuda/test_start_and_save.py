@@ -1,7 +1,6 @@
 """Joining a job, loading weights and saving, as far as they depend on CUDA."""
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from samestep import Trainer

@@ -65,8 +65,8 @@ class Assembly:
     def network(self, model: Any, longest_document: int) -> Network:
         return Network(model, longest_document)
 
-    def load(self, held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-        weights.load(held, inputs, checkpoint)
+    def load(self, held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None, world: World) -> None:
+        weights.load(held, inputs, checkpoint, world)
 
     def saved(self, held: Mapping[str, Tensor], inputs: Inputs) -> dict[str, Tensor]:
         return weights.saved(held, inputs)
@@ -122,7 +122,7 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     only_text = type(assembly) is Assembly  # beside audio, equal token ids do not mean equal inputs
     prefixes = training and only_text and has_shared_prefixes(inputs.train, config.train.batch_size)
     placed = place(network, world, asked, layout, dtype, prefixes)
-    assembly.load(placed.held, inputs, checkpoint)
+    assembly.load(placed.held, inputs, checkpoint, world)
     placed.placement.refresh()
 
     compile_tokens = min(layout.micro_batch_tokens, _COMPILE_PROBE_TOKENS) if world.device.type == "cuda" else 0

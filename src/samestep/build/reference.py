@@ -13,6 +13,7 @@ from samestep.build.inputs import Inputs
 from samestep.build.machine import assembly_of
 from samestep.console import quiet_libraries
 from samestep.data.store import Document
+from samestep.mesh import World
 from samestep.models.structure import stored_tensors
 from samestep.objectives.dpo import ROUNDING
 from samestep.parallel.single import SingleDevice
@@ -24,7 +25,7 @@ class Reference:
         self._objective, self._balancing = inputs.config.objective, balancing
         self._model: Any = assembly_of(inputs).skeleton(inputs, torch.float32, training=True)
         SingleDevice(self._model, torch.device("cpu"), torch.float32)
-        assembly_of(inputs).load(stored_tensors(self._model), inputs, None)
+        assembly_of(inputs).load(stored_tensors(self._model), inputs, None, World(torch.device("cpu")))
         with quiet_libraries():
             self._model.set_attn_implementation("eager")
             self._model.set_experts_implementation("eager")

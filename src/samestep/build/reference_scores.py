@@ -153,7 +153,7 @@ class ReferenceScores:
         parts = [part for tensor in saved.values() if (part := local_part(tensor.detach())).numel()]
         with ExitStack() as stack:
             aside = self._world.on_all(lambda: _set_aside(parts, stack))
-            weights.load(held, self._inputs, origin)
+            weights.load(held, self._inputs, origin, self._world)
             placement.refresh()
             yield
             for part in parts:

@@ -9,14 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.build.base_loading import load_base
 from samestep.build.inputs import Inputs
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.schema import Model
 from samestep.errors import InputError
-from samestep.mesh import fill
+from samestep.mesh import World, fill
 from samestep.models import lora
-from samestep.models.base_weights import base_weights, checksummed
-from samestep.models.pretrained import with_new_tokens
 from samestep.models.structure import adopt_tables, plain_name
 from samestep.models.trainable import choose_trainable
 
@@ -48,17 +47,15 @@ def saved(held: Mapping[str, Tensor], inputs: Inputs) -> dict[str, Tensor]:
     }
 
 
-def load(held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-    """The weights of `checkpoint`, or else the initial ones."""
+def load(held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None, world: World) -> None:
+    """The weights of `checkpoint`, or else the initial ones. Every rank calls it."""
     spec, seed = inputs.config.model, inputs.config.seed
     if checkpoint is not None:
         _check_same_adapters(checkpoint, spec)
     if checkpoint is None or _leaves_out_base(spec):
-        weights = base_weights(inputs.architecture, spec, seed)
         by_plain_name = {plain_name(name): tensor for name, tensor in held.items()}
-        for name, whole in checksummed(weights, inputs.base_checksum) if _leaves_out_base(spec) else weights:
-            if (target := by_plain_name.get(name)) is not None:
-                fill(target, whole if whole.shape == target.shape else with_new_tokens(whole, len(target)))
+        checksum = load_base(by_plain_name, inputs.architecture, spec, seed, world, checksum=_leaves_out_base(spec))
+        inputs.base_checksum.fill_(checksum)
     if checkpoint is None:
         for name in filter(lora.is_adapter, held):
             fill(held[name], lora.initial_value(name, held[name].shape, seed))

@@ -62,7 +62,7 @@ class WholeRig:
         if (module := given) is None:
             module = weights.skeleton(inputs, torch.float32, training=training)
             SingleDevice(module, world.device, torch.float32)
-            weights.load(stored_tensors(module), inputs, checkpoint)
+            weights.load(stored_tensors(module), inputs, checkpoint, world)
         else:
             frozen = _freeze(module, config.model)
         self.module, self._whole = module, Whole(module, world, self._axes.replicate, self._axes.shard)

@@ -20,14 +20,19 @@ def base_weights(architecture: Architecture, spec: Model, seed: int) -> Iterator
 
 
 def checksummed(weights: Iterable[tuple[str, Tensor]], checksum: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Passes `weights` on, and leaves their checksum in `checksum`.
+    """Passes `weights` on, and leaves their checksum in `checksum`."""
+    checksum.zero_()
+    for name, whole in weights:
+        checksum += checksum_of(whole)
+        yield name, whole
+
+
+def checksum_of(whole: Tensor) -> int:
+    """A model's checksum is the sum of these.
 
     It is of the values, in any order, so it survives a change of file format. Integer sums of the
     bits along rows and columns are exact on every machine, and cost one read of the memory each.
     """
-    checksum.zero_()
-    for name, whole in weights:
-        bits = torch.atleast_2d(whole.float()).flatten(0, -2).contiguous().view(torch.int32)
-        sums = torch.cat([bits.sum(dim, dtype=torch.int32) for dim in (0, 1)])
-        checksum += zlib.crc32(sums.numpy().tobytes())
-        yield name, whole
+    bits = torch.atleast_2d(whole.float()).flatten(0, -2).contiguous().view(torch.int32)
+    sums = torch.cat([bits.sum(dim, dtype=torch.int32) for dim in (0, 1)])
+    return zlib.crc32(sums.numpy().tobytes())

@@ -33,14 +33,14 @@ class Converter:
         self._empty = skeleton.state_dict(keep_vars=True)
         self._rules = get_model_conversion_mapping(skeleton)
 
-    def names_in_model(self, keys: list[str]) -> dict[str, str]:
-        """For each key of a file, the (first) tensor that it goes into."""
+    def names_in_model(self, keys: list[str]) -> dict[str, tuple[str, bool]]:
+        """For each key of a file, the (first) tensor that it goes into, and whether it is only renamed on the way."""
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
         names = {}
         for key in sorted(keys, key=dot_natural_key):
-            name, _ = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._empty)
-            names[key] = key if name not in self._empty and key in self._empty else name
+            name, rule = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._empty)
+            names[key] = (key, True) if name not in self._empty and key in self._empty else (name, rule is None)
         return names
 
     def convert(self, stored: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -3,8 +3,8 @@
 import json
 import logging
 import pickle
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence, Set
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,38 +22,75 @@ log = logging.getLogger(__name__)
 
 def pretrained_weights(skeleton: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each stored tensor of `skeleton`, whole and in fp32, unit by unit in the model's order."""
-    homes = {key: file for file in _weights_files(name) for key in _keys(file)}
-    converter, tied = Converter(skeleton), aliases(skeleton)
-    missing = set(stored_tensors(skeleton))
-    keys_of: dict[str, list[str]] = {}
-    unused = set()
-    for key, target in converter.names_in_model(list(homes)).items():
-        if target in missing or target in tied:
-            keys_of.setdefault(tied.get(target, target), []).append(key)
-        else:
-            unused.add(target)
+    stored, found = StoredWeights(skeleton, name), set[str]()
+    for unit in stored.units:
+        tensors = stored.read(unit)
+        found.update(tensors)
+        while tensors:
+            yield tensors.popitem()
+    stored.check_complete(found)
 
-    for targets in units(skeleton, filter(keys_of.__contains__, stored_tensors(skeleton))).values():
-        with ExitStack() as stack:  # closed after each unit, so that its pages stop counting as this process's
-            keys = [key for target in targets for key in keys_of[target]]
-            files = {file: _open(file, stack) for file in {homes[key] for key in keys}}
-            tensors = converter.convert({key: files[homes[key]](key) for key in keys})
-            for alias in tensors.keys() & tied.keys():
-                copy = tensors.pop(alias)
-                if not torch.equal(tensors.setdefault(tied[alias], copy), copy):
-                    raise InputError(
-                        f"{name} stores different values for {alias} and {tied[alias]}, which its config ties; "
-                        "set model.overrides.tie_word_embeddings=false"
-                    )
-            missing -= tensors.keys()
-            while tensors:
-                yield tensors.popitem()
 
-    lacking = converter.that_matter(missing, set())[0] or sorted(missing & dict(skeleton.named_parameters()).keys())
-    if lacking:
-        raise InputError(f"{name} has no weights for {some(lacking)}; set model.init=random to start without any")
-    if spare := converter.that_matter(set(), unused)[1]:
-        log.warning("%s holds weights that this model has no place for: %s", name, some(spare))
+class StoredWeights:
+    """The weights files of the model `name`, under the names that `skeleton` has for their tensors."""
+
+    def __init__(self, skeleton: Any, name: str) -> None:
+        self._name, self._converter, self._tied = name, Converter(skeleton), aliases(skeleton)
+        self._parameters = dict(skeleton.named_parameters()).keys()
+        #: The skeleton's own tensors, for their shapes and types.
+        self.expected = stored_tensors(skeleton)
+        entries = {key: (file, shape) for file in _weights_files(name) for key, shape in tensor_shapes(file).items()}
+        self._homes = {key: file for key, (file, _) in entries.items()}
+        self._keys: dict[str, list[str]] = {}
+        self._unused: set[str] = set()
+        #: The tensors that a file holds just as the model does, so that any part of them can be read alone.
+        self.sliceable: set[str] = set()
+        for key, (target, only_renamed) in self._converter.names_in_model(list(entries)).items():
+            if (target := self._tied.get(target, target)) not in self.expected:
+                self._unused.add(target)
+                continue
+            if only_renamed and target not in self._keys and entries[key][1] == self.expected[target].shape != ():
+                self.sliceable.add(target)
+            else:
+                self.sliceable.discard(target)
+            self._keys.setdefault(target, []).append(key)
+        #: Where one stored tensor is split into several of the model's, the first name stands for them all.
+        self.units = list(units(skeleton, filter(self._keys.__contains__, self.expected)).values())
+
+    def read(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """Whole tensors, for names of one unit."""
+        with self._opened([key for name in names for key in self._keys[name]]) as stored:
+            tensors = self._converter.convert(stored)
+        for alias in tensors.keys() & self._tied.keys():
+            copy = tensors.pop(alias)
+            if not torch.equal(tensors.setdefault(self._tied[alias], copy), copy):
+                raise InputError(
+                    f"{self._name} stores different values for {alias} and {self._tied[alias]}, which its config ties; "
+                    "set model.overrides.tie_word_embeddings=false"
+                )
+        return tensors
+
+    def read_slices(self, slices: Mapping[str, tuple[slice, ...]]) -> Iterator[tuple[str, Tensor]]:
+        """Parts of `sliceable` tensors. The files are mapped, so only the pages that hold those parts are read."""
+        with self._opened([self._keys[name][0] for name in slices]) as stored:
+            for name, place in slices.items():
+                yield name, stored[self._keys[name][0]][place].to(self.expected[name].dtype)
+
+    def check_complete(self, found: Set[str]) -> None:
+        missing = self.expected.keys() - found
+        if lacking := self._converter.that_matter(missing, set())[0] or sorted(missing & self._parameters):
+            raise InputError(
+                f"{self._name} has no weights for {some(lacking)}; set model.init=random to start without any"
+            )
+        if spare := self._converter.that_matter(set(), self._unused)[1]:
+            log.warning("%s holds weights that this model has no place for: %s", self._name, some(spare))
+
+    @contextmanager
+    def _opened(self, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Files are closed after each unit, so that its pages stop counting as this process's."""
+        with ExitStack() as stack:
+            files = {file: _open(file, stack) for file in {self._homes[key] for key in keys}}
+            yield {key: files[self._homes[key]](key) for key in keys}
 
 
 def with_new_tokens(per_token: Tensor, size: int) -> Tensor:
@@ -83,12 +120,12 @@ def _load_archive(file: Path) -> dict[str, Tensor]:
     return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
 
 
-def _keys(file: Path) -> list[str]:
+def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
     try:
         if file.suffix != ".safetensors":
-            return list(_load_archive(file))
+            return {key: tuple(getattr(value, "shape", ())) for key, value in _load_archive(file).items()}
         with safe_open(file, "pt") as stored:
-            return stored.keys()
+            return {key: tuple(stored.get_slice(key).get_shape()) for key in stored.keys()}  # noqa: SIM118
     except (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         raise InputError(f"cannot read the weights in {file}: {first_line(error)}") from None
 
@@ -97,14 +134,6 @@ def _open(file: Path, stack: ExitStack) -> Any:
     if file.suffix != ".safetensors":
         return _load_archive(file).__getitem__
     return stack.enter_context(safe_open(file, "pt")).get_slice
-
-
-def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    keys = _keys(file)
-    if file.suffix != ".safetensors":
-        return {key: tuple(tensor.shape) for key, tensor in _load_archive(file).items()}
-    with safe_open(file, "pt") as stored:
-        return {key: tuple(stored.get_slice(key).get_shape()) for key in keys}
 
 
 def read_tensors(file: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:

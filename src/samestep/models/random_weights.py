@@ -4,7 +4,7 @@ transformers' own initialisers run on one whole unit at a time, on the CPU, with
 seeded by the unit's and the module's name. Run on shards, they would give every rank the same one.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,26 +18,31 @@ from samestep.schedule import derive_seed
 
 def random_weights(skeleton: Any, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Each parameter of `skeleton`, whole. The skeleton is used up."""
-    empty = dict(skeleton.named_parameters())
-    for unit, names in units(skeleton, empty).items():
-        # NaN shows what no initialiser reached.
-        fresh = {name: nn.Parameter(torch.full(empty[name].shape, torch.nan), False) for name in names}
+    for unit, names in units(skeleton, dict(skeleton.named_parameters())).items():
+        yield from draw_unit(skeleton, unit, names, seed).items()
+
+
+def draw_unit(skeleton: Any, unit: str, names: Sequence[str], seed: int) -> dict[str, Tensor]:
+    """The parameters of one of the skeleton's `units`. They do not depend on which others have been drawn."""
+    empty = {name: skeleton.get_parameter(name) for name in names}
+    # NaN shows what no initialiser reached.
+    fresh = {name: nn.Parameter(torch.full(empty[name].shape, torch.nan), False) for name in names}
+    for name, parameter in fresh.items():
+        set_tensor(skeleton, name, parameter)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for path, module, owner in _children_first(skeleton, "", skeleton, unit):
+            torch.default_generator.manual_seed(derive_seed(seed, unit, path))
+            owner._init_weights(module)
+            if hasattr(module, "reset_parameters") and _unreached(module):
+                module.reset_parameters()
         for name, parameter in fresh.items():
-            set_tensor(skeleton, name, parameter)
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for path, module, owner in _children_first(skeleton, "", skeleton, unit):
-                torch.default_generator.manual_seed(derive_seed(seed, unit, path))
-                owner._init_weights(module)
-                if hasattr(module, "reset_parameters") and _unreached(module):
-                    module.reset_parameters()
-            for name, parameter in fresh.items():
-                if hasattr(empty[name], "as_constructed") and parameter.isnan().any():
-                    parameter.copy_(empty[name].as_constructed)
-        if unreached := [name for name, parameter in fresh.items() if parameter.isnan().any()]:
-            raise InputError(f"transformers has no initial values for {some(unreached)}; use model.init=pretrained")
-        for name in names:
-            set_tensor(skeleton, name, empty[name])
-            yield name, fresh.pop(name).detach()
+            if hasattr(empty[name], "as_constructed") and parameter.isnan().any():
+                parameter.copy_(empty[name].as_constructed)
+    if unreached := [name for name, parameter in fresh.items() if parameter.isnan().any()]:
+        raise InputError(f"transformers has no initial values for {some(unreached)}; use model.init=pretrained")
+    for name in names:
+        set_tensor(skeleton, name, empty[name])
+    return {name: parameter.detach() for name, parameter in fresh.items()}
 
 
 def _children_first(module: nn.Module, path: str, owner: Any, unit: str) -> Iterator[tuple[str, Any, Any]]:

@@ -17,7 +17,7 @@ from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.data.loader import Loader
 from samestep.errors import InputError
-from samestep.mesh import fill
+from samestep.mesh import World, fill
 from samestep.modalities.audio import layers
 from samestep.modalities.audio.front_end import FrontEnd
 from samestep.models.network import Network
@@ -47,9 +47,9 @@ class Hearing(Assembly):
         add_speech_layers(model, inputs.config, inputs.has_new_tokens, training=training)
         return model if training else model.requires_grad_(False)
 
-    def load(self, held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None) -> None:
+    def load(self, held: Mapping[str, Tensor], inputs: Inputs, checkpoint: Checkpoint | None, world: World) -> None:
         language, speech = _apart(held)
-        weights.load(language, inputs, checkpoint)
+        weights.load(language, inputs, checkpoint, world)
         entries = checkpoint.tensors.entries if checkpoint else {}
         stored = {STORED + name: tensor for name, tensor in speech.items() if STORED + name in entries}
         if checkpoint is not None:  # which may be that of a run with another objective, or on text
