@@ -211,8 +211,13 @@ def test_an_adapter_loads_onto_its_base_and_its_merge_replaces_it(setup, publish
     assert_behaves(peft.PeftModel.from_pretrained(own_class(base).from_pretrained(base), adapter), wanted)
     assert_behaves(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), wanted)
     assert_behaves(own_class(base).from_pretrained(adapter), wanted)
-    if family != "whole_llama4":  # whose adapter names whole paths, which transformers refuses for its text class
+    causal = hf.AutoModelForCausalLM.from_pretrained(base)
+    if isinstance(causal, own_class(base)):
         assert_behaves(hf.AutoModelForCausalLM.from_pretrained(adapter), wanted)
+    else:  # it is the language model alone, onto which the adapter must not load as nothing
+        assert_behaves(hf.AutoModelForImageTextToText.from_pretrained(adapter), wanted)
+        with pytest.raises(ValueError, match="not found in the base model"):
+            peft.PeftModel.from_pretrained(causal, adapter)
     assert_same_files(adapter, base, "tokenizer_config.json")  # which takes over what config.json implied
     assert_replaces(merged := export(config, tmp_path / "merged", merge=True), base, wanted)
     if family in MULTIMODAL:
@@ -264,6 +269,33 @@ def test_a_vision_language_model_tuned_on_text_keeps_its_processor(setup, tmp_pa
     assert "pipeline_tag: image-text-to-text" in (folder / "README.md").read_text()
 
 
+def test_a_processors_options_are_written_into_the_bases_older_file_too(setup, write, tmp_path):
+    pytest.importorskip("PIL")
+    base = Path(media_models.folder_of("llava", tmp_path))
+    old = read(base / "processor_config.json")["image_processor"]
+    (base / "preprocessor_config.json").write_text(json.dumps(old))
+    edit(base / "processor_config.json", without=["image_processor"])
+    chats = write("chats.jsonl", [{"messages": CHAT}] * 3)
+    folder = export(
+        untrained(setup, base, model__processor={"do_normalize": False}, data__train=chats), tmp_path / "out"
+    )
+    assert old["do_normalize"] and read(folder / "preprocessor_config.json") == old | {"do_normalize": False}
+    assert not hf.AutoProcessor.from_pretrained(folder).image_processor.do_normalize
+
+
+@pytest.mark.slow
+def test_added_tokens_reach_the_adapter_and_the_merge_of_a_multimodal_base(setup, published, write, tmp_path):
+    base, chats = published("qwen3_5"), write("chats.jsonl", [{"messages": CHAT}] * 3)
+    settings = {"model__lora": LORA, "model__chat_template": "chatml", "data__train": chats, "train__length": 2}
+    jobs.fit(config := setup(DOCUMENTS, model__name=str(base), **settings))
+    merged = export(config, tmp_path / "merged", merge=True)
+    wanted = behaviour(plain.load(merged))
+    assert wanted[0].shape[-1] == 103
+    assert torch.equal(tensors(merged)["lm_head.weight"], jobs.stored(config)["model/lm_head.weight"])
+    assert_behaves(own_class(base).from_pretrained(merged), wanted)
+    assert_behaves(peft.AutoPeftModelForCausalLM.from_pretrained(Path(config["output"], "model")), wanted)
+
+
 def test_code_that_auto_map_names_is_copied_and_never_run(setup, published, tmp_path, warnings):
     base = published("llama")
     edit(base / "config.json", auto_map={"AutoModelForCausalLM": "modeling_x.X", "AutoModel": "org/other--far.Y"})
@@ -310,7 +342,7 @@ def test_a_new_template_and_its_tokens_are_written_into_the_bases_files(setup, p
     for file in ("tokenizer_config.json", "chat_template.json"):
         assert read(folder / file)["chat_template"] == runs.chat_template
     assert (folder / "tokenizer.model").exists() and read(folder / "config.json")["vocab_size"] == 103
-    assert warnings().endswith("it resizes model.embed_tokens.weight from (101, 32) to (103, 32)")
+    assert not warnings()
 
 
 @pytest.mark.parametrize("fate", ["gone", "config", "tokenizer"])
@@ -353,6 +385,15 @@ def test_a_loaded_model_that_is_given_to_the_trainer_replaces_its_base(setup, pu
     Trainer(config, model=model).fit()
     assert_replaces(folder := Path(config["output"], "model"), base, behaviour(model.eval()))
     assert hf.GenerationConfig.from_pretrained(folder).top_k == 7
+
+
+def test_a_given_model_with_random_weights_takes_no_tensor_from_the_folder_of_its_config(setup, published, tmp_path):
+    add_tensors(base := published("llama"), {"mtp.fc.weight": torch.ones(1)})
+    config, model = setup(DOCUMENTS), hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(base))
+    del config["model"]
+    folder = Trainer(config, model=model).export(tmp_path / "out")
+    assert tensors(folder).keys() == tensors(base).keys() - {"mtp.fc.weight"}
+    assert "Random weights, with the shape of `base`" in (folder / "README.md").read_text()
 
 
 def test_a_classifier_gets_its_bases_tokenizer_or_a_warning(published, tmp_path, warnings):

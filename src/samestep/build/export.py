@@ -156,6 +156,7 @@ def _write_adapter(checkpoint: Checkpoint, skeleton: Any, whole: Any | None, dty
     else:
         renamed = {name_in_whole(name, skeleton, whole): tensor for name, tensor in trained.items()}
         lora.write_adapter(whole, str(spec.name), spec.lora, renamed, folder, name_class=True)
+        log.info(f"The adapter is for {type(whole).__name__}: load its base with that class, or use AutoPeftModel")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")

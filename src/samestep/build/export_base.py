@@ -30,8 +30,9 @@ class ExportBase:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._facts, self._spec, self._saved = checkpoint.facts, model_of(checkpoint), checkpoint.model_files.absolute()
         self._is_own = bool(self._facts.get("own_model"))
-        self._name = self._facts.get("base_model") if self._is_own else self._spec.name
-        self._is_pretrained = self._is_own or self._spec.init == "pretrained"
+        loaded = self._facts.get("base_model") or {}
+        self._name = loaded.get("name") if self._is_own else self._spec.name
+        self._is_pretrained = bool(loaded.get("pretrained")) if self._is_own else self._spec.init == "pretrained"
 
     def plan(self, skeleton: Any, config: Any, *, weights: bool) -> ExportPlan:
         if self._model is not None:

@@ -77,7 +77,7 @@ class FileNames:
     def __init__(self, skeleton: Any, keys: list[str]) -> None:
         self._model, self._keys, self._converter = skeleton, set(keys), Converter(skeleton)
         self._keys_of: dict[str, list[str]] = {}
-        for key, name in self._converter.names_in_model(keys).items():
+        for key, (name, _) in self._converter.names_in_model(keys).items():
             self._keys_of.setdefault(name, []).append(key)
         self._tied = {alias: first for alias, first in aliases(skeleton).items() if alias in self._keys_of}
         # As from_pretrained does, so that only the conversions that such a file needs are undone.
@@ -93,6 +93,7 @@ class FileNames:
         if not self._keys or key in self._keys:
             return key
         prefix = f"{self._model.base_model_prefix}."  # which loading adds or removes as needed
-        alike = self._keys_of.get(self._converter.names_in_model([key])[key], [])
+        name, _ = self._converter.names_in_model([key])[key]
+        alike = self._keys_of.get(name, [])
         spellings = [each for each in alike if each in (prefix + key, key.removeprefix(prefix)) or len(alike) == 1]
         return spellings[0] if spellings else key

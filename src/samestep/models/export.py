@@ -49,12 +49,13 @@ def _units(skeleton: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | N
     exact = skeleton._keep_in_fp32_modules_strict or ()
     cast = {name for name, _ in skeleton.named_parameters() if not any(part in name for part in exact)}
     file_names = FileNames(skeleton, plan.base_keys)
+    carried = set(plan.carried)
     for names in units(skeleton, stored_tensors(skeleton)).values():
-        yield file_names.convert(
-            {name: t.to(dtype) if dtype and name in cast else t for name, t in read(names).items()}
-        )
+        unit = file_names.convert({n: t.to(dtype) if dtype and n in cast else t for n, t in read(names).items()})
+        assert carried.isdisjoint(unit), "a tensor of the base would take the place of a trained one"
+        yield unit
     if plan.base is not None:
-        yield from ({key: tensor} for key, tensor in plan.base.read(plan.carried))
+        yield from ({key: tensor} for key, tensor in plan.base.read(carried))
 
 
 def _shards(parts: Iterator[dict[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:

@@ -9,6 +9,7 @@ from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, match
 
 log = logging.getLogger(__name__)
 
+_RESIZES = "it resizes"
 # An export has weights and a model card of its own.
 _NOT_EXPECTED = (
     ".*", "readme*.md", "samestep.json", "*.safetensors", "*.index.json", "*.bin", "*.pt", "*.pth", "*.h5", "*.msgpack",
@@ -36,7 +37,7 @@ def differences(base: BaseFiles, folder: Path, *, tensors: bool, tokenizer: bool
         if resized := [
             f"{key} from {old[key]} to {new[key]}" for key in sorted(old) if new.get(key, old[key]) != old[key]
         ]:
-            found.append(f"it resizes {some(resized)}")
+            found.append(f"{_RESIZES} {some(resized)}")
     absent = set(base.files) - {*export.files, "config.json", *matching(base.files, _NOT_EXPECTED)}
     absent -= set() if tokenizer else {*matching(absent, TOKENIZER_FILES)}
     if needed := matching(sorted(absent), (*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json")):
@@ -48,7 +49,9 @@ def check_export(base: BaseFiles, folder: Path, *, tensors: bool, tokenizer: boo
     found, others = differences(base, folder, tensors=tensors, tokenizer=tokenizer)
     left_out = f". Left out, since no loader is known to read them: {some(others, 8)}" if others else ""
     if found:
-        log.warning(f"The export differs from {base.name}: {'; '.join(found)}{left_out}")
+        expected = all(each.startswith(_RESIZES) for each in found)  # as added tokens do
+        level = logging.INFO if expected else logging.WARNING
+        log.log(level, f"The export differs from {base.name}: {'; '.join(found)}{left_out}")
     else:
         is_whole = (folder / "config.json").exists()
         same = "class, tensors and files" if is_whole and tensors else "class and files" if is_whole else "files"

@@ -101,7 +101,7 @@ def _without_a_place(model: Any, keys: list[str]) -> list[str]:
     if not keys:
         return []
     places = model.state_dict().keys()
-    return [key for key, name in Converter(model).names_in_model(keys).items() if name not in places]
+    return [key for key, (name, _) in Converter(model).names_in_model(keys).items() if name not in places]
 
 
 def _path_of(module: Any, model: Any) -> str:

@@ -5,7 +5,6 @@ output layer get no adapter and stay plain modules, which tying and the chunked 
 """
 
 import fnmatch
-import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -102,7 +101,8 @@ def write_adapter(
     if name_class:
         config.task_type = None
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    config.target_modules = sorted(_shortest(base, layers, from_block=name_class))
+    # Short names would also match in the other class, where peft then finds none of the weights and only warns.
+    config.target_modules = sorted(layers if name_class else _shortest(base, layers))
     config.base_model_name_or_path, config.inference_mode = base_name, True
     config.save_pretrained(str(folder))
     # transformers' own adapter loader unties weights, so a tied one goes under each of its names.
@@ -126,15 +126,9 @@ def _peft_config(model: Any, spec: Lora, layers: list[str]) -> Any:
     )
 
 
-def _shortest(model: Any, layers: Collection[str], from_block: bool) -> set[str]:
-    """Servers expect names like q_proj. Those do if they select the same layers, and no fused experts.
-
-    `from_block` then tries names like layers.0.mlp.up_proj, which also fit the language model by itself.
-    """
+def _shortest(model: Any, layers: Collection[str]) -> set[str]:
+    """Servers expect names like q_proj. Those do if they select the same layers, and no fused experts."""
+    leaves = {layer.rpartition(".")[2] for layer in layers}
     paths = [*dict(model.named_modules()), *dict(model.named_parameters())]
-    for start in (r"^.*\.", r"^.*?(?=\b\w+\.\d+\.)")[: 1 + from_block]:
-        names = {re.sub(start, "", layer, count=1) for layer in layers}
-        ends = tuple(f".{name}" for name in names)
-        if {path for path in paths if f".{path}".endswith(ends)} == set(layers):
-            return names
-    return set(layers)
+    same = {path for path in paths if path.rpartition(".")[2] in leaves} == set(layers)
+    return leaves if same else set(layers)

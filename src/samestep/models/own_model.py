@@ -32,12 +32,13 @@ _TASKS = {
 }
 
 
-def loaded_from(module: Any) -> str | None:
-    """The folder or Hub repository that `from_pretrained` was given."""
+def loaded_from(module: Any) -> dict[str, Any] | None:
+    """The folder or Hub repository that the module's config came from, and whether its weights did too."""
     name = getattr(module, "name_or_path", None)
     if not name or not isinstance(name, str):
         return None
-    return str(Path(name).absolute()) if Path(name).is_dir() else name
+    pretrained = hasattr(module, "_weight_conversions")  # which only from_pretrained sets
+    return {"name": str(Path(name).absolute()) if Path(name).is_dir() else name, "pretrained": pretrained}
 
 
 def save_files(module: Any, folder: Path) -> None:

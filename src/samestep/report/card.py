@@ -108,8 +108,10 @@ def _lines(
     facts: Mapping[str, Any], records: list[dict[str, Any]], library: str | None, task: str | None
 ) -> Iterator[str]:
     state, recipe, own = facts["state"], _recipe(facts["config"]), facts.get("own_model")
-    source = facts.get("base_model") if own else facts["config"]["model"]["name"]
-    name, pretrained = _without_folders(source, "name"), source and (own or recipe["model"]["init"] == "pretrained")
+    loaded, model = facts.get("base_model") or {}, facts["config"]["model"]
+    source = loaded.get("name") if own else model["name"]
+    pretrained = source and (loaded["pretrained"] if own else model["init"] == "pretrained")
+    name = _without_folders(source, "name")
     header = {
         "library_name": library,
         "pipeline_tag": task,
