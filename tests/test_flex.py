@@ -87,7 +87,9 @@ def test_the_blocks_that_a_gpu_would_skip_or_leave_unmasked_are_right(seed):
     places = torch.arange(sum(lengths))
     pieces = places.split(draw.choice([100, 256]))
     queries, keys = (torch.cat(draw.sample(pieces, -(-len(pieces) // 2))) if seed % 2 else places for _ in range(2))
-    blocks = flex.block_mask(flex.earliest_seen(queries, visibility(lengths, **reach)), queries, keys)
+    blocks = flex.block_mask(
+        *flex.padded_places(flex.earliest_seen(queries, visibility(lengths, **reach)), queries, keys)
+    )
     mask = torch.zeros(blocks.seq_lengths, dtype=torch.bool)
     mask[: len(queries), : len(keys)] = whole_mask(lengths, **reach)[queries][:, keys]
     tiles = mask.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))

@@ -84,8 +84,16 @@ def no_such_kernel(patch):
     flash_that(attention.flash)(patch)  # the real one, which has no CPU build
 
 
+def fails_without_gradients(patch):
+    flash_that(lambda *arguments: attention.per_document(*arguments) if torch.is_grad_enabled() else 1 / 0)(patch)
+
+
+def wrong_without_gradients(patch):
+    flash_that(lambda *arguments: attention.per_document(*arguments) * (1 if torch.is_grad_enabled() else -3))(patch)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("sabotage", [wrong_gradient, no_such_kernel])
+@pytest.mark.parametrize("sabotage", [wrong_gradient, no_such_kernel, fails_without_gradients, wrong_without_gradients])
 def test_bad_flash_attention_is_replaced(setup, sabotage, ranks):
     said = run(setup, "llama", sabotage, ranks, layout__micro_batch_tokens=48, layout__reshard=True)
     assert "warning: Not using variable-length flash attention" in said

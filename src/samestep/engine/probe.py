@@ -86,7 +86,22 @@ class Probe:
         (anyone,) = self._world.largest([reason is not None])
         if not anyone and self._random and (kernels.flash or kernels.compile):
             self._observe(kernels, training=True)  # nothing to compare with, but it has to run
-        return reason
+        return reason if anyone else self._difference_without_gradients(kernels)
+
+    @torch.no_grad()
+    def _difference_without_gradients(self, kernels: Kernels) -> str | None:
+        """An evaluation takes other code than training does, and must not be the first to run it."""
+        documents = [(self._subject, 1.0)]
+        if kernels.form != "single":
+            documents = [(self._before, 0.0), *documents, (self._after, 0.0)]
+        with self._trying(), self._mode(training=False):
+            batch = self._moved(self._batch(documents, kernels))
+            (result,) = self._run([batch], _loss, None, trial=True)
+        factor = torch.full((), _LOSS_SCALE / len(batch.target_ids), device=self._device)
+        loss = self._world.sum(factor * (result[0] if result else 0))
+        if not (error := float(_error(loss[None], self.reference.loss))) <= self._tolerance:
+            return f"without gradients, its loss differs from the plain path's by {error:.1%}"
+        return None
 
     def _difference(self, reference: _Seen, seen: _Seen, kernels: Kernels) -> str | None:
         if not read_or_assume(bool(reference.input_gradients.isfinite().all()), True):

@@ -18,6 +18,7 @@ from samestep.kernels.compiler import for_any_length
 
 _BLOCK = 128
 _NEVER = 1 << 30  # later than any place
+_WIDE_HEAD_SHARED_BYTES = 114_688  # the backward kernel's, at head size 256. A 4090, L4 or L40S has 101,376
 
 
 def flex(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
@@ -46,11 +47,14 @@ def attend_at(
     """
     if scores.dropout:
         raise NotImplementedError("it has no dropout")
-    first = earliest_seen(query_places, sees)
-    stretches = first.int(), query_places.int(), key_places.int()
-    kernel = _compiled_sparse() if _has_backward(query.device) else _dense  # uncompiled, it would hold all scores
-    output, lse = kernel(query, key, value, *stretches, scores.scale, scores.softcap)
-    return output.transpose(1, 2), lse.transpose(1, 2)
+    first, last, keys = earliest_seen(query_places, sees).int(), query_places.int(), key_places.int()
+    if _has_backward(query.device):
+        # Padded out here: without gradients, Inductor cannot lower a mask that reads a tensor made in its own graph.
+        padded = *map(_filled, (query, key, value)), *padded_places(first, last, keys)
+        output, lse = _compiled_sparse()(*padded, scores.scale, scores.softcap, _kernel_options(query))
+    else:
+        output, lse = _dense(query, key, value, first, last, keys, scores.scale, scores.softcap)
+    return output[:, :, : query.shape[2]].transpose(1, 2), lse[:, :, : query.shape[2]].transpose(1, 2)
 
 
 def earliest_seen(places: Tensor, sees: Visibility) -> Tensor:
@@ -61,10 +65,14 @@ def earliest_seen(places: Tensor, sees: Visibility) -> Tensor:
     return first if sees.window is None else torch.maximum(first, places - sees.window + 1)
 
 
+def padded_places(first: Tensor, last: Tensor, keys: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """With queries that see nothing, and keys that nothing sees."""
+    return _filled(first, _NEVER), _filled(last, -1), _filled(keys, -1)
+
+
 def block_mask(first: Tensor, last: Tensor, keys: Tensor) -> BlockMask:
-    """For queries that see the places from `first` to `last`. It is longer than they are: see `_filled`."""
-    lowest_key = _filled(keys, _NEVER).view(-1, _BLOCK).amin(1)
-    first, last, keys = _filled(first, _NEVER), _filled(last, -1), _filled(keys, -1)
+    """For queries that see the places from `first` to `last`. All three come from `padded_places`."""
+    lowest_key = keys.masked_fill(keys < 0, _NEVER).view(-1, _BLOCK).amin(1)
     firsts, lasts, key_blocks = (places.view(-1, _BLOCK) for places in (first, last, keys))
     some = (key_blocks.amax(1) >= firsts.amin(1)[:, None]) & (lowest_key <= lasts.amax(1)[:, None])
     full = (key_blocks.amin(1) >= firsts.amax(1)[:, None]) & (key_blocks.amax(1) <= lasts.amin(1)[:, None])
@@ -79,6 +87,15 @@ def block_mask(first: Tensor, last: Tensor, keys: Tensor) -> BlockMask:
 
 def _has_backward(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _kernel_options(query: Tensor) -> dict[str, int] | None:
+    """Smaller tiles where torch's own, for wide heads, need more shared memory than the card has."""
+    if not query.is_cuda or query.shape[-1] <= 128:
+        return None
+    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= _WIDE_HEAD_SHARED_BYTES:
+        return None
+    return dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32) | {"num_stages": 1}
 
 
 def _filled(tensor: Tensor, value: int = 0) -> Tensor:
@@ -96,24 +113,25 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 def _sparse(
     query: Tensor, key: Tensor, value: Tensor, first: Tensor, last: Tensor, keys: Tensor,
-    scale: float | None, softcap: float | None,
+    scale: float | None, softcap: float | None, kernel_options: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap is not None
         return torch.tanh(score / softcap) * softcap
 
     output, extras = flex_attention(
-        _filled(query),
-        _filled(key),
-        _filled(value),
+        query,
+        key,
+        value,
         None if softcap is None else capped,
         block_mask(first, last, keys),
         scale,
         enable_gqa=True,
+        kernel_options=kernel_options,
         return_aux=AuxRequest(lse=True),
     )
     assert extras.lse is not None
-    return output[:, :, : query.shape[2]], extras.lse[:, :, : query.shape[2]]
+    return output, extras.lse
 
 
 @cache
