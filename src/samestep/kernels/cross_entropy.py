@@ -75,28 +75,44 @@ def _score(
     """A chunk's losses, hits and gradient with respect to `raw`. Eager, it works in place on `raw`."""
     logits = rule(raw.float())
     slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
-    top, choice = logits.max(dim=1, keepdim=True)
-    behind = top - logits.gather(1, targets[:, None])
-    fused = torch.compiler.is_compiling()
-    odds = (logits - top).exp() if fused else logits.sub_(top).exp_()
+    wanted, fused = logits.gather(1, targets[:, None]), torch.compiler.is_compiling()
+    if fused:  # Inductor knows this form as a softmax, and finds the maximum and the sum in one online pass
+        top, choice = logits.amax(dim=1, keepdim=True), logits.argmax(dim=1, keepdim=True)
+        odds = (logits - top).exp()
+    else:
+        top, choice = logits.max(dim=1, keepdim=True)
+        odds = logits.sub_(top).exp_()
     total = odds.sum(dim=1, keepdim=True)
-    losses, hits = (total.log() + behind).squeeze(1), choice.squeeze(1) == targets
+    losses, hits = (total.log() + (top - wanted)).squeeze(1), choice.squeeze(1) == targets
     if scaled_weights is None:
         return losses, hits, None
     factor = scaled_weights[:, None] * rule.scale
-    gradient = odds.mul_(factor / total)
     if fused:  # a comparison joins the kernel, and a scatter would not
-        gradient = gradient - factor * (torch.arange(raw.shape[1], device=raw.device) == targets[:, None])
+        gradient = odds * (factor / total) - factor * (
+            torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
+        )
     else:
-        gradient.scatter_add_(1, targets[:, None], -factor)
+        gradient = odds.mul_(factor / total).scatter_add_(1, targets[:, None], -factor)
     return losses, hits, (gradient if slope is None else gradient.mul_(slope)).to(raw.dtype)
+
+
+def compiled_for_logits(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiles `function(logits, ...)` for any number of rows and one vocabulary."""
+    compiled = for_any_length(function)
+
+    def run(raw: Tensor, *rest: Any) -> Any:
+        if len(raw) < 2:  # it would be compiled again, for nothing
+            return function(raw, *rest)
+        # With a symbolic width the rows' alignment is unknown, and each logit would be loaded by itself.
+        torch._dynamo.mark_static(raw, 1)
+        return compiled(raw, *rest)
+
+    return run
 
 
 @cache
 def _compiled_score() -> Callable[..., Any]:
-    compiled = for_any_length(_score)
-    # A chunk of one row would be compiled again, for nothing.
-    return lambda raw, *rest: (compiled if len(raw) > 1 else _score)(raw, *rest)
+    return compiled_for_logits(_score)
 
 
 class _Chunked(torch.autograd.Function):

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.kernels.compiler import for_any_length
-from samestep.kernels.cross_entropy import LogitRule, rows_per_chunk
+from samestep.kernels.cross_entropy import LogitRule, compiled_for_logits, rows_per_chunk
 from samestep.parallel.collectives import Group
 from samestep.parallel.surgery import Cutter
 
@@ -30,10 +29,10 @@ class Vocabulary:
     def chunking(self, device: torch.device, compiled: bool) -> dict[str, Any]:
         """Arguments of `chunked_cross_entropy`, with which no rank sees another's logits."""
         if compiled and not self._compiled:
-            self._compiled = [for_any_length(_summary), for_any_length(_gradient)]
+            self._compiled = [compiled_for_logits(_summary), compiled_for_logits(_gradient)]
 
         def score(raw: Tensor, targets: Tensor, scaled: Tensor | None, rule: LogitRule) -> tuple[Any, ...]:
-            summary, gradient = self._compiled if compiled and len(raw) > 1 else (_summary, _gradient)
+            summary, gradient = self._compiled if compiled else (_summary, _gradient)
             targets = targets - self._first
             # Four numbers for each target are all that travels.
             total, wanted, top, hit = self._group.gather(summary(raw, targets, rule)[None], 0).unbind(1)
