@@ -1,13 +1,13 @@
 """torch.compile for inputs whose lengths change at every pass."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from operator import getitem
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx
+from torch import Tensor, fx
 
 
 def for_any_length(
@@ -20,10 +20,7 @@ def for_any_length(
     settings: dict[str, Any] = {"triton.cudagraphs": True} if cuda_graphs else {}
     if torch.cuda.is_available():  # or a norm's backward pass is compiled again when a pass crosses a certain size
         settings["triton.mix_order_reduction_non_strict_mode"] = True
-    if merge_products:
-        compiled = torch.compile(function, dynamic=True, backend=partial(_merging_inductor, settings))
-    else:
-        compiled = torch.compile(function, dynamic=True, options=settings or None)
+    compiled = torch.compile(function, dynamic=True, backend=_Inductor(settings, merge_products))
     # Settings such as a norm's epsilon never change, and as symbols they would make it trace twice.
     # A model whose layers differ needs a graph for each kind, and past the limit the rest would run eagerly.
     compiled = dynamo.patch(specialize_float=True, recompile_limit=max(64, dynamo.recompile_limit))(compiled)
@@ -31,19 +28,52 @@ def for_any_length(
     return shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
 
 
-def _merging_inductor(settings: dict[str, Any], module: fx.GraphModule, inputs: list[Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+@dataclass
+class _Inductor:
+    """Inductor, after two changes to the graph. Equal backends share their compiled code."""
 
-    return compile_fx(merged(module), inputs, config_patches=settings)
+    settings: dict[str, Any]
+    merge_products: bool
+
+    def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Any:
+        from torch._inductor.compile_fx import compile_fx
+
+        for node in module.graph.find_nodes(op="call_function", target=torch.sort):
+            source = node.args[0].meta["example_value"] if len(node.args) == 1 else None
+            if (
+                source is not None
+                and source.ndim == 1
+                and not source.is_floating_point()
+                and {*node.kwargs} <= {"stable"}
+            ):
+                node.target, node.kwargs = torch.ops.samestep.sort_ids.default, {}
+        return compile_fx(merged(module, only_adapters=not self.merge_products), inputs, config_patches=self.settings)
 
 
-def merged(module: fx.GraphModule) -> fx.GraphModule:
-    """Linear layers that read one tensor, such as Q, K and V, become one product. The weights stay apart."""
+@torch.library.custom_op("samestep::sort_ids", mutates_args=())
+def _sort_ids(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Hides a sort of tokens by expert from Inductor, which would compile the block again at 32,767 of them."""
+    ascending, order = ids.sort(stable=True)
+    return ascending, order
+
+
+@_sort_ids.register_fake
+def _(ids: Tensor) -> tuple[Tensor, Tensor]:
+    return ids.new_empty(ids.shape), ids.new_empty(ids.shape, dtype=torch.int64)
+
+
+def merged(module: fx.GraphModule, only_adapters: bool = False) -> fx.GraphModule:
+    """Linear layers that read one tensor, such as Q, K and V, become one product. The weights stay apart.
+
+    Joining the weights copies them. For LoRA's small A matrices that always costs less than the reads it saves.
+    """
     graph = module.graph
     groups: dict[Any, list[tuple[fx.Node, list[Any]]]] = {}
     for node in graph.find_nodes(op="call_function", target=F.linear):
         source, *rest = node.args
         stored: list[Any] = [each for each in rest if each is not None]  # the weight, and perhaps a bias
+        if only_adapters and "lora_a" not in stored[0].name.lower():
+            continue
         if not node.kwargs and all(each.op == "placeholder" for each in stored):
             # A frozen weight beside one that trains would get a gradient for nothing.
             trains = tuple(each.meta["example_value"].requires_grad for each in stored)

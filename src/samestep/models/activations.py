@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -14,6 +15,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 # Dear to make again, and small beside all that is made between them.
 _KEPT_OPERATIONS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "aten::_grouped_mm", "aten::_scaled_dot_product")
 _SMALLEST_SWAP_BYTES = 4096
+#: True in a block whose matrix products are saved for its recomputation, and so must not be overwritten.
+products_are_saved: ContextVar[bool] = ContextVar("products_are_saved", default=False)
 
 
 @dataclass(frozen=True)
@@ -29,13 +32,23 @@ class Keeping:
                 return checkpoint(forward, *args, use_reentrant=False)
             if self.recompute == "operations" and not compiled:
                 contexts = partial(create_selective_checkpoint_contexts, _keep_products)
-                return checkpoint(forward, *args, use_reentrant=False, context_fn=contexts)
+                return checkpoint(partial(_saving_products, forward), *args, use_reentrant=False, context_fn=contexts)
             return forward(*args)
+
+
+def _saving_products(forward: Callable[..., Any], *args: Any) -> Any:
+    token = products_are_saved.set(True)
+    try:
+        return forward(*args)
+    finally:
+        products_are_saved.reset(token)
 
 
 def _keep_products(context: Any, operation: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     name = operation.name()
-    keep = name.startswith(_KEPT_OPERATIONS) or "varlen_attn" in name
+    keep = name.startswith(_KEPT_OPERATIONS) or any(
+        part in name for part in ("varlen_attn", "efficient_attention", "grouped_linear")
+    )
     return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -61,6 +61,9 @@ def targets(model: Any, spec: Lora) -> list[str]:
 def inject(model: Any, spec: Lora, layers: list[str]) -> None:
     """Into a skeleton. Afterwards only the adapters train."""
     from peft import inject_adapter_in_model  # takes seconds
+    from peft.tuners.lora import Linear
+
+    from samestep.models.lora_layer import LoraLinear
 
     try:
         with quiet_libraries():
@@ -70,6 +73,9 @@ def inject(model: Any, spec: Lora, layers: list[str]) -> None:
     trains = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if odd := trains ^ {layer + end for layer in layers for end in (_A, _B)}:
         raise InputError(f"model.lora.targets: peft does not adapt {some(sorted(odd))} as asked; name other layers")
+    for layer in map(model.get_submodule, layers):
+        if type(layer) is Linear:
+            layer.__class__ = LoraLinear
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:

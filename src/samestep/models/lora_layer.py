@@ -1,0 +1,28 @@
+"""peft's LoRA layer with a forward pass that makes fewer passes over memory. Importing peft takes seconds."""
+
+import torch
+from peft.tuners.lora import Linear
+from torch import Tensor, nn
+
+from samestep.models.activations import products_are_saved
+
+
+class LoraLinear(Linear):
+    """For the one plain adapter that `samestep.models.lora.inject` adds.
+
+    peft scales B's output and then adds it to the base layer's, and both are as wide as the layer.
+    Here the scale goes on A's narrow output, and B's product accumulates into the base layer's output.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        base, a, b = self.base_layer, self.lora_A["default"], self.lora_B["default"]
+        cast = x if x.dtype == a.weight.dtype else x.to(a.weight.dtype)
+        narrow = a(self.lora_dropout["default"](cast)) * self.scaling["default"]
+        # The compiler fuses the sum into whatever reads it. Other kinds of layer have products of their own.
+        if torch.compiler.is_compiling() or products_are_saved.get() or not (type(base) is type(b) is nn.Linear):
+            output = base(x)
+            return (output + b(narrow)).to(output.dtype)
+        # In two dimensions the output is no view, whose backward pass would copy the gradient.
+        output = base(x.reshape(-1, x.shape[-1]))
+        output.addmm_(narrow.reshape(-1, narrow.shape[-1]).to(output.dtype), b.weight.T.to(output.dtype))
+        return output.view(*x.shape[:-1], output.shape[-1])
