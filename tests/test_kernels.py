@@ -78,3 +78,34 @@ def test_the_flash_call_asks_for_the_same_attention(monkeypatch, window, shares_
         output = kernel(*inputs, sees, Scores(scale=0.2))
         results.append(dict(enumerate([output, *torch.autograd.grad(output.sin().sum(), inputs)])))
     plain.assert_close(*results)
+
+
+def efficient_as_documented(query, key, value, bias, cu_q, cu_k, max_q, max_k, dropout, mask, lse, *, scale):
+    """The same contract as flash attention's, with a batch of one in front. Mask type 1 is causal."""
+    assert (bias, dropout, mask, lse, cu_q[0], cu_q[-1]) == (None, 0, 1, True, 0, query.shape[1])
+    return [
+        flash_as_documented(query[0], key[0], value[0], cu_q, cu_k, max_q, max_k, scale=scale, window_size=(-1, 0))[
+            None
+        ]
+    ]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_memory_efficient_calls_ask_for_the_same_attention_in_a_bounded_workspace(monkeypatch, seed):
+    monkeypatch.setattr(attention, "_efficient_forward", efficient_as_documented)
+    draw = random.Random(seed)
+    lengths = [draw.choice([1, 2, 3, 3, 3, 5, 90]) for _ in range(draw.choice([1, 6, 30]))]
+    groups = attention.document_groups(lengths)
+    assert [length for group in groups for length in group] == lengths
+    assert all(len(group) * max(group) <= 4 * sum(lengths) for group in groups)
+
+    boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
+    sees = Visibility(boundaries, boundaries, 128, draw.choice([None, None, 4, 100]))
+    inputs = [
+        torch.randn(1, h, sum(lengths), d, dtype=torch.float64, requires_grad=True) for h, d in ((6, 8), (2, 8), (2, 6))
+    ]
+    results = []
+    for kernel in (attention.efficient, attention.per_document):
+        output = kernel(*inputs, sees, Scores(scale=0.2))
+        results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
+    torch.testing.assert_close(*results)

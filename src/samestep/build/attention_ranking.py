@@ -29,7 +29,7 @@ _FAILED = 1 << 60
 
 def candidates(asked: Sequence[str], world: World, dtype: torch.dtype) -> list[str]:
     """`auto` leaves out cuDNN: torch does not use it for packed documents, and a fault in it would end the process."""
-    usual = ["flash4", "flash3", "flash", "flex"]
+    usual = ["flash4", "flash3", "flash", "flex", "efficient"]
     missing = world.largest([not attention.is_available(name, world.device, dtype) for name in usual])
     automatic = [name for name, lacking in zip(usual, missing, strict=True) if not lacking]
     return list(dict.fromkeys(name for each in asked for name in (automatic if each == "auto" else [each])))

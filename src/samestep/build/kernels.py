@@ -14,6 +14,7 @@ from samestep.engine.choice import TITLES, choose_kernels
 from samestep.engine.probe import Probe
 from samestep.errors import InputError
 from samestep.mesh import World
+from samestep.models import experts
 from samestep.models.kernel_set import Kernels
 from samestep.models.layers import fp8_layers
 from samestep.models.network import Network
@@ -76,6 +77,7 @@ def pick(
         merge_products=granted("merge_products", for_merging),
         cuda_graphs=granted("cuda_graphs", for_graphs),
         fp8=fp8,
+        triton_experts=network.has_experts and experts.suits(world.device, dtype),
     )
     if fp8:
         _announce_fp8(world, compile)
@@ -94,7 +96,7 @@ def describe(kernels: Kernels) -> str:
         "padded rows": kernels.form == "padded",
         "one document at a time": kernels.form == "single",
         "chunked loss" if kernels.logit_rule else "full logits": True,
-        "grouped experts": kernels.grouped_experts,
+        "grouped experts in Triton" if kernels.triton_experts else "grouped experts": kernels.grouped_experts,
         "compiled blocks": kernels.compile,
         f"{kernels.layers} layers": kernels.layers != "plain",
         "merged products": kernels.merge_products,

@@ -20,6 +20,7 @@ TITLES = {
     "flash": "variable-length flash attention",
     "flex": "FlexAttention",
     "cudnn": "cuDNN attention",
+    "efficient": "memory-efficient attention",
     "per_document": "attention per document",
 }
 
@@ -72,6 +73,8 @@ def choose_kernels(network: Network, probe: Probe, world: World, wanted: Kernels
             chosen = upgrade(replace(chosen, logit_rule=rule), "Not using the chunked loss")
         if network.has_experts:
             chosen = upgrade(replace(chosen, grouped_experts=True), "Not using grouped products for the experts")
+        if exact.triton_experts and chosen.grouped_experts:
+            chosen = upgrade(replace(chosen, triton_experts=True), "Not using Triton's grouped products")
         if obstacle := obstacle or objection(replace(chosen, form="packed")):
             chosen = upgrade(replace(chosen, form="padded"), "Running one document at a time, as padding fails too")
         else:

@@ -21,6 +21,9 @@ _FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters 
 _FOR_ANY_LENGTH = [getattr(registry.SDPBackend, name) for name in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")]
 # torch's name for each, the package that has it, and the GPU generations that it runs on.
 _NEWER_FLASH = {"flash3": ("FA3", "flash_attn_interface", (9,)), "flash4": ("FA4", "flash_attn.cute", (9, 10))}
+_CAUSAL = 1  # the memory-efficient kernel's `custom_mask_type`
+_MOST_PADDING = 4
+_efficient_forward = torch.ops.aten._efficient_attention_forward  # the public function takes no boundaries
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Scores:
 
 def is_available(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether a fused kernel is installed, and made for this device and precision."""
+    if name == "efficient":  # the others are faster wherever they run
+        return device.type == "cuda" and not is_available("flash", device, dtype)
     if device.type != "cuda" or dtype == torch.float32:
         return False
     generation = torch.cuda.get_device_capability(device)[0]
@@ -126,6 +131,53 @@ def cudnn(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: S
         query, key, value, None, bounds, bounds, longest, longest, True, is_causal=True, scale=scores.scale
     )
     return output[None, ..., :width]
+
+
+@torch.compiler.disable  # its arguments follow the lengths
+def efficient(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+    """torch's memory-efficient kernel, which also runs in fp32 and on cards before the A100. Mostly one call."""
+    lengths = sees.host_boundaries.diff().tolist()
+    if sees.window is not None and max(lengths) > sees.window:  # torch's backward pass would ignore the window
+        return per_document(query, key, value, sees, scores)
+    width, groups = value.shape[-1], document_groups(lengths)
+    sizes, first, outputs = [sum(group) for group in groups], 0, []
+    tensors = _end_to_end(query, key, value, sees, scores, shares_heads=False)
+    parts = zip(*(tensor.split(sizes) for tensor in tensors), strict=True) if len(groups) > 1 else [tensors]
+    for group, part in zip(groups, parts, strict=True):
+        bounds, longest = sees.boundaries[first : first + len(group) + 1], max(group)
+        bounds = bounds - bounds[0] if first else bounds
+        output, *_ = _efficient_forward(
+            *(tensor[None] for tensor in part),
+            None,
+            bounds,
+            bounds,
+            longest,
+            longest,
+            0.0,
+            _CAUSAL,
+            True,
+            scale=scores.scale,
+        )
+        outputs.append(output)
+        first += len(group)
+    return (torch.cat(outputs, dim=1) if len(groups) > 1 else outputs[0])[..., :width]
+
+
+def document_groups(lengths: list[int]) -> list[list[int]]:
+    """Consecutive documents for each call of the memory-efficient kernel.
+
+    Its backward pass allocates an fp32 workspace as if every document were as long as the longest. That
+    is kept within `_MOST_PADDING` times the micro-batch's tokens.
+    """
+    groups: list[list[int]] = [[]]
+    room, longest = _MOST_PADDING * sum(lengths), 0
+    for length in lengths:
+        if max(longest, length) * (len(groups[-1]) + 1) > room:
+            groups.append([])
+            longest = 0
+        groups[-1].append(length)
+        longest = max(longest, length)
+    return groups
 
 
 def _end_to_end(

@@ -12,7 +12,7 @@ from samestep.kernels import fp8
 from samestep.kernels.attention import activate
 from samestep.kernels.compiler import for_any_length
 from samestep.kernels.cross_entropy import LogitRule
-from samestep.models import layers, packed
+from samestep.models import experts, layers, packed
 from samestep.types import Form
 
 # A CUDA graph is recorded for each size of a pass, so sizes come in these steps.
@@ -32,6 +32,7 @@ class Kernels:
     merge_products: bool = False  # these two are the compiler's
     cuda_graphs: bool = False
     fp8: bool = False
+    triton_experts: bool = False  # the grouped products are samestep's, not torch's
 
     @property
     def flash(self) -> bool:
@@ -68,7 +69,8 @@ class Switch:
         with quiet_libraries():
             self.model.set_attn_implementation(attention)
             if self.has_experts:
-                self.model.set_experts_implementation(self._own_experts if kernels.grouped_experts else "eager")
+                grouped = experts.NAME if kernels.triton_experts else self._own_experts
+                self.model.set_experts_implementation(grouped if kernels.grouped_experts else "eager")
         if kernels.form == "packed" and self.model.config._attn_implementation != attention:
             raise NotImplementedError("it has its own attention code")
         self._replace_layers(kernels)

@@ -25,6 +25,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "flash": attention.flash,
     "flex": flex.flex,
     "cudnn": attention.cudnn,
+    "efficient": attention.efficient,
     "per_document": attention.per_document,
 }
 #: Empty documents are added on the device until the boundaries number a multiple of this.

@@ -34,7 +34,7 @@ class KeyExchange:
 
         def attend(query: Tensor, both: Tensor, owner: int | None) -> tuple[Tensor, Tensor]:
             key, value = both.split(widths, dim=-1)
-            if kernel is attention.per_document:
+            if kernel in (attention.per_document, attention.efficient):  # where FlexAttention is not to be had
                 theirs = np.arange(part.host_places.size) if owner is None else part.host_places[owner]
                 with _seeded(seed and seed + (owner or 0), query.device):
                     return scattered.attend_at(query, key, value, part.host_places[part.rank], theirs, sees, scores)

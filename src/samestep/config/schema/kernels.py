@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from samestep.config.schema.fields import Section, as_list
 
-Attention = Literal["auto", "flash4", "flash3", "flash", "flex", "cudnn", "per_document"]
+Attention = Literal["auto", "flash4", "flash3", "flash", "flex", "cudnn", "efficient", "per_document"]
 
 
 class Kernels(Section):
