@@ -1,31 +1,18 @@
-"""The GPU's path as far as a CPU can follow it: real compilation, and a step on tensors that hold no values."""
+"""Real compilation on a CPU. tests/cuda has the same path on a GPU's stand-in."""
 
 import math
-from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from functorch.compile import make_boxed_func
-from torch._dynamo.backends.common import aot_autograd
 
 from samestep.build import update
 from samestep.config import schema
-from samestep.data.collate import collate
-from samestep.engine.step import Engine
 from samestep.kernels import compiler
-from samestep.kernels.cross_entropy import LogitRule
-from samestep.mesh import World
-from samestep.models.architecture import Architecture
-from samestep.models.network import Kernels, Network
-from samestep.objectives.lm import LanguageModelling
 from samestep.optim import casting
 from samestep.optim.optimizer import Optimizer, casting_kernel_works
 from samestep.optim.scaler import LossScaler
 from samestep.parallel.single import SingleDevice
-from samestep.types import StepData
 
-import families
 import jobs
 import plain
 
@@ -124,43 +111,3 @@ def test_products_are_merged_where_input_bias_and_freezing_are_alike():
         results.append(dict(enumerate([output, *torch.autograd.grad(output.cos().sum(), inputs)])))
     plain.assert_close(*results)
     assert [graph.code.count("_nn.linear(") for graph in graphs] == [4]  # of 6
-
-
-@pytest.mark.parametrize(
-    ("family", "dtype", "options", "operator"),
-    [
-        ("llama", torch.bfloat16, {}, "varlen_attn"),
-        ("mistral", torch.float16, {}, "varlen_attn"),
-        jobs.slow("gpt2", torch.bfloat16, {}, "varlen_attn"),
-        jobs.slow("llama", torch.bfloat16, {"fp8": True}, "_scaled_mm"),
-    ],
-)
-def test_the_gpu_step_is_one_graph_a_block_and_never_reads_a_value(family, dtype, options, operator, monkeypatch):
-    """A meta tensor has no values, so anything that would make the host wait for a GPU raises here."""
-    if options.get("fp8"):
-        pytest.importorskip("torchao")
-    compiled, real_compile = [], torch.compile
-
-    def note(graph, inputs):
-        compiled.append(graph)
-        return make_boxed_func(graph.forward)
-
-    backend = aot_autograd(fw_compiler=note, bw_compiler=lambda graph, inputs: make_boxed_func(graph.forward))
-    monkeypatch.setattr(torch, "compile", lambda f, **_: real_compile(f, backend=backend, fullgraph=True, dynamic=True))
-    device = torch.device("meta")
-    network = Network(Architecture(families.config_of(family), None, "").skeleton(), 48, recompute="selective")
-    placement = SingleDevice(network.model, device, dtype)
-    network.use(replace(Kernels("packed", "flash", LogitRule(), compile=True), **options))
-    multiple = network.kernels.token_multiple
-    scaler, copies = LossScaler(device, dtype == torch.float16), placement.copies
-    optimizer = Optimizer(placement.weights, schema.Optimizer(), scaler, fused=True, copies=copies)
-    engine = Engine(network, placement, World(device), seed=0)
-
-    # The first pass has as many tokens as the model is wide, which must not tie the two together.
-    for step, passes in enumerate([[[20, 12], [48]], [[5, 2, 9, 30], []], [[7], [8, 8, 8]]], start=1):
-        documents = [[(np.arange(n), np.arange(n) > 0) for n in lengths] for lengths in passes]
-        data = StepData([collate(hand, "packed", multiple=multiple, longest=48) for hand in documents])
-        assert engine.train(
-            data, LanguageModelling("document", sources=["a", "b"]), optimizer, step, lr=0.1
-        ).sums.is_meta
-    assert [operator in graph.code for graph in compiled] == [True, False, False]  # then the loss, and the update

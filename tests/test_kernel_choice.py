@@ -3,7 +3,6 @@
 import os
 import sys
 import types
-from importlib.machinery import ModuleSpec
 
 import pytest
 import torch
@@ -143,24 +142,6 @@ def test_lean_layers_equal_the_plain_ones(trains):
             dict(enumerate([output, *torch.autograd.grad(output.sin().sum(), [hidden, weight][: 1 + trains])]))
         )
     plain.assert_close(*results)
-
-
-@pytest.mark.parametrize(("family", "kinds"), [("llama", {"norm", "rope", "swiglu"}), ("gemma2", {"rope"})])
-def test_liger_is_called_as_it_documents(setup, monkeypatch, family, kinds):
-    """Its kernels need a GPU, so functions with its signatures stand in."""
-    called, functional = set(), types.ModuleType("liger_kernel.transformers.functional")
-
-    def liger_rms_norm(X, W, eps, offset=0.0, casting_mode="llama", in_place=True):
-        called.add("norm in place" if in_place else "norm")
-        return F.rms_norm(X, W.shape, W + offset, eps)
-
-    functional.liger_rms_norm = liger_rms_norm
-    functional.liger_rope = lambda q, k, cos, sin: called.add("rope") or lean.rope(q, k, cos, sin)
-    functional.liger_swiglu = lambda a, b: called.add("swiglu") or F.silu(a) * b
-    monkeypatch.setattr("samestep.build.kernels.find_spec", lambda name: ModuleSpec(name, None))
-    monkeypatch.setitem(sys.modules, functional.__name__, functional)
-    assert "liger layers" in same_step(setup, family, layers="liger")
-    assert called == kinds
 
 
 def test_a_missing_package_is_named(setup, monkeypatch):

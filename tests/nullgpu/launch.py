@@ -14,7 +14,7 @@ from pathlib import Path
 import jobs
 from nullgpu import nccl_order
 
-_TIMEOUT_S = 1200
+_TIMEOUT_S = 600
 
 
 def preload():

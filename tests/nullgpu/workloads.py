@@ -50,6 +50,18 @@ SHAPES = {
 # fmt: on
 
 
+def nested(settings):
+    """A config, from dotted keys."""
+    config = {}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        section = config
+        for part in sections:
+            section = section.setdefault(part, {})
+        section[name] = value
+    return config
+
+
 def config_for(folder, shape, settings=None, *, median=256, chats=False, documents=400):
     """A config with random weights and log-normal document lengths. `settings` has dotted keys.
 
@@ -60,13 +72,7 @@ def config_for(folder, shape, settings=None, *, median=256, chats=False, documen
     (folder / shape / "config.json").write_text(json.dumps(SHAPES[shape]))
     defaults = {"output": str(folder / "run"), "model.name": str(folder / shape), "model.init": "random"}
     defaults |= {"data.train": str(folder / "documents.jsonl"), "data.seq_len": 1024, "log.to": [], "log.every": 100}
-    config = {}
-    for key, value in (defaults | (settings or {})).items():
-        *sections, name = key.split(".")
-        section = config
-        for part in sections:
-            section = section.setdefault(part, {})
-        section[name] = value
+    config = nested(defaults | (settings or {}))
     draw = np.random.default_rng(0)
     with open(folder / "documents.jsonl", "w") as file:
         for length in draw.lognormal(np.log(median), 1.1, documents).clip(4, config["data"]["seq_len"]).astype(int):
