@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -12,14 +14,15 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from samestep import Callback, RunError
 from samestep.build import hardware
+from samestep.build.fitting import Candidates, Prediction
 from samestep.build.inputs import Inputs
-from samestep.build.layout import Load, choose_layout
-from samestep.build.machine import assemble
+from samestep.build.machine import assemble, same_circumstances
 from samestep.config import load_config, schema
-from samestep.engine.trial import measure
+from samestep.engine.trial import saved_per_token
 from samestep.mesh import World
 from samestep.models.architecture import Architecture
-from samestep.models.cost import Cost
+from samestep.plan.cluster import GIB, Cluster
+from samestep.plan.job import Job, Sizes
 
 import jobs
 import plain
@@ -29,7 +32,7 @@ def bytes_per_token(config):
     inputs = Inputs(load_config(config))
     _ = inputs.train
     machine = assemble(inputs, World.join("cpu"), None, training=True)
-    return measure(machine.engine, machine.fitting.trial_batch, 48, 1).bytes_per_token
+    return saved_per_token(machine.engine, *map(machine.fitting.trial_batch, (48, 96)), 1)
 
 
 @pytest.mark.slow
@@ -46,18 +49,52 @@ def test_activations_fall_with_each_option(setup):
     assert kept(tensor=2) < 0.9 * kept(tensor=2, sequence_parallel=False) < whole
 
 
-def test_the_estimate_gives_up_speed_only_as_memory_runs_short():
-    cost = Cost.of(Architecture(LlamaConfig(), None, "").skeleton())  # 7B
+def candidates_for_7b(cluster, rows):
+    config = load_config({"train": {"batch_size": rows}})
+    job = Job(config, Architecture(LlamaConfig(), None, ""), cluster, "bf16", 4096, compile=True)
+    return Candidates.of(job, Sizes.of(job.skeleton(), config))
+
+
+def test_the_formula_gives_up_speed_only_as_memory_runs_short():
+    candidates = candidates_for_7b(Cluster.named("h100", 8), rows=64)
+    cost = candidates.sizes.cost
     assert cost.flops_per_token + cost.flops_per_target == 6 * (cost.parameters - 32000 * 4096 - 65 * 4096)
 
     def chosen(gib):
-        layout = choose_layout(schema.Layout(), Load(cost, "cuda", 8, gib * 2**30, 2, 4096, 64))
+        job = replace(candidates.job, cluster=Cluster.found("H100", gib * GIB, 8, 8))
+        layout = replace(candidates, job=job).by_formula()
         assert (layout.replicate, layout.shard, layout.compile) == (1, 8, True)
         return layout.micro_batch_tokens, layout.reshard, layout.recompute
 
     assert chosen(math.inf) == (16384, False, "none")
     assert chosen(68)[1:] == (True, "none")
     assert chosen(1) == (4096, True, "full")
+
+
+def test_one_device_checkpoints_only_if_no_micro_batch_fits_without():
+    candidates = candidates_for_7b(Cluster.named("h100", 1), rows=64)
+    peaks = {layout: candidates.memory(layout).total for layout in candidates.layouts}
+    least_without = min(peak for layout, peak in peaks.items() if layout.recompute == "none")
+    for peak in sorted(peaks.values())[::4]:
+        job = replace(candidates.job, cluster=Cluster.found("H100", peak + 1, 1, 1))
+        chosen = replace(candidates, job=job).fastest_within(peaks.get)
+        assert peaks[chosen] <= peak
+        assert (chosen.recompute == "none") == (peak >= least_without)
+
+
+def test_slow_links_make_checkpointing_cheaper_than_more_micro_batches():
+    """With resharding, every micro-batch gathers the weights and reduces the gradients again."""
+    clusters = (Cluster.named("h100", 8, memory_gib=48, link_gb_per_s=speed) for speed in (450, 32))
+    fast, slow = (candidates_for_7b(cluster, rows=32).by_formula() for cluster in clusters)
+    assert (fast.micro_batch_tokens, slow.micro_batch_tokens) == (8192, 16384)  # the larger is a rank's whole step
+    assert slow.recompute_blocks > fast.recompute_blocks
+
+
+def test_a_checkpoint_that_predates_a_layout_key_keeps_its_layout():
+    now = {"device": "cpu", "asked": schema.Layout().model_dump(mode="json")}
+    before = now | {"asked": {key: value for key, value in now["asked"].items() if key != "recompute_blocks"}}
+    assert same_circumstances(before, now)
+    assert not same_circumstances(before, now | {"asked": now["asked"] | {"recompute_blocks": 3}})
 
 
 def fit_within(config, budgets):
@@ -71,12 +108,55 @@ def fit_within(config, budgets):
 
 @pytest.mark.slow
 def test_a_trial_chooses_for_the_rank_with_the_least_memory(setup):
-    config = setup(UNEVEN, "deep")
+    config = setup(UNEVEN, "deep", train__batch_size=128)
     per_token = bytes_per_token(config)
-    (roomy,), (tight,) = (jobs.on_ranks(1, fit_within, config, [n * per_token]) for n in (3000, 600))
+    (roomy,), (tight,) = (jobs.on_ranks(1, fit_within, config, [n * per_token]) for n in (3000, 550))
     assert (roomy, tight) == ((2048, "none"), (256, "none"))
-    assert jobs.on_ranks(2, fit_within, config, [1e12, 600 * per_token]) == [tight, tight]
+    assert jobs.on_ranks(2, fit_within, config, [1e12, 550 * per_token]) == [tight, tight]
     assert fit_within(config, [130 * per_token])[1] != "none"
+
+
+def predicted_bytes(config, usable):
+    inputs, found = Inputs(load_config(config)), []
+    _ = inputs.train
+    with (
+        mock.patch.object(hardware, "memory_bytes", lambda world: usable),
+        mock.patch.object(Prediction, "announce", lambda prediction: found.append(prediction.peak)),
+    ):
+        return assemble(inputs, World.join("cpu"), None, training=True).layout, found[0]
+
+
+def test_a_run_checkpoints_the_fewest_blocks_with_which_it_fits(setup):
+    config = setup(plain.documents([48] * 8), "deep", layout__micro_batch_tokens=192)
+    most, least = predicted_bytes(config, usable=1)
+    _, without = predicted_bytes(config, usable=4 * least)
+    assert (most.recompute, most.recompute_blocks) == ("full", None)
+    layout, peak = predicted_bytes(config, usable=(without + least) / 2)
+    assert layout.recompute == "selective"
+    assert least < peak <= (without + least) / 2
+    half_a_block = (without - peak) / layout.recompute_blocks / 2
+    assert predicted_bytes(config, usable=peak + half_a_block)[0] == layout
+    assert predicted_bytes(config, usable=peak - half_a_block)[0].recompute_blocks == layout.recompute_blocks + 1
+    assert predicted_bytes(config, usable=without + half_a_block)[0].recompute == "none"
+
+
+def test_checkpointing_the_first_blocks_runs_them_twice_and_changes_no_result(setup):
+    some = setup(UNEVEN, "deep", train__length=1, layout__recompute="selective", layout__recompute_blocks=5)
+    none = setup(UNEVEN, "deep", train__length=1, output="none")
+    calls = []
+    for config in (some, none):
+        with mock.patch.object(LlamaMLP, "forward", autospec=True, side_effect=LlamaMLP.forward) as spy:
+
+            class Counting(Callback):
+                def on_step_start(self, state):
+                    spy.reset_mock()
+
+                def on_step_end(self, state, requests):
+                    calls.append(list(Counter(call.args[0] for call in spy.call_args_list).values()))
+
+            jobs.fit(config, callbacks=[Counting()])
+    assert calls == [[2] * 5 + [1] * 2, [1] * 7]
+    jobs.assert_identical(jobs.stored(some), jobs.stored(none))
 
 
 @contextlib.contextmanager

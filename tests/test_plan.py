@@ -163,9 +163,11 @@ def test_a_rank_needs_no_more_in_a_larger_job(name, blocks, axes):
     assert not dist.is_initialized()
 
 
-def test_two_depths_give_the_peak_of_the_whole_model():
-    job = with_depth(large("llama-8b", 8, "train.batch_size=8"), 10)
-    sizes, layout = Sizes.of(job.skeleton(), job.config), Layout(1, 8, 8192, "none", True, True)
+@pytest.mark.parametrize(("depth", "checkpointed"), [(10, None), jobs.slow(16, 1), jobs.slow(16, 9), jobs.slow(16, 15)])
+def test_small_depths_give_the_peak_of_the_whole_model(depth, checkpointed):
+    job = with_depth(large("llama-8b", 8, "train.batch_size=8"), depth)
+    layout = Layout(1, 8, 8192, "selective" if checkpointed else "none", True, True, recompute_blocks=checkpointed)
+    sizes = Sizes.of(job.skeleton(), job.config)
     memory = traced_memory(job, sizes, layout, 0)
     assert memory == pytest.approx(trace(job, layout).peak, rel=0.01)
     assert memory.optimizer == pytest.approx(8 * sizes.cost.parameters / 8, rel=1e-3)
@@ -280,20 +282,25 @@ def test_what_a_trace_rules_out_is_not_offered(small, traces_say):
     job = Job.of(config, Cluster.named("cpu", 1))
     least = min(option.memory.total for option in search.options(job, Sizes.of(job.skeleton(), config)))
     traces_say(1.1)
-    plan = Plan.of(config, Cluster.named("cpu", 1, memory_gib=1.05 * least / 0.85 / GIB))
+    plan = Plan.of(config, Cluster.found("cpu", 1.05 * least, 1, 1))
     assert not plan.options
     assert "keys" not in plan.problem  # none is set
 
 
-def test_a_trace_corrects_the_formula_for_all_later_variants(small, traces_say):
-    job = Job.of(small(), Cluster.named("cpu", 1))
+@pytest.mark.parametrize("factor", [0.9, 1.1])
+def test_a_trace_corrects_the_formula_for_the_other_variants(small, traces_say, factor):
+    """The formula is on the wrong side of the limit for the largest micro-batch."""
+    job = Job.of(small("train.batch_size=64"), Cluster.named("cpu", 1))
     sizes = Sizes.of(job.skeleton(), job.config)
-    found = search.options(job, sizes)[:1] * 4
-    traces_say(1.1)
-    job = replace(job, cluster=Cluster.named("cpu", 1, memory_gib=1.05 * found[0].memory.total / 0.85 / GIB))
+    largest = search.options(job, sizes)[0]
+    traces_say(factor)
+    job = replace(job, cluster=Cluster.found("cpu", (1 + factor) / 2 * largest.memory.total, 1, 1))
+    found = search.options(job, sizes)
     confirmed = search.confirmed(job, sizes, found)
-    assert [option.traced for option in confirmed] == [True, True, False, False]
-    assert [option.memory.total for option in confirmed] == pytest.approx([1.1 * found[0].memory.total] * 4)
+    assert [each.memory.total for each in confirmed] == pytest.approx([factor * each.memory.total for each in found])
+    (best,) = search.fitting(confirmed, job.cluster.usable_bytes)
+    assert (best.traced, best.layout.recompute) == (True, "none")
+    assert (best.layout == largest.layout) == (factor < 1)
 
 
 def test_a_registered_optimizer_is_planned(small, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Any
 
 from samestep.config import schema
 from samestep.errors import InputError
+from samestep.models.cost import setting
 from samestep.models.packed import known_obstacle
 from samestep.models.stack import decoder_layers, experts_in
 from samestep.parallel.axes import Degrees
@@ -54,9 +55,9 @@ class Divisible:
     no_pipeline: str | None
 
     @classmethod
-    def of(cls, model: Any, asked: schema.Layout) -> "Divisible":
+    def of(cls, model: Any, asked: schema.Layout, with_plan: bool = True) -> "Divisible":
         config, layers = model.config.get_text_config(), decoder_layers(model)
-        heads = getattr(config, "num_attention_heads", 1)
+        heads = setting(model, "num_attention_heads") or 1
         no_context = known_obstacle(model)
         if not any(map(is_attention, model.modules())) or not type(model)._can_set_attn_implementation():
             no_context = no_context or "it has its own attention code, or none"
@@ -66,9 +67,9 @@ class Divisible:
             layers=layers,
             blocks=len(model.get_submodule(layers)) if layers else 0,
             heads=heads,
-            key_heads=getattr(config, "num_key_value_heads", None) or heads,
+            key_heads=setting(model, "num_key_value_heads") or heads,
             experts=math.gcd(*(experts.num_experts for experts in experts_in(model))),
-            plan=read_plan(model, layers, asked.tensor_plan) if layers else None,
+            plan=read_plan(model, layers, asked.tensor_plan) if layers and with_plan else None,
             no_context=no_context,
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
         )

@@ -1,26 +1,98 @@
-"""Making a run fit: by trial passes before it starts, and by giving way if memory runs out all the same."""
+"""Choosing the micro-batch size, activation checkpointing and resharding of a run whose axes are given.
+
+The planner's formulas rank the candidates by time and predict their memory. Trial micro-batches on the placed
+model then correct that prediction. If memory runs out all the same, a single process retries with less.
+"""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
 
 import numpy as np
 import torch
 
+from samestep.build import cuda_memory
 from samestep.build import layout as layouts
+from samestep.build.degrees import axes
 from samestep.build.layout import Layout, Load
-from samestep.config import schema
 from samestep.data.loader import Loader
+from samestep.engine import trial
 from samestep.engine.step import Engine, is_out_of_memory
-from samestep.engine.trial import measure
-from samestep.errors import RunError
+from samestep.errors import RunError, first_line
 from samestep.mesh import local_part
 from samestep.models.network import Network
+from samestep.plan.cluster import GIB
+from samestep.plan.job import Job, Sizes
+from samestep.plan.memory import Memory, estimate, saved_per_token
+from samestep.plan.timing import step_time
 from samestep.types import Batch
 
 log = logging.getLogger(__name__)
 
-_TRIAL_SHARE = 0.05  # of the memory, by estimate
-_MOST_TRIAL_TOKENS = 1024
+_ROOMY = 0.5  # of the usable memory. Below it the formula's error does not change the choice
+_SMALL_TRIAL_SHARE, _MOST_SMALL_TRIAL_TOKENS = 0.05, 1024  # the share is of the usable memory, by formula
+_ENOUGH_TRIALS = 4  # from then on, the first layout that is measured to fit is taken
+_ADVICE = "lower data.seq_len, train a LoRA, set layout.offload or layout.swap_activations, or use more devices"
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The layouts that the config leaves open, from the one that needs the most memory to the one that needs least."""
+
+    job: Job
+    sizes: Sizes
+    layouts: list[Layout]
+
+    @classmethod
+    def of(cls, job: Job, sizes: Sizes) -> "Candidates":
+        asked, load = job.config.layout, job.load(sizes.cost)
+        given = layouts.as_asked(asked, axes(asked, load.processes), job.compile)
+        found = [
+            layout
+            for reshard, tokens in product(layouts.reshards(asked, load), layouts.sizes(asked, load))
+            for layout in layouts.checkpointings(
+                asked, replace(given, reshard=reshard, micro_batch_tokens=tokens), sizes.cost.layers
+            )
+        ]
+        return cls(job, sizes, found)
+
+    @property
+    def usable_bytes(self) -> float:
+        return self.job.cluster.usable_bytes
+
+    def memory(self, layout: Layout, measured: float = 1.0) -> Memory:
+        return estimate(self.job, self.sizes, layout, measured)[0]
+
+    def by_formula(self) -> Layout:
+        return self.fastest_within(lambda layout: self.memory(layout).total)
+
+    def fastest_within(self, peak_of: Callable[[Layout], float]) -> Layout:
+        """The fastest whose peak fits, or else the smallest."""
+        if peak_of(self.layouts[0]) <= self.usable_bytes:  # it gives up nothing, so there is nothing to weigh
+            return self.layouts[0]
+        fitting = [layout for layout in self._by_time if peak_of(layout) <= self.usable_bytes]
+        return layouts.preferred(fitting) if fitting else self.layouts[-1]
+
+    @cached_property
+    def _by_time(self) -> list[Layout]:
+        """A smaller micro-batch costs FSDP's traffic and launches, and checkpointing costs a forward pass."""
+        return sorted(self.layouts, key=lambda layout: step_time(self.job, self.sizes, layout).total)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes on the fullest rank."""
+
+    peak: float  # of the allocated memory, in a step whose micro-batches are full
+    usable: float  # what `auto` plans with
+    available: float  # beyond which the run fails
+
+    def announce(self) -> None:
+        log.info(f"Memory: a predicted peak of {self.peak / GIB:.2f} GiB, of {self.usable / GIB:.2f} GiB to plan with")
+        if self.peak > self.available:
+            log.warning(f"Full micro-batches are predicted not to fit in memory. {_ADVICE[0].upper()}{_ADVICE[1:]}")
 
 
 class Fitting:
@@ -29,41 +101,41 @@ class Fitting:
     def __init__(self, layout: Layout, load: Load, network: Network, loader: Loader) -> None:
         self.layout, self._load, self._network, self._loader = layout, load, network, loader
 
-    def by_trial(self, asked: schema.Layout, engine: Engine) -> None:
-        """Take the fastest micro-batch size and recomputation that fit on every rank, or else the smallest."""
-        load, world = self._load, engine.world
-        sizes, recomputes = layouts.sizes(asked, load), layouts.recomputes(asked)
-        fastest = replace(self.layout, micro_batch_tokens=sizes[0], recompute=recomputes[0])
-        roomy = load.device != "cuda" and layouts.memory(fastest, load) < load.memory_bytes / 2
-        if len(sizes) * len(recomputes) == 1 or world.largest([not roomy]) == [0]:
-            return  # a CPU takes seconds for a trial
-        weights = [local_part(weight) for weight in engine.placement.weights.values()]
-        on_device = [weight for weight in weights if weight.device.type == load.device]
-        trainable = sum(weight.numel() for weight in engine.placement.weights.values() if weight.requires_grad)
-        held = sum(weight.numel() for weight in engine.placement.weights.values())
-        used = torch.cuda.memory_allocated() if load.device == "cuda" else sum(weight.nbytes for weight in on_device)
-        moments = 8 * sum(weight.numel() for weight in on_device) * trainable / max(1, held)
-        room = load.memory_bytes - used - moments - layouts.loss_workspace(load)
-        for recompute in recomputes:
-            self._use(replace(self.layout, recompute=recompute, micro_batch_tokens=sizes[-1]))
-            affordable = _TRIAL_SHARE * load.memory_bytes / layouts.bytes_per_token(self.layout, load)
-            (tokens,) = world.largest([-int(np.clip(affordable, 16, min(_MOST_TRIAL_TOKENS, load.longest_row)))])
-            multiple = self._loader.dealing.token_multiple
-            try:
-                appetite = measure(
-                    engine, self.trial_batch, -(tokens // multiple) * multiple, max(2, self.layout.pipeline)
-                )
-            except RuntimeError as error:
-                if world.size > 1 or not is_out_of_memory(error):
-                    raise
-                continue
-            per_token = appetite.bytes_per_token * self.layout.held_passes + layouts.working_bytes(self.layout, load)
-            too_large = sum(appetite.fixed_bytes + size * per_token > room for size in sizes)
-            (too_large,) = world.largest([too_large])
-            if too_large < len(sizes):
-                self._use(replace(self.layout, micro_batch_tokens=sizes[too_large]))
-                return
-        log.warning("By a trial pass, even the smallest layout may not fit. %s", _ADVICE.capitalize())
+    def by_trial(self, candidates: Candidates, engine: Engine) -> Prediction | None:
+        """Take the fastest candidate that a full-size trial shows to fit on every rank, or else the smallest.
+
+        Each trial corrects the formula for the next choice, so one or two are usually enough.
+        """
+        candidates = replace(candidates, layouts=list(filter(self._can_switch_to, candidates.layouts)))
+        usable, on_cuda = candidates.usable_bytes, self._load.device == "cuda"
+        tight = candidates.memory(candidates.layouts[0]).total > _ROOMY * usable
+        if not on_cuda and not (tight and len(candidates.layouts) > 1):
+            return None  # a CPU takes seconds for a trial
+        saved = self._saved_over_formula(candidates, engine) if tight else 1.0
+        can_recover = on_cuda and engine.world.size == 1  # from running out of memory
+        peaks: dict[Layout, float] = {}
+        error = 0.0
+
+        def predicted(layout: Layout) -> float:
+            return peaks[layout] if layout in peaks else candidates.memory(layout, saved).total + error
+
+        while (layout := engine.world.on_first(lambda: candidates.fastest_within(predicted))) not in peaks:
+            if predicted(layout) > usable and not can_recover:  # the real micro-batches may be smaller, and fit
+                peaks[layout] = predicted(layout)
+                break
+            self._use(layout)
+            formula = candidates.memory(layout, saved)
+            # The optimizer's state is not allocated yet.
+            peaks[layout] = self._peak(candidates.job, engine) + formula.optimizer
+            error = peaks[layout] - formula.total
+            if len(peaks) >= _ENOUGH_TRIALS and peaks[layout] <= usable:
+                break
+        self._use(layout)
+        if not on_cuda:
+            return Prediction(peaks[layout], usable, usable)
+        (least,) = engine.world.highest([-cuda_memory.available_bytes(engine.world.device)])
+        torch.cuda.empty_cache()
+        return Prediction(peaks[layout], usable, -least)
 
     def give_way(self, cause: str) -> None:
         layout, shortest = self.layout, self._load.longest_row
@@ -76,7 +148,7 @@ class Fitting:
             self._use(replace(layout, micro_batch_tokens=max(shortest, layout.micro_batch_tokens // 2)))
             change = f"micro_batch_tokens {self.layout.micro_batch_tokens}"
         elif layout.recompute != "full":
-            self._use(replace(layout, recompute="full"))
+            self._use(replace(layout, recompute="full", recompute_blocks=None))
             change = "recompute full"
         else:
             raise RunError(f"out of memory, even with one row a pass and full recomputation ({cause}); {_ADVICE}")
@@ -84,19 +156,64 @@ class Fitting:
         if self._load.device == "cuda":
             torch.cuda.empty_cache()
 
+    def trial_batch(self, tokens: int) -> Batch:
+        """Documents of the greatest length, with random ids. Every token that can be a target is one."""
+        form, longest = self._loader.form, min(tokens, self._network.longest_document)
+        if form != "packed":  # padding counts towards a micro-batch's tokens
+            tokens = longest * (tokens // longest if form == "padded" else 1)
+        ids = np.random.default_rng(0).integers(*self._network.ordinary_ids, tokens)
+        documents = np.split(ids, range(longest, tokens, longest))
+        return self._loader.batch([(each, np.arange(len(each)) > 0) for each in documents])
+
+    def _can_switch_to(self, layout: Layout) -> bool:
+        """The model is placed, and its kernels are chosen."""
+        breaks_graphs = self._network.kernels.cuda_graphs and layout.recompute != "none"
+        return layout.reshard == self.layout.reshard and not breaks_graphs
+
     def _use(self, layout: Layout) -> None:
-        self.layout = layout
-        self._network.keeping = replace(self._network.keeping, recompute=layout.recompute)
+        self.layout = replace(layout, attention=self.layout.attention)
+        self._network.keeping = layout.keeping
         self._loader.micro_batch_tokens = layout.micro_batch_tokens
 
-    def trial_batch(self, tokens: int) -> Batch:
-        longest = self._network.longest_document
-        ids = np.random.default_rng(0).integers(*self._network.ordinary_ids, tokens)
-        pieces = zip(
-            *(np.split(each, range(longest, tokens, longest)) for each in (ids, np.arange(tokens) == 1)), strict=True
-        )
-        documents = list(pieces)
-        return self._loader.batch(documents[:1] if self._loader.form == "single" else documents)
+    def _saved_over_formula(self, candidates: Candidates, engine: Engine) -> float:
+        """What this model's blocks save with these kernels, as a multiple of what the formula expects.
 
+        It is measured on small micro-batches before any large one runs, because a rank that ran out of memory
+        inside a collective would leave the others waiting.
+        """
+        job, sizes, layout = candidates.job, candidates.sizes, candidates.layouts[0]
+        by_formula = saved_per_token(job, sizes, layout, max(sizes.blocks_by_rank(layout))) / layout.context
+        affordable = _SMALL_TRIAL_SHARE * candidates.usable_bytes / by_formula
+        tokens = int(max(2, min(max(16, affordable), _MOST_SMALL_TRIAL_TOKENS, self._network.longest_document // 2)))
+        tokens += -tokens % self._loader.dealing.token_multiple
+        short, long = self.trial_batch(tokens), self.trial_batch(2 * tokens)
+        self._use(layout)
+        try:
+            found = trial.saved_per_token(engine, short, long, layout.pipeline)
+        except RuntimeError as error:
+            self._reraise_unless_recoverable(error)
+            return 1.0
+        return engine.world.highest([found])[0] * layout.pipeline_chunks / by_formula
 
-_ADVICE = "lower data.seq_len, train a LoRA, set layout.offload or layout.swap_activations, or use more devices"
+    def _peak(self, job: Job, engine: Engine) -> float:
+        """Of full micro-batches in the layout in force, on the fullest rank."""
+        layout, device = self.layout, engine.world.device
+        if device.type == "cuda":
+            before = torch.cuda.memory_allocated()
+        else:
+            weights = map(local_part, {*engine.placement.weights.values(), *self._network.parameters()})
+            before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
+        # From the second round on, gradients are there beside the activations.
+        count = min(job.passes(layout).count, 2 * layout.pipeline)
+        try:
+            peak: float = before + trial.peak_bytes(engine, self.trial_batch(job.fullest_micro_batch(layout)), count)
+        except RuntimeError as error:
+            self._reraise_unless_recoverable(error)
+            peak = job.cluster.device.memory_gib * GIB  # at least
+        return engine.world.highest([peak])[0]
+
+    def _reraise_unless_recoverable(self, error: RuntimeError) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self._load.processes > 1:
+            self.give_way(first_line(error))  # which says what to set

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from samestep.build import cuda_memory
 from samestep.build.allocator import keeping_memory
 from samestep.build.tf32 import without_tf32
 from samestep.config import schema
@@ -65,7 +66,7 @@ def _has_fp8(device: torch.device) -> bool:
 def memory_bytes(world: World) -> float:
     """What one rank may plan with."""
     if world.device.type == "cuda":
-        return 0.85 * torch.cuda.get_device_properties(world.device).total_memory
+        return cuda_memory.usable_bytes(world)
     return 0.6 * psutil.virtual_memory().total / world.local_size
 
 
@@ -85,6 +86,7 @@ def numerics(device: torch.device, layout: schema.Layout) -> Iterator[None]:
         stack.callback(set_flash_version, torch.nn.attention.current_flash_attention_impl())
         if device.type == "cuda":
             stack.enter_context(without_tf32())
+            stack.enter_context(cuda_memory.expandable_segments(device, layout))
         if device.type == "cpu":
             stack.enter_context(keeping_memory(psutil.virtual_memory().total // 4))
         if layout.kernels.deterministic:

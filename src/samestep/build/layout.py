@@ -1,19 +1,19 @@
-"""Filling in the layout's `auto` fields by estimate. The choice changes speed and memory, never the result."""
+"""A resolved layout, and the values that its `auto` fields may take. They change speed and memory, never the result."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
-from itertools import product
 
 from samestep.build.degrees import axes, chunks
 from samestep.config import schema
 from samestep.errors import InputError
+from samestep.models.activations import Keeping
 from samestep.models.cost import Cost
 from samestep.parallel.axes import Degrees
-from samestep.parallel.timetable import in_flight
 
 # Tokens per pass beyond which the matrix products get no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 4096, "cpu": 2048}
 _PASSES_PER_STAGE = 4  # which leaves a pipeline idle for a fifth of the time
-_LOSS_WORKSPACE_BYTES = {"cuda": 3 << 30}
+_MOST_CHECKPOINTING_LEVELS = 32  # a deeper model is checkpointed several blocks at a time
 
 
 @dataclass(frozen=True)
@@ -35,15 +35,15 @@ class Layout:
     offload: bool = False
     swap_activations: bool = False
     attention: str = "auto"  # the kernel, which may have been chosen by timing
+    recompute_blocks: int | None = None  # if given, selective checkpoints the first blocks instead of every n-th
 
     @property
     def degrees(self) -> Degrees:
         return Degrees(**{field.name: getattr(self, field.name) for field in fields(Degrees)})
 
     @property
-    def held_passes(self) -> int:
-        """Forward passes of one stage whose activations a rank holds at once."""
-        return in_flight(self.pipeline, self.pipeline_chunks)
+    def keeping(self) -> Keeping:
+        return Keeping(self.recompute, self.recompute_every, self.swap_activations, self.recompute_blocks)
 
     def __str__(self) -> str:
         shown = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
@@ -53,13 +53,11 @@ class Layout:
 
 @dataclass(frozen=True)
 class Load:
-    """What has to fit, and into what."""
+    """The work of a step, and the devices that share it."""
 
     cost: Cost
     device: str
     processes: int
-    memory_bytes: float  # per rank
-    bytes_per_number: int
     longest_row: int
     rows_per_step: int
 
@@ -77,28 +75,48 @@ def sizes(asked: schema.Layout, load: Load) -> list[int]:
     enough = _ENOUGH_TOKENS[load.device] * degrees.context
     if degrees.pipeline > 1:
         enough = min(enough, _tokens_per_hand(degrees, load) // (_PASSES_PER_STAGE * degrees.pipeline))
+    elif load.device == "cuda" and degrees.replicate * degrees.shard > 1:
+        # Documents are balanced by cost, so with room to spare a rank could get more tokens than were predicted for.
+        enough = min(enough, _tokens_per_hand(degrees, load))
     return sorted({max(load.longest_row, enough >> halvings) for halvings in range(6)}, reverse=True)
 
 
-def recomputes(asked: schema.Layout) -> list[str]:
-    return ["none", "selective", "full"] if asked.recompute == "auto" else [asked.recompute]
+def reshards(asked: schema.Layout, load: Load) -> list[bool]:
+    """The values of `reshard` to consider, the fastest first."""
+    if asked.reshard != "auto":
+        return [asked.reshard]
+    if asked.pipeline_schedule == "zero_bubble" or asked.compiled_autograd:
+        return [False]
+    if asked.offload:
+        return [True]
+    degrees = axes(asked, load.processes)
+    if load.device != "cuda" and degrees.shard > 1 and _tokens_per_hand(degrees, load) <= sizes(asked, load)[0]:
+        return [True]  # on a CPU the ranks share one memory, and whole copies would save just one gather
+    return [False, True] if load.processes > 1 else [False]
 
 
-def choose_layout(asked: schema.Layout, load: Load, worth_compiling: bool | None = None) -> Layout:
-    """The fastest that is estimated to fit, or else the smallest."""
-    degrees, candidates = axes(asked, load.processes), sizes(asked, load)
-    reshards = [False, True] if asked.reshard == "auto" else [asked.reshard]
-    one_pass = _tokens_per_hand(degrees, load) <= candidates[0]
-    if asked.reshard == "auto" and (asked.offload or (degrees.shard > 1 and one_pass and load.device != "cuda")):
-        reshards = [True]  # on a CPU the ranks share one memory, and whole copies would save just one gather
-    if asked.pipeline_schedule == "zero_bubble" or (asked.compiled_autograd and asked.reshard == "auto"):
-        reshards = [False]
-    given = as_asked(asked, degrees, compiles(asked, load, worth_compiling))
-    layouts = [
-        replace(given, micro_batch_tokens=tokens, recompute=recompute, reshard=reshard)
-        for recompute, reshard, tokens in product(recomputes(asked), reshards, candidates)
-    ]
-    return next((layout for layout in layouts if memory(layout, load) <= load.memory_bytes), layouts[-1])
+def checkpointings(asked: schema.Layout, layout: Layout, blocks: int) -> list[Layout]:
+    """`layout` with each amount of activation checkpointing to consider, the least first."""
+    if asked.recompute != "auto":
+        first = None if asked.recompute_blocks == "auto" else asked.recompute_blocks
+        return [replace(layout, recompute=asked.recompute, recompute_blocks=first)]
+    per_stage = -(-blocks // (layout.pipeline * layout.pipeline_chunks))
+    stride = -(-per_stage // _MOST_CHECKPOINTING_LEVELS)
+    counts: Sequence[int | None] = range(stride, per_stage, stride)
+    if asked.recompute_every != Layout.recompute_every:  # the user has said which blocks selective means
+        counts = [None]
+    levels = [("none", None), *(("selective", count) for count in counts), ("full", None)]
+    return [replace(layout, recompute=recompute, recompute_blocks=count) for recompute, count in levels]
+
+
+def preferred(fitting: Sequence[Layout]) -> Layout:
+    """Of layouts on the same axes that all fit, which come with the fastest first.
+
+    Activation checkpointing is used only where it is needed to fit, or to save some of FSDP's traffic.
+    """
+    if any(layout.recompute == "none" and not layout.reshard for layout in fitting):
+        return next(layout for layout in fitting if layout.recompute == "none")
+    return fitting[0]
 
 
 def compiles(asked: schema.Layout, load: Load, worth_compiling: bool | None) -> bool:
@@ -114,41 +132,6 @@ def as_asked(asked: schema.Layout, degrees: Degrees, compile: bool) -> Layout:
         pipeline_chunks=chunks(asked, degrees.pipeline), recompute_every=asked.recompute_every,
         offload=asked.offload, swap_activations=asked.swap_activations,
     )  # fmt: skip
-
-
-def memory(layout: Layout, load: Load) -> float:
-    """An estimate of one rank's peak, in bytes."""
-    cost, size = load.cost, load.bytes_per_number
-    # A master, its gradient and Adam's two moments, in fp32.
-    state = (16 * cost.trainable + size * (cost.parameters - cost.trainable)) * layout.replicate / load.processes
-    if layout.offload and load.device != "cpu":
-        state = 0
-    if load.processes == 1 and not layout.offload:
-        state += size * cost.trainable * (size < 4)
-    else:  # gathered weights and gradients that wait for their reduction
-        share = (1 - cost.in_experts) / layout.tensor + cost.in_experts / layout.expert
-        whole = (size * cost.parameters + 4 * cost.trainable) * share
-        state += whole * min(1 / layout.pipeline, 4 / cost.layers if layout.reshard else 1)
-    return state + layout.micro_batch_tokens * bytes_per_token(layout, load) + loss_workspace(load)
-
-
-def bytes_per_token(layout: Layout, load: Load) -> float:
-    cost = load.cost
-    recomputed = {"none": 0, "operations": 0.5, "selective": 1 / layout.recompute_every, "full": 1}[layout.recompute]
-    blocks = cost.layers * layout.held_passes / (layout.pipeline * layout.pipeline_chunks)
-    kept = blocks * (cost.kept_per_token * (1 - recomputed) + cost.hidden * recomputed)
-    if layout.swap_activations and load.device != "cpu":
-        kept = cost.kept_per_token
-    return kept * load.bytes_per_number / (layout.context * layout.tensor) + working_bytes(layout, load)
-
-
-def working_bytes(layout: Layout, load: Load) -> float:
-    """Per token, for the block that is running."""
-    return load.cost.kept_per_token * load.bytes_per_number / (layout.context * layout.tensor)
-
-
-def loss_workspace(load: Load) -> int:
-    return _LOSS_WORKSPACE_BYTES.get(load.device, 0)
 
 
 def _tokens_per_hand(degrees: Degrees, load: Load) -> int:

@@ -10,26 +10,26 @@ from torch import Tensor
 
 from samestep.build import degrees, hardware, weights
 from samestep.build import kernels as kernel_choice
-from samestep.build.fitting import Fitting
+from samestep.build.fitting import Candidates, Fitting
 from samestep.build.inputs import Inputs
-from samestep.build.layout import Layout, Load, choose_layout, compiles
+from samestep.build.layout import Layout, Load, compiles
 from samestep.build.placing import place
 from samestep.build.prefixes import has_shared_prefixes
 from samestep.build.running import dealing, engine_for
 from samestep.checkpoint.store import Checkpoint
+from samestep.config import schema
 from samestep.data.loader import Loader
 from samestep.engine.probe import Probe
 from samestep.engine.step import Engine
 from samestep.errors import InputError, some
 from samestep.mesh import World
-from samestep.models.activations import Keeping
 from samestep.models.cost import Cost
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
 from samestep.optim.norm import Norm
 from samestep.plan.automatic import best_layout
 from samestep.plan.cluster import Cluster
-from samestep.plan.job import Job
+from samestep.plan.job import Job, Sizes
 
 log = logging.getLogger(__name__)
 
@@ -92,33 +92,31 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     if not (planned := degrees.need_a_plan(asked, world.size)):
         degrees.checked(model, asked, world.size)
     kernel_choice.adapt(model, config, precision)
-    cost = Cost.of(model)
+    sizes = Sizes.of(model, config)
+    cost = sizes.cost
 
-    load = Load(
-        cost, world.device.type, world.size, hardware.memory_bytes(world), dtype.itemsize,
-        inputs.longest_row, config.train.batch_size,
-    )  # fmt: skip
+    load = Load(cost, world.device.type, world.size, inputs.longest_row, config.train.batch_size)
     circumstances = {
         "device": hardware.device_name(world.device),
         "processes": world.size,
         "asked": asked.model_dump(mode="json"),
         "work": [precision, cost.trainable, load.longest_row, load.rows_per_step],
     }
-    chosen_before = checkpoint is not None and checkpoint.facts["circumstances"] == circumstances
+    chosen_before = checkpoint is not None and same_circumstances(checkpoint.facts["circumstances"], circumstances)
+    candidates = None
     if checkpoint is not None and chosen_before:
         layout = Layout(**checkpoint.facts["layout"])
     else:
         worth_compiling = training and kernel_choice.worth_compiling(load, inputs.train.timeline.total_steps)
-        layout = world.on_first(
-            lambda: (
-                _planned(inputs, model, world, load, precision, compiles(asked, load, worth_compiling), training)
-                if planned
-                else choose_layout(asked, load, worth_compiling)
-            )
-        )
+        job = _job(inputs, model, world, precision, compiles(asked, load, worth_compiling))
+        if planned:
+            layout = world.on_first(lambda: best_layout(job, model, training))
+        else:
+            candidates = Candidates.of(job, sizes)
+            layout = world.on_first(candidates.by_formula)
 
     network = assembly.network(model, inputs.longest_document)
-    network.keeping = Keeping(layout.recompute, layout.recompute_every, layout.swap_activations)
+    network.keeping = layout.keeping
     only_text = type(assembly) is Assembly  # beside audio, equal token ids do not mean equal inputs
     prefixes = training and only_text and has_shared_prefixes(inputs.train, config.train.batch_size)
     placed = place(network, world, asked, layout, dtype, prefixes)
@@ -135,8 +133,7 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     assembly.connect(loader)
     fitting = Fitting(layout, load, network, loader)
     engine = replace(engine_for(network, placed, world, config.seed), give_way=fitting.give_way)
-    if training and not chosen_before and not planned:
-        fitting.by_trial(asked, engine)
+    prediction = fitting.by_trial(candidates, engine) if training and candidates else None
 
     share = cost.trainable / cost.parameters
     log.info(
@@ -146,18 +143,28 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     )
     log.info(f"Layout: {'; '.join([str(fitting.layout), *placed.notes])}")
     log.info(f"Kernels: {kernel_choice.describe(kernels)}")
+    if prediction:
+        prediction.announce()
     if training:
         _announce_exceptions(network, asked.reduce_dtype, drops_out=config.objective.kind != "dpo")
     saved = assembly.saved(placed.held, inputs)
     return Machine(engine, network, loader, cost, fitting, precision, circumstances, saved, placed.norm)
 
 
-def _planned(
-    inputs: Inputs, model: Any, world: World, load: Load, precision: str, compile: bool, training: bool
-) -> Layout:
-    cluster = Cluster.found(hardware.device_name(world.device), load.memory_bytes, world.size, world.local_size)
-    job = Job(inputs.config, inputs.architecture, cluster, precision, load.longest_row, compile, inputs.has_new_tokens)
-    return best_layout(replace(job, hears=hasattr(model, "speech")), model, training)
+def same_circumstances(stored: dict[str, Any] | None, circumstances: dict[str, Any]) -> bool:
+    """A layout key that is newer than the checkpoint counts as having been at its default."""
+    defaults = schema.Layout().model_dump(mode="json")
+    return stored is not None and stored | {"asked": defaults | stored.get("asked", {})} == circumstances
+
+
+def _job(inputs: Inputs, model: Any, world: World, precision: str, compile: bool) -> Job:
+    """All ranks plan with the memory of the one that has the least."""
+    (least,) = world.highest([-hardware.memory_bytes(world)])
+    cluster = Cluster.found(hardware.device_name(world.device), -least, world.size, world.local_size)
+    return Job(
+        inputs.config, inputs.architecture, cluster, precision, inputs.longest_row, compile,
+        inputs.has_new_tokens, hears=hasattr(model, "speech"),
+    )  # fmt: skip
 
 
 def _check_unpacked(network: Network, layout: Layout) -> None:

@@ -116,6 +116,7 @@ layout.micro_batch_rows: Rows per forward pass, with [parts of your own](python.
 layout.loader_workers: Processes on each rank that load [your dataset](python.md#data) or run a model's processor, for which 0 is one thread. On speech, the threads that decode, where 0 is the rank's share of the cores, up to 8
 layout.recompute: What [runs again](layouts.md#memory) in the backward pass
 layout.recompute_every: "`selective` recomputes every n-th block"
+layout.recompute_blocks: "`selective` recomputes the first n blocks of each pipeline stage instead. With `recompute: auto`, the run takes the fewest with which it fits"
 layout.reshard: "`false`: keep whole weights and gradients through a step, and send them once. `true`: send them at each pass"
 layout.reduce_dtype: "`bf16`, in a bf16 run, is half the traffic, and [looser agreement](guarantees.md#the-same-step-on-any-layout)"
 layout.offload: Keep weights, gradients and the optimizer in host memory, and update there

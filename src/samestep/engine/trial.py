@@ -1,13 +1,10 @@
-"""Measuring what passes take in memory, on the real model in its real placement.
+"""Measuring what micro-batches take in memory, on the real model in its real placement.
 
-The passes are small and the result is scaled up, since a rank that ran out of memory inside a
-collective would leave the others waiting.
+CUDA's allocator keeps the count. On other devices a dispatch mode counts the storages that operations make.
 """
 
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,37 +16,51 @@ from samestep.engine.step import Engine
 from samestep.types import Batch
 
 
-@dataclass(frozen=True)
-class Appetite:
-    fixed_bytes: int  # the peak of small passes, beyond what was there before them
-    bytes_per_token: float  # that a forward pass keeps for its backward pass
+def peak_bytes(engine: Engine, batch: Batch, count: int) -> int:
+    """The most that is allocated while `count` such micro-batches run, beyond what was allocated before."""
+    with _meter(engine) as meter:
+        _run(engine, [engine.on_device(batch)] * count)
+        return meter.peak
 
 
-def measure(engine: Engine, batch_of: Callable[[int], Batch], tokens: int, passes: int) -> Appetite:
-    """`batch_of(tokens)` has the same targets for any size, so that the loss's workspace stays out of the slope."""
-    meter: Any = _Allocator() if engine.world.device.type == "cuda" else _Storages()
+def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> float:
+    """The bytes that a forward pass saves for its backward pass, for each further token.
+
+    Taking the difference between two sizes leaves out gathered weights and the output layer's gradient.
+    """
     marks: list[int] = []
-    kept = []
+    saved = []
     with (
+        _meter(engine) as meter,
         engine.network.register_forward_pre_hook(lambda *_: marks.append(meter.live)),
         engine.network.register_forward_hook(lambda *_: marks.append(meter.live), prepend=True),
-        meter if isinstance(meter, _Storages) else nullcontext(),
     ):
-        for size in (tokens, 2 * tokens):
-            batch = engine.on_device(batch_of(size))
-            factor = torch.ones((), device=engine.world.device)
-            try:  # in the last pass the gradients are there already, as in a real step
-                engine.run([batch] * passes, lambda own, head: (head.cross_entropy(own.target_weights)[0], {}), factor)
-            finally:
-                engine.drop_gradients()
-            kept.append(marks[-1] - marks[-2])
-    return Appetite(meter.peak, max(0, kept[1] - kept[0]) / tokens)
+        for batch in (short, long):
+            _run(engine, [engine.on_device(batch)] * count)
+            saved.append(marks[-1] - marks[-2])
+    return max(0, saved[1] - saved[0]) / max(1, long.input_ids.numel() - short.input_ids.numel())
+
+
+def _run(engine: Engine, batches: Sequence[Batch]) -> None:
+    factor = torch.ones((), device=engine.world.device)
+    try:
+        engine.run(batches, lambda batch, head: (head.cross_entropy(batch.target_weights)[0], {}), factor)
+    finally:
+        engine.drop_gradients()
+
+
+def _meter(engine: Engine) -> Any:
+    return _Allocator() if engine.world.device.type == "cuda" else _Storages()
 
 
 class _Allocator:
-    def __init__(self) -> None:
+    def __enter__(self) -> "_Allocator":
         torch.cuda.reset_peak_memory_stats()
         self._before = torch.cuda.memory_allocated()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.reset_peak_memory_stats()  # the peak that a run reports is that of its own steps
 
     @property
     def live(self) -> int:

@@ -24,11 +24,20 @@ class Keeping:
     recompute: str = "none"
     every: int = 2  # of selective
     swap: bool = False
+    #: If given, selective checkpoints this many blocks, the first that a forward pass runs. They are recomputed
+    #: after the backward pass has freed the later blocks' activations, so recomputing adds nothing to the peak.
+    first: int | None = None
 
-    def run(self, index: int, block: nn.Module, forward: Callable[..., Any], args: Any, compiled: bool) -> Any:
-        """The compiler does its own recomputation by operation: see `samestep.build.placing`."""
+    def run(
+        self, index: int, position: int, block: nn.Module, forward: Callable[..., Any], args: Any, compiled: bool
+    ) -> Any:
+        """`index` counts the model's blocks, and `position` those that this forward pass has run.
+
+        The compiler does its own recomputation by operation: see `samestep.build.placing`.
+        """
+        selected = index % self.every == 0 if self.first is None else position < self.first
         with _swapping(block) if self.swap else nullcontext():
-            if self.recompute == "full" or (self.recompute == "selective" and index % self.every == 0):
+            if self.recompute == "full" or (self.recompute == "selective" and selected):
                 return checkpoint(forward, *args, use_reentrant=False)
             if self.recompute == "operations" and not compiled:
                 contexts = partial(create_selective_checkpoint_contexts, _keep_products)

@@ -25,7 +25,6 @@ class Cost:
     flops_per_pair: float  # of a query and a key
     layers: int
     hidden: int
-    kept_per_token: float  # the numbers that one block keeps for its backward pass, roughly
     in_experts: float = 0.0  # the share of the parameters
     #: Of the three counts of FLOPs, what never runs: a tower that text does not reach, and the backward pass
     #: below the first weight that trains.
@@ -35,7 +34,6 @@ class Cost:
     def of(cls, model: Any) -> "Cost":
         hidden = model.get_input_embeddings().weight.shape[-1]
         head = model.get_output_embeddings()
-        matrices = list(_matrices(model, model))
         parameters = sum(p.numel() for p in model.parameters())
         layers = max(1, len(blocks(model)))
         return cls(
@@ -46,7 +44,6 @@ class Cost:
             flops_per_pair=3 * _pair_flops(model, _text_blocks(model) or [model]),
             layers=layers,
             hidden=hidden,
-            kept_per_token=1.5 * sum(used for _, used in matrices) / hidden / layers + 8 * hidden,
             in_experts=sum(p.numel() for experts in experts_in(model) for p in experts.parameters()) / parameters,
             unrun=_unrun(model),
         )

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ class Network(nn.Module):
         self.blocks = list(blocks(model).values())
         self.keeping, self.spread, self.routing = Keeping(recompute), Spread(), Routing.of(model, self.blocks)
         self._batch: Batch | None = None
+        self._positions = count()  # of the blocks within one forward pass
         head = model.get_output_embeddings()
         #: Of an output layer that can be fused with the loss, else 0. Only a last stage keeps the layer.
         self.vocabulary: int = head.out_features if type(head) is nn.Linear else 0
@@ -70,7 +71,7 @@ class Network(nn.Module):
         A pipeline stage that is not the last returns its hidden state.
         """
         self.switch.begin_pass()
-        self._batch = batch
+        self._batch, self._positions = batch, count()
         try:
             with self.spread.passing(batch, self.kernels.form):
                 head = self._head(batch, expected_gradient)
@@ -111,7 +112,8 @@ class Network(nn.Module):
         run = partial(self.switch.for_blocks(_block_forward) if training else _block_forward, block, **kwargs)
         if self.routing:
             run = partial(self.routing.watching, run)
-        output = self.keeping.run(index, block, run, args, self.kernels.compile) if training else run(*args)
+        position = next(self._positions)
+        output = self.keeping.run(index, position, block, run, args, self.kernels.compile) if training else run(*args)
         if self.routing and self._batch:
             return self.routing.account(block, output, self._batch, self.kernels.form, self.spread)
         return output

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from samestep.errors import InputError, did_you_mean
 
 GIB = 1 << 30
-_USABLE = 0.85  # of a GPU's memory, as in a run. The rest is for CUDA, NCCL and the allocator's gaps
 _LINK_SHARE = 0.7  # of a link's nominal speed that a collective reaches
 _CALL_S, _HOP_S = 1e-5, 2e-6
 
@@ -25,7 +24,15 @@ class Device:
 
     @property
     def kind(self) -> str:
-        return "cpu" if self.name == "cpu" else "cuda"
+        return self.name if self.name in ("cpu", "mps") else "cuda"
+
+
+def usable_share(kind: str, processes: int) -> float:
+    """The share of a device's memory that tensors may fill. The rest is for CUDA, NCCL and the allocator's gaps.
+
+    A single GPU needs no NCCL, and can take a step again if memory runs out.
+    """
+    return 0.92 if kind == "cuda" and processes == 1 else 0.85
 
 
 #: Of those whose name matches a device, the first counts.
@@ -39,6 +46,7 @@ DEVICES = {
     "a100-40gb": Device("A100-SXM4-40GB", 39, 312, 19.5, 1555, 300, 25, ("bf16", "fp16", "fp32")),
     "a100": Device("A100", 79, 312, 19.5, 2039, 300, 25, ("bf16", "fp16", "fp32")),
     "l40s": Device("L40S", 44, 362, 91.6, 864, 32, 12.5),
+    "rtx-4090": Device("RTX 4090", 23.5, 165, 82.6, 1008, 32, 12.5),
     "v100": Device("V100", 31, 125, 15.7, 900, 150, 12.5, ("fp16", "fp32")),
     "t4": Device("Tesla T4", 14.5, 65, 8.1, 320, 16, 6, ("fp16", "fp32")),
     "cpu": Device("cpu", 16, 0.1, 0.1, 20, 2, 1, ("fp32", "bf16", "fp16", "fp8")),  # a guess at one process
@@ -68,11 +76,12 @@ class Cluster:
         device = next((each for each in DEVICES.values() if each.name in name), DEVICES["l40s"])
         if "pcie" in name.lower() and "PCIe" not in device.name:  # the table's is the one with NVLink
             device = replace(device, link_gb_per_s=DEVICES["l40s"].link_gb_per_s)
-        return cls(replace(device, name=name, memory_gib=usable_bytes / _USABLE / GIB), size, node_size)
+        device = replace(device, name=name)
+        return cls(replace(device, memory_gib=usable_bytes / usable_share(device.kind, size) / GIB), size, node_size)
 
     @property
     def usable_bytes(self) -> float:
-        return _USABLE * self.device.memory_gib * GIB
+        return usable_share(self.device.kind, self.size) * self.device.memory_gib * GIB
 
     def ring_s(self, whole_bytes: float, ranks: int, stride: int) -> float:
         """A gather or a scatter, among `ranks` that are `stride` apart."""

@@ -9,7 +9,7 @@ import torch
 from samestep.build.degrees import Divisible
 from samestep.build.hardware import DTYPES
 from samestep.build.inputs import _DEFAULT_SEQ_LEN
-from samestep.build.layout import Layout
+from samestep.build.layout import Layout, Load
 from samestep.build.speech.skeleton import add_speech_layers
 from samestep.config import Config
 from samestep.errors import InputError
@@ -77,6 +77,9 @@ class Job:
             return None
         return float(length.amount / per_step[length.unit])
 
+    def load(self, cost: Cost) -> Load:
+        return Load(cost, self.cluster.device.kind, self.cluster.size, self.seq_len, self.config.train.batch_size)
+
     def skeleton(self) -> Any:
         model = self.architecture.skeleton(self.config.seed)
         if self.hears:
@@ -91,6 +94,10 @@ class Job:
         fit = max(1, layout.micro_batch_tokens // self.seq_len)
         count = -(-rows // (fit * layout.pipeline)) * layout.pipeline
         return Passes(count, -(-rows // count), rows)
+
+    def fullest_micro_batch(self, layout: Layout) -> int:
+        """In tokens. Documents that are shorter than a row can fill a micro-batch of any size."""
+        return min(layout.micro_batch_tokens, self.passes(layout).all_rows * self.seq_len)
 
 
 @dataclass(frozen=True)
@@ -132,7 +139,8 @@ class Sizes:
         attention = {w for module in model.modules() if is_attention(module) for w in module.parameters()}
         embedding, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
         queries = cost.flops_per_pair / 12 / cost.layers
-        divisible, choices = Divisible.of(model, config.layout), setting(model, "num_experts_per_tok")
+        divisible = Divisible.of(model, config.layout, with_plan=config.layout.tensor != 1)
+        choices = setting(model, "num_experts_per_tok")
         kinds = {tuple((weight.shape, weight.requires_grad) for weight in block.parameters()) for block in found}
         gated = 3 * cost.hidden * cost.layers
         return cls(

@@ -23,15 +23,21 @@ class Memory(NamedTuple):
         return sum(self)
 
 
-def estimate(job: Job, sizes: Sizes, layout: Layout) -> tuple[Memory, int]:
-    """Of the fullest pipeline rank, and which that is."""
+def estimate(job: Job, sizes: Sizes, layout: Layout, measured: float = 1.0) -> tuple[Memory, int]:
+    """Of the fullest pipeline rank, and which that is.
+
+    `measured` is what a run found its blocks to save for the backward pass, as a multiple of `saved_per_token`.
+    """
     held = sizes.blocks_by_rank(layout)
     ranks = {0, held.index(max(held)), len(held) - 1}
-    return max(((_of_rank(job, sizes, layout, rank, held[rank]), rank) for rank in ranks), key=lambda m: m[0].total)
+    found = ((_of_rank(job, sizes, layout, rank, held[rank], measured), rank) for rank in ranks)
+    return max(found, key=lambda each: each[0].total)
 
 
-def recomputed(layout: Layout) -> float:
-    """The share of the blocks that run twice."""
+def recomputed(layout: Layout, blocks: float) -> float:
+    """The share that runs twice, of the `blocks` that a rank holds."""
+    if layout.recompute_blocks is not None:
+        return min(1, layout.recompute_blocks * layout.pipeline_chunks / blocks)
     return {"full": 1, "selective": 1 / layout.recompute_every}.get(layout.recompute, 0)
 
 
@@ -46,7 +52,14 @@ def kept_per_token(job: Job, sizes: Sizes, layout: Layout) -> float:
     return whole + cut / layout.tensor + by_token / shares
 
 
-def _of_rank(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int) -> Memory:
+def saved_per_token(job: Job, sizes: Sizes, layout: Layout, blocks: int) -> float:
+    """The bytes that a rank's `blocks` save for the backward pass, for each token of a context rank."""
+    dropped = 0.4 if layout.recompute == "operations" else recomputed(layout, blocks)
+    each = kept_per_token(job, sizes, layout) * (1 - dropped) + sizes.cost.hidden / layout.tensor * dropped
+    return job.dtype.itemsize * blocks * each
+
+
+def _of_rank(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, measured: float) -> Memory:
     size, passes, hidden = job.dtype.itemsize, job.passes(layout), sizes.cost.hidden
     block, ends, last = sizes.block_on(layout), sizes.ends_on(layout, rank), rank == layout.pipeline - 1
     shards = layout.shard * layout.context
@@ -59,15 +72,17 @@ def _of_rank(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int) -> 
     state = trains * (each or 4 * bool(settings.momentum_in_use))
     weights = 4 * trains + size * (stored - trains)
 
-    tokens, kept = passes.rows * job.seq_len / layout.context, kept_per_token(job, sizes, layout)
-    again = 0.4 if layout.recompute == "operations" else recomputed(layout)
+    tokens = job.fullest_micro_batch(layout) / layout.context
+    kept = size * tokens * kept_per_token(job, sizes, layout) * max(1, measured)
     holds = min(in_flight(layout.pipeline, layout.pipeline_chunks, rank) / layout.pipeline_chunks, passes.count)
     holds = min(holds, passes.all_rows)
     if job.config.layout.pipeline_schedule == "zero_bubble" and layout.pipeline > 1:
         holds += (rank + 0.3) / layout.pipeline_chunks  # what the gradients that are put off need
-    saved = holds * blocks * (kept * (1 - again) + hidden / layout.tensor * again)
-    saved = size * tokens * (kept if layout.swap_activations and job.on_gpus else saved)
-    working = size * tokens * (kept * (0.4 + (again > 0)) + 2 * hidden)
+    saved = holds * tokens * saved_per_token(job, sizes, layout, blocks) * measured
+    if layout.swap_activations and job.on_gpus:
+        saved = kept
+    recomputes_last = layout.recompute != "none" and (layout.recompute_blocks or blocks) >= blocks
+    working = kept * (0.4 + recomputes_last) + 2 * size * tokens * hidden
     head = sizes.head / layout.tensor * last
     logits = min(logits_per_chunk(job.cluster.device.kind), tokens * head / hidden)
     logits *= 4 if layout.compile else 2 * size + 2

@@ -6,7 +6,7 @@ from typing import Any
 
 from samestep.build.choosing import is_speech
 from samestep.build.kernels import worth_compiling
-from samestep.build.layout import Load, compiles
+from samestep.build.layout import compiles
 from samestep.config import Config
 from samestep.errors import InputError
 from samestep.plan import search
@@ -104,8 +104,7 @@ def _refuse_as_a_run_would(job: Job) -> None:
 
 def _compiles(job: Job, sizes: Sizes) -> bool:
     """A short run does not, and then needs more memory."""
-    cluster, rows = job.cluster, job.config.train.batch_size
-    load = Load(sizes.cost, cluster.device.kind, cluster.size, 0, job.dtype.itemsize, job.seq_len, rows)
+    load = job.load(sizes.cost)
     return compiles(job.config.layout, load, None if job.steps is None else worth_compiling(load, round(job.steps)))
 
 

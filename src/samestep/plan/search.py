@@ -9,7 +9,7 @@ from typing import Any
 
 from samestep.build import layout as layouts
 from samestep.build.degrees import checked
-from samestep.build.layout import Layout, Load
+from samestep.build.layout import Layout
 from samestep.config import schema
 from samestep.errors import InputError, first_line
 from samestep.parallel.axes import Degrees
@@ -42,7 +42,8 @@ def opened(asked: schema.Layout) -> schema.Layout:
 
 def overrides(layout: Layout) -> dict[str, Any]:
     """The `layout` keys that give it."""
-    keys = [*AXES, *["pipeline_chunks"] * (layout.pipeline > 1), "micro_batch_tokens", "recompute", "reshard"]
+    keys = [*AXES, *["pipeline_chunks"] * (layout.pipeline > 1), "micro_batch_tokens", "recompute"]
+    keys += [*["recompute_blocks"] * (layout.recompute_blocks is not None), "reshard"]
     values, usual = {key: getattr(layout, key) for key in keys}, schema.Layout().recompute_every
     unused = layout.recompute != "selective" and layout.recompute_every != usual  # which a config may not have
     return values | ({"recompute_every": usual} if unused else {})
@@ -52,9 +53,9 @@ def options(job: Job, sizes: Sizes) -> list[Option]:
     """By formula, the fastest first, whether or not they fit."""
     found = []
     for degrees in _degrees(job.config.layout, job.cluster.size):
-        for layout in _variants(job, sizes, degrees):
-            memory, stage = estimate(job, sizes, layout)
-            found.append(Option(layout, memory, step_time(job, sizes, layout), stage))
+        for variant in _variants(job, sizes, degrees):
+            for layout, memory, stage in _worth_timing(job, sizes, variant):
+                found.append(Option(layout, memory, step_time(job, sizes, layout), stage))
     return sorted(found, key=lambda option: (option.time.total, option.memory.total))
 
 
@@ -65,12 +66,8 @@ def require_one(found: list[Option], model: Any, job: Job) -> None:
 
 
 def fitting(found: list[Option], usable_bytes: float) -> list[Option]:
-    """For each choice of degrees, the fastest that fits."""
-    best: dict[Degrees, Option] = {}
-    for option in found:
-        if option.memory.total <= usable_bytes:
-            best.setdefault(option.layout.degrees, option)
-    return list(best.values())
+    """For each choice of degrees, the best that fits."""
+    return _best_for_each_degrees([option for option in found if option.memory.total <= usable_bytes])
 
 
 def confirmed(job: Job, sizes: Sizes, found: list[Option], wanted: int = _CONFIRMED) -> list[Option]:
@@ -80,34 +77,49 @@ def confirmed(job: Job, sizes: Sizes, found: list[Option], wanted: int = _CONFIR
     if obstacle := _untraceable(job, sizes):
         log.warning(f"Memory is by formula only, since {obstacle}")
         return found
-    found, limit, spent, traces = list(found), job.cluster.usable_bytes, 0, 0
-    settled: set[Degrees] = set()
-    bias: dict[Degrees, float] = {}  # what a trace showed for one layout holds roughly for its variants
-    for at, option in enumerate(found):
-        degrees, by_formula = option.layout.degrees, option.memory.total
-        if degrees in bias and bias[degrees] > 1:
-            found[at] = option = replace(option, memory=Memory(*(part * bias[degrees] for part in option.memory)))
+    limit, spent = job.cluster.usable_bytes, 0
+    corrected: set[Degrees] = set()
+    for traces in range(_MOST_TRACES):
         doubt = _DOUBT if traces < 2 else 1
-        if degrees in settled or option.memory.total > limit * doubt or len(settled) == wanted:
-            continue
-        spent, traces = spent + work(job, sizes, option.layout, option.stage), traces + 1
-        if traces > _MOST_TRACES or (settled and spent > _TRACE_WORK):
-            continue
+        best = _best_for_each_degrees(
+            [each for each in found if each.memory.total <= limit * (1 if each.layout.degrees in corrected else doubt)]
+        )[:wanted]
+        if (option := next((each for each in best if not each.traced), None)) is None:
+            break
+        spent += work(job, sizes, option.layout, option.stage)
+        if spent > _TRACE_WORK and any(each.traced for each in best):
+            break
         try:
             memory = traced_memory(job, sizes, option.layout, option.stage)
         except InputError as error:  # some models show only in a pass that they cannot be cut into stages
             unpiped = [other for other in found if other.layout.pipeline == 1]
-            if degrees.pipeline == 1 or not unpiped:
+            if option.layout.pipeline == 1 or not unpiped:
                 raise
             log.warning(f"Leaving pipelines out: {error}")
             return confirmed(job, sizes, unpiped, wanted)
         except Exception as error:  # whatever a model does that needs values
             log.warning(f"Memory is by formula only, since this model's step cannot be traced: {first_line(error)}")
-            return found
-        found[at], bias[degrees] = replace(option, memory=memory, traced=True), memory.total / by_formula
-        if memory.total <= limit:
-            settled.add(degrees)
+            break
+        found = [_after_trace(each, option, memory) for each in found]
+        corrected.add(option.layout.degrees)
     return found
+
+
+def _best_for_each_degrees(found: list[Option]) -> list[Option]:
+    variants: dict[Degrees, list[Layout]] = {}
+    for option in found:
+        variants.setdefault(option.layout.degrees, []).append(option.layout)
+    best = set(map(layouts.preferred, variants.values()))
+    return [option for option in found if option.layout in best]
+
+
+def _after_trace(option: Option, traced: Option, memory: Memory) -> Option:
+    """The formula's error for one layout holds roughly for the others with the same degrees."""
+    if option is traced:
+        return replace(option, memory=memory, traced=True)
+    if option.traced or option.layout.degrees != traced.layout.degrees:
+        return option
+    return replace(option, memory=Memory(*(part * memory.total / traced.memory.total for part in option.memory)))
 
 
 def _untraceable(job: Job, sizes: Sizes) -> str | None:
@@ -132,8 +144,7 @@ def _variants(job: Job, sizes: Sizes, degrees: Degrees) -> Iterator[Layout]:
     asked = job.config.layout.model_copy(update=asdict(degrees))
     if sizes.divisible.problem(asked, degrees) or job.seq_len < degrees.context * degrees.tensor:
         return
-    cluster, rows = job.cluster, job.config.train.batch_size
-    load = Load(sizes.cost, cluster.device.kind, cluster.size, 0, job.dtype.itemsize, job.seq_len, rows)
+    cluster, load = job.cluster, job.load(sizes.cost)
     given = layouts.as_asked(asked, degrees, job.compile)
     chunks = [given.pipeline_chunks]
     if degrees.pipeline > 1 and asked.pipeline_chunks == "auto" and asked.pipeline_schedule != "1f1b":
@@ -145,5 +156,18 @@ def _variants(job: Job, sizes: Sizes, degrees: Degrees) -> Iterator[Layout]:
     reshards: list[Any] = [False, True] if asked.reshard == "auto" else [asked.reshard]
     if asked.pipeline_schedule == "zero_bubble" or asked.compiled_autograd or (cluster.size == 1 and not asked.offload):
         reshards = reshards[:1]
-    for count, size, recompute, reshard in product(chunks, tokens, layouts.recomputes(asked), reshards):
-        yield replace(given, pipeline_chunks=count, micro_batch_tokens=size, recompute=recompute, reshard=reshard)
+    for count, size, reshard in product(chunks, tokens, reshards):
+        yield replace(given, pipeline_chunks=count, micro_batch_tokens=size, reshard=reshard)
+
+
+def _worth_timing(job: Job, sizes: Sizes, variant: Layout) -> Iterator[tuple[Layout, Memory, int]]:
+    """The amounts of checkpointing that a trace could show to be the least that fits, and the largest amount."""
+    *levels, most = layouts.checkpointings(job.config.layout, variant, sizes.cost.layers)
+    limit, smallest = job.cluster.usable_bytes, estimate(job, sizes, most)
+    for layout in levels if smallest[0].total <= limit * _DOUBT else ():
+        memory, stage = estimate(job, sizes, layout)
+        if memory.total <= limit * _DOUBT:
+            yield layout, memory, stage
+        if memory.total <= limit / _DOUBT:
+            break
+    yield most, *smallest

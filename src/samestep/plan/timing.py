@@ -68,7 +68,7 @@ def peak_flops(job: Job) -> float:
 
 def _block_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> float:
     """Forward and backward, for a context rank's `tokens`."""
-    cost, peak, again = sizes.cost, peak_flops(job), recomputed(layout)
+    cost, peak, again = sizes.cost, peak_flops(job), recomputed(layout, sizes.cost.layers / layout.pipeline)
     flops = cost.flops_per_token / cost.layers * tokens / layout.tensor * (1 + again / (2 + sizes.block_trains))
     routed = 3 * cost.hidden * sizes.routed
     in_experts = routed / max(1, routed + sizes.dense)
@@ -98,7 +98,7 @@ def _head_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> 
 def _within_block_s(job: Job, sizes: Sizes, layout: Layout, tokens: float) -> float:
     """What the tensor, context and expert axes send in one block's pass. The block waits for it."""
     cluster, hidden, tensor = job.cluster, sizes.cost.hidden, layout.tensor
-    per_number, ways = tokens * job.dtype.itemsize, 2 + recomputed(layout)
+    per_number, ways = tokens * job.dtype.itemsize, 2 + recomputed(layout, sizes.cost.layers / layout.pipeline)
     regions = 2 if sizes.mlp * 4 > hidden else 1
     seconds = 2 * regions * ways * cluster.ring_s(per_number * hidden, tensor, 1)
     if job.config.layout.tensor_overlap:

@@ -1,7 +1,7 @@
 """One rank's real step, on fake tensors and a fake process group. The process must have no group of its own.
 
 Time goes by the number of blocks, whatever their size. So a deep model of like blocks is traced at
-two small depths, and the peak of each phase of the step is extended along the line through them.
+two or three small depths, and the peak of each phase of the step is extended linearly from them.
 """
 
 import copy
@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from samestep.build.running import dealing, engine_for
 from samestep.data.loader import Loader
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.mesh import World
-from samestep.models.activations import Keeping
 from samestep.models.cost import Cost
 from samestep.models.kernel_set import Kernels
 from samestep.models.network import Network
@@ -57,19 +56,22 @@ class Trace:
 
 def traced_memory(job: Job, sizes: Sizes, layout: Layout, stage: int) -> Memory:
     """Of a rank of that pipeline stage."""
-    rank, depths = stage * job.cluster.size // layout.pipeline, _depths(job, sizes, layout)
-    if depths is None:
+    rank, samples = stage * job.cluster.size // layout.pipeline, _samples(job, sizes, layout)
+    if not samples:
         return trace(job, layout, rank).peak
-    low, high = (trace(with_depth(job, depth), layout, rank).peaks for depth in depths)
-    reach = (sizes.cost.layers - depths[0]) / (depths[1] - depths[0])
-    lines = (zip(low[phase], high[phase], strict=True) for phase in low if "inner" not in str(phase))
-    return max((Memory(*(a + (b - a) * reach for a, b in line)) for line in lines), key=sum)
+    traces = [
+        trace(with_depth(job, sample.depth), replace(layout, recompute_blocks=sample.recompute_blocks), rank).peaks
+        for sample in samples
+    ]
+    weights = np.array([sample.weight for sample in samples])
+    phases = (phase for phase in traces[0] if "inner" not in str(phase))
+    return max((Memory(*(weights @ [peaks[phase] for peaks in traces]).tolist()) for phase in phases), key=sum)
 
 
 def work(job: Job, sizes: Sizes, layout: Layout, stage: int) -> int:
     """The passes through a block that `traced_memory` makes."""
-    depths = _depths(job, sizes, layout)
-    return (sum(depths) if depths else sizes.blocks_by_rank(layout)[stage]) * _passes(job, layout, stage)
+    blocks = sum(sample.depth for sample in _samples(job, sizes, layout)) or sizes.blocks_by_rank(layout)[stage]
+    return blocks * _passes(job, layout, stage)
 
 
 def with_depth(job: Job, depth: int) -> Job:
@@ -89,7 +91,7 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
         model.to = lambda device: model  # it is there already, and torch cannot move fake parameters
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.hears else None)
-        network.keeping = Keeping(layout.recompute, layout.recompute_every)
+        network.keeping = replace(layout.keeping, swap=False)
         asked = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
         with ledger.watching():
             placed = place(network, world, asked, replace(layout, compile=False), job.dtype)
@@ -116,13 +118,29 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
     return Trace(peaks, peaks.pop(None).total, at_start, ledger.collectives - at_start)
 
 
-def _depths(job: Job, sizes: Sizes, layout: Layout) -> tuple[int, int] | None:
-    """None if the whole model has to be traced."""
-    model, layers = job.config.model, sizes.cost.layers
-    period = layout.recompute_every if layout.recompute == "selective" else 1
+class _Sample(NamedTuple):
+    depth: int
+    recompute_blocks: int | None
+    weight: float
+
+
+def _samples(job: Job, sizes: Sizes, layout: Layout) -> list[_Sample]:
+    """Shallow models whose weighted sum has the whole model's memory. None if the whole model has to be traced."""
+    model, layers, first = job.config.model, sizes.cost.layers, layout.recompute_blocks
+    period = layout.recompute_every if layout.recompute == "selective" and first is None else 1
     low = 2 * _EDGE + (layers - 2 * _EDGE) % period
     plain = sizes.alike and not (model.freeze or model.keep_trainable) and sizes.divisible.blocks == layers
-    return (low, low + period) if plain and layout.pipeline == 1 and layers > 2 * low + period else None
+    if not plain or layout.pipeline > 1:
+        return []
+    if first is None:
+        few, deeper = None, [_Sample(low + period, None, (layers - low) / period)]
+    else:  # checkpointed blocks and the others each add memory at a rate of their own
+        first = min(first, layers)
+        few = min(first, max(_EDGE, low - (layers - first)))
+        deeper = [_Sample(low + 1, few + 1, first - few), _Sample(low + 1, few, layers - first - (low - few))]
+    deeper = [sample for sample in deeper if sample.weight]
+    samples = [_Sample(low, few, 1 - sum(sample.weight for sample in deeper)), *deeper]
+    return samples if layers > sum(sample.depth for sample in samples) else []
 
 
 def _passes(job: Job, layout: Layout, stage: int) -> int:

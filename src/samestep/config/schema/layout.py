@@ -29,6 +29,7 @@ class Layout(Section):
     loader_workers: Annotated[int, Field(ge=0), NoTruthValue] = 0
     recompute: Literal["auto", "none", "operations", "selective", "full"] = "auto"
     recompute_every: Count = 2
+    recompute_blocks: Count | Auto = "auto"
     reshard: bool | Auto = "auto"
     reduce_dtype: Literal["fp32", "bf16"] = "fp32"
     offload: bool = False
@@ -48,4 +49,6 @@ class Layout(Section):
             raise ValueError("tensor_overlap is the compiler's work on sequence parallelism, and needs both on")
         if self.recompute_every != 2 and self.recompute not in ("auto", "selective"):
             raise ValueError("recompute_every is for recompute: selective")
+        if self.recompute_blocks != "auto" and (self.recompute != "selective" or self.recompute_every != 2):
+            raise ValueError("recompute_blocks is for recompute: selective, in place of recompute_every")
         return self
