@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta
 from samestep.errors import RunError, first_line
 from samestep.mesh import World, local_part
 
-Pieces = dict[MetadataIndex, Tensor]
+Pieces = dict[MetadataIndex, Callable[[], Tensor]]  # each is fetched to the CPU only when it is needed
 Positions = dict[MetadataIndex, _StorageInfo]
 
 
@@ -26,9 +26,8 @@ class Share:
         self._held: list[WriteItem] | None = None
         self._mine: list[MetadataIndex] = []
         self._entries: dict[str, Any] = {}  # on rank 0
-        self._copies: Pieces = {}
 
-    def of(self, tensors: Mapping[str, Tensor]) -> Pieces:
+    def of(self, tensors: Mapping[str, Tensor]) -> dict[MetadataIndex, Tensor]:
         """Called by every rank. The pieces are the live tensors."""
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner(dict(tensors))
@@ -50,20 +49,8 @@ class Share:
                 shares.extend([item.index for item in plan.items] for plan in plans)
 
             self._world.on_first(divide)
-            self._held, self._mine, self._copies = held, self._world.scatter(shares), {}
+            self._held, self._mine = held, self._world.scatter(shares)
         return {index: local_part(tensors[index.fqn].detach()) for index in self._mine}
-
-    def copied(self, pieces: Pieces) -> Pieces:
-        """In host memory, which is kept for the next time: getting it costs more than the copy."""
-        for index, piece in pieces.items():
-            if index not in self._copies:
-                self._copies[index] = torch.empty(
-                    piece.shape, dtype=piece.dtype, device="cpu", pin_memory=piece.is_cuda
-                )
-            self._copies[index].copy_(piece, non_blocking=piece.is_cuda)
-        if self._world.device.type == "cuda":
-            torch.cuda.synchronize(self._world.device)
-        return {index: self._copies[index] for index in pieces}
 
     def index(self, positions: Iterable[Positions]) -> bytes:
         """On rank 0: the content of `.metadata`, for the pieces that the ranks have written."""
@@ -75,10 +62,10 @@ class Share:
 
 def write_pieces(pieces: Pieces, name: str, stream: Any, go_on: Callable[[], bool]) -> Positions:
     positions = {}
-    for index, piece in pieces.items():
+    for index, fetch in pieces.items():
         if not go_on():
             raise InterruptedError("it was broken off")
-        piece, start = piece.cpu(), stream.tell()
+        piece, start = fetch(), stream.tell()
         # torch.save writes all the storage behind a view.
         torch.save(piece if piece.untyped_storage().nbytes() == piece.nbytes else piece.clone(), stream)
         positions[index] = _StorageInfo(name, start, stream.tell() - start)

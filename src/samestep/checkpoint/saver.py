@@ -1,6 +1,7 @@
 """Saving, in the background or not. Every rank writes its pieces, and then rank 0 publishes the manifest."""
 
 import json
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -11,11 +12,15 @@ from typing import Any
 from torch import Tensor
 
 from samestep.checkpoint import manifest
+from samestep.checkpoint.host_memory import shortage
 from samestep.checkpoint.pieces import Pieces, Positions, Share, write_pieces
+from samestep.checkpoint.staging import Staging
 from samestep.checkpoint.store import FACTS, FORMAT, Store
 from samestep.errors import RunError, SamestepError, some, why_unwritten
 from samestep.mesh import World
 from samestep.null_gpu import read_or_assume
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Target:
     names: Collection[str]  # of this rank's tensors
     newest: int | None = None  # how many checkpoints stay once this one is whole
     spared: Collection[int] = ()
+    replaced: int | None = None  # the step of a recovery checkpoint that this one makes needless
 
 
 def facts_file(facts: Mapping[str, Any]) -> bytes:
@@ -38,7 +44,10 @@ class Saver:
 
     def __init__(self, world: World, timeout_s: float, before_publishing: Callable[[], None] = lambda: None) -> None:
         self.seconds = 0.0  # that the last save took
-        self._world, self._line, self._share = world, world.apart(timeout_s), Share(world)
+        #: With a process group of its own. Whoever has called `wait` may use it until the next `start`.
+        self.world = world.apart(timeout_s)
+        self._main_world, self._share, self._staging = world, Share(self.world), Staging(world.device)
+        self._was_short = False
         self._before_publishing = before_publishing
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
@@ -61,7 +70,7 @@ class Saver:
         weights = {name for name, tensor in tensors.items() if tensor.requires_grad}
 
         def write(pieces: Pieces) -> None:
-            self._line.on_all(lambda: _refuse_non_finite(pieces, weights, step))
+            self.world.on_all(lambda: _refuse_non_finite(pieces, weights, step))
             for target in targets:
                 self._write(step, {at: piece for at, piece in pieces.items() if at.fqn in target.names}, files, target)
             self.seconds = time.monotonic() - began
@@ -72,15 +81,15 @@ class Saver:
             except Exception as error:
                 self._failure = error
 
-        if not background:
-            return write(pieces)
-        copies = self._share.copied(pieces)
+        if not background or not self._has_room_for(list(pieces.values())):
+            return write({at: piece.cpu for at, piece in pieces.items()})
+        copies = self._staging.copy(pieces)
         self._thread = threading.Thread(target=write_behind, args=(copies,), name="samestep-saver", daemon=True)
         self._thread.start()
 
     def done(self) -> bool:
         """Whether the last save is whole, without waiting for it."""
-        if self._thread is not None and self._world.largest([self._thread.is_alive()])[0]:
+        if self._thread is not None and self._main_world.largest([self._thread.is_alive()])[0]:
             return False
         self.wait()
         return True
@@ -94,7 +103,7 @@ class Saver:
 
     def close(self) -> None:
         self.wait()
-        self._line.leave()
+        self.world.leave()
 
     def give_up(self, after_seconds: float) -> None:
         """The run has failed. A save under way is worth a while, but may wait for a rank that waits for this one."""
@@ -104,8 +113,16 @@ class Saver:
         finally:
             self._wanted = False
 
+    def _has_room_for(self, pieces: Sequence[Tensor]) -> bool:
+        lacking = self._staging.bytes_lacking(pieces)
+        cause = shortage(self.world, lacking) if self.world.largest([lacking])[0] else None
+        if cause and not self._was_short:
+            log.warning(f"Saving in the foreground while training waits: a background save needs {cause}")
+        self._was_short = cause is not None
+        return cause is None
+
     def _write(self, step: int, pieces: Pieces, files: Mapping[str, bytes], target: Target) -> None:
-        world, store, folder = self._line, target.store, target.store.staging(step)
+        world, store, folder = self.world, target.store, target.store.staging(step)
         name = f"__{world.rank}_0.distcp"
 
         @contextmanager
@@ -138,12 +155,6 @@ class Saver:
                 raise InterruptedError("it was broken off")
             store.publish(step, listed)
 
-        def prune() -> None:
-            try:
-                store.prune(target.newest, target.spared)
-            except OSError as error:
-                raise RunError(f"step {step} is saved, but an older checkpoint cannot be removed: {error}") from None
-
         try:
             world.on_first(writing()(lambda: store.begin(step)))
             parts = world.gather(world.on_all(write_mine))
@@ -153,15 +164,23 @@ class Saver:
                 with suppress(OSError, RunError):  # on a full disk, the room is needed
                     store.clear_leftovers()
             raise
-        world.on_first(prune)
+        world.on_first(lambda: prune(target, step))
+
+
+def prune(target: Target, step: int) -> None:
+    """On rank 0, once `step` is saved."""
+    try:
+        target.store.prune(target.newest, target.spared, target.replaced)
+    except OSError as error:
+        raise RunError(f"step {step} is saved, but an older checkpoint cannot be removed: {error}") from None
 
 
 def _refuse_non_finite(pieces: Pieces, weights: Collection[str], step: int) -> None:
     """A finite gradient can still carry a weight past the largest number."""
     broken = [
         at.fqn.removeprefix("model/")
-        for at, piece in pieces.items()
-        if at.fqn in weights and piece.numel() and not all(end.isfinite() for end in piece.aminmax())
+        for at, fetch in pieces.items()
+        if at.fqn in weights and (piece := fetch()).numel() and not all(end.isfinite() for end in piece.aminmax())
     ]
     if read_or_assume(broken, []):
         raise RunError(

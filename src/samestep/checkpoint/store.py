@@ -183,12 +183,21 @@ class Store:
             (path / _UNFINISHED).unlink()
 
     def amend(self, step: int, facts: bytes) -> None:
-        """Newer facts for the same weights. They take effect when the manifest lists them."""
+        """Newer facts for the same weights. Wherever this is killed, the manifest lists one complete file of facts."""
         path = self.at(step).path
-        if (files := manifest.read(path)) is not None and LATER_FACTS not in files:
-            manifest.write(path, files | manifest.write_bytes(path, LATER_FACTS, facts))
+        if (files := manifest.read(path)) is None:
+            return
+        self.check_held()
+        others = {name: entry for name, entry in files.items() if name not in (FACTS, LATER_FACTS)}
+        later = {LATER_FACTS: files[LATER_FACTS]} if LATER_FACTS in files else None
+        manifest.write(path, others | (later or manifest.write_bytes(path, LATER_FACTS, facts)))
+        manifest.write(path, others | manifest.write_bytes(path, FACTS, facts))
+        (path / LATER_FACTS).unlink()
 
-    def prune(self, newest: int | None, spared: Collection[int]) -> None:
+    def prune(self, newest: int | None, spared: Collection[int], replaced: int | None = None) -> None:
+        """The `replaced` step goes in any case, and does not count among the `newest`."""
+        if replaced is not None and replaced in self.steps():
+            self._remove(self.at(replaced).path)
         for step in self.steps()[:-newest] if newest else ():
             if step not in spared:
                 self._remove(self.at(step).path)
