@@ -99,6 +99,12 @@ def fresh_compiler():
 
 
 @pytest.fixture
+def no_recovery(monkeypatch):
+    """A callback that raises then stands for a kill: the steps since the last checkpoint are lost."""
+    monkeypatch.setattr("samestep.build.recovery.Recovery._has_unsaved_steps", lambda self: False)
+
+
+@pytest.fixture
 def shared_data():
     if not SHARED_DATA.is_dir():
         pytest.skip("the real data files are not here")

@@ -79,6 +79,7 @@ class Poison(Callback):
             next(iter(gradients.values())).fill_(math.nan)
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_totals_go_on_after_a_restart_which_is_recorded_with_its_change_of_layout(setup):
     class Crash(Callback):
         def on_step_end(self, state, requests):

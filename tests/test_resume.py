@@ -106,6 +106,7 @@ def test_f7_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypa
         assert asked == [(5 * step, 5)]
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_after_a_crash_each_step_is_recorded_once(setup):
     settings = {**RUN, "checkpoint__every": 3, "eval__every": 2, "data__eval": 0.2, "train__batch_size": 2}
     unbroken, crashed = (setup(DOCUMENTS, output=name, **settings) for name in ("unbroken", "crashed"))

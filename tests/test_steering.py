@@ -167,6 +167,7 @@ def test_the_control_file_changes_the_run_and_a_bad_one_does_not(setup):
     assert jobs.column(config, "lr") == pytest.approx([0.1, *(0.2 * (1 - done / 10) for done in range(1, 10))])
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_a_ramp_restarts_patience_and_a_live_change_resume_bit_for_bit(setup, write):
     def config(output):
         return setup(
@@ -224,6 +225,7 @@ def test_no_control_file_ends_the_run(setup):
 
 
 @pytest.mark.parametrize(("lr", "expected"), [(0.1, [0.1, 0.5]), (0.2, [0.2, 0.2])])
+@pytest.mark.usefixtures("no_recovery")
 def test_a_start_without_a_checkpoint_is_steered_again_only_under_the_same_recipe(setup, lr, expected):
     config = setup(DOCUMENTS, train__length=2, schedule__kind="constant", optimizer__lr=0.1)
     with pytest.raises(ZeroDivisionError):

@@ -54,6 +54,7 @@ def run_in_two_starts(setup, tracker):
     return config, dict(enumerate(jobs.column(config, "loss"), start=1))
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_tensorboard_has_each_step_once_and_the_hyperparameters(setup):
     config, losses = run_in_two_starts(setup, "tensorboard")
     events = EventAccumulator(f"{config['output']}/tensorboard").Reload()
@@ -63,6 +64,7 @@ def test_tensorboard_has_each_step_once_and_the_hyperparameters(setup):
     assert (found["optimizer.lr"].number_value, found["layout.recompute"].string_value) == (0.01, "none")
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_mlflow_goes_on_with_the_same_run(setup):
     mlflow = pytest.importorskip("mlflow")
     config, losses = run_in_two_starts(setup, "mlflow")
@@ -87,6 +89,7 @@ def wandb_records(file):
             pieces = b""
 
 
+@pytest.mark.usefixtures("no_recovery")
 def test_wandb_goes_on_with_the_same_run(setup, monkeypatch):
     wandb, limits = pytest.importorskip("wandb"), []
     finish = wandb.Run.finish

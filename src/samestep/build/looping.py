@@ -3,13 +3,14 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from samestep.build import resume
+from samestep.build.recovery import Recovery
 from samestep.build.saving import Saving, writing
 from samestep.build.steering import Steering
 from samestep.build.subject import Rig, Subject, evaluation
@@ -18,7 +19,7 @@ from samestep.callbacks.base import Callback, Callbacks
 from samestep.callbacks.best import BestRules
 from samestep.callbacks.control import Control
 from samestep.callbacks.garbage import GarbageCollection
-from samestep.callbacks.intervals import Milestones
+from samestep.callbacks.intervals import Milestones, SaveByClock
 from samestep.callbacks.programs import Programs
 from samestep.callbacks.stopping import Divergence, Pause, Signals
 from samestep.callbacks.watchdog import Watchdog, is_lost_peer, start_seconds
@@ -60,13 +61,16 @@ class Looping:
     best: BestRules
     programs: Programs
     signals: Signals
+    has_eval_sets: bool
 
     def run(self, limits: Limits, watching: Watching, users: Sequence[Callback]) -> None:
         config, state = self.subject.config, self.start.state
         with ExitStack() as stack:
             saver = stack.enter_context(self._saver())
             pause = Pause(limits.stop_at, limits.deadline, lambda: saver.seconds)
-            callbacks = self._callbacks(watching, pause, users)
+            clock = SaveByClock(lambda: self.steering.config.checkpoint, lambda: saving.saved_at)
+            callbacks = self._callbacks(watching, [pause, clock] if self.world.rank == 0 else [pause], users)
+            saving: Saving = self._saving(saver, callbacks, watching.metrics_file.sync)
             stack.callback(callbacks.tell, "on_end")
             stack.enter_context(_telling_errors(callbacks))
             self.optimizer.before_update = partial(callbacks.tell, "on_before_update")
@@ -74,13 +78,17 @@ class Looping:
             if config.eval.at_start and state.step == state.evaluations == 0:
                 state.evaluation_due = "eval"
             first_step = state.step
+            evaluates = bool(self.has_eval_sets or config.eval.train_rows or config.eval.prompts or config.data.test)
+            recovery = stack.enter_context(Recovery(saving, watching.recorder, evaluates))
+            callbacks.guard = recovery.guard
             loop = Loop(
                 state=state,
                 rate=self.steering.rate,
                 train=partial(self._train, watching),
                 # One that is being made up for ignores the time limit, or a short limit would never get past it.
                 evaluate=lambda split: self._evaluate(split, pause if state.step > first_step else None),
-                saves=self._saving(saver, callbacks),
+                saves=saving,
+                recovery=recovery,
                 recorder=watching.recorder,
                 callbacks=callbacks,
             )
@@ -90,12 +98,12 @@ class Looping:
                 loop.publish({"kind": "resume", "step": state.step, **origin}, heard=False)
             if self.start.changes:
                 loop.publish({"kind": "change", "step": state.step, "changes": self.start.changes}, heard=False)
-            loop.run(stack.enter_context(closing(self.steering.steps(self.rig))))
+            loop.run(stack.enter_context(closing(self.steering.steps(self.rig))), self.start.pending)
 
     def save(self) -> None:
         """The start as it is, with no loop around it."""
         with self._saver() as saver:
-            nobody = Callbacks([], self.start.state, self.world)
+            nobody = Callbacks([], [], self.start.state, self.world)
             self._saving(saver, nobody).save(checkpoint=True, snapshot=False, last=True)
 
     @cached_property
@@ -123,7 +131,7 @@ class Looping:
             log.info(f"The evaluation of step {step} is broken off. It runs again when the run goes on")
             return None
 
-    def _callbacks(self, watching: Watching, pause: Pause, users: Sequence[Callback]) -> Callbacks:
+    def _callbacks(self, watching: Watching, timing: Sequence[Callback], users: Sequence[Callback]) -> Callbacks:
         config, state = self.subject.config, self.start.state
         known = recipe(config) | self.subject.fingerprints()
         digest = hashlib.sha256(json.dumps(known, sort_keys=True, default=repr).encode()).hexdigest()[:16]
@@ -140,13 +148,12 @@ class Looping:
             self.programs,
             Milestones(config.checkpoint.after),
             self.best,
-            pause,
+            *timing,
             self.signals,
             GarbageCollection(),
             self._divergence,
-            *users,
         ]
-        callbacks = Callbacks(members, state, self.world)
+        callbacks = Callbacks(members, users, state, self.world)
         callbacks.load_state_dict(self.start.callbacks)
         callbacks.state_dict()  # refuses two of one name now, and not at the first save
         return callbacks
@@ -163,7 +170,7 @@ class Looping:
             raise
         saver.close()
 
-    def _saving(self, saver: Saver, callbacks: Callbacks) -> Saving:
+    def _saving(self, saver: Saver, callbacks: Callbacks, sync_records: Callable[[], None] = lambda: None) -> Saving:
         state = self.start.state
 
         def facts() -> dict[str, Any]:
@@ -177,7 +184,9 @@ class Looping:
             facts=facts,
             in_trouble=lambda: self._divergence.in_a_row > 0,
             in_use=self.programs.steps_in_use,
+            sync_records=sync_records,
             saved_step=state.step if self.start.is_ours else None,
+            is_recovery=self.start.pending is not None,
         )  # fmt: skip
 
 

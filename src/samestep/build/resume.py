@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from samestep.build.subject import Subject
-from samestep.callbacks.base import State
+from samestep.callbacks.base import Requests, State
 from samestep.callbacks.metrics_file import MetricsFile
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
@@ -18,10 +18,14 @@ from samestep.config.problems import describe
 from samestep.config.recipe import differences, recipe
 from samestep.config.steering import still_in_force
 from samestep.errors import InputError, RunError, some
+from samestep.loop import Pending
 from samestep.mesh import World
 from samestep.types import Progress
 
 log = logging.getLogger(__name__)
+
+#: The key of a checkpoint's facts that makes it a recovery checkpoint. It holds a `Pending`.
+PENDING = "pending"
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Start:
     callbacks: dict[str, Any] = field(default_factory=dict)
     chosen: schema.Resume | None = None  # if that section, and not the newest checkpoint, gave this start
     is_ours: bool = False  # whether the checkpoint is in this run's folder
+    pending: Pending | None = None  # if it is a recovery checkpoint
 
 
 def facts(subject: Subject, state: State, origin: Progress) -> dict[str, Any]:
@@ -90,7 +95,7 @@ def find_start(subject: Subject, folder: RunFolder, world: World, accept_changes
     state = replace(start.state, best={}, stopped_early=False, kept=[], evaluation_due=None)
     state = replace(state, finish_asked=False, run_id=State().run_id)
     callbacks = {name: saved for name, saved in start.callbacks.items() if name != MetricsFile.__name__}
-    return replace(start, state=state, callbacks=callbacks, is_ours=False)
+    return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
 
 
 def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Start:
@@ -121,7 +126,14 @@ def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Sta
     state = State(**saved["state"])
     state.steered = still_in_force(state.steered, before, subject.config)
     origin = state.progress if changes else Progress(**saved["origin"])
-    return Start(checkpoint, state, origin, changes, saved["callbacks"], is_ours=True)
+    return Start(checkpoint, state, origin, changes, saved["callbacks"], is_ours=True, pending=_pending(saved))
+
+
+def _pending(saved: Mapping[str, Any]) -> Pending | None:
+    if (pending := saved.get(PENDING)) is None:
+        return None
+    # A stop is not repeated: the run would not have been started again for that.
+    return Pending(**pending | {"requests": Requests(**pending["requests"] | {"stop": False})})
 
 
 def load_optimizer(start: Start, tensors: Mapping[str, Tensor], precision: str) -> None:

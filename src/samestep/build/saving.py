@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import math
 import tempfile
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +14,12 @@ from typing import Any
 from torch import Tensor
 
 from samestep import storage
+from samestep.build.resume import PENDING
 from samestep.build.subject import Subject
 from samestep.callbacks.base import Callbacks, State
 from samestep.callbacks.watchdog import Watchdog
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.checkpoint.saver import Saver, Target, facts_file
+from samestep.checkpoint.saver import Saver, Target, facts_file, prune
 from samestep.console import quiet_libraries
 from samestep.errors import RunError, why_unwritten
 from samestep.mesh import World
@@ -38,34 +41,45 @@ class Saving:
     facts: Callable[[], dict[str, Any]]
     in_trouble: Callable[[], bool]  # then the older checkpoints may be the last good ones
     in_use: Callable[[], set[int]]  # steps whose checkpoints a program is reading
+    sync_records: Callable[[], None]  # a checkpoint counts on the records that were written before it
     saved_step: int | None  # of the newest checkpoint in the folder
+    is_recovery: bool  # whether that is a recovery checkpoint, which the next checkpoint replaces
+    saved_at: float = field(default=-math.inf, init=False)  # on the clock of time.monotonic()
     _under_way: tuple[State, list[Target]] | None = field(default=None, init=False)
 
     def save(self, *, checkpoint: bool, snapshot: bool, last: bool) -> None:
         state, settings = self.state, self.subject.config.checkpoint
         self.watchdog.beat(f"saving step {state.step}", slow=True)
         self.finish()
-        state.checkpoints += checkpoint and state.step != self.saved_step
-        facts, files = self.world.on_all(
-            lambda: (self.facts() | {"callbacks": self.callbacks.state_dict()}, self._files)
-        )
-        if state.step == self.saved_step:  # an evaluation that was broken off has been made up for
-            if state.evaluation_due is None:
-                self.world.on_first(lambda: writing(self.folder, lambda: self._amend(facts)))
-            return
+        is_written = state.step == self.saved_step  # before the step's evaluation, or by an earlier start
+        state.checkpoints += checkpoint and (self.is_recovery or not is_written)
+        facts, files = self._contents({"callbacks": self.callbacks.state_dict()}, self.world)
         weights = self.weights()
         tensors = {**weights, **self.optimizer()}
         # The snapshot comes first: a run that resumes from the checkpoint does not pass this step again.
         targets = [Target(self.folder.snapshots, weights.keys())] if snapshot else []
-        if checkpoint:
-            spared = {*state.kept, *(standing["step"] for standing in state.best.values()), *self.in_use()}
-            keep = None if self.in_trouble() and not state.finished else settings.keep
-            targets.append(Target(self.folder.checkpoints, tensors.keys(), keep, spared))
-            self.saved_step = state.step
-        self.saver.start(state.step, tensors, facts, files, targets, background=settings.background and not last)
-        self._under_way = copy.deepcopy(state), targets
-        if last or not settings.background:
+        if checkpoint and not is_written:
+            targets.append(self._new_checkpoint(tensors, is_recovery=False))
+        background = settings.background and not last and not (checkpoint and is_written)
+        if targets:
+            self.saver.start(state.step, tensors, facts, files, targets, background=background)
+            self._under_way = copy.deepcopy(state), targets
+        if not background:
             self.finish()
+        if checkpoint and is_written:
+            self._amend(facts)
+
+    def save_for_recovery(self, earlier: dict[str, Any], pending: dict[str, Any], buffers: dict[str, Tensor]) -> None:
+        """A checkpoint that no callback hears of and that `checkpoint.keep` does not count, unless `save` follows.
+
+        `earlier` facts and `buffers` take the place of the live ones. This uses the saver's process group only.
+        """
+        self.watchdog.beat(f"saving step {self.state.step}", slow=True)
+        self.saver.wait()
+        facts, files = self._contents(earlier | {PENDING: pending}, self.saver.world)
+        tensors = {name: buffers.get(name, tensor) for name, tensor in self.weights().items()} | dict(self.optimizer())
+        target = self._new_checkpoint(tensors, is_recovery=True)
+        self.saver.start(self.state.step, tensors, facts, files, [target], background=False)
 
     def poll(self) -> None:
         if self._under_way is not None and self.saver.done():
@@ -82,10 +96,39 @@ class Saving:
                 else:
                     log.info("Saved the weights in %s", target.store.at(state.step).path)
 
+    def _contents(self, further: dict[str, Any], world: World) -> tuple[dict[str, Any], dict[str, bytes]]:
+        def collect() -> tuple[dict[str, Any], dict[str, bytes]]:
+            self.sync_records()
+            return self.facts() | further, self._files
+
+        return world.on_all(collect)
+
+    def _new_checkpoint(self, tensors: Mapping[str, Tensor], is_recovery: bool) -> Target:
+        replaced = self.saved_step if self.is_recovery else None
+        self.saved_step, self.is_recovery, self.saved_at = self.state.step, is_recovery, time.monotonic()
+        target = Target(self.folder.checkpoints, tensors.keys(), replaced=replaced)
+        return target if is_recovery else self._pruning(target)
+
+    def _pruning(self, target: Target) -> Target:
+        state = self.state
+        spared = {*state.kept, *(standing["step"] for standing in state.best.values()), *self.in_use()}
+        keep = None if self.in_trouble() and not state.finished else self.subject.config.checkpoint.keep
+        return replace(target, newest=keep, spared=spared)
+
     def _amend(self, facts: dict[str, Any]) -> None:
+        """The step's tensors are saved already. A recovery checkpoint becomes an ordinary one."""
         store, step = self.folder.checkpoints, self.state.step
-        self.folder.upload()
-        store.amend(step, facts_file(store.at(step).facts | {key: facts[key] for key in ("state", "callbacks")}))
+
+        def write() -> None:
+            self.folder.upload()
+            stored = {key: value for key, value in store.at(step).facts.items() if key != PENDING}
+            store.amend(step, facts_file(stored | {key: facts[key] for key in ("state", "callbacks")}))
+
+        self.world.on_first(lambda: writing(self.folder, write))
+        if self.is_recovery:
+            self.is_recovery = False
+            self.world.on_first(lambda: prune(self._pruning(Target(store, ())), step))
+            self.callbacks.tell("on_save", store.at(step).path)
 
     @cached_property
     def _files(self) -> dict[str, bytes]:

@@ -120,7 +120,7 @@ class Training:
         resume.load_optimizer(self.start, optimizer.tensors(), self._rig.precision)
         return Looping(
             self.subject, self.world, self.folder, self.start, self._steering, self._rig, optimizer,
-            self._watchdog, self._best, self._programs, self._signals,
+            self._watchdog, self._best, self._programs, self._signals, bool(self._sets),
         )  # fmt: skip
 
     def _train(self, limits: Limits) -> None:

@@ -52,10 +52,12 @@ class Watching:
         self._timers, self._gave_way = Timers(world.device), False
         peak = config.log.peak_tflops or hardware.peak_tflops(world.device, rig.precision)
         work = Work(rig.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
-        self.recorder = Recorder(world, self._timers, work, state.skipped_steps)
+        unpublished = start.pending.records if start.pending else []
+        skipped = state.skipped_steps + sum(record.get("skipped", False) for record in unpublished)
+        self.recorder = Recorder(world, self._timers, work, skipped)
         self._check_steps()
 
-        self.display, self._file = Display(), MetricsFile(folder.metrics)
+        self.display, self.metrics_file = Display(), MetricsFile(folder.metrics)
         self._board, here = TensorBoard(folder.tensorboard), folder.on_this_machine
         settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
         run = Run(state.run_id, config.log.name or folder.name, config.log.project, state.step + 1, settings)
@@ -66,7 +68,7 @@ class Watching:
         self.time_split = TimeSplit(self._timers, world, folder.timers)
         self._memory = MemorySnapshots(config.log.memory_steps, world, folder.memory, is_out_of_memory)
         self.callbacks: list[Callback] = [
-            *([self._file, *self._trackers.values(), self.display] if world.rank == 0 else []),
+            *([self.metrics_file, *self._trackers.values(), self.display] if world.rank == 0 else []),
             self._histograms,
             self.time_split,
             self._memory,
@@ -123,7 +125,7 @@ class Watching:
         """For the file alone: they tell of the job and not of the training, and a callback sees the same on any job."""
         if self._world.rank == 0:
             state = self._start.state
-            self._file.on_metrics(state, {"kind": kind, "step": state.step, **fields})
+            self.metrics_file.on_metrics(state, {"kind": kind, "step": state.step, **fields})
 
     def _check_steps(self) -> None:
         settings, state = self._steering.config.log, self._start.state

@@ -2,7 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +18,10 @@ from samestep.types import Progress, Record
 
 #: Fields of a record that give way to a callback's metric of the same name.
 _YIELDING = (MEASURED - {"tokens_per_s", "rows_per_s", "mfu"}) | BY_RANK | AVERAGES | {"tokens_seen", "skipped_steps"}
+
+HOOKS_BEFORE_UPDATE = "on_epoch_start", "on_step_start", "on_before_update"
+HOOKS_AFTER_UPDATE = "on_step_end", "add_metrics", "on_metrics", "on_log", "on_epoch_end"
+_HOOKS_IN_LOOP = (*HOOKS_BEFORE_UPDATE, *HOOKS_AFTER_UPDATE, "on_evaluate", "on_save", "state_dict")
 
 
 @dataclass
@@ -146,7 +151,7 @@ class Callback:
         """The last call, whether the run finished, paused or failed."""
 
     def state_dict(self) -> dict[str, Any]:
-        """JSON values to keep in a checkpoint. Rank 0's are kept."""
+        """JSON values to keep in a checkpoint. Rank 0's are kept. It is called at every step, so keep it cheap."""
         return {}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -154,47 +159,66 @@ class Callback:
 
 
 class Callbacks:
-    def __init__(self, members: Sequence[Callback], state: State, world: World) -> None:
-        self.members, self.state, self._world = list(members), state, world
+    """The users' callbacks come after the built-in ones, and within the loop they run inside `guard`."""
+
+    def __init__(self, built_in: Sequence[Callback], users: Sequence[Callback], state: State, world: World) -> None:
+        self.members, self.state, self._world = [*built_in, *users], state, world
         self.notes: list[Record] = []  # to be published after the step's own record
-        self._listeners: dict[str, list[Callback]] = {}
-        hooks = "on_epoch_end", "add_metrics"  # these cost a collective, so the ranks agree whether anyone listens
-        own = [any(getattr(type(each), hook) is not getattr(Callback, hook) for each in members) for hook in hooks]
-        self.wants_epoch_ends, self._adds_metrics = map(bool, world.largest(own))
+        self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
+        # Most have few hooks, and a call that does nothing still costs each step.
+        hooks = (*_HOOKS_IN_LOOP, "on_start", "on_end")
+        self._built_in = {hook: _overriding(hook, built_in) for hook in hooks}
+        self._users = {hook: _overriding(hook, users) for hook in hooks}
+        self.stateful = self._built_in["state_dict"] + self._users["state_dict"]
+        # A guard costs a collective, so the ranks agree whether anyone listens.
+        listening = world.largest([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
+        self._guarded = {hook for hook, anyone in zip(_HOOKS_IN_LOOP, listening, strict=True) if anyone}
+        self.wants_epoch_ends = self.users_listen("on_epoch_end")
+
+    def users_listen(self, *hooks: str) -> bool:
+        """Whether a user's callback on any rank has one of these hooks."""
+        return not self._guarded.isdisjoint(hooks)
 
     def add_metrics(self, record: Record) -> None:
-        if record["kind"] not in ("train", "eval") or not self._adds_metrics:
+        if record["kind"] not in ("train", "eval") or not self.users_listen("add_metrics"):
             return
         pairs = {}
         taken = record.keys() - _YIELDING - ({"perplexity"} if record["kind"] == "train" else set())
-        for member in self.members:
-            for name, value in (member.add_metrics(self.state, record) or {}).items():
-                if name in taken or name in pairs:
-                    raise InputError(f"{member.name} adds the metric {name}, which the record has already")
-                above, below = value if isinstance(value, tuple | list) else (value, 1)
-                pairs[name] = float(above), float(below)
+        with self.guard():
+            for member in self._users["add_metrics"]:
+                for name, value in (member.add_metrics(self.state, record) or {}).items():
+                    if name in taken or name in pairs:
+                        raise InputError(f"{member.name} adds the metric {name}, which the record has already")
+                    above, below = value if isinstance(value, tuple | list) else (value, 1)
+                    pairs[name] = float(above), float(below)
         summed = summed_over_ranks(pairs, self._world)
         record.update(strict({name: above / (below or math.nan) for name, (above, below) in summed.items()}))
 
     def tell(self, hook: str, *arguments: Any, state: State | None = None) -> None:
-        if hook not in self._listeners:  # most have few hooks, and a call that does nothing still costs each step
-            idle = getattr(Callback, hook)
-            self._listeners[hook] = [m for m in self.members if getattr(getattr(m, hook), "__func__", None) is not idle]
-        with phase("callbacks"):
-            for member in self._listeners[hook]:
-                getattr(member, hook)(state or self.state, *arguments)
+        self.tell_built_in(hook, *arguments, state=state)
+        self.tell_users(hook, *arguments, state=state)
 
-    def ask(self, hook: str = "on_step_end", *arguments: Any, besides: Requests | None = None) -> Requests:
-        requests = Requests()
-        self.tell(hook, *arguments, requests)
-        either = [now or before for now, before in zip(requests.flags, (besides or requests).flags, strict=True)]
-        agreed = Requests(*map(bool, self._world.largest(either)))
+    def tell_built_in(self, hook: str, *arguments: Any, state: State | None = None) -> None:
+        self._call(self._built_in[hook], hook, state or self.state, *arguments)
+
+    def tell_users(self, hook: str, *arguments: Any, state: State | None = None) -> None:
+        with self._guard_for(hook):
+            self._call(self._users[hook], hook, state or self.state, *arguments)
+
+    def ask(self, hook: str, *arguments: Any, besides: Requests) -> Requests:
+        self.tell(hook, *arguments, requests := Requests())
+        return self.agree(Requests(*(now or before for now, before in zip(requests.flags, besides.flags, strict=True))))
+
+    def agree(self, requests: Requests) -> Requests:
+        """What any rank has asked for."""
+        agreed = Requests(*map(bool, self._world.largest(requests.flags)))
         if agreed.finish and not self.state.last_step:
             self.state.finish_asked = self.state.stopped_early = True
         return agreed
 
     def state_dict(self) -> dict[str, Any]:
-        states = [(member.name, state) for member in self.members if (state := member.state_dict())]
+        with self._guard_for("state_dict"):
+            states = [(member.name, state) for member in self.stateful if (state := member.state_dict())]
         names = [name for name, _ in states]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"two callbacks keep their state under the name {twice[0]}; give one another `name`")
@@ -204,3 +228,17 @@ class Callbacks:
         for member in self.members:
             if member.name in saved:
                 member.load_state_dict(saved[member.name])
+
+    def _guard_for(self, hook: str) -> AbstractContextManager[None]:
+        return self.guard() if hook in self._guarded else nullcontext()
+
+    def _call(self, members: Sequence[Callback], hook: str, *arguments: Any) -> None:
+        if members:
+            with phase("callbacks"):
+                for member in members:
+                    getattr(member, hook)(*arguments)
+
+
+def _overriding(hook: str, members: Sequence[Callback]) -> list[Callback]:
+    idle = getattr(Callback, hook)
+    return [member for member in members if getattr(getattr(member, hook), "__func__", None) is not idle]

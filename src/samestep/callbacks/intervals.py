@@ -1,10 +1,10 @@
 """Asking for logs, evaluations and checkpoints at the configured intervals."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from samestep.callbacks.base import Callback, Requests, State
-from samestep.config import Duration
+from samestep.config import Duration, schema
 from samestep.schedule import Timeline
 
 
@@ -36,6 +36,27 @@ class Intervals(Callback):
                 setattr(requests, request, True)
                 self._last[request] = now
         self._before = state.progress
+
+
+class SaveByClock(Callback):
+    """Asks for a checkpoint when another step would make the newest one too old. Only rank 0 has one.
+
+    `settings` are the current ones, and `last_save` is when that save began, on the clock of time.monotonic().
+    """
+
+    def __init__(self, settings: Callable[[], schema.Checkpoint], last_save: Callable[[], float]) -> None:
+        self._settings, self._last_save = settings, last_save
+
+    def on_start(self, state: State) -> None:
+        self._began = time.monotonic()
+
+    def on_step_start(self, state: State) -> None:
+        self._step_began = time.monotonic()
+
+    def on_step_end(self, state: State, requests: Requests) -> None:
+        if (limit := self._settings().most_seconds_apart) is not None:
+            now = time.monotonic()
+            requests.save |= now + (now - self._step_began) - max(self._began, self._last_save()) >= limit
 
 
 class Milestones(Callback):

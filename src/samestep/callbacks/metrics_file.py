@@ -52,7 +52,8 @@ class MetricsFile(Callback):
             with suppress(OSError):  # no checkpoint counts on lines that are still unwritten
                 self._stream.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def sync(self) -> None:
+        """Before a checkpoint is written."""
         try:
             if self._failure is not None:
                 raise self._failure
@@ -62,6 +63,8 @@ class MetricsFile(Callback):
             raise RunError(
                 f"cannot write {self._path}: {why_unwritten(error)}. The checkpoints are untouched"
             ) from None
+
+    def state_dict(self) -> dict[str, Any]:
         return {"bytes": self._size}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

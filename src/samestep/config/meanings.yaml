@@ -131,11 +131,12 @@ layout.kernels.cuda_graphs: Replay each block as a CUDA graph. Needs compiled bl
 layout.kernels.deterministic: Bitwise repeatable steps on a GPU, at some cost in speed
 
 checkpoint.every: An interval. There is also one at every pause and at the end
+checkpoint.at_least_every: The most wall time between two checkpoints. `auto` is 30 minutes, unless `checkpoint.every` is wall time or `null`
 checkpoint.after: Also save at the end of each `stage`, source `file` or `epoch`
 checkpoint.keep: The newest ones, or `null` for all. The best and the permanent ones stay besides
 checkpoint.keep_every: An interval. These checkpoints are permanent
 checkpoint.weights_every: An interval. Permanent snapshots of the weights alone, for export
-checkpoint.background: Write while training goes on. It takes host memory for a copy of each rank's share
+checkpoint.background: Write while training goes on. It takes host memory for a copy of each rank's share. A host that is short of it saves in the foreground
 
 eval.every: An interval. There is also one at the end
 eval.at_start: Also evaluate before the first step

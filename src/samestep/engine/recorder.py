@@ -53,17 +53,20 @@ class Recorder:
             known["stage"] = before.stage
         self._waiting.append(_Waiting(known, data.attended_pairs, tally, self._timers.cut(), self._gauges.read()))
 
-    def read(self) -> list[Record]:
-        """The one place where training waits for the device. Every rank gets the same records."""
-        waiting, self._waiting = self._waiting, []
+    def read(self, world: World | None = None) -> list[Record]:
+        """The one place where training waits for the device. Every rank gets the same records.
+
+        Another thread passes a `world` with its own process group.
+        """
+        waiting, self._waiting, world = self._waiting, [], world or self._world
         if not waiting:
             return []
         tallies = [step.tally for step in waiting]
-        if self._world.size == 1:
-            pairs = zip(waiting, read(tallies, self._world.sum), strict=True)
+        if world.size == 1:
+            pairs = zip(waiting, read(tallies, world.sum), strict=True)
             return [self._record(step, values, self._own(step, values)) for step, values in pairs]
-        everyones, own = read_with_own(tallies, self._world.sum)
-        worst = largest_over_ranks([_turned(self._own(*pair)) for pair in zip(waiting, own, strict=True)], self._world)
+        everyones, own = read_with_own(tallies, world.sum)
+        worst = largest_over_ranks([_turned(self._own(*pair)) for pair in zip(waiting, own, strict=True)], world)
         return [self._record(*parts) for parts in zip(waiting, everyones, map(_turned, worst), strict=True)]
 
     def _own(self, step: _Waiting, values: Mapping[str, float]) -> dict[str, float]:

@@ -40,6 +40,10 @@ def length_or_auto(value: object) -> object:
     return value if value == "auto" else duration_in(WORK)(value)
 
 
+def _wall_time_or_auto(value: object) -> object:
+    return value if value == "auto" else duration_in(("seconds",))(value)
+
+
 def _local(path: str) -> str:
     if "://" in path:
         raise ValueError("URLs are not supported in this version of samestep; give a local path")
@@ -64,6 +68,7 @@ LocalPath = Annotated[Name, AfterValidator(_local)]
 StageLength = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent"))), AsWritten]
 Phase = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent"), zero=True)), AsWritten]
 Interval = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent", "seconds"))), AsWritten]
+WallTimeOrAuto = Annotated[Duration | Auto, PlainValidator(_wall_time_or_auto), AsWritten]
 
 
 class Section(BaseModel):

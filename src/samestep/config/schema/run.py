@@ -16,6 +16,7 @@ from samestep.config.schema.fields import (
     Positive,
     Section,
     StageLength,
+    WallTimeOrAuto,
     as_list,
 )
 from samestep.errors import did_you_mean
@@ -23,11 +24,20 @@ from samestep.errors import did_you_mean
 
 class Checkpoint(Section):
     every: Interval | None = Duration.parse(500)
+    at_least_every: WallTimeOrAuto | None = "auto"
     after: Annotated[list[Literal["stage", "file", "epoch"]], BeforeValidator(as_list)] = []
     keep: Count | None = 3
     keep_every: Interval | None = None
     weights_every: Interval | None = None
     background: bool = True
+
+    @property
+    def most_seconds_apart(self) -> float | None:
+        """`auto` leaves the last word to an `every` that is wall time or null."""
+        if isinstance(self.at_least_every, Duration):
+            return float(self.at_least_every.amount)
+        by_work = self.every is not None and self.every.unit != "seconds"
+        return 30 * 60 if self.at_least_every == "auto" and by_work else None
 
 
 class Resume(Section):
