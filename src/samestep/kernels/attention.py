@@ -16,6 +16,8 @@ from torch import Tensor
 from torch.nn import attention as registry
 from torch.nn.attention.varlen import varlen_attn
 
+from samestep.kernels import cpu_attention
+
 _FLASH_SHARES_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # from torch 2.13
 # Not cuDNN, which makes a plan for each length that it meets.
 _FOR_ANY_LENGTH = [getattr(registry.SDPBackend, name) for name in ("FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH")]
@@ -197,9 +199,17 @@ def _end_to_end(
     return query.contiguous(), key.contiguous(), value.contiguous()
 
 
-@torch.compiler.disable  # its loop follows the lengths, so tracing it would recompile at every pass
 def per_document(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
-    """One call per document. Works on any device and in any precision."""
+    """Separate calls for each document. Works on any device and in any precision."""
+    plain = scores.softcap is None and scores.sinks is None and not scores.dropout
+    if not (query.device.type == "cpu" and plain and query.shape[-1] == value.shape[-1]):
+        return _one_by_one(query, key, value, sees, scores)
+    tokens_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    return cpu_attention.attend(*tokens_first, sees.host_boundaries, sees.window, sees.chunk, scores.scale)[0]
+
+
+@torch.compiler.disable  # its loop follows the lengths, so tracing it would recompile at every pass
+def _one_by_one(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
     lengths = sees.host_boundaries.diff().tolist()
     # One split, since the backward pass of each slice would fill a whole tensor with zeros.
     # With tokens first, the gradients are joined in the order in which the projections read them.

@@ -1,0 +1,112 @@
+"""Causal attention over packed documents on a CPU, as one operator that the compiler does not trace into.
+
+torch's CPU kernel takes keys 512 at a time, so in a short document it computes all scores and masks
+half of them. Here it gets a document's queries in blocks, each with only the keys that it can see.
+That also keeps the cost of a sliding window linear in the document's length.
+
+All tensors are (1, tokens, heads, dim). Keys and values may have fewer heads.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+_BLOCK_QUERIES = 128
+# In a longer document, adding masks would cost more than the kernel wastes.
+_LONGEST_IN_BLOCKS = 2048
+
+
+@torch.library.custom_op("samestep::cpu_varlen_attn", mutates_args=())  # activation checkpointing knows it by name
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor,
+    window: int | None, chunk: int | None, scale: float | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The output, and the scores' log-sum-exp as (1, tokens, heads)."""
+    query, key, value = _dense_heads(query, key, value)
+    output, lse = _empty_results(query)
+    for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
+        inputs = _heads_first(query[:, rows], key[:, columns], value[:, columns])
+        results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, **masking, scale=scale)
+        output[:, rows], lse[:, rows] = _heads_first(*results)
+    return output, lse
+
+
+@torch.library.custom_op("samestep::cpu_attention_backward", mutates_args=())
+def _attend_backward(
+    gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, boundaries: Tensor,
+    window: int | None, chunk: int | None, scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    gradient, query, key, value = _dense_heads(gradient, query, key, value)
+    d_query = query.new_empty(query.shape)
+    d_key, d_value = lse.new_zeros(key.shape), lse.new_zeros(value.shape)  # in fp32 at least, since blocks add up
+    for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
+        inputs = gradient[:, rows], query[:, rows], key[:, columns], value[:, columns], output[:, rows], lse[:, rows]
+        results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *_heads_first(*inputs), 0.0, **masking, scale=scale
+        )
+        d_query[:, rows], for_key, for_value = _heads_first(*results)
+        d_key[:, columns].add_(for_key)
+        d_value[:, columns].add_(for_value)
+    return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
+
+
+def _blocks(
+    boundaries: Tensor, window: int | None, chunk: int | None, dtype: torch.dtype
+) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
+    """Each call's queries and keys, and the kernel's arguments that say which of the keys a query sees."""
+    for start, stop in pairwise(boundaries.tolist()):
+        for first in range(start, stop, chunk or max(1, stop - start)):  # a chunk attends like a document
+            length = min(chunk or stop, stop - first)
+            reach = min(window or length, length)
+            size = length if reach == length > _LONGEST_IN_BLOCKS else _BLOCK_QUERIES
+            for low in range(0, length, size):
+                high, earliest = min(low + size, length), max(0, low - reach + 1)
+                mask = None if low == 0 and high <= reach else _band(high - low, high - earliest, reach, dtype)
+                masking = {"is_causal": mask is None, "attn_mask": mask}
+                yield slice(first + low, first + high), slice(first + earliest, first + high), masking
+
+
+def _band(queries: int, keys: int, reach: int, dtype: torch.dtype) -> Tensor:
+    """An additive mask, where the last query is the last key and each sees `reach` keys up to its own."""
+    hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device="cpu")
+    later = hidden.triu(keys - queries + 1)
+    return later if keys <= reach else later + hidden.tril(keys - queries - reach)
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    """Swaps tokens and heads, so it also undoes itself."""
+    return [tensor.transpose(1, 2) for tensor in tensors]
+
+
+def _dense_heads(*tensors: Tensor) -> list[Tensor]:
+    """The kernel assumes that a head's numbers are adjacent, and does not check it."""
+    return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
+
+
+def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    wide = torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=wide)
+
+
+def _empty_gradients(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (query, key, value))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    query, key, value, boundaries, *ctx.options = inputs
+    ctx.save_for_backward(query, key, value, *output, boundaries)
+    ctx.mark_non_differentiable(output[1])
+
+
+def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_attend_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, None
+
+
+attend.register_fake(_empty_results)
+_attend_backward.register_fake(_empty_gradients)
+attend.register_autograd(_backward, setup_context=_save)
