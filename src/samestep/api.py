@@ -83,7 +83,8 @@ class Trainer:
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
-            with Watchdog(world, config.timeout) as watchdog, hardware.numerics(world.device, config.layout):
+            numerics = hardware.numerics(world.device, config.layout, config.train.precision)
+            with Watchdog(world, config.timeout) as watchdog, numerics:
                 rig = subject.assemble(world, checkpoint, training=False)
                 step = checkpoint.facts["state"]["step"] if checkpoint else 0
                 beat = partial(watchdog.beat, "evaluating", slow=True)

@@ -16,6 +16,7 @@ from samestep.build.tf32 import without_tf32
 from samestep.config import schema
 from samestep.data.cache import cache_root
 from samestep.errors import InputError
+from samestep.kernels import cpu_half
 from samestep.kernels.attention import set_flash_version
 from samestep.mesh import World
 
@@ -59,6 +60,23 @@ def precision_for(asked: str, device: torch.device) -> str:
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
 
 
+def precision_advice(asked: str, device: torch.device) -> str | None:
+    """What to tell a user whose CPU would be faster in another precision."""
+    if asked == "auto" and device.type == "cpu" and cpu_half.has_instructions(torch.bfloat16):
+        return "This CPU has bf16 instructions: train.precision=bf16 is likely to be faster, and less exact"
+    if asked != "fp8" and _is_emulated(asked, device):
+        return (
+            f"This CPU has no {asked} instructions, so matrix products are computed in fp32 and rounded to {asked}. "
+            "train.precision=fp32 is at least as fast"
+        )
+    return None
+
+
+def _is_emulated(precision: str, device: torch.device) -> bool:
+    is_half = precision not in ("auto", "fp32")
+    return device.type == "cpu" and is_half and not cpu_half.has_instructions(DTYPES[precision])
+
+
 def _has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
@@ -78,7 +96,7 @@ def peak_tflops(device: torch.device, precision: str) -> float:
 
 
 @contextmanager
-def numerics(device: torch.device, layout: schema.Layout) -> Iterator[None]:
+def numerics(device: torch.device, layout: schema.Layout, precision: str = "auto") -> Iterator[None]:
     """The process's settings for a run, and the caller's settings and generators back afterwards."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
@@ -89,6 +107,8 @@ def numerics(device: torch.device, layout: schema.Layout) -> Iterator[None]:
             stack.enter_context(cuda_memory.expandable_segments(device, layout))
         if device.type == "cpu":
             stack.enter_context(keeping_memory(psutil.virtual_memory().total // 4))
+        if _is_emulated(precision, device):
+            stack.enter_context(cpu_half.multiplying_in_fp32(DTYPES[precision]))
         if layout.kernels.deterministic:
             stack.enter_context(_repeatable("error"))  # told only to warn, flash attention stays as it is
             stack.enter_context(_untimed_kernels())

@@ -58,7 +58,7 @@ class Training:
         stack.enter_context(self._releasing(messages))
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
-        stack.enter_context(hardware.numerics(world.device, self.config.layout))
+        stack.enter_context(hardware.numerics(world.device, self.config.layout, self.config.train.precision))
         if world.largest([world.on_first(subject.fingerprints) != subject.fingerprints()])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
 
@@ -126,6 +126,8 @@ class Training:
     def _train(self, limits: Limits) -> None:
         looping, steering, world = self._looping(), self._steering, self.world
         chosen = summary.resolved(steering.config, steering.course, self._rig, world, self._messages.chosen)
+        if advice := hardware.precision_advice(self.config.train.precision, world.device):
+            log.info(advice)
         summary.opening(steering, self.start, chosen)
         world.on_first(lambda: writing(self.folder, self._prepare_folder))
         watching = Watching(steering, self.start, self.folder, world, self._rig, looping.optimizer, chosen)

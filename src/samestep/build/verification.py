@@ -71,7 +71,7 @@ def verify(config: Config, steps: int) -> Verdict:
         hears = isinstance(subject, Speech)
         inputs = (SpeechInputs if hears else Inputs)(_trial_config(config, steps, Path(folder)))
         config, plan, world = inputs.config, inputs.train, World.join(config.layout.device)
-        with hardware.numerics(world.device, config.layout):
+        with hardware.numerics(world.device, config.layout, config.train.precision):
             kind = SpeechReference if hears else Reference
             if config.objective.kind == "dpo":
                 (machine, scores), kind = assemble_for_pairs(inputs, world, None, training=True), PairReference
