@@ -1,4 +1,4 @@
-"""Preparing and loading text at two sizes, beside the bare tokenizer and `datasets.map`.
+"""Preparing and loading text at two sizes, beside the bare tokenizer and `datasets.map`; or with --chats, long chats.
 
 Each measurement has a process of its own, and its clock starts after the imports.
 """
@@ -11,8 +11,10 @@ import sys
 import sysconfig
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
+from importlib.util import find_spec
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,7 @@ import psutil
 from workloads import SMOLLM
 
 DOCUMENT_CHARACTERS, SEQ_LEN, BATCH_SIZE, LATE_STEP = 2400, 4096, 16, 10_000_000
+TEMPLATES = ["qwen2_5", "qwen3", "glm4moe", "mistral_medium_3_5", "gptoss", "gemma4"]
 
 
 def write_corpus(file: Path, megabytes: int) -> None:
@@ -131,14 +134,81 @@ def measure(name: str, file: Path) -> dict[str, float]:
     return figures
 
 
+def agent_chat(turns: int) -> dict[str, Any]:
+    """A question, and then so many tool calls, each with its reasoning and its result."""
+    parameters = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
+    tool = {"name": "tide", "description": "Tide height.", "parameters": parameters}
+    messages: list[dict[str, Any]] = [{"role": "user", "content": "Go."}]
+    for turn in range(turns):
+        function = {"name": "tide", "arguments": {"port": f"p{turn}"}}
+        calls = [{"id": f"{turn:09}", "type": "function", "function": function}]
+        messages += [
+            {"role": "assistant", "content": "", "reasoning_content": f"Next is port {turn}.", "tool_calls": calls},
+            {"role": "tool", "tool_call_id": f"{turn:09}", "name": "tide", "content": f"{turn} metres"},
+        ]
+    return {"tools": [{"type": "function", "function": tool}], "messages": messages}
+
+
+def cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
+    """The least of three runs, or one run if that takes more than a second."""
+    times: list[float] = []
+    while len(times) < 3 and sum(times[:1]) < 1:
+        began = time.process_time()
+        work(*arguments)
+        times.append(time.process_time() - began)
+    return min(times)
+
+
+def long_chats(templates: list[str], lengths: list[int]) -> None:
+    """From the record to its tokens and weights, with a new encoder each time, so that nothing is remembered."""
+    from transformers import AutoTokenizer
+
+    from samestep.data.encoder import Encoder
+    from samestep.data.shapes import to_example
+
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    folder = Path(find_spec("trl").origin).with_name("chat_templates")
+
+    def render(record: dict[str, Any]) -> str:
+        return tokenizer.apply_chat_template(record["messages"], tools=record["tools"], tokenize=False)
+
+    def prepare_chat(record: dict[str, Any]) -> None:
+        encoder = Encoder(tokenizer)
+        encoder.encode([encoder.render(to_example(record, {})[0], "answers", Counter())])
+
+    print(
+        "| Template | Turns | Rendering once, s | Tokenising, s | Preparing, s | Renderings |\n| --- "
+        + "| ---: " * 5
+        + "|"
+    )
+    for name in templates:
+        tokenizer.chat_template = (folder / f"{name}.jinja").read_text(encoding="utf-8")
+        prepare_chat(agent_chat(1))  # compiles the template
+        for record, turns in ((agent_chat(turns), turns) for turns in lengths):
+            texts: list[str] = []
+            rendering = cpu_seconds(lambda to, chat: to.append(render(chat)), texts, record)
+            tokenising = cpu_seconds(tokenizer.backend_tokenizer.encode, texts[0])
+            preparing = cpu_seconds(prepare_chat, record)
+            print(
+                f"| `{name}` | {turns:,} | {rendering:.3f} | {tokenising:.3f} | {preparing:.3f} "
+                f"| {(preparing - tokenising) / rendering:.1f} |",
+                flush=True,
+            )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
+    parser.add_argument("--chats", nargs="*", metavar="TEMPLATE", help="names of templates that TRL ships")
+    parser.add_argument("--turns", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.measure:
         name, file = arguments.measure
         print(json.dumps(MEASUREMENTS[name](Path(file))))
+        return
+    if arguments.chats is not None:
+        long_chats(arguments.chats or TEMPLATES, arguments.turns)
         return
 
     print(

@@ -38,6 +38,13 @@ HANDMADE = (
     "{% for m in messages %}### {{ m.role | title }}:\n{{ m.content }} END\n\n{% endfor %}"
     "{% if add_generation_prompt %}### Assistant:\n{% endif %}"
 )
+# No token ends a turn: the next speaker's begins where it ends.
+GLM = (
+    "{% for m in messages %}{{ '<|head|>' if m.role == 'user' else '<turn>' }}{{ m.content }}{% endfor %}"
+    "{% if add_generation_prompt %}<turn>{% endif %}"
+)
+# The switch of a model that reasons.
+SWITCHED = "{% if enable_thinking is false %}No thoughts. {% endif %}{{ persona }}" + CHATML
 
 
 def tokenizer_with(template):

@@ -49,7 +49,7 @@ def test_data_prints_examples_or_counts_and_nothing_else(write):
     counts = {"records": 7, "examples": 6, "tokens": 98, "target_tokens": targets, "cut": 0, "dropped": 1}
     assert json.loads(jobs.forked_command("data", *settings, "--json").stdout) == counts
     shown = " ".join(jobs.forked_command("data", *settings, "train.length=3 epochs").stdout.split())
-    for part in ("dropped 1", "packing efficiency 36.3%", "epochs in the run 3.00", "up to 32 2 ####", "«"):
+    for part in ("dropped 1", "tokens per row 16.3", "epochs in the run 3.00", "up to 32 2 ####", "«"):
         assert part in shown
 
 

@@ -1,9 +1,11 @@
 """Saying what a set of data holds, and what became of the rest."""
 
 import logging
+from collections import Counter
 from pathlib import PurePosixPath
 
 from samestep.data.rows import Rows
+from samestep.data.store import Store
 from samestep.errors import some
 
 log = logging.getLogger(__name__)
@@ -20,10 +22,30 @@ def announce(name: str, rows: Rows, whole: bool = True) -> None:
         f"({', '.join(found.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
         f"{len(rows):,} {kind}"
     )
+    if limit := rows.store.files and rows.store.files[-1].max_records:
+        log.info(f"Data, {name}: max_records stops at record {limit:,} of {rows.store.files[-1]}")
     if len(rows.store.files) > 1:
         log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.store.files)}")
     if found.unused_columns:
         log.info(f"Data, {name}: columns not used: {some(sorted(found.unused_columns), 8)}")
+
+
+def announce_forms(stores: dict[str, Store]) -> None:
+    """Of the training sources, for a tokenizer with a chat template."""
+    forms = Counter[str]()
+    for name, store in stores.items():
+        forms += store.findings.forms
+        if count := store.findings.forms["completion"]:
+            roles = "instruction: prompt" if store.pairs else "instruction: prompt, output: completion"
+            log.warning(
+                f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
+                f"chat template. To train on them as chats, give the prompt the role instruction, like "
+                f"data.columns={{{roles}}}"
+            )
+    if forms["chat"]:
+        log.info("Chats are trained on in the chat template, and prompts for generation get it too")
+    elif forms["text"] or forms["completion"]:
+        log.info("The data is plain text, so prompts for generation get no chat template either")
 
 
 def warn_of_findings(name: str, rows: Rows) -> None:

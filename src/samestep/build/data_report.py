@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.text import Text
 
@@ -14,7 +15,7 @@ from samestep.data.store import Document
 
 _COUNTS = ("records", "examples", "tokens", "target_tokens", "cut", "dropped")
 _SHOWN_EXAMPLES, _SHOWN_TOKENS, _BAR_WIDTH = 2, 200, 40
-_READ_TOKENS, _LONG_RUN = 1 << 16, 16
+_SHOWN_STRETCHES, _LONG_RUN = 8, 16
 
 
 def examples(plan: Plan) -> Iterator[dict[str, Any]]:
@@ -42,8 +43,10 @@ def show(plan: Plan, tokenizer: Any | None) -> None:
         out.print(source.name + ("" if source.size else " (the first block of a stream)"), style="bold")
         figures = {name.replace("_", " "): f"{getattr(_with_skipped(rows), name):,}" for name in _COUNTS}
         figures["rows"] = f"{len(rows):,}"
-        if not rows.store.pairs:
+        if rows.packing != "none":  # where a row is one example, nothing fills the rest of it
             figures["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
+        elif not rows.store.pairs:
+            figures["tokens per row"] = f"{rows.counts.tokens / max(1, len(rows)):,.1f}"
         if source.size:
             figures["epochs in the run"] = f"{rows_taken / source.size:,.2f}"
         for name, figure in figures.items():
@@ -67,16 +70,34 @@ def _with_skipped(rows: Rows) -> Counts:
 
 
 def _marked(document: Document, tokenizer: Any | None) -> Text:
-    """An image's places would hide the answer, so a long untrained run of one token is shown once, with its count."""
-    text, shown = Text(), list[tuple[int, bool, int]]()
-    ids, weights = document._replace(length=min(document.length, _READ_TOKENS)).read()
-    for (token, trained), same in groupby(zip(ids.tolist(), (weights > 0).tolist(), strict=True)):
-        count = len(list(same))
-        shown += [(token, trained, 1)] * count if trained or count < _LONG_RUN else [(token, trained, count)]
-    for (trained, count), run in groupby(shown[:_SHOWN_TOKENS], key=lambda each: each[1:]):
-        tokens = [token for token, _, _ in run]
-        words = tokenizer.decode(tokens) if tokenizer is not None else " ".join(map(str, tokens))
-        words += f"[x{count}]" * (count > 1)
+    """The middle of each long stretch is left out, so that a long prompt or an image does not hide the answer."""
+    text, (ids, weights) = Text(), document.read()
+    stretches = np.split(np.arange(len(ids)), 1 + np.flatnonzero(np.diff(weights > 0)))
+    for places in stretches[:_SHOWN_STRETCHES]:
+        trained = bool(weights[places[0]])
+        words = _shortened(ids[places], trained, tokenizer)
         words = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in words)  # no escape codes
         text.append(f"«{words}»" if trained else words, style="green" if trained else "dim")
-    return text + (" ..." if len(shown) > _SHOWN_TOKENS or document.length > _READ_TOKENS else "")
+    return text + (" ..." if len(stretches) > _SHOWN_STRETCHES else "")
+
+
+def _shortened(ids: np.ndarray, trained: bool, tokenizer: Any | None) -> str:
+    """A long untrained run of one token is shown once, with its count."""
+    runs = list[tuple[int, int]]()
+    for token, same in groupby(ids.tolist()):
+        count = len(list(same))
+        runs += [(token, 1)] * count if trained or count < _LONG_RUN else [(token, count)]
+
+    def decoded(part: list[tuple[int, int]]) -> str:
+        words = ""
+        for count, same in groupby(part, key=lambda run: run[1]):
+            tokens = [token for token, _ in same]
+            words += tokenizer.decode(tokens) if tokenizer is not None else " ".join(map(str, tokens))
+            words += f"[x{count}]" * (count > 1)
+        return words
+
+    half = _SHOWN_TOKENS // 2
+    if len(runs) <= _SHOWN_TOKENS:
+        return decoded(runs)
+    left_out = sum(count for _, count in runs[half:-half])
+    return f"{decoded(runs[:half])} [... {left_out:,} tokens ...] {decoded(runs[-half:])}"

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep import storage
+from samestep.build import prompt_form
 from samestep.build.export_base import ExportBase
 from samestep.build.hardware import DTYPES
 from samestep.build.speech import export as speech
@@ -43,6 +44,7 @@ _REPLACED = (
     lora.WEIGHTS_FILE,
     speech.CONFIG_FILE,
     speech.WEIGHTS_FILE,
+    prompt_form.FILE,
 )
 
 

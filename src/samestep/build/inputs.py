@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from samestep.build import data_messages
+from samestep.build.prompt_form import PromptForm
 from samestep.build.source_files import SourceFiles, names_of
 from samestep.config import Config, schema
 from samestep.data.corpus import Corpus
@@ -20,6 +21,7 @@ from samestep.data.shares import Share
 from samestep.data.sources import Indexed, Source
 from samestep.data.store import Store
 from samestep.data.stream import Stream
+from samestep.data.template import single_tokens
 from samestep.data.tokenising import Tokeniser
 from samestep.errors import InputError, some
 from samestep.models.architecture import Architecture
@@ -51,8 +53,8 @@ class Inputs:
     @property
     def has_new_tokens(self) -> bool:
         """Whether the chat template has tokens that the model lacks, or has a row for and never learnt to end on."""
-        words = self._vocabulary
-        return bool(words.added) or words.stop_token not in (None, getattr(words.tokenizer, "eos_token_id", None))
+        words, eos = self._vocabulary, getattr(self.tokenizer, "eos_token_id", None)
+        return bool(words.added) or any(token != eos for token in words.stop_tokens[:1])
 
     @cached_property
     def architecture(self) -> Architecture:
@@ -86,6 +88,8 @@ class Inputs:
         length = None if config.train.length == "auto" else config.train.length
         plan = Plan(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
         timeline = plan.timeline
+        if getattr(self.tokenizer, "chat_template", None):
+            data_messages.announce_forms({source.name: source.rows.store for source in sources})
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
             log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
         return plan
@@ -100,6 +104,24 @@ class Inputs:
         if both := sets.keys() & self.eval.keys():
             raise InputError(f"data.eval and data.test both have a set called {some(both)}; give one a name")
         return sets
+
+    @cached_property
+    def prompt_form(self) -> PromptForm:
+        """That of the first source with chats. Without any, text is plain, and token ids may be either."""
+        forms = [source.rows.store.findings.forms for source in self.train.sources]
+        chats = [spec for spec, found in zip(self._train_specs, forms, strict=True) if found["chat"]]
+        if chats:
+            return PromptForm(chat_template_kwargs=dict(self._files_of(chats[0], "train").reading.chat_template_kwargs))
+        is_text = any(found["text"] or found["completion"] for found in forms)
+        if is_text and getattr(self.tokenizer, "chat_template", None):
+            return PromptForm(plain_text=True)
+        return PromptForm(chat_template_kwargs=self.config.data.chat_template_kwargs)
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """What the training data's chats end their answers with."""
+        has_chats = any(source.rows.store.findings.forms["chat"] for source in self.train.sources)
+        return self.prompt_form.stops(self.tokenizer) if has_chats else []
 
     @property
     def longest_row(self) -> int:
@@ -123,7 +145,11 @@ class Inputs:
             sources = ((source, split) for split, each in lists.items() if isinstance(each, list) for source in each)
             return any(self._files_of(*source).begins_with_chats() for source in sources)
 
-        return load_vocabulary(self.config.model, has_chats)
+        words = load_vocabulary(self.config.model, has_chats)
+        if not words.has_new_template:
+            return words
+        stops = PromptForm(chat_template_kwargs=self.config.data.chat_template_kwargs).stops(words.tokenizer)
+        return replace(words, stop_tokens=tuple(single_tokens(words.tokenizer, stops)))
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -142,6 +168,8 @@ class Inputs:
             found = SourceFiles.of(source, self.config.data, split)
             if self.config.objective.kind == "dpo":
                 _check_for_pairs(self.config.data, streams=found.reading.stream and split == "train")
+                if found.reading.train_on == "each_turn":
+                    raise InputError("data.train_on = each_turn is not possible with objective.kind = dpo; use answers")
                 found = replace(found, reading=replace(found.reading, pairs=True))
             self._files[key] = found
         return self._files[key]
@@ -150,7 +178,7 @@ class Inputs:
         found = self._files_of(source, split)
         reading = found.reading
         if reading.end_token is None and self.tokenizer is not None:
-            reading = replace(reading, end_token=self.tokenizer.eos_token_id)
+            reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
         return Tokeniser(found.files, reading, self._encoder)
 
     def _corpus(self, source: schema.Source, split: str) -> Corpus:
@@ -210,11 +238,12 @@ class Inputs:
         if twice := {name for name in names if names.count(name) > 1}:
             raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
         trained = (
-            {file for spec in self._train_specs for file in self._files_of(spec, "train").files}
+            {file.path for spec in self._train_specs for file in self._files_of(spec, "train").files}
             if self._trains
             else set()
         )
-        if both := [str(file) for source in sources for file in self._files_of(source, split).files if file in trained]:
+        files = [file for source in sources for file in self._files_of(source, split).files]
+        if both := [str(file) for file in files if file.path in trained]:
             log.warning(f"data.{key} is not held out, since the training data has {some(both)} too")
         sets = zip(names, sources, strict=True)
         return {

@@ -1,9 +1,9 @@
 """A config's language model and data. See `build.subject`."""
 
+import logging
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +12,26 @@ from torch import Tensor
 from samestep.build import update
 from samestep.build.inputs import Inputs
 from samestep.build.machine import Machine, assemble
-from samestep.build.sampling import prompt_ids
+from samestep.build.prompt_form import PromptForm, until_stop
 from samestep.build.subject import TRAIN_SAMPLE, check_names
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.data.plan import Plan
+from samestep.data.template import single_tokens
 from samestep.engine.decoding import Decoding, decode
-from samestep.errors import InputError, brief
+from samestep.errors import InputError, brief, some
 from samestep.mesh import World
 from samestep.metrics import Tally
 from samestep.objectives.kinds import for_evaluation, for_training
 from samestep.optim.optimizer import Optimizer
 from samestep.types import Progress, StepData
 
+log = logging.getLogger(__name__)
+
 
 class Language:
     module = None
+    prompt_form = PromptForm()
 
     def __init__(self, config: Config) -> None:
         self.config, self.inputs = config, Inputs(config)
@@ -40,7 +44,15 @@ class Language:
                 "here, layout.micro_batch_tokens sizes the passes"
             )
         _ = inputs.architecture, (training or config.eval.train_rows) and inputs.train, inputs.eval
-        _ = training and inputs.test, self.prompts
+        _ = training and inputs.test
+        own = PromptForm(chat_template_kwargs=config.data.chat_template_kwargs)
+        self.prompt_form = inputs.prompt_form if training else own
+        self.prompts()
+        if training and (spelled := [stop for stop in inputs.stops if not single_tokens(self.tokenizer, [stop])]):
+            log.warning(
+                f"The chat template ends an answer with {some(map(repr, spelled))}, which is not one token of the "
+                "tokenizer. samestep generate stops there; any other program must be given it as a stop string"
+            )
         check_names(config, list(inputs.eval))
         return list(inputs.eval)
 
@@ -48,12 +60,11 @@ class Language:
     def tokenizer(self) -> Any | None:
         return self.inputs.tokenizer
 
-    @cached_property
     def prompts(self) -> list[list[int]]:
         texts, room = self.config.eval.prompts, self.room
         if texts and self.tokenizer is None:
             raise InputError("eval.prompts needs a tokenizer; set model.tokenizer")
-        prompts = [prompt_ids(self.tokenizer, text) for text in texts]
+        prompts = [self.prompt_form.prompt_ids(self.tokenizer, text) for text in texts]
         for text, ids in zip(texts, prompts, strict=True):
             if len(ids) >= room:
                 raise InputError(f"eval.prompts: {brief(text)} has {len(ids)} tokens, and a row has room for {room}")
@@ -67,14 +78,22 @@ class Language:
         return data_fingerprint(self.inputs) | model_fingerprint(self.inputs)
 
     def save_files(self, folder: Path) -> None:
-        self.inputs.architecture.save(folder)
+        self.inputs.architecture.stopping_at(single_tokens(self.tokenizer, self.inputs.stops)).save(folder)
+        self.inputs.prompt_form.save(folder)
         if self.tokenizer is not None:
             self.tokenizer.save_pretrained(folder)
+
+    def use_form_of(self, checkpoint: Checkpoint | None, training: bool) -> None:
+        """An evaluation by itself reads no training data, so it takes the form of its prompts from the model."""
+        if not training and self.config.eval.prompts:
+            stored = PromptForm.load(str(checkpoint.model_files.absolute() if checkpoint else self.config.model.name))
+            self.prompt_form = self.prompt_form if stored == PromptForm() else stored
 
     def course(self, origin: Progress) -> Plan:
         return self.inputs.train.taking_effect_at(origin)
 
     def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> "LanguageRig":
+        self.use_form_of(checkpoint, training)
         return LanguageRig(self, assemble(self.inputs, world, checkpoint, training=training), training)
 
 
@@ -134,11 +153,16 @@ class LanguageRig:
         subject, settings, network = self._subject, self._config.eval, self._machine.network
         tokenizer: Any = subject.tokenizer
         ends = getattr(subject.inputs.architecture.generation, "eos_token_id", None)
-        stops = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        texts = subject.prompt_form.stops(tokenizer)
+        stops = {
+            tokenizer.eos_token_id,
+            *single_tokens(tokenizer, texts),
+            *(ends if isinstance(ends, list) else [ends]),
+        }
         how = Decoding(settings.sample_tokens, subject.room, settings.temperature, stops)
         longest, network.longest_document = network.longest_document, max(network.longest_document, subject.room)
         try:
-            found = decode(self._machine.engine, self._machine.loader, subject.prompts, how, between)
+            found = decode(self._machine.engine, self._machine.loader, subject.prompts(), how, between)
         finally:
             network.longest_document = longest
-        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in found]
+        return [until_stop(tokenizer.decode(ids, skip_special_tokens=True), texts) for ids in found]

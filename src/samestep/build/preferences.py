@@ -32,6 +32,7 @@ class Preferences(Language):
 
     def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> "_Rig":
         inputs = self.inputs
+        self.use_form_of(checkpoint, training)
         machine, scores = assemble_for_pairs(inputs, world, checkpoint, training=training)
         splits = ["eval", *["test"] * training, *["train"] * bool(self.config.eval.train_rows)]
         # Now, while the weights may still be the initial ones.

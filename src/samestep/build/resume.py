@@ -26,6 +26,13 @@ log = logging.getLogger(__name__)
 
 #: The key of a checkpoint's facts that makes it a recovery checkpoint. It holds a `Pending`.
 PENDING = "pending"
+#: Raised when a correction gives some files other tokens or targets than before. Checkpoints without it have 1.
+_DATA_RULES = 2
+_CORRECTED = (
+    "The checkpoint is from an earlier samestep, and this one corrects which tokens some files give and which of them "
+    "are trained on: tool calls and their results, stop tokens, reasoning, weights on turns and parts, Json columns "
+    "and the documents of token files"
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ def facts(subject: Subject, state: State, origin: Progress) -> dict[str, Any]:
         "origin": asdict(origin),
         "config": subject.config.model_dump(mode="json"),
         "fingerprints": subject.fingerprints(),
+        "data_rules": _DATA_RULES,
     }
 
 
@@ -112,6 +120,15 @@ def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Sta
         recipe(subject.config) | subject.fingerprints(),
     )
     listed = "".join(f"\n  {key}: {before} -> {now}" for key, (before, now) in changes.items())
+    new_tokens = any(key.startswith("data.train (its tokens") for key in changes)
+    if saved.get("data_rules", 1) < _DATA_RULES:
+        if new_tokens:
+            listed += (
+                f"\n{_CORRECTED}. If you changed neither the data nor the tokenizer, the corrected mask is the change; "
+                "`samestep data` shows what is trained on now."
+            )
+        elif before.data.stream or any(s.stream for stage in before.data.training_stages for s in stage.train):
+            log.warning(f"{_CORRECTED}. The stream's first block is as it was, and later ones may not be")
     if changes and not accept_changes:
         raise InputError(
             f"{checkpoint.path} was trained with another recipe:{listed}\n"
@@ -121,7 +138,7 @@ def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Sta
         log.warning("Going on with a changed recipe:%s", listed)
     if changes.keys() & {"model.name", "model.init"}:
         log.warning("The weights are still the checkpoint's")
-    if any(key.startswith("data.train (its tokens") for key in changes):
+    if new_tokens:
         log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")
     state = State(**saved["state"])
     state.steered = still_in_force(state.steered, before, subject.config)

@@ -14,11 +14,13 @@ from transformers import BatchFeature, GenerationConfig
 from samestep.build.export import export_checkpoint
 from samestep.build.media.answers import answers, first_tokens, prompt_for
 from samestep.build.media.encoding import stop_token_of
+from samestep.build.prompt_form import PromptForm, until_stop
 from samestep.build.speech import export as speech
 from samestep.build.weights import model_of
 from samestep.checkpoint.run_folder import RunFolder, exported_step
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
+from samestep.data.template import single_tokens
 from samestep.errors import InputError, first_line
 from samestep.mesh import device_kind
 from samestep.modalities.images import check_installed
@@ -73,17 +75,6 @@ def sample(
         return _sample(str(folder), question)
 
 
-def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    if tokenizer.chat_template:
-        question = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=True)["input_ids"]
-    else:
-        ids = tokenizer(prompt)["input_ids"] or [token for token in [tokenizer.bos_token_id] if token is not None]
-    if not ids:
-        raise InputError("the prompt is empty")
-    return ids
-
-
 def _sample(name: str, question: _Question) -> str:
     base, is_recogniser = _base_of(name), speech.is_speech_model(name)
     takes, has_media = media_of(base or name), bool(question.images or question.audio)
@@ -103,16 +94,21 @@ def _sample(name: str, question: _Question) -> str:
         return speech.transcribe(model, tokenizer, name, question.prompt, question.max_new_tokens, temperature)
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it cannot be given text")
-    ids = prompt_ids(tokenizer, question.prompt)
+    form = PromptForm.load(name)
+    ids, stops = form.prompt_ids(tokenizer, question.prompt), form.stops(tokenizer)
     most = _room(architecture, len(ids), question.max_new_tokens)
     model = _loaded(name, base, architecture, tokenizer, question.seed)
     with quiet_libraries():
         inputs = torch.tensor([ids], device=model.device)
         randomness = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        (output,) = model.generate(
-            input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **randomness
+        until = (
+            {"stop_strings": stops, "tokenizer": tokenizer} if len(single_tokens(tokenizer, stops)) < len(stops) else {}
         )
-    return tokenizer.decode(output[len(ids) if tokenizer.chat_template else 0 :], skip_special_tokens=True)
+        (output,) = model.generate(
+            input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **randomness, **until
+        )
+    text = tokenizer.decode(output[len(ids) if form.is_chat(tokenizer) else 0 :], skip_special_tokens=True)
+    return until_stop(text, stops)
 
 
 def _about_media(name: str, base: str | None, question: _Question) -> str:
@@ -120,7 +116,8 @@ def _about_media(name: str, base: str | None, question: _Question) -> str:
     if "image" in media_of(base or name).kinds:
         check_installed()
     processor = Processor.load(Model(name=name if has_processor(name) else base or name))
-    prompts = prompt_for(processor, question.prompt, question.images, question.audio)
+    kwargs = PromptForm.load(name).chat_template_kwargs
+    prompts = prompt_for(processor, question.prompt, question.images, question.audio, kwargs)
     model = _loaded(name, base, architecture, processor.tokenizer, question.seed)
     model = model.get_base_model() if base else model  # which has the adapters inside
     prompts = BatchFeature(prompts).to(device=model.device, dtype=model.dtype).data

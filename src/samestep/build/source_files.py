@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 
 from samestep.config import schema
 from samestep.data.examples import BadRecord, Chat, Pair
-from samestep.data.locations import TOKEN_KINDS, File, dataset_files, find_files
+from samestep.data.locations import TOKEN_KINDS, File, dataset_files, dataset_originals, find_files
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Reading, Request
 from samestep.data.tokenising import read_as
@@ -28,14 +28,17 @@ class SourceFiles:
         options = {
             name: getattr(source if getattr(source, name) is not None else data, name) for name in schema.READING
         }
-        if source.dataset is not None:
-            if options["stream"] and split == "train":
-                raise InputError(
-                    f"the dataset {source.dataset} would be downloaded whole; to stream it, give its files as a path, "
-                    f"like hf://datasets/{source.dataset}/**/*.parquet"
-                )
-            return cls(dataset_files(source.dataset, source.subset, source.split or split), Reading(**options))
-        return cls(find_files(str(source.path)), Reading(**options))
+        options["chat_template_kwargs"] = data.chat_template_kwargs | options["chat_template_kwargs"]
+        del options["max_records"]
+        if source.dataset is None:
+            files = find_files(str(source.path))
+        elif options["stream"] and split == "train":
+            files = dataset_originals(source.dataset, source.subset, source.split or split)
+            options["text_unit"] = "line"  # as `datasets` reads text files
+        else:
+            files = dataset_files(source.dataset, source.subset, source.split or split)
+        reading, limit = Reading(**options), source.max_records or (data.max_records if split == "train" else None)
+        return cls(files if limit is None else _with_first_records(files, reading, limit), reading)
 
     def begins_with_chats(self) -> bool:
         glance = replace(self.reading, stream=True)
@@ -48,6 +51,18 @@ class SourceFiles:
                             if isinstance(example.chosen if isinstance(example, Pair) else example, Chat):
                                 return True
         return False
+
+
+def _with_first_records(files: list[File], reading: Reading, limit: int) -> list[File]:
+    """The files that hold the first `limit` records. The last of them is read in part."""
+    for at, file in enumerate(files[:-1]):
+        if file.kind in TOKEN_KINDS:
+            raise InputError(f"max_records takes one token file, and {file} is one of {len(files)}; name that alone")
+        with closing(read_records(Request(replace(file, max_records=limit), reading, lambda note: None))) as records:
+            if (count := sum(1 for _ in records)) == limit:
+                return [*files[:at], replace(file, max_records=limit)]
+        limit -= count
+    return [*files[:-1], replace(files[-1], max_records=limit)]
 
 
 def names_of(sources: Sequence[schema.Source]) -> list[str]:

@@ -17,7 +17,7 @@ def command(
     image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")] = None,
     audio: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A clip to ask about. Repeatable.")] = None,
 ) -> None:
-    """Sample from a model, through its chat template if it has one, or transcribe an audio file."""
+    """Sample from a model, in the form that it was trained on, or transcribe an audio file."""
     from samestep.build.sampling import sample
 
     print(sample(run_or_model, prompt, max_new_tokens, temperature, seed, image or (), audio or ()))

@@ -22,7 +22,7 @@ model:
 data:
   train: chats.jsonl # chats or text: a file, folder, glob or URL
   eval: 0.05 # a share of data.train to hold out, or files of its own
-  # columns: {{prompt: question, completion: answer}} # if yours have other names
+  # columns: {{instruction: question, output: answer}} # if yours have other names
 
 train:
   length: 1 epoch # or 500 (steps), 2B tokens, 1e6 rows

@@ -24,13 +24,15 @@ data.stages[].train: Like `data.train`
 data.stages[].length: The last stage may leave it out, and takes the rest
 data.eval: Like `data.train`, where each list entry is its own set; or a share of `data.train`, such as `0.02`
 data.test: Like `data.eval`, but run once, at the end
-data.columns: "Role to column, such as `{prompt: question, completion: answer}`"
+data.columns: "Role to column, such as `{instruction: question, output: answer}`"
 data.text_unit: What a document is in a `.txt`
 data.encoding: Such as `cp1251`. `null` detects it
-data.train_on: The turns of a [chat](data.md#chats) that are targets
+data.train_on: The turns of a [chat](data.md#chats) that are targets. `each_turn` makes [an example of each answer](data.md#reasoning)
+data.chat_template_kwargs: "Variables for the [chat template](data.md#template-variables), such as `{enable_thinking: false}`"
+data.max_records: Read at most this many records of each training source, from its start
 data.bad_records: What becomes of a [bad record](data.md#bad-records)
-data.token_dtype: Of a raw `.bin`
-data.end_token: The id that ends a document in a raw token file. `null` is the tokenizer's EOS. With none, a file is one document
+data.token_dtype: Of a token file without a header
+data.end_token: The id that ends a document in a raw token file. `null` is the tokenizer's EOS. A file that holds none is split before each BOS
 data.stream: Read training data as a [stream](mixing.md#streams)
 data.stream_block: Records that a stream shuffles together
 data.seq_len: Tokens per row. `auto` is 2048, or the model's positions if it has fewer

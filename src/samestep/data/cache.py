@@ -58,6 +58,10 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
 
 
 def content_hash(file: File) -> str:
+    """Of the bytes, and of how many records are read from them."""
+    if file.max_records is not None:
+        return f"{content_hash(File(file.path))}:{file.max_records}"
+
     def compute() -> str:
         digest = hashlib.sha256()
         with file.open() as stream:

@@ -37,6 +37,7 @@ from samestep.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_FORMAT = 2  # raised whenever the same files give other tokens or weights
 _PROGRESS_EVERY_SECONDS = 30
 _ARRAYS = {"tokens": np.int32, "weights": np.float32, "lengths": np.int64, "origins": np.int64, "hashes": np.uint64}
 
@@ -50,9 +51,7 @@ class Corpus(Store):
             raise InputError(f"objective.kind = dpo needs preference pairs, and {files[0]} holds bare token ids")
         in_place = TokenFiles(files, reading) if kinds == {True} else None
         parts = [part for file in files for part in (file, index_of(file)) if part]
-        # Without pairs the key is what it was before there were any, so that no corpus is tokenised again.
-        how = {name: value for name, value in asdict(reading).items() if name != "pairs" or value}
-        key = [[[content_hash(part), part.kind] for part in parts], how, encoder.fingerprint]
+        key = [_FORMAT, [[content_hash(part), part.kind] for part in parts], asdict(reading), encoder.fingerprint]
         key += registered_shapes()
 
         def build(folder: Path) -> None:
@@ -153,6 +152,8 @@ class _Writer:
         self._append("tokens", store.tokens)
         ends = store.lengths.cumsum().tolist()
         hashes = [_hash(store.tokens[start:end].data).digest() for start, end in zip([0, *ends], ends, strict=False)]
+        if store.siblings is not None:  # so that a held-out share takes all of a chat's turns or none
+            hashes = [hashes[last] for last in store.siblings.tolist()]
         self._add_records(store.lengths, store.origins, hashes)
         self._found.add(store.findings)
 

@@ -53,10 +53,8 @@ class Encoder:
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
         spans: list[Span] | None = None
         if isinstance(example, Chat):
-            text, spans = self._template.render(example)
-            remarks.update(self._template.remarks(example, text))
-            if train_on != "answers":
-                spans = spans[-1:] if train_on == "last_answer" else [(0, len(text), 1.0), *spans]
+            text, spans, found = self._template.render(example, train_on)
+            remarks.update(found)
         else:
             text = example.text
             if example.trained_from is not None:
@@ -93,10 +91,7 @@ class Encoder:
             return Tokens(np.zeros(0, np.int32))
         weights = None
         if rendered.spans is not None:
-            starts, ends = np.array(offsets).reshape(-1, 2).T
-            weights = np.zeros(len(ids))
-            for start, end, weight in rendered.spans:
-                weights[(ends > start) & (starts < end)] = weight
+            weights = _weights(rendered.spans, *np.array(offsets).reshape(-1, 2).T)
         if not rendered.complete:
             bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
             # The text may spell out a token that the tokenizer adds as well.
@@ -108,3 +103,15 @@ class Encoder:
             if weights is not None:
                 weights = np.append(weights[first:last], [1.0] * len(stop))
         return Tokens(np.array(ids, np.int32), weights)
+
+
+def _weights(spans: list[Span], starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """A token has the weight of the last span that it overlaps."""
+    weights = np.zeros(len(starts))
+    # Tokens that the tokenizer adds have the offsets (0, 0), so the offsets are sorted only after this.
+    lows = np.maximum.accumulate(ends).searchsorted([span[0] for span in spans], side="right")
+    highs = np.maximum.accumulate(starts).searchsorted([span[1] for span in spans], side="left")
+    for (_, _, weight), low, high in zip(spans, lows.tolist(), highs.tolist(), strict=True):
+        weights[low:high] = weight
+    weights[ends == 0] = 0
+    return weights

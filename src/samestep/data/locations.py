@@ -4,7 +4,8 @@ import glob
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 import fsspec
 
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, first_line, some
+from samestep.errors import InputError, brief, first_line, some
 from samestep.storage.remote import reader, retrying, without_secrets
 
 log = logging.getLogger(__name__)
@@ -20,12 +21,20 @@ log = logging.getLogger(__name__)
 RECORD_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".pt")
 TOKEN_KINDS = (".bin", ".npy")
 _ABOUT = re.compile(r"/(readme|licen[cs]e)\.txt$", re.IGNORECASE)
+_CARD_OPTIONS = ("field", "filters", "columns", "column_names", "names", "skiprows", "sample_by")
+_SHOWN_BYTES = 100
+_STAND_INS = {
+    "a Git LFS pointer (git lfs pull fetches its file)": rb"version https://git-lfs\.github\.com/spec/",
+    "a git-annex pointer": rb"(\.\./)*(\.git)?/annex/objects/",
+    "a web page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|\?xml )",
+}
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 
 
 @dataclass(frozen=True)
 class File:
     path: str  # absolute, or a URL
+    max_records: int | None = None  # if only its first records are read
 
     def __str__(self) -> str:
         return without_secrets(self.path) if self.is_remote else self.path
@@ -56,12 +65,28 @@ class File:
         marks = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
         return {"size": info.get("size") or 0, "version": [str(info[mark]) for mark in marks if info.get(mark)]}
 
+    def beginning(self) -> str:
+        """For the end of a message on a file that may be something else than its name says."""
+        with suppress(OSError, InputError), self.open() as stream:
+            return begins_with(stream.read(_SHOWN_BYTES))
+        return ""
+
+    def refuse_stand_in(self, head: bytes) -> None:
+        """`head` is how it begins. A failed download or checkout leaves such a file under the data's name."""
+        for what, pattern in _STAND_INS.items():
+            if re.match(pattern, head) and not (self.kind == ".txt" and what == "a web page"):
+                raise InputError(f"{self} is {what}, not the data{begins_with(head)}")
+
     def bad(self, line: int, cause: object) -> InputError:
         return InputError(self.describe(line, cause))
 
     def describe(self, line: int, cause: object) -> str:
         unit = "line" if self.kind in RECORD_KINDS[:6] else "row"
         return f"{self}, {unit} {line}: {cause}"
+
+
+def begins_with(head: bytes) -> str:
+    return f"; the file begins {brief(head[:_SHOWN_BYTES].decode(errors='replace'), _SHOWN_BYTES)}"
 
 
 def find_files(pattern: str) -> list[File]:
@@ -110,13 +135,35 @@ def _remote(url: str) -> list[str]:
 
 def dataset_files(name: str, subset: str | None, split: str) -> list[File]:
     """The Arrow files in which the `datasets` package keeps a split."""
+    with _loading(name) as datasets:
+        kept: Iterable[dict[str, str]] = datasets.load_dataset(name, subset, split=split).cache_files
+    return [File(entry["filename"]) for entry in kept]
+
+
+def dataset_originals(name: str, subset: str | None, split: str) -> list[File]:
+    """The repository's own files of a split, at its present commit. Nothing is downloaded."""
+    with _loading(name) as datasets:
+        builder = datasets.load_dataset_builder(name, subset)
+    splits = builder.config.data_files or {}
+    if split not in splits:
+        raise InputError(f"the dataset {name} has no split {split}; its splits are {some(map(str, splits))}")
+    files, defaults = [File(str(path)) for path in splits[split]], type(builder.config)()
+    # The dataset's card may tell `datasets` how to read them, which samestep's readers would not follow.
+    options = [key for key in _CARD_OPTIONS if getattr(builder.config, key, None) != getattr(defaults, key, None)]
+    unread = [f"files like {PurePosixPath(str(file)).name}" for file in files if file.kind not in RECORD_KINDS]
+    for obstacle in (*unread, *(f"the option {key}" for key in options)):
+        raise InputError(f"the dataset {name} has {obstacle}, so it cannot be streamed; set data.stream=false")
+    return files
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
         raise InputError(f"the dataset {name} needs the datasets package: pip install datasets") from None
     try:
         with quiet_libraries():
-            kept: Iterable[dict[str, str]] = datasets.load_dataset(name, subset, split=split).cache_files
+            yield datasets
     except Exception as error:
         raise InputError(f"cannot load the dataset {name}: {first_line(error)}") from None
-    return [File(entry["filename"]) for entry in kept]

@@ -1,11 +1,14 @@
-"""Checking a conversation, in OpenAI's or ShareGPT's spelling, and giving it the roles that templates know."""
+"""Checking a conversation, in any of the usual spellings, and giving it the roles and keys that templates know."""
 
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+from samestep.data import providers
 from samestep.data.examples import BadRecord, Chat
+from samestep.data.rendering import with_arguments, wrapped
 from samestep.errors import brief
 
 _ROLES = {
@@ -16,9 +19,19 @@ _ROLES = {
     "tool": "tool",
     "human": "user",
     "gpt": "assistant",
+    "model": "assistant",
+    "chatbot": "assistant",
     "function_call": "assistant",
     "observation": "tool",
+    "function": "tool",
+    "ipython": "tool",
 }
+# Other trainers' words, on a turn or on a part of its content.
+_WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
+_SWITCH_KEYS = ("loss", "train", "training", "loss_mask", "step_loss_mask")
+
+#: The columns that any chat may have beside its turns.
+CHAT_COLUMNS = ("system", "tools", "functions", "toolconfig", "chat_template_kwargs")
 
 
 def as_text(value: Any, name: str) -> str:
@@ -28,31 +41,44 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
-    """`fields` may add `system` and `tools`. The first `context` turns are not trained on."""
+    """`fields` may have the CHAT_COLUMNS. The first `context` turns are not trained on."""
     if not isinstance(turns, list) or not turns:
         raise BadRecord(f"a conversation should be a list of messages, not {brief(turns)}")
-    messages, weights = [], []
-    if fields.get("system"):
-        messages, weights = [{"role": "system", "content": as_text(fields["system"], "system")}], [0.0]
+    kwargs = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(kwargs, dict):
+        raise BadRecord(f"chat_template_kwargs should be an object, not {brief(kwargs)}")
+    chat = Chat([], [], _tools(fields), kwargs)
+    if system := fields.get("system"):
+        _add(chat, {"role": "system", "content": system if isinstance(system, list) else as_text(system, "system")}, 0)
     for number, turn in enumerate(turns, start=1):
         try:
-            message, weight = _message(turn)
+            for message in _messages(turn):
+                _add(chat, message, int(number > context))
         except BadRecord as error:
             raise BadRecord(f"message {number}: {error}") from None
-        messages.append(message)
-        weights.append(weight if number > context else 0.0)
-    tools = unquoted(fields.get("tools") or [], "tools")
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise BadRecord(f"tools should be a list of objects, not {brief(tools)}")
-    return Chat(messages, weights, tools or None)
+    return chat
 
 
-def _message(turn: Any) -> tuple[dict[str, Any], float]:
+def _tools(fields: Mapping[str, Any]) -> list[Any] | None:
+    config = unquoted(fields.get("toolconfig") or {}, "toolConfig")
+    columns = {"tools": fields.get("tools") or (config.get("tools") if isinstance(config, dict) else None)}
+    found: list[Any] = []
+    for name, value in (columns | {"functions": fields.get("functions")}).items():
+        tools = unquoted(value or [], name)
+        if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+            raise BadRecord(f"{name} should be a list of objects, not {brief(tools)}")
+        found += providers.openai_tools(tools) if name == "tools" else map(wrapped, tools)
+    return found or None
+
+
+def _messages(turn: Any) -> list[dict[str, Any]]:
+    """The turn with OpenAI's keys. It is several messages if it holds the results of tools."""
     if not isinstance(turn, dict):
         raise BadRecord(f"should be an object with a role and content, not {brief(turn)}")
     # Tables fill absent keys with null, and templates ask whether a key is there.
     message = {key.strip().lower(): value for key, value in turn.items() if value is not None}
-    speaker, content = message.pop("from", message.get("role")), message.pop("value", message.get("content"))
+    speaker = message.pop("from", message.get("role"))
+    content = message.pop("value", message.pop("parts", message.get("content")))
     speaker = speaker.strip().lower() if isinstance(speaker, str) else speaker
     if not isinstance(speaker, str) or speaker not in _ROLES:
         raise BadRecord(f"unknown role {brief(speaker)}; the roles are {', '.join(_ROLES)}")
@@ -61,34 +87,68 @@ def _message(turn: Any) -> tuple[dict[str, Any], float]:
     if speaker == "function_call":
         calls, content = content, None
     if calls := unquoted(calls, "a tool call"):
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    message["content"] = "" if content is None and calls else _content(content)
+        message["tool_calls"] = calls if isinstance(calls, list) else [calls]
+    message["content"] = "" if content is None and calls else content
+    if message["role"] == "tool" and not (isinstance(content, list) and all(isinstance(p, dict) for p in content)):
+        message["content"] = providers.as_result(content)
+    return providers.openai_turns(message) if isinstance(message["content"], list) else [message]
 
-    weight = message.pop("weight", None)
-    if any(message.pop(key, True) in (False, 0) for key in ("loss", "train", "training")):  # other trainers' words
-        weight = 0
-    if weight is not None and not (isinstance(weight, int | float) and 0 <= weight < math.inf):
-        raise BadRecord(f"weight should be a number, 0 or more, not {brief(weight)}")
-    if message["role"] != "assistant":
-        if weight:
-            raise BadRecord(f"only the assistant's turns are trained on, and this {speaker} turn has a weight")
-        return message, 0.0
-    return message, 1.0 if weight is None else float(weight)
+
+def _add(chat: Chat, message: dict[str, Any], scale: int) -> None:
+    role = message["role"]
+    weight = _take_weight(message, role)
+    if "tool_calls" in message:
+        if role != "assistant":
+            raise BadRecord(f"only the assistant calls tools, and this {role} turn has a call")
+        message["tool_calls"] = list(map(_call, message["tool_calls"]))
+    if isinstance(message["content"], list):
+        parts = [_part(part, role, chat.remarks) for part in message["content"]]
+        message["content"] = "".join(text for text, _ in parts)
+        if parts and not any(own for _, own in parts) and "tool_calls" not in message:
+            weight = 0
+        elif role == "assistant" and any(own != 1 for _, own in parts):
+            chat.parts[len(chat.messages)] = parts
+    as_text(message["content"], "content")
+    chat.messages.append(message)
+    chat.weights.append(weight * scale if role == "assistant" else 0.0)
+
+
+def _take_weight(holder: dict[str, Any], role: str) -> float:
+    """Removes the keys that give it, from a turn or a part."""
+    weight = 1.0
+    for key in _SWITCH_KEYS:
+        if (value := holder.pop(key, True)) not in (True, False):
+            raise BadRecord(f"{key} should be true or false, or 1 or 0, not {brief(value)}")
+        weight *= value
+    if holder.pop("masked", False):
+        weight = 0.0
+    for key in (key for key in _WEIGHT_KEYS if key in holder):
+        if not (isinstance(value := holder.pop(key), int | float) and 0 <= value < math.inf):
+            raise BadRecord(f"{key} should be a number, 0 or more, not {brief(value)}")
+        if (weight := weight * value) and role != "assistant":
+            raise BadRecord(f"only the assistant's turns are trained on, and this {role} turn has a weight")
+    return weight
 
 
 def _call(call: Any) -> dict[str, Any]:
-    if not isinstance(call, dict):
+    """Its arguments become an object, which OpenAI writes as JSON in a string."""
+    if not isinstance(call, dict) or not isinstance(call.get("function", call), dict):
         raise BadRecord(f"a tool call should be an object, not {brief(call)}")
-    return call if "function" in call else {"type": "function", "function": call}
+    call = call if "function" in call else {"type": "function", "function": call}
+    if isinstance(arguments := call["function"].get("arguments"), str):
+        with suppress(ValueError, RecursionError):
+            if isinstance(arguments := json.loads(arguments.strip() or "{}"), dict):
+                return with_arguments(call, arguments)
+    return call
 
 
-def _content(content: Any) -> str:
-    if not isinstance(content, list):
-        return as_text(content, "content")
-    for part in content:
-        if not isinstance(part, dict) or part.get("type") != "text":
-            raise BadRecord(f"this model or objective trains on text parts only, not {brief(part)}")
-    return "".join(as_text(part.get("text"), "a part's text") for part in content)
+def _part(part: Any, role: str, remarks: set[str]) -> tuple[str, float]:
+    if not isinstance(part, dict) or part.get("type", "text" if "text" in part else None) != "text":
+        raise BadRecord(f"this model or objective trains on text parts only, not {brief(part)}")
+    rest = {key: value for key, value in part.items() if value is not None and key not in ("type", "text")}
+    weight = _take_weight(rest, role)
+    remarks.update(f"the key {key} of a message's part is not used" for key in rest)
+    return as_text(part.get("text"), "a part's text"), weight
 
 
 def unquoted(value: Any, name: str) -> Any:

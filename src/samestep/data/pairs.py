@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from samestep.data.examples import BadRecord, Chat, Pair, Text, Tokens
-from samestep.data.messages import as_chat, as_text, unquoted
+from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
 from samestep.data.shapes import Fields, Shape, alpaca_prompt, messages_if_any, token_ids
 from samestep.errors import brief
 
-_SIDES, _CHAT = ("chosen", "rejected"), ("system", "tools")
+_SIDES, _CHAT = ("chosen", "rejected"), CHAT_COLUMNS
 
 
 def remarks(pair: Pair) -> Iterator[str]:

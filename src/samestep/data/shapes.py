@@ -10,13 +10,14 @@ import numpy as np
 
 from samestep.config.registry import REGISTERED
 from samestep.data.examples import BadRecord, Example, Pair, Text, Tokens
-from samestep.data.messages import as_chat, as_text, unquoted
+from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
 from samestep.errors import brief
 
 Fields = Mapping[str, Any]
 
 _IGNORED_LABEL = -100
 _ANSWER_NAMES = ("response", "answer", "output", "completion", "target")
+_CONTEXT_NAMES = ("context", "input", "passage")
 _PAIRS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
 _MEDIA = ("audio", "image", "images")
 
@@ -84,11 +85,32 @@ def _built_in(record: dict[str, Any], columns: Mapping[str, str], shapes: Sequen
             f"this model or objective cannot train on {media[0]}; choose one that can, "
             "or set data.columns to train on the text alone"
         )
+    if not columns and shapes is SHAPES:
+        _refuse_other_kinds(fields)
     if not (fitting := _fitting(fields, columns, shapes)):
         raise BadRecord(_why_no_shape(record, fields, columns, for_pairs="chosen" in shapes[-1].needs))
     # Tables of mixed records hold null in the columns of the other shapes.
     shape = next((s for s in fitting if all(fields[name] is not None for name in s.needs)), fitting[0])
     return shape.read(fields), shape, fields.keys() - {*shape.needs, *shape.may_have}
+
+
+def _refuse_other_kinds(fields: Fields) -> None:
+    """These have a known shape's columns, and would train on something else than they mean."""
+    node = fields["prompt"] if isinstance(fields.get("prompt"), dict) else fields
+    if {"parent_id", "role", "text"} <= fields.keys() or {"message_id", "role", "text"} <= node.keys():
+        raise BadRecord(
+            "this is part of a message tree, as OpenAssistant's data is, whose turns would become unrelated texts; "
+            "write each path through the tree as a record of messages, or set data.columns to {text: text}"
+        )
+    answered = fields.keys() & {"completion", "messages", "conversations", "output", "response"}
+    for name in ("label", "kto_tag") if answered else ():
+        label = fields.get(name)
+        if str(label).strip().lower() == "false" or (label in (0, "0") and "completion" in answered):
+            raise BadRecord(
+                f"its {name} is false, as in unpaired preference data, which needs a kto objective. This "
+                "one would learn the bad answer; set data.bad_records=skip to train on the good ones alone, or "
+                f"data.columns if {name} means something else"
+            )
 
 
 def _by_role(record: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
@@ -104,8 +126,14 @@ def _is_pair(fields: Fields) -> bool:
     return any(sides <= fields.keys() for sides in _PAIRS)
 
 
+def _is_plain_text(value: Any) -> bool:
+    return isinstance(value, str) and not value.startswith("[{")
+
+
 def _fitting(fields: Fields, columns: Mapping[str, str], shapes: Sequence[Shape]) -> list[Shape]:
     fitting = [shape for shape in shapes if all(name in fields for name in shape.needs)]
+    # Retrieval corpora have a column `contents` too, which holds text.
+    fitting = [shape for shape in fitting if shape.name != "Gemini" or not _is_plain_text(fields["contents"])]
     return [shape for shape in fitting if not columns or columns.keys() <= {*shape.needs, *shape.may_have}]
 
 
@@ -127,11 +155,15 @@ def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[st
     texts = [name for name, value in record.items() if isinstance(value, str) and plain_name(name) != "id"]
     if not texts and len(record) == 1 and isinstance(next(iter(record.values())), list):
         return f"this is a list under the key {listed}; save records as a bare JSON array, or set data.columns"
+    texts.sort(key=lambda name: plain_name(name) in _CONTEXT_NAMES)
     first, second = [*texts, "COLUMN", "COLUMN"][:2]
     second = next((name for name in texts[1:] if plain_name(name) in _ANSWER_NAMES), second)
+    more = next((f"input: {name}, " for name in texts[1:] if plain_name(name) in _CONTEXT_NAMES and name != second), "")
     return (
         f"no known shape has the columns {listed}; name their roles in data.columns, like "
-        f"`columns: {{prompt: {first}, completion: {second}}}` or `columns: {{text: {first}}}`"
+        f"`columns: {{instruction: {first}, {more}output: {second}}}` for a chat in the model's template, "
+        f"`columns: {{prompt: {first}, completion: {second}}}` for plain text without it, "
+        f"or `columns: {{text: {first}}}`"
     )
 
 
@@ -217,7 +249,19 @@ def _completion(fields: Fields) -> Example:
     return Text(prompt + as_text(completion, "completion"), trained_from=len(prompt))
 
 
-_CHAT = ("system", "tools")
+def _dolly(fields: Fields) -> Example:
+    return _alpaca({**fields, "input": fields.get("context") or fields.get("input"), "output": fields["response"]})
+
+
+def _gemini(fields: Fields) -> Example:
+    system = fields.get("systeminstruction") or fields.get("system_instruction")
+    turns = unquoted(fields["contents"], "contents")
+    if isinstance(turns, list):  # a turn without a role is the user's
+        turns = [{"role": "user"} | turn if isinstance(turn, dict) else turn for turn in turns]
+    return as_chat(turns, {**fields, "system": system.get("parts") if isinstance(system, dict) else system})
+
+
+_CHAT = CHAT_COLUMNS
 
 #: The first that fits wins, so `text` comes last: prepared sets often carry it beside the real columns.
 SHAPES = (
@@ -230,6 +274,10 @@ SHAPES = (
         lambda fields: as_chat(unquoted(fields["conversations"], "conversations"), fields),
     ),
     Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
+    Shape("Dolly", ("instruction", "response"), ("context", "input", *_CHAT), _dolly),
+    Shape(
+        "Gemini", ("contents",), ("systeminstruction", "system_instruction", "tools", "chat_template_kwargs"), _gemini
+    ),
     Shape("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
     Shape("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
 )

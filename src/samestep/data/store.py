@@ -18,6 +18,7 @@ class Findings:
     """What reading turned up. Files go by their number, since the cache knows no names."""
 
     shapes: Counter[str] = field(default_factory=Counter)
+    forms: Counter[str] = field(default_factory=Counter)  # chat, completion (a prompt's, as plain text), text or ids
     unused_columns: Counter[str] = field(default_factory=Counter)
     remarks: Counter[str] = field(default_factory=Counter)  # each with the number of records it is about
     notes: list[tuple[int, str]] = field(default_factory=list)  # (file, note)
@@ -26,7 +27,7 @@ class Findings:
     largest_id: tuple[int, int, int] = (-1, 0, 0)  # (id, file, line)
 
     def add(self, other: "Findings") -> None:
-        for name in ("shapes", "unused_columns", "remarks"):
+        for name in ("shapes", "forms", "unused_columns", "remarks"):
             getattr(self, name).update(getattr(other, name))
         self.notes += other.notes
         self.skipped += other.skipped
@@ -44,6 +45,7 @@ class Store:
     findings: Findings
     files: Sequence[File] = ()
     pairs: bool = False  # whether the records come in twos: a chosen answer, and the rejected one
+    siblings: np.ndarray | None = None  # per record, the last one that was made from the same chat
 
     @classmethod
     def of(cls, records: Sequence[tuple[np.ndarray, np.ndarray | None]], origins: Any, findings: Findings) -> "Store":

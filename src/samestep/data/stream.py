@@ -79,7 +79,9 @@ class Stream:
             sizes = [file.info()["size"] for file in files]
         except OSError as error:
             raise InputError(f"cannot read the files of {name}: {first_line(error)}") from None
-        identity = repr([sizes, tokeniser.encoder.fingerprint, self._rules, block_records, seed]).encode()
+        # Options that a run does not use are left out, so that adding one changes no stored run's fingerprint.
+        options = filter(None, [files[-1].max_records, dict(tokeniser.reading.chat_template_kwargs)])
+        identity = repr([sizes, tokeniser.encoder.fingerprint, self._rules, block_records, seed, *options]).encode()
         weights = b"" if first.weights is None else first.weights.tobytes()
         self.fingerprint = hashlib.sha256(identity + first.tokens.tobytes() + weights).hexdigest()
         self._start = self._end = _Cursor()  # of the current block

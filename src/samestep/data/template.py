@@ -1,156 +1,161 @@
-"""Finding the assistant's output in a rendered chat, on any template.
-
-Templates need no generation tags, and a chat's beginning need not render as the beginning of the
-whole (some drop earlier reasoning). So only whole chats are rendered: once as they are, and once
-with a marker in place of each answer. What differs is the answer. It is then widened to the left
-up to the generation prompt, and to the right over the end-of-turn token.
-"""
+"""A chat as its template's text, with the parts that are trained on and what the user should know about them."""
 
 import json
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from datetime import datetime
-from functools import cache, cached_property
-from os.path import commonprefix
+from functools import lru_cache
 from typing import Any
 
-from samestep.data.examples import BadRecord, Chat
-from samestep.errors import first_line
+from samestep.data.answers import Answer, AnswerFinder
+from samestep.data.examples import REASONING_KEYS, BadRecord, Chat
+from samestep.data.rendering import AsParts, Message, Renderer
 
 Span = tuple[int, int, float]  # characters from, to, and their weight
 
-_MARKER = "\U000f0000\U000f0001"  # private-use characters, which no template trims or escapes
-_TODAY = datetime(2026, 1, 1)
-_OTHER_TEMPLATE = "set model.chat_template to a template that does"
-
-
-@cache
-def _with_fixed_date(source: str) -> str:
-    """Some templates print today's date, which would give the same files other tokens tomorrow."""
-    return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
+_THINK, _END_THINK = "<think>", "</think>"
+_USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        choices = "|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)"
-        self._stop_token = re.compile(rf"\s*(?:{choices})")
+    """`as_parts` turns a message's text into a list of parts, for a template that always takes those."""
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The chat's text, and the parts of it that are trained on."""
-        text = self._text(chat)
-        if _MARKER in text:
-            raise BadRecord("the text holds U+F0000 U+F0001, which samestep uses to find the answers")
-        self._check_nothing_is_lost(chat, text)
-        answers = [i for i, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        places = self._locate_at_once(chat, text, answers) or [self._locate(chat, text, i) for i in answers]
-        spans, previous_end = [], 0
-        for index, (start, end) in zip(answers, places, strict=True):
-            if self._header and (header := text.rfind(self._header, previous_end, start)) >= 0:
-                start = header + len(self._header)
-            previous_end = self._end_of_turn(text, end)
-            spans.append((start, previous_end, chat.weights[index]))
-        return text, spans
+    def __init__(self, tokenizer: Any, as_parts: AsParts | None = None) -> None:
+        @lru_cache(64)
+        def finder(kwargs: str, with_tools: bool) -> AnswerFinder:
+            return AnswerFinder(Renderer(tokenizer, json.loads(kwargs), with_tools, as_parts))
 
-    def remarks(self, chat: Chat, text: str) -> Iterator[str]:
-        """Templates drop earlier reasoning on purpose. That of the last answer is expected to stay."""
-        thoughts = (chat.messages[-1].get(key) for key in ("reasoning_content", "reasoning", "thinking"))
-        if any(isinstance(thought, str) and thought.strip() not in text for thought in thoughts):
-            yield "the chat template leaves out the last answer's reasoning"
-        calls = [call["function"] for message in chat.messages for call in message.get("tool_calls", [])]
-        quoted = [
-            call["arguments"] for call in calls if isinstance(call, dict) and isinstance(call.get("arguments"), str)
-        ]
-        if any('"' in arguments and json.dumps(arguments, ensure_ascii=False) in text for arguments in quoted):
-            yield "a call's arguments are a JSON string, which the template quotes again; write them as an object"
-        if any(
-            weight and not m["content"].strip() and "tool_calls" not in m
-            for m, weight in zip(chat.messages, chat.weights, strict=True)
-        ):
-            yield "an answer is empty"
-        if any(token in message["content"] for message in chat.messages for token in self._turn_tokens):
-            yield "a message spells out one of the template's own tokens, and it is read as that token"
+        self._finders = finder
 
-    @cached_property
-    def _turn_tokens(self) -> set[str]:
-        special = {token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special}
-        return {token for token in special if token in self._header + self._closer}
-
-    def _text(self, chat: Chat, prompt: bool = False) -> str:
-        try:
-            source = _with_fixed_date(self._tokenizer.get_chat_template(None, chat.tools))
-            return self._tokenizer.apply_chat_template(
-                chat.messages, tools=chat.tools, chat_template=source, tokenize=False, add_generation_prompt=prompt
+    def render(self, chat: Chat, train_on: str = "answers") -> tuple[str, list[Span], set[str]]:
+        """The chat's text, its weights and the remarks on it. Of two spans that overlap, the later one counts."""
+        finder = self._finder(chat.template_kwargs, bool(chat.tools))
+        text, answers = finder.find(chat)
+        if answers and answers[-1].message == len(chat.messages) - 1:
+            text, answers[-1] = _with_reasoning(chat.messages[-1], text, answers[-1])
+        if train_on in ("last_answer", "each_turn"):
+            answers = [answer for answer in answers if answer.message == answers[-1].message]
+        spans = [(0, len(text), 1.0)] if train_on == "all" else []
+        said: dict[int, str] = {}
+        for answer in answers:
+            said[answer.message] = said.get(answer.message, "") + text[answer.start : answer.end]
+            spans += _spans(chat, text, answer)
+        remarks = {*chat.remarks, *_on_the_record(chat, finder)}
+        for index in (index for index in said if chat.weights[index]):
+            remarks.update(_on_an_answer(chat, index, said[index], is_last=index == answers[-1].message))
+        for answer in answers if finder.format.has_stop else ():
+            following = [message["role"] for message in chat.messages[answer.message + 1 : answer.message + 2]]
+            if chat.weights[answer.message] and not answer.stop and following not in (["assistant"], ["tool"]):
+                remarks.add("the chat template follows an answer with no token at which generation stops")
+        if answers and chat.weights[answers[-1].message] and answers[-1].missing_prompt:
+            remarks.add(
+                "the last answer does not follow the generation prompt that the model will get; if the chat template "
+                "has a switch such as enable_thinking, set it in data.chat_template_kwargs to match the data"
             )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise BadRecord(f"the chat template refuses this conversation: {first_line(error)}") from None
+        return text, spans, remarks
 
-    def _marked(self, chat: Chat, indices: list[int]) -> list[str]:
-        """The text around the messages at `indices`."""
-        marker = {"role": "assistant", "content": _MARKER}
-        messages = [marker if i in indices else message for i, message in enumerate(chat.messages)]
-        return self._text(replace(chat, messages=messages)).split(_MARKER)
+    def prompt(self, content: str, kwargs: Mapping[str, Any] | None = None) -> str:
+        """A question, up to where the model answers."""
+        return self._finder(kwargs or {}, False).renderer.text([{"role": "user", "content": content}], None, True)
 
-    def _locate_at_once(self, chat: Chat, text: str, answers: list[int]) -> list[tuple[int, int]] | None:
-        """One rendering serves all turns if the template copies answers as they are, or trimmed."""
-        around = self._marked(chat, answers)
-        if len(around) != len(answers) + 1:
-            return None
-        for tidy in (str, str.strip):
-            rebuilt, places = around[0], []
-            for index, after in zip(answers, around[1:], strict=True):
-                answer = tidy(chat.messages[index]["content"])
-                places.append((len(rebuilt), len(rebuilt) + len(answer)))
-                rebuilt += answer + after
-            if rebuilt == text:
-                return places
-        return None
+    def stops(self, kwargs: Mapping[str, Any] | None = None) -> list[str]:
+        """What ends an answer or a tool call, and is trained on as such."""
+        stops = list(self._finder(kwargs or {}, with_tools=False).format.stops)
+        with suppress(BadRecord):  # the template may refuse tools
+            stops += self._finder(kwargs or {}, with_tools=True).format.stops
+        return list(dict.fromkeys(stops))
 
-    def _locate(self, chat: Chat, text: str, index: int) -> tuple[int, int]:
-        around = self._marked(chat, [index])
-        if len(around) != 2:
-            raise BadRecord(f"the chat template does not render message {index + 1} once; {_OTHER_TEMPLATE}")
-        start = len(commonprefix([text, around[0]]))
-        return start, len(text) - len(commonprefix([text[start:][::-1], around[1][::-1]]))
+    def _finder(self, kwargs: Mapping[str, Any], with_tools: bool) -> AnswerFinder:
+        return self._finders(json.dumps(kwargs, default=str), with_tools)
 
-    def _end_of_turn(self, text: str, end: int) -> int:
-        if stop := self._stop_token.match(text, end):
-            return stop.end()
-        closer = self._closer.rstrip() or self._closer
-        return end + len(commonprefix([closer, text[end : end + len(closer)]]))
 
-    @cached_property
-    def _header(self) -> str:
-        """What the template adds to make the model answer."""
-        question = Chat([{"role": "user", "content": "?"}], [0.0])
-        plain, prompted = self._text(question), self._text(question, prompt=True)
-        return prompted[len(commonprefix([plain, prompted])) :]
+def single_tokens(tokenizer: Any, texts: list[str]) -> list[int]:
+    """The ids of those of `texts` that are one control token each."""
+    added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()} if texts else {}
+    return [added[text] for text in texts if text in added]
 
-    @cached_property
-    def _closer(self) -> str:
-        """What the template puts after a last answer."""
-        return self._marked(Chat([{"role": "user", "content": "?"}, {}], [0.0, 1.0]), [1])[-1]
 
-    def _check_nothing_is_lost(self, chat: Chat, text: str) -> None:
-        for what, without in self._without_each_doubtful_part(chat, text):
-            if self._text(without) == text:
-                raise BadRecord(f"the chat template does not render {what}; {_OTHER_TEMPLATE}")
+def each_turn(chat: Chat) -> list[Chat]:
+    """The chat up to each answer that is trained on."""
+    ends = [at + 1 for at, weight in enumerate(chat.weights) if weight] or [len(chat.messages)]
+    return [replace(chat, messages=chat.messages[:end], weights=chat.weights[:end]) for end in ends]
 
-    def _without_each_doubtful_part(self, chat: Chat, text: str) -> Iterator[tuple[str, Chat]]:
-        if chat.tools:
-            yield "tools", replace(chat, tools=None)
-        for index, message in enumerate(chat.messages):
-            others = {}
-            content, calls = message["content"].strip(), message.get("tool_calls", [])
-            for at in range(len(calls)):
-                fewer = {**message, "tool_calls": calls[:at] + calls[at + 1 :]}
-                others[f"the tool call{f' {at + 1}' * (len(calls) > 1)} in message"] = {
-                    key: value for key, value in fewer.items() if value != []
-                }
-            if (calls or message["role"] != "assistant") and content.rpartition("</think>")[2].strip() not in text:
-                others[f"the text of the {message['role']} turn, message"] = {**message, "content": _MARKER}
-            for what, other in others.items():
-                messages = [*chat.messages[:index], other, *chat.messages[index + 1 :]]
-                yield f"{what} {index + 1}", replace(chat, messages=messages)
+
+def _split_reasoning(message: Message) -> tuple[list[str], str]:
+    """Its reasoning, whether in a key or before `</think>`, and the rest of its text."""
+    inline, _, rest = message["content"].rpartition(_END_THINK)
+    thoughts = [*inline.replace(_THINK, _END_THINK).split(_END_THINK), *map(message.get, REASONING_KEYS)]
+    return [thought.strip() for thought in thoughts if isinstance(thought, str) and thought.strip()], rest.strip()
+
+
+def _with_reasoning(message: Message, text: str, answer: Answer) -> tuple[str, Answer]:
+    """Some templates serve inference only, and cut the reasoning even from the last answer. This puts it back."""
+    content, words_end = message["content"].strip(), answer.end - len(answer.stop)
+    if _END_THINK not in content or text[answer.start : words_end].strip() != _split_reasoning(message)[1]:
+        return text, answer
+    prompt = text[: answer.start] + answer.missing_prompt
+    if answer.missing_prompt.strip() == _THINK:
+        content = content.removeprefix(_THINK).lstrip()
+    elif answer.missing_prompt or not content.startswith(_THINK) or prompt.rstrip().endswith(_END_THINK):
+        return text, answer  # the prompt has switched reasoning off
+    end = len(prompt) + len(content) + len(answer.stop)
+    return prompt + content + text[words_end:], answer._replace(start=len(prompt), end=end, missing_prompt="")
+
+
+def _spans(chat: Chat, text: str, answer: Answer) -> Iterator[Span]:
+    """The parts of a content have weights of their own. What the template adds to them has the turn's."""
+    weight, at = chat.weights[answer.message], answer.start
+    parts = chat.parts.get(answer.message, [])
+    content = "".join(part for part, _ in parts)
+    if parts and weight:
+        kept = next((each for each in (content, content.strip()) if text.find(each, at, answer.end) >= 0), None)
+        if kept is None:
+            raise BadRecord(
+                f"the parts of message {answer.message + 1} have weights, and the chat template rewrites its text, so "
+                "they cannot be found; give reasoning as reasoning_content, or weigh the whole turn"
+            )
+        start = text.rfind(kept, at, answer.end - len(answer.stop))
+        yield at, start, weight
+        at, end = start - content.index(kept), start + len(kept)
+        for part, own in parts:
+            if max(at, start) < min(at + len(part), end):
+                yield max(at, start), min(at + len(part), end), weight * own
+            at += len(part)
+        at = end
+    yield at, answer.end, weight
+
+
+def _on_an_answer(chat: Chat, index: int, said: str, is_last: bool) -> Iterator[str]:
+    message = chat.messages[index]
+    thoughts, words = _split_reasoning(message)
+    lost_thought, lost_words = any(thought not in said for thought in thoughts), words not in said
+    if lost_thought and is_last:
+        yield "the chat template leaves out the last answer's reasoning"
+    elif lost_thought or (lost_words and "tool_calls" in message and not is_last):
+        yield (
+            "the chat template leaves out the reasoning of earlier answers; "
+            "data.train_on = each_turn trains on each answer as the model saw it"
+        )
+    elif lost_words:
+        yield "the chat template changes an answer's text, or leaves out a part of it"
+    if not message["content"].strip() and "tool_calls" not in message:
+        yield "an answer is empty"
+
+
+def _on_the_record(chat: Chat, finder: AnswerFinder) -> Iterator[str]:
+    mentions = finder.renderer.mentions
+    if not finder.format.has_stop:
+        yield (
+            "the chat template ends an answer with no token at which generation can stop, so the tokenizer's EOS "
+            "is added after the last answer; write {{ eos_token }} after every answer in the template"
+        )
+    for name in (name for name in chat.template_kwargs if not mentions(name)):
+        yield f"the chat template does not use {name}, of chat_template_kwargs"
+    for message in chat.messages:
+        for key in message.keys() - _USUAL_KEYS:
+            if not mentions(key) and (key, message["role"]) != ("name", "tool"):
+                yield f"the key {key} of a message is not used"
+        if any(isinstance(call["function"].get("arguments"), str) for call in message.get("tool_calls", ())):
+            yield "a call's arguments are not a JSON object, and reach the chat template as text"
+        if any(token in message["content"] for token in finder.format.control_tokens):
+            yield "a message spells out one of the template's own tokens, and it is read as that token"

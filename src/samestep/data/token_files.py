@@ -10,13 +10,16 @@ from pathlib import Path
 import numpy as np
 
 from samestep.data.cache import forget, mapped
-from samestep.data.locations import File
+from samestep.data.locations import File, begins_with
 from samestep.data.readers.base import Reading
 from samestep.errors import InputError, first_line
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}  # by the magic number that begins 1,024 bytes of header
+_LLMC_GPT2, _LLMC_LLAMA3 = 20240520, 20240801  # the header begins with such a number, a version and the token count
+_LLMC_TYPES = {_LLMC_GPT2: "<u2", _LLMC_LLAMA3: "<u4"}
+_LLMC_HEADER_BYTES = 1024
+_LLAMA3_BOS = 128000
 _SCAN = 1 << 22
 _OPEN_FILES = 128
 
@@ -40,19 +43,37 @@ class TokenFiles:
 
     def documents(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Stretches of a file's tokens, each with the places in the file at which a document ends in it."""
-        whole, index = self._open(number), index_of(self._files[number])
-        tokens, end_token = whole.reshape(-1), self._reading.end_token
+        whole, file = self._open(number), self._files[number]
+        tokens, index, left = whole.reshape(-1), index_of(file), file.max_records
         known = _megatron_ends(index, tokens) if index else None
         if whole.ndim == 2:
             known = np.arange(1, len(whole) + 1) * whole.shape[1]
+        separator, begins = self._separator(file, tokens) if known is None else (-1, False)
         for at in range(0, len(tokens), _SCAN):
             part = tokens[at : at + _SCAN]
             if known is not None:
                 ends = known[known.searchsorted(at, side="right") : known.searchsorted(at + len(part), side="right")]
             else:
-                ends = at + 1 + np.flatnonzero(part == (-1 if end_token is None else end_token))
-            yield part, np.union1d(ends, [len(tokens)]) if at + len(part) == len(tokens) else ends
+                ends = at + 1 + np.flatnonzero(tokens[at + begins : at + begins + _SCAN] == separator)
+            if at + len(part) == len(tokens):
+                ends = np.union1d(ends, [len(tokens)])
+            if left is not None and (left := left - len(ends)) <= 0:
+                yield tokens[at : ends[left - 1]], ends[: len(ends) + left]
+                return
+            yield part, ends
             forget(tokens)
+
+    def _separator(self, file: File, tokens: np.ndarray) -> tuple[int, bool]:
+        """The id between documents, and whether it begins one. Only a file without the end token goes by BOS."""
+        end, begin = self._reading.end_token, self._reading.begin_token
+        by_format = _LLAMA3_BOS if _head(file)[:4] == struct.pack("<i", _LLMC_LLAMA3) else None
+        # llm.c writes no EOS for Llama 3, so one in such a file is part of a text, or of a chat.
+        for token, begins in ((by_format, True), (end, False), (begin, True)):
+            for at in range(0, len(tokens) * (token is not None), _SCAN):
+                if token is not None and (tokens[at : at + _SCAN] == token).any():
+                    return token, begins
+                forget(tokens)
+        return -1, False
 
     def _read(self, number: int) -> np.ndarray:
         file = self._files[number]
@@ -67,20 +88,33 @@ class TokenFiles:
         return tokens
 
     def _map(self, file: File) -> np.ndarray:
-        path = Path(file.path)
-        if file.kind == ".npy":
+        path, head = Path(file.path), _head(file)
+        file.refuse_stand_in(head)
+        if head.startswith((b"\x93NUMPY", b"PK\x03\x04")) and file.kind == ".npy":
+            if head.startswith(b"PK"):
+                raise InputError(f"{file} is an archive of arrays (.npz); save the token ids alone, with numpy.save")
             return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
         if index := index_of(file):
             return mapped(path, _MEGATRON_TYPES[_megatron_header(index)[0]])
-        with path.open("rb") as stream:
-            magic = int.from_bytes(stream.read(4), "little")
-        if magic in _LLMC_TYPES:
-            return mapped(path, _LLMC_TYPES[magic], offset=1024)
+        if (magic := int.from_bytes(head[:4], "little")) in _LLMC_TYPES:
+            count, size = struct.unpack_from("<i", head, 8)[0], np.dtype(_LLMC_TYPES[magic]).itemsize
+            if (held := max(0, path.stat().st_size - _LLMC_HEADER_BYTES)) != count * size:
+                problem = "it was cut short" if held < count * size else "they do not belong together"
+                raise InputError(
+                    f"{file}: its header counts {count:,} tokens, and it holds {held // size:,}; {problem}"
+                )
+            return mapped(path, _LLMC_TYPES[magic], offset=_LLMC_HEADER_BYTES)
         if self._reading.token_dtype is None:
+            lacks = "no .idx beside it" if file.kind == ".bin" else "no header"
             raise InputError(
-                f"{file} has no .idx beside it to say how wide its ids are; set data.token_dtype, like uint16"
+                f"{file} has {lacks} to say how wide its ids are; set data.token_dtype, like uint16{begins_with(head)}"
             )
         return mapped(path, self._reading.token_dtype)
+
+
+def _head(file: File) -> bytes:
+    with file.open() as stream:
+        return stream.read(_LLMC_HEADER_BYTES)
 
 
 def _megatron_header(index: File) -> tuple[int, int, int]:

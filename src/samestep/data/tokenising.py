@@ -10,17 +10,20 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
+
 from samestep.data import pairs
 from samestep.data.encoder import Encoder
-from samestep.data.examples import BadRecord, Pair
+from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
 from samestep.data.locations import File
 from samestep.data.readers.base import Reading, Record
 from samestep.data.shapes import Found, to_example
 from samestep.data.store import Findings, Store
+from samestep.data.template import each_turn
 
 CHUNK_SIZE = 1 << 20  # characters or tokens
 CHUNK_RECORDS = 2000
@@ -35,15 +38,17 @@ class Tokeniser:
     encoder: Encoder
 
     def __call__(self, chunk: Chunk) -> Store:
-        """A pair becomes two records."""
-        findings, items, origins, paired = Findings(), [], [], []
+        """A pair becomes two records, and with `train_on: each_turn` a chat becomes one for each answer."""
+        findings, items, origins, paired, siblings = Findings(), [], [], [], list[int]()
         for file, (line, value, _) in chunk:
             try:
                 if isinstance(value, BadRecord):
                     raise value
                 example, shape, unused = read_as(value, self.reading)
                 sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
-                remarks = Counter[str]()
+                if isinstance(example, Chat) and self.reading.train_on == "each_turn":
+                    sides = list(each_turn(example))
+                sides, remarks = [with_template_kwargs(side, self.reading) for side in sides], Counter[str]()
                 items += [self.encoder.render(side, self.reading.train_on, remarks) for side in sides]
             except BadRecord as error:
                 if self.reading.bad_records != "skip":
@@ -51,9 +56,11 @@ class Tokeniser:
                 findings.add(Findings(skipped=1, first_skipped=[(file, line, str(error))]))
             else:
                 findings.shapes[shape.name] += 1
+                findings.forms[_form(sides[0])] += 1
                 findings.unused_columns.update(unused)
                 findings.remarks.update(remarks.keys())  # once for a record, even if about both of its sides
                 origins += [(file, line)] * len(sides)
+                siblings += [len(items) - 1] * len(sides)
                 if isinstance(example, Pair):
                     findings.remarks.update(pairs.remarks(example))
                     paired.append(example)
@@ -61,10 +68,25 @@ class Tokeniser:
         for at, pair in enumerate(paired):
             encoded[2 * at : 2 * at + 2] = pairs.aligned(pair, *encoded[2 * at : 2 * at + 2])
         store = Store.of([(each.ids, each.weights) for each in encoded], origins, findings)
+        if self.reading.train_on == "each_turn":
+            store.siblings = np.array(siblings, np.int64)
         if store.tokens.size:
             record = store.lengths.cumsum().searchsorted(store.tokens.argmax(), side="right")
             findings.largest_id = (int(store.tokens.max()), origins[record][0], origins[record][1])
         return store
+
+
+def _form(example: Example) -> str:
+    if isinstance(example, Text):
+        return "completion" if example.trained_from else "text"
+    return "chat" if isinstance(example, Chat) else "ids"
+
+
+def with_template_kwargs(example: Example, reading: Reading) -> Example:
+    """A record's own come before its source's."""
+    if not isinstance(example, Chat) or not reading.chat_template_kwargs:
+        return example
+    return replace(example, template_kwargs={**reading.chat_template_kwargs, **example.template_kwargs})
 
 
 def read_as(record: Any, reading: Reading) -> Found:

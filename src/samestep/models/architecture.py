@@ -99,14 +99,27 @@ class Architecture:
         text, added = config.get_text_config(), 0
         if tokenizer is not None and 0 < len(tokenizer) - text.vocab_size <= vocabulary.added:
             added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
-        if vocabulary.stop_token is not None:  # or the model would talk on past the end of its turn
+        if vocabulary.stop_tokens:  # or the model would talk on past the end of its turn
             own = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
-            stops = [vocabulary.stop_token, *(own if isinstance(own, list) else [own])]
+            stops = [*vocabulary.stop_tokens, *(own if isinstance(own, list) else [own])]
             generation = (generation or {}) | {"eos_token_id": [n for n in dict.fromkeys(stops) if n is not None]}
             generation.pop("_from_model_config", None)
         with quiet_libraries():
             settings = GenerationConfig.from_dict(generation) if generation else None
         return cls(config, settings, fingerprint, added, media)
+
+    def stopping_at(self, tokens: list[int]) -> "Architecture":
+        """With `tokens` among those that end generation."""
+        with quiet_libraries():
+            settings = self.generation or GenerationConfig.from_model_config(self.config)
+            own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+            if set(tokens) <= set(own):
+                return self
+            fields = settings.to_diff_dict() | {
+                "eos_token_id": [n for n in dict.fromkeys(own + tokens) if n is not None]
+            }
+            fields.pop("_from_model_config", None)
+            return replace(self, generation=GenerationConfig.from_dict(fields))
 
     def as_stored(self) -> "Architecture":
         config = copy.deepcopy(self.config)

@@ -41,7 +41,8 @@ _CHATML = """\
 class Vocabulary:
     tokenizer: Any | None = None  # token ids need none
     added: int = 0  # tokens at its end that the model has never seen
-    stop_token: int | None = None  # that ends a turn, in a template that is not the model's own
+    has_new_template: bool = False  # whether its chat template is not the model's own
+    stop_tokens: tuple[int, ...] = ()  # that end a turn in such a template
 
 
 def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
@@ -64,16 +65,7 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
         tokenizer.chat_template = read_template(Path(spec.chat_template))
     else:
         return Vocabulary(tokenizer)
-    return Vocabulary(tokenizer, added, _stop_token(tokenizer))
-
-
-def _stop_token(tokenizer: Any) -> int | None:
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\U000f0000"}]
-    try:
-        closer = tokenizer.apply_chat_template(chat, tokenize=False).rpartition("\U000f0000")[2].lstrip()
-    except jinja2.TemplateError as error:
-        raise InputError(f"the chat template fails on a question and its answer: {first_line(error)}") from None
-    return next((n for n, token in tokenizer.added_tokens_decoder.items() if closer.startswith(token.content)), None)
+    return Vocabulary(tokenizer, added, has_new_template=True)
 
 
 def read_tokenizer(name: str) -> Any | None:

@@ -42,8 +42,10 @@ def first_tokens(model: Any, processor: Processor, features: Tensor) -> Tensor:
     return torch.tensor([processor.tokenizer.prefix_tokens], device=features.device)
 
 
-def prompt_for(processor: Processor, prompt: str, images: Sequence[str], audio: Sequence[str]) -> dict[str, Tensor]:
-    """A model that hears takes a `prompt` that is a file's path for a clip."""
+def prompt_for(
+    processor: Processor, prompt: str, images: Sequence[str], audio: Sequence[str], kwargs: dict[str, Any] | None = None
+) -> dict[str, Tensor]:
+    """A model that hears takes a `prompt` that is a file's path for a clip. `kwargs` go to the chat template."""
     if processor.is_whisper or (processor.takes("audio") and os.path.isfile(prompt)):
         prompt, audio = "", [*audio, prompt]
     media = [Medium(kind, path) for kind, paths in (("image", images), ("audio", audio)) for path in paths]
@@ -60,7 +62,8 @@ def prompt_for(processor: Processor, prompt: str, images: Sequence[str], audio: 
         samples = [clip.samples(processor.rate) for clip in clips]
         if processor.is_whisper:
             return processor([], [], samples)
-        text = PartsTemplate(processor.tokenizer).prompt("".join(SLOTS[medium.kind] for medium in media) + prompt)
+        question = "".join(SLOTS[medium.kind] for medium in media) + prompt
+        text = PartsTemplate(processor.tokenizer).prompt(question, kwargs)
         return processor([text], [seen], samples)
     except FAULTS as fault:
         raise InputError(cause_of(fault)) from None

@@ -31,13 +31,13 @@ from samestep.data.readers import read_records
 from samestep.data.readers.base import Record, Request
 from samestep.data.shapes import registered_shapes
 from samestep.data.store import Document, Findings, Store
-from samestep.data.tokenising import CHUNK_SIZE, Chunk, in_chunks, on_every_core
+from samestep.data.tokenising import CHUNK_SIZE, Chunk, in_chunks, on_every_core, with_template_kwargs
 from samestep.errors import InputError, some
 
 log = logging.getLogger(__name__)
 
 IMAGE, AUDIO, UNANSWERED = 1, 2, 4
-_FORMAT, _CHUNK_RECORDS, _PROGRESS_EVERY_SECONDS = 2, 32, 30
+_FORMAT, _CHUNK_RECORDS, _PROGRESS_EVERY_SECONDS = 3, 32, 30
 _ARRAYS = {
     "tokens": np.int32, "weights": np.float32, "lengths": np.int64, "origins": np.int64, "hashes": np.uint64,
     "sources": np.uint8, "sizes": np.int64, "kinds": np.uint8,
@@ -88,6 +88,7 @@ class _Preparing:
             try:
                 taken = Taken.of(value, reading.columns)
                 example, shape, unused = taken.example(as_chat=not self.encoder.processor.is_whisper)
+                example = with_template_kwargs(example, reading)
                 encoded = self.encoder(taken, example, self.found.files[file], reading.train_on, findings.remarks)
             except FAULTS as fault:
                 if reading.bad_records != "skip":

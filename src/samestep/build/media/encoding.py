@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -16,9 +16,9 @@ from samestep.build.media.records import SLOTS, Medium, Taken
 from samestep.config.schema.audio import Audio
 from samestep.data.cache import content_hash
 from samestep.data.encoder import Encoder, Rendered
-from samestep.data.examples import BadRecord, Chat, Text, Tokens
+from samestep.data.examples import BadRecord, Text, Tokens
 from samestep.data.locations import File
-from samestep.data.template import ChatTemplate
+from samestep.data.template import ChatTemplate, single_tokens
 from samestep.errors import InputError, first_line
 from samestep.modalities.audio.filters import LengthFilter
 from samestep.models.processor import Processor
@@ -32,29 +32,23 @@ _NOTHING = Tokens(np.zeros(0, np.int32))
 class PartsTemplate(ChatTemplate):
     """A processor's template takes each message's content as a list of parts."""
 
-    @property
-    def stop_token(self) -> int | None:
-        found = self._stop_token.match(self._closer)
-        return self._tokenizer.convert_tokens_to_ids(found[0].strip()) if found else None
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, _as_parts)
 
-    def prompt(self, content: str) -> str:
-        return self._text(Chat([{"role": "user", "content": content}], [0.0]), prompt=True)
 
-    def _text(self, chat: Chat, prompt: bool = False) -> str:
-        def parts(content: str) -> list[dict[str, str]]:
-            """Some templates, such as Qwen2-Audio's, know a part by its key and not by its type."""
-            pieces = list(filter(None, _SLOT.split(content))) or [""]
-            kinds = [(_KINDS[each], "") if each in _KINDS else ("text", each) for each in pieces]
-            return [{"type": kind, kind: text} for kind, text in kinds]
-
-        messages = [message | {"content": parts(message["content"])} for message in chat.messages]
-        return super()._text(replace(chat, messages=messages), prompt)
+def _as_parts(content: str) -> list[dict[str, str]]:
+    """Some templates, such as Qwen2-Audio's, know a part by its key and not by its type."""
+    pieces = list(filter(None, _SLOT.split(content))) or [""]
+    kinds = [(_KINDS[each], "") if each in _KINDS else ("text", each) for each in pieces]
+    return [{"type": kind, kind: text} for kind, text in kinds]
 
 
 def stop_token_of(processor: Processor) -> int | None:
     """That ends an answer."""
     try:
-        return PartsTemplate(processor.tokenizer).stop_token if processor.tokenizer.chat_template else None
+        tokenizer = processor.tokenizer
+        stops = PartsTemplate(tokenizer).stops() if tokenizer.chat_template else []
+        return next(iter(single_tokens(tokenizer, stops)), None)
     except BadRecord as error:
         raise InputError(f"for a question and its answer, {error}") from None
 
@@ -121,6 +115,8 @@ class MediaEncoder:
             raise BadRecord("Whisper learns from records of one audio and its text; name those in data.columns")
         if media and train_on == "all" and not processor.is_whisper:
             raise BadRecord(f"data.train_on = all would train on the places of its {media[0].kind}; use answers")
+        if train_on == "each_turn":
+            raise BadRecord("data.train_on = each_turn is not possible with a processor; use answers or last_answer")
         rendered = self.text.render(example, train_on, remarks)
         heard = [medium.clip(manifest) for medium in media if medium.kind == "audio"]
         if why := next(filter(None, (self._why_unheard(clip.seconds) for clip in heard)), None):

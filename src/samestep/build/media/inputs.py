@@ -72,7 +72,9 @@ class MediaInputs(Inputs):
 
     @cached_property
     def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.processor.tokenizer, 0, self.stop_token if self.config.model.chat_template else None)
+        words = Vocabulary(self.processor.tokenizer, has_new_template=bool(self.config.model.chat_template))
+        stop = self.stop_token if words.has_new_template else None
+        return words if stop is None else replace(words, stop_tokens=(stop,))
 
     @cached_property
     def _media_encoder(self) -> MediaEncoder:

@@ -11,6 +11,7 @@ from samestep.build.media.inputs import WHEN, MediaInputs
 from samestep.build.media.loss import MediaLoss
 from samestep.build.media.passes import MediaFeeds
 from samestep.build.media.records import NAME_THE_COLUMN
+from samestep.build.prompt_form import PromptForm
 from samestep.build.subject import check_names
 from samestep.build.whole_rig import WholeRig, check_layout
 from samestep.checkpoint.store import Checkpoint
@@ -54,6 +55,7 @@ class Media:
     def save_files(self, folder: Path) -> None:
         self.inputs.processor.save(folder)
         self.inputs.architecture.save(folder)
+        PromptForm(chat_template_kwargs=self.inputs.prompt_form.chat_template_kwargs).save(folder)
 
     def course(self, origin: Progress) -> Plan:
         return self.inputs.train.taking_effect_at(origin)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from samestep.config.schema.audio import Audio
 from samestep.config.schema.fields import (
@@ -33,18 +33,21 @@ def _as_source(value: object) -> object:
 Role = Literal[
     "text", "input_ids", "labels", "weights", "messages", "conversations", "tools", "system",
     "instruction", "input", "output", "history", "prompt", "completion", "chosen", "rejected",
-    "audio", "offset", "duration", "images",
+    "audio", "offset", "duration", "images", "chat_template_kwargs",
 ]  # fmt: skip
 
 
 TextUnit = Literal["file", "paragraph", "line"]
-TrainOn = Literal["answers", "last_answer", "all"]
+TrainOn = Literal["answers", "last_answer", "each_turn", "all"]
 BadRecords = Literal["error", "skip"]
 TokenType = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 TokenId = Annotated[int, Field(ge=0), NoTruthValue]
 Encoding = Annotated[Name, AfterValidator(_known_encoding)]
 #: Keys of `data` that a source may also set for itself.
-READING = ("columns", "text_unit", "encoding", "train_on", "bad_records", "token_dtype", "end_token", "stream")
+READING = (
+    "columns", "text_unit", "encoding", "train_on", "chat_template_kwargs", "bad_records", "max_records",
+    "token_dtype", "end_token", "stream",
+)  # fmt: skip
 
 
 class Source(Section):
@@ -58,7 +61,9 @@ class Source(Section):
     text_unit: TextUnit | None = None
     encoding: Encoding | None = None
     train_on: TrainOn | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
     bad_records: BadRecords | None = None
+    max_records: Count | None = None
     token_dtype: TokenType | None = None
     end_token: TokenId | None = None
     stream: bool | None = None
@@ -103,7 +108,9 @@ class Data(Section):
     text_unit: TextUnit = "file"
     encoding: Encoding | None = None
     train_on: TrainOn = "answers"
+    chat_template_kwargs: dict[str, JsonValue] = {}
     bad_records: BadRecords = "error"
+    max_records: Count | None = None
     token_dtype: TokenType | None = None
     end_token: TokenId | None = None
     stream: bool = False

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Generator
+from itertools import islice
 
 from samestep.data.readers.base import Record, Records, Request
 from samestep.data.readers.binary import read_arrow, read_parquet, read_tensors
@@ -25,7 +26,12 @@ _READERS: dict[str, Callable[[Request], Records]] = {
 
 
 def read_records(request: Request) -> Generator[Record]:
+    file = request.file
     try:
-        yield from _READERS[request.file.kind](request)
+        records = _READERS[file.kind](request)
+        if file.max_records is not None:  # counted from the file's start, so it cannot be entered midway
+            records = (record._replace(mark=None) for record in islice(records, file.max_records))
+        yield from records
     except (OSError, EOFError, ValueError, zlib.error) as error:  # pyarrow's errors are among these
-        raise InputError(f"cannot read {request.file}: {first_line(error)}") from None
+        advice = "" if isinstance(error, OSError) else file.beginning()
+        raise InputError(f"cannot read {file}: {first_line(error)}{advice}") from None

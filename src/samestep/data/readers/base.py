@@ -25,7 +25,9 @@ class Reading:
     bad_records: str = "error"
     token_dtype: str | None = None
     end_token: int | None = None
+    begin_token: int | None = None  # begins a document, in a token file that holds no end token
     stream: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     pairs: bool = False  # whether each record is a preference pair
 
 

@@ -1,13 +1,19 @@
 """Parquet, Arrow and PyTorch files. Their records are numbered by row."""
 
+import json
 import pickle
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from samestep.data.examples import BadRecord
 from samestep.data.readers.base import Record, Records, Request
 from samestep.errors import InputError
 
 _BATCH_ROWS = 1024
+_TEXT_KEYS = ("content", "value", "text", "prompt", "completion", "output", "response")
+_PART_KEYS = {"type", "text", "role", "from"}  # of a content's part, or of a message
+_NESTED = r"struct<|arrow\.json"
 
 
 def read_parquet(request: Request) -> Records:
@@ -37,21 +43,40 @@ def read_arrow(request: Request) -> Records:
         yield from (record._replace(mark=None) for record in _rows(request, batches, 0, 0))
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives each object the keys of all the others, set to null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _plain(value: Any, kind: Any, name: str) -> Any:
+    """A cell as JSON Lines would give it. `kind` is its Arrow type."""
+    import pyarrow
+
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":  # what `datasets` picks for values of mixed types
+        decoded = json.loads(value)
+        # It stores a text that is valid JSON, such as the answer 42, without quotes.
+        return value if name in _TEXT_KEYS and not _is_content(decoded) else decoded
+    if pyarrow.types.is_struct(kind):  # a table gives each object the keys of all the others, set to null
+        return {key: _plain(item, kind.field(key).type, key) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_plain(item, kind.value_type, "") for item in value]
+    return value
+
+
+def _is_content(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(part, dict) and part.keys() & _PART_KEYS for part in value)
+    return value is None or isinstance(value, str)
 
 
 def _rows(request: Request, batches: Iterable[Any], row: int, start: int) -> Records:
     for batch in batches:
-        nested = [column.name for column in batch.schema if "struct<" in str(column.type)]
+        nested = {column.name: column.type for column in batch.schema if re.search(_NESTED, str(column.type))}
         if any("arguments: struct<" in str(column.type) for column in batch.schema):
             request.note("a table gives a tool argument one type in all rows, so 1 may have become 1.0")
         for at in range(max(0, start - row), len(batch), _BATCH_ROWS):
             for number, value in enumerate(batch.slice(at, _BATCH_ROWS).to_pylist(), start=row + at + 1):
-                value |= {name: _without_nulls(value[name]) for name in nested}
+                try:
+                    value |= {name: _plain(value[name], kind, name) for name, kind in nested.items()}
+                except (ValueError, RecursionError):
+                    value = BadRecord("a cell of the type Json does not hold valid JSON")
                 yield Record(number, value, (number, number))
         row += len(batch)
 
@@ -64,7 +89,8 @@ def read_tensors(request: Request) -> Records:
         with request.file.open() as stream:
             content = torch.load(stream, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, KeyError, IndexError):
-        raise InputError(f"{request.file} is damaged, or holds more than tensors, lists and dicts") from None
+        problem = "is damaged, or holds more than tensors, lists and dicts"
+        raise InputError(f"{request.file} {problem}{request.file.beginning()}") from None
 
     def plain(value: Any) -> Any:
         return value.tolist() if isinstance(value, torch.Tensor) else value

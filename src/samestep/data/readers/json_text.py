@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, TextIO
 
 from samestep.data.examples import BadRecord
-from samestep.data.locations import File
+from samestep.data.locations import File, begins_with
 from samestep.data.readers.base import MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, Record, Records, Request
 from samestep.data.readers.lines import Lines, check, find_encoding, open_lines
 
@@ -25,21 +25,23 @@ def read_json(request: Request) -> Records:
         first, second, *_ = [*islice(filter(str.strip, head.split("\n")), 2), "", ""]
         spread = first.strip() == "{" or (second[:1] in (" ", "\t", '"') and first.rstrip()[-1:] in ",[{")
         if head.startswith("[") or spread:
-            yield from _Values(lines.as_text(), request.file).records()
+            yield from _Values(lines.as_text(), request.file, begins_with(head.encode(errors="replace"))).records()
         else:
             lines.jump(request.start)
-            yield from _one_a_line(lines)
+            yield from _one_a_line(lines, "" if request.start else begins_with(head.encode(errors="replace")))
 
 
-def _one_a_line(lines: Lines) -> Records:
+def _one_a_line(lines: Lines, beginning: str) -> Records:
+    """If the first record is not JSON, the file may be something else, so its `beginning` is shown."""
     for line in lines:
         if text := line.strip():
             try:
                 value, end = _decode(text)
-                more = end < len(text) and BadRecord(f"not valid JSON: more follows the record at column {end + 1}")
-                value = more or _checked(value, text)
+                more = f"not valid JSON: more follows the record at column {end + 1}{beginning}"
+                value = BadRecord(more) if end < len(text) else _checked(value, text)
             except (ValueError, RecursionError) as error:
-                value = check(text) or BadRecord(_cause(error))
+                value = check(text) or BadRecord(_cause(error) + beginning)
+            beginning = ""
             yield Record(lines.number, value, lines.mark)
 
 
@@ -63,14 +65,15 @@ def _checked(value: Any, text: str) -> Any:
 class _Values:
     """Parses one record at a time from a window that slides over the file, so that its size does not matter."""
 
-    def __init__(self, stream: TextIO, file: File) -> None:
-        self._stream, self._file = stream, file
+    def __init__(self, stream: TextIO, file: File, beginning: str) -> None:
+        self._stream, self._file, self._beginning = stream, file, beginning
         self._text, self._at, self._line = "", 0, 1
 
     def records(self) -> Records:
         in_array = self._take("[")
         while self._next() and not (in_array and self._next() == "]"):
             yield Record(self._line, self._value())
+            self._beginning = ""
             if in_array and not self._take(","):
                 break
         if in_array and (not self._take("]") or self._next()):
@@ -108,7 +111,7 @@ class _Values:
                     raise self._file.bad(self._line, TOO_LARGE) from None
                 if not (cut_off and self._more()):
                     self._move(error.pos)
-                    raise self._file.bad(self._line, _cause(error)) from None
+                    raise self._file.bad(self._line, _cause(error) + self._beginning) from None
             except (ValueError, RecursionError) as error:
                 raise self._file.bad(self._line, _cause(error)) from None
             else:

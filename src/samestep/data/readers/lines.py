@@ -3,17 +3,19 @@
 import codecs
 import gzip
 import io
+import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from charset_normalizer import from_bytes
 
 from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.data.readers.base import MAX_RECORD_BYTES, TOO_LARGE, Mark, Request
 
 _BLOCK_BYTES = 1 << 20
-_BOMS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32", b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
 _CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "cp950"]
 _MOST_CHAOS = 0.3  # charset_normalizer's measure of text that looks wrongly decoded
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what the surrogateescape handler makes of a stray byte
@@ -59,6 +61,7 @@ def check(text: str) -> BadRecord | None:
 def open_lines(request: Request, encoding: str) -> Iterator[Lines]:
     with _unpacked(request.file) as (stream, seekable):
         head = stream.peek(_BLOCK_BYTES)
+        request.file.refuse_stand_in(head)
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
             stream, seekable = io.BufferedReader(_AsUtf8(io.TextIOWrapper(stream, encoding), request.file)), False
         yield Lines(request, stream, seekable)
@@ -68,35 +71,32 @@ def find_encoding(request: Request) -> str:
     if request.reading.encoding:
         return codecs.lookup(request.reading.encoding).name
     with _unpacked(request.file) as (stream, _):
-        block = stream.read(_BLOCK_BYTES)
-        for bom, encoding in _BOMS.items():
-            if block.startswith(bom):
-                return encoding
-        even, odd = block[:200:2].count(0), block[1:200:2].count(0)
-        if max(even, odd) > len(block[:200]) / 4:
-            return "utf-16-le" if odd > even else "utf-16-be"
-        # The first bytes beyond ASCII tell. A stream is too large to search for them.
-        while block and block.isascii() and not request.reading.stream:
-            block = stream.read(_BLOCK_BYTES)
-        sample = b"".join(
-            line for line in (block + stream.readline(_BLOCK_BYTES)).splitlines(True) if not line.isascii()
-        )
-    text = sample.decode("utf-8", "surrogateescape")
-    if 2 * len(_UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore")):
-        return "utf-8"  # perhaps damaged, and then the line is named
-
-    from charset_normalizer import from_bytes
-
-    guesses = list(from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=1.0))
-    if not guesses or guesses[0].chaos > _MOST_CHAOS:
+        if not (wide := json.detect_encoding(stream.peek(4)[:4])).startswith("utf-8"):
+            return wide  # UTF-16 or UTF-32, by its BOM or its zero bytes
+        sample = _beyond_ascii(stream, search=not request.reading.stream)
+    if _is_utf8(sample):
         return "utf-8"
-    # Code pages that read equally well are told apart by luck, so take the commonest.
-    western = [guess for guess in guesses if "cp1252" in guess.could_be_from_charset]
-    encoding = "cp1252" if western and western[0].chaos <= guesses[0].chaos + 0.02 else guesses[0].encoding
-    if encoding == "cp1252" and b"\xff" in sample:  # far more often damage than a y with a diaeresis
+    guesses = from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=1.0)
+    # A few accented letters read equally well in several code pages, so the commonest has a head start.
+    best = min(guesses, key=lambda guess: guess.chaos - 0.021 * ("cp1252" in guess.could_be_from_charset), default=None)
+    if best is None or best.chaos > _MOST_CHAOS:
         return "utf-8"
+    encoding = "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding
     request.note(f"not UTF-8, and read as {encoding}; if that is wrong, set data.encoding")
     return encoding
+
+
+def _beyond_ascii(stream: Any, search: bool) -> bytes:
+    """Such lines of the first block that has any. A stream is too large to `search` for one."""
+    while (block := stream.read(_BLOCK_BYTES)) and block.isascii() and search:
+        pass
+    return b"".join(line for line in (block + stream.readline(_BLOCK_BYTES)).splitlines(True) if not line.isascii())
+
+
+def _is_utf8(sample: bytes) -> bool:
+    """Perhaps with damage, whose line is then named. The byte 0xFF is far more often that than a letter."""
+    text = sample.replace(b"\xff\xfe", b"").replace(b"\xff", b"").decode("utf-8", "surrogateescape")
+    return 2 * len(_UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 @contextmanager
