@@ -79,10 +79,11 @@ class DataParallel:
             setattr(model.get_submodule(owner), attribute, buffer.to(policy.device))
         self._root, self._reshard, self._all_gathered_once = root, policy.reshard, False
         self._held_back = False
-        root.idle = lambda: torch.zeros((), device=policy.device, requires_grad=True) * 1
+        # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
+        root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
         with torch.no_grad():  # FSDP may move the shards at its first forward, and others are about to point at them
-            root.idle()
+            root.idle(None)
         self.refresh()
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
 
@@ -96,7 +97,7 @@ class DataParallel:
     def settle(self, last: bool) -> None:
         """An empty pass. At its end FSDP takes up gradients that were made outside one, and if `last` reduces all."""
         self._expect(reduce=last, all_reduce=True)
-        self._root.idle().backward()
+        self._root.idle(None).backward()
 
     def refresh(self) -> None:
         for group in self._groups:
