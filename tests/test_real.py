@@ -15,7 +15,6 @@ import jobs
 import plain
 
 
-@pytest.mark.slow
 def test_smollm_fine_tunes_and_transformers_gets_the_same_loss(smollm, shared_data, write, tmp_path):
     file = shared_data / "sharegpt_identity.json"
     held_out = json.loads(file.read_text())[::125]
