@@ -24,7 +24,7 @@ import psutil
 from workloads import SMOLLM
 
 DOCUMENT_CHARACTERS, SEQ_LEN, BATCH_SIZE, LATE_STEP = 2400, 4096, 16, 10_000_000
-TEMPLATES = ["qwen2_5", "qwen3", "glm4moe", "mistral_medium_3_5", "gptoss", "gemma4"]
+TEMPLATES = ["llama3_1", "qwen3", "glm4moe", "mistral_medium_3_5", "gemma4"]
 
 
 def write_corpus(file: Path, megabytes: int) -> None:

@@ -84,12 +84,14 @@ def inline(number):
 
 CHATS = {
     "plain": {"messages": [user(1), answer(2)]},
-    "multi-turn": {"messages": [{"role": "system", "content": "Given1"}, user(2), answer(3), user(4), answer(5)]},
+    "system": {"messages": [{"role": "system", "content": "Given1"}, user(2), answer(3)]},
+    "multi-turn": {"messages": [user(2), answer(3), user(4), answer(5)]},
     "reasoning": {"messages": [user(1), answer(2, **thinks(2)), user(3), answer(4, **thinks(4))]},
     "inline reasoning": {"messages": [user(1), answer(2, **inline(2)), user(3), answer(4, **inline(4))]},
     "one call": {"tools": TOOLS, "messages": [user(1), calls(2), result(2), answer(3)]},
     "parallel calls": {"tools": TOOLS, "messages": [user(1), calls(2, 3), result(2), result(3), answer(4)]},
     "call with text": {"tools": TOOLS, "messages": [user(1), calls(2, content="Said3"), result(2), answer(4)]},
+    "call without tools": {"messages": [user(1), calls(2), result(2), answer(3)]},
     "ends with a call": {
         "tools": TOOLS,
         "messages": [user(1), calls(2), result(2), answer(3), user(4), calls(5, **thinks(5))],
@@ -258,7 +260,7 @@ def sweep(name, tokenizers):
         check(name, encoder, record, found, messages, text)
         for other in others:
             check_tokens(other, record, found)
-        if "tools" in record:
+        if "call" in kind:
             assert train(encoder, record | {"messages": with_json_arguments(record["messages"])}) == found
         theirs, tagged = tagged_by_trl(name, encoder.tokenizer, record, messages)
         if compared := theirs == found.text:

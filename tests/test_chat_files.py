@@ -281,6 +281,7 @@ def test_documents_may_begin_with_bos(write, monkeypatch):
     assert [ids(write("llama.bin", whole), max_records=n) for n in (1, 2, 4, 5)] == [
         documents[:n] for n in (1, 2, 4, 5)
     ]
+    assert ids(write("llama.bin", whole), end_token=9) == [flat[:8].tolist(), flat[8:].tolist()]
     with pytest.raises(InputError, match="its header counts 13 tokens, and it holds 11; it was cut short"):
         ids(write("cut.bin", whole[:-8]))
 

@@ -47,7 +47,7 @@ def trained(by_byte):
 @pytest.mark.parametrize("name", sweep.NAMES)
 def test_targets_are_what_the_model_generates(name, tokenizers):
     outcomes = sweep.sweep(name, tokenizers)
-    assert "refused" not in {outcomes[kind] for kind in ("plain", "reasoning", "inline reasoning")}
+    assert "refused" not in {outcomes[kind] for kind in ("plain", "multi-turn", "reasoning", "inline reasoning")}
     if len(tokenizers) == 1:
         pytest.skip(f"right with a token per byte, but {sweep.BPE} cannot be downloaded")
 
@@ -95,6 +95,12 @@ def test_a_tools_result_is_no_target_and_the_token_before_it_is(trained):
         '<|tool_call>call:tide{port:<|"|>Said2<|"|>}<tool_call|><|tool_response>',
         "Said3 🙂.<turn|>",
     ]
+
+
+def test_results_inside_gemmas_own_turn_are_no_targets(trained):
+    whole = calls(2, content="Said3 🙂.", tool_responses=[{"name": "tide", "response": "Given2"}])
+    found = trained("gemma4", {"tools": TOOLS, "messages": [user(1), whole]})
+    assert found == trained("gemma4", CHATS["one call"])
 
 
 def test_without_an_end_of_turn_token_the_next_speakers_is_trained(trained):

@@ -103,6 +103,7 @@ def _check_config(config: Config, parts: Parts) -> None:
         "model.lora": parts.model is not None and config.model.lora,
         "model.overrides": parts.model is not None and config.model.overrides,
         "layout.micro_batch_tokens": parts.train and config.layout.micro_batch_tokens != "auto",
+        "data.max_records": parts.train and config.data.max_records,
         "checkpoint.after = file": parts.train and "file" in config.checkpoint.after,
     }
     for key in (key for key, given in asked.items() if given):

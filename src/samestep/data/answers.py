@@ -107,6 +107,8 @@ class AnswerFinder:
             before = outline[at : own[0].start()]
             if (opening := self.format.opening(before, speaker)) is None:
                 raise _not_found(index, "its generation prompt is not how it begins an answer")
+            if len(own) > 1 and any(stop in outline[own[0].end() : own[-1].start()] for stop in self.format.stops):
+                raise _not_found(index, "generation would stop in the middle of it")
             following = groups[number + 1][1][0].start() if number + 1 < len(groups) else len(outline)
             has_calls = any(int(found[2]) for found in own)
             closing, stop = self.format.closing(outline[own[-1].end() : following], has_calls)

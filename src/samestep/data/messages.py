@@ -89,6 +89,10 @@ def _messages(turn: Any) -> list[dict[str, Any]]:
     if calls := unquoted(calls, "a tool call"):
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     message["content"] = "" if content is None and calls else content
+    if responses := message.get("tool_responses"):
+        if not isinstance(responses, list) or not all(isinstance(each, dict) for each in responses):
+            raise BadRecord(f"tool_responses should be a list of objects, not {brief(responses)}")
+        return providers.split_at_responses(message)
     if message["role"] == "tool" and not (isinstance(content, list) and all(isinstance(p, dict) for p in content)):
         message["content"] = providers.as_result(content)
     return providers.openai_turns(message) if isinstance(message["content"], list) else [message]

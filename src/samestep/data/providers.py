@@ -1,4 +1,4 @@
-"""Gemini's, Bedrock's and Anthropic's spellings of turns and tools, rewritten as OpenAI's.
+"""Google's, Bedrock's and Anthropic's spellings of turns and tools, rewritten as OpenAI's.
 
 All three put tool calls, results and reasoning among a turn's parts, where OpenAI has keys and turns of their own.
 """
@@ -6,6 +6,7 @@ All three put tool calls, results and reasoning among a turn's parts, where Open
 import json
 from typing import Any
 
+from samestep.data.examples import REASONING_KEYS
 from samestep.data.rendering import wrapped
 
 
@@ -35,6 +36,18 @@ def openai_turns(turn: dict[str, Any]) -> list[dict[str, Any]]:
             rest.append(part)
     own = turn | {"content": rest} | _present(tool_calls=calls or None, reasoning_content="".join(thoughts) or None)
     return [*results, own] if rest or calls or thoughts or not results else results
+
+
+def split_at_responses(turn: dict[str, Any]) -> list[dict[str, Any]]:
+    """Gemma's turn may hold its calls, their `tool_responses`, and the text that it goes on with."""
+    own = {key: value for key, value in turn.items() if key != "tool_responses"}
+    results = [
+        _present(role="tool", name=each.get("name"), content=as_result(each.get("response", "")))
+        for each in turn["tool_responses"]
+    ]
+    calling = [own | {"content": ""}] if "tool_calls" in own else []
+    answer = {key: value for key, value in own.items() if not calling or key not in ("tool_calls", *REASONING_KEYS)}
+    return [*calling, *results, *([answer] if answer["content"] else [])]
 
 
 def openai_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -263,7 +263,8 @@ def _gemini(fields: Fields) -> Example:
 
 _CHAT = CHAT_COLUMNS
 
-#: The first that fits wins, so `text` comes last: prepared sets often carry it beside the real columns.
+#: The first that fits wins. Prepared sets often carry `text` beside the real columns, so it comes late. A new shape
+#: goes last, so that no record changes its meaning.
 SHAPES = (
     Shape("token ids", ("input_ids",), ("labels", "weights", "attention_mask"), token_ids),
     Shape("messages", ("messages",), _CHAT, lambda fields: as_chat(unquoted(fields["messages"], "messages"), fields)),
@@ -274,10 +275,10 @@ SHAPES = (
         lambda fields: as_chat(unquoted(fields["conversations"], "conversations"), fields),
     ),
     Shape("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
+    Shape("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
+    Shape("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
     Shape("Dolly", ("instruction", "response"), ("context", "input", *_CHAT), _dolly),
     Shape(
         "Gemini", ("contents",), ("systeminstruction", "system_instruction", "tools", "chat_template_kwargs"), _gemini
     ),
-    Shape("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
-    Shape("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
 )

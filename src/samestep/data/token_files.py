@@ -67,8 +67,9 @@ class TokenFiles:
         """The id between documents, and whether it begins one. Only a file without the end token goes by BOS."""
         end, begin = self._reading.end_token, self._reading.begin_token
         by_format = _LLAMA3_BOS if _head(file)[:4] == struct.pack("<i", _LLMC_LLAMA3) else None
-        # llm.c writes no EOS for Llama 3, so one in such a file is part of a text, or of a chat.
-        for token, begins in ((by_format, True), (end, False), (begin, True)):
+        # llm.c writes no EOS for Llama 3, so the tokenizer's is part of a text in such a file, or of a chat.
+        order = [(by_format, True), (end, False), (begin, True)]
+        for token, begins in order if begin is not None else (order[1], order[0]):  # as with an explicit end token
             for at in range(0, len(tokens) * (token is not None), _SCAN):
                 if token is not None and (tokens[at : at + _SCAN] == token).any():
                     return token, begins
