@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch.autograd import DeviceType
 
 import samestep
+from samestep import null_gpu
 
 from contestants import Entry, samestep_config
 from workloads import DEFAULTS, WORKLOADS, write_data, write_model
@@ -50,6 +52,17 @@ def split(events: Iterable[Any], seconds: float, gpu: bool) -> dict[str, float]:
             spent[part_of(event)] += (event.self_device_time_total if gpu else event.self_cpu_time_total) / 1e6
     spent["idle"] = max(0.0, seconds - spent.total())
     return {part: spent[part] for part in PARTS}
+
+
+def longest_kernels(events: Iterable[Any], count: int = 15) -> list[tuple[str, int, float]]:
+    """The name, calls and seconds of the GPU kernels that took the most time."""
+    calls: Counter[str] = Counter()
+    spent: Counter[str] = Counter()
+    for event in events:
+        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+            calls[event.name] += 1
+            spent[event.name] += event.device_time_total / 1e6
+    return [(name, calls[name], seconds) for name, seconds in spent.most_common(count)]
 
 
 def product_tflops(device: str, dtype: torch.dtype, seconds: float) -> float:
@@ -91,6 +104,22 @@ class Profile(samestep.Callback):
             raise Done
 
 
+def markdown(title: str, profile: Profile, limit: float, gpu: bool) -> str:
+    events = profile.profiler.events()
+    parts, kernels = split(events, profile.seconds, gpu), longest_kernels(events)
+    if null_gpu.ACTIVE:
+        return f"{title}: the profiler recorded {len(events):,} events. The null GPU has no times to show."
+    lines = [f"{title}: {profile.seconds:.3f} s", "", "| Part | ms | Share |", "| --- | ---: | ---: |"]
+    lines += [
+        f"| {part} | {seconds * 1000:,.1f} | {seconds / profile.seconds:.0%} |" for part, seconds in parts.items()
+    ]
+    if kernels:
+        lines += ["", "| Kernel | Calls | ms |", "| --- | ---: | ---: |"]
+        lines += [f"| `{name[:100]}` | {calls:,} | {seconds * 1000:,.1f} |" for name, calls, seconds in kernels]
+    rate = f"The device sustains {limit:.3g} TFLOP/s on a large product. The step reaches {profile.record['mfu']:.0%}."
+    return "\n".join([*lines, "", rate])
+
+
 def main(words: list[str] | None = None) -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     parser = argparse.ArgumentParser(description=__doc__)
@@ -99,9 +128,12 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--fp8", action="store_true", help="the limit is still that of bf16")
     parser.add_argument("--step", type=int, choices=range(2, 13), default=3, metavar="N", help="the one to profile")
     parser.add_argument("--limit-seconds", type=float, default=3, help="how long to measure the limit for")
+    parser.add_argument("--layers", type=int, choices=range(1, 101), metavar="N", help="in place of the model's")
+    parser.add_argument("--table", type=Path, help="a file for what is printed")
+    parser.add_argument("--trace", type=Path, help="a .json or .json.gz file for the step's trace, for Perfetto")
     arguments = parser.parse_args(words)
 
-    workload, profile = WORKLOADS[arguments.workload], Profile(arguments.step)
+    workload, profile = WORKLOADS[arguments.workload].shortened(arguments.layers), Profile(arguments.step)
     dtype = torch.float32 if workload.precision == "fp32" else torch.bfloat16
     limit = product_tflops(device, dtype, arguments.limit_seconds)
     with tempfile.TemporaryDirectory() as place:
@@ -110,18 +142,15 @@ def main(words: list[str] | None = None) -> None:
         write_data(workload, arguments.chats if workload.shape is None else None, folder / "data.jsonl")
         config = samestep_config(entry, "fp8" if arguments.fp8 else None)
         config["log"]["peak_tflops"] = limit  # so that MFU is the share of the measured limit
-        try:
+        with suppress(Done):
             samestep.Trainer(config, callbacks=[profile]).fit()
-        except Done:
-            parts = split(profile.profiler.events(), profile.seconds, device == "cuda")
 
-    print(f"\n{arguments.workload}, step {arguments.step}: {profile.seconds:.3f} s\n")
-    print("| Part | ms | Share |\n| --- | ---: | ---: |")
-    for part, seconds in parts.items():
-        print(f"| {part} | {seconds * 1000:,.1f} | {seconds / profile.seconds:.0%} |")
-    print(
-        f"\nThe device sustains {limit:.3g} TFLOP/s on a large product. The step reaches {profile.record['mfu']:.0%}."
-    )
+    text = markdown(f"{arguments.workload}, step {arguments.step}", profile, limit, device == "cuda")
+    print(f"\n{text}")
+    if arguments.table:
+        arguments.table.write_text(text + "\n")
+    if arguments.trace:
+        profile.profiler.export_chrome_trace(str(arguments.trace))
 
 
 if __name__ == "__main__":

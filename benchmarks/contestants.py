@@ -4,17 +4,20 @@ All get the same weights, the same rows in the same order, and the same optimize
 its real training entry point, with its loader, and logs every step.
 """
 
+import inspect
 import json
 import os
 import resource
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from samestep import null_gpu
 
 from workloads import BETAS, CLIP, EPS, LORA_ALPHA, LORA_RANK, LR, WORKLOADS, Row, Workload, read_rows
 
@@ -37,17 +40,21 @@ class Stopwatch:
     def __init__(self, channel: int, steps: int) -> None:
         self._channel, self._steps = channel, steps
         self._ended = self._logged = 0
+        self._counted = _counts()
 
     def step_ended(self) -> None:
         import torch
 
+        counts = asdict(_counts() - self._counted) if null_gpu.ACTIVE else {}
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             peak = torch.cuda.max_memory_allocated()
+            torch.cuda.reset_peak_memory_stats()
         else:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self._ended += 1
-        self._say(ended=time.time(), peak_bytes=peak)
+        self._counted = _counts()  # so that the wait above is not counted
+        self._say(ended=time.time(), peak_bytes=peak, counts=counts)
         if not sys.stdin.readline():
             os._exit(1)
 
@@ -59,6 +66,15 @@ class Stopwatch:
 
     def _say(self, **facts: Any) -> None:
         os.write(self._channel, f"{json.dumps(facts)}\n".encode())
+
+
+def _counts() -> Any:
+    """What the null GPU has been asked to do so far, if this runs on it."""
+    if not null_gpu.ACTIVE:
+        return None
+    from nullgpu.counters import Counts
+
+    return Counts.now()
 
 
 def samestep_config(entry: Entry, precision: str | None = None, **layout: Any) -> dict[str, Any]:
@@ -109,9 +125,10 @@ def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: 
     from torch.nn.utils.rnn import pad_sequence
 
     attention = _best_attention() if tuned else "sdpa"
+    one_row = attention != "sdpa"  # the flash kernels find the documents only in a single row
 
     def collate(rows: list[Row]) -> dict[str, Any]:
-        if attention.startswith("flash"):  # which finds the documents only in a single row
+        if one_row:
             rows = [[document for row in rows for document in row]]
 
         def padded(make: Any, filler: int) -> Any:
@@ -119,9 +136,9 @@ def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: 
             return pad_sequence(tensors, batch_first=True, padding_value=filler)
 
         batch = {"input_ids": padded(lambda d: d["input_ids"], 0), "labels": padded(lambda d: d["labels"], -100)}
-        if entry.workload.chats and not attention.startswith("flash"):
+        if entry.workload.chats and not one_row:
             return batch | {"attention_mask": padded(lambda d: [1] * len(d["labels"]), 0)}
-        if attention.startswith("flash"):  # or each layer would look for the boundaries, and wait for the device
+        if one_row:  # or each layer would look for the boundaries, and wait for the device
             lengths = [len(document["labels"]) for document in rows[0]]
             bounds = torch.tensor([0, *lengths]).cumsum(0).int()
             batch |= {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
@@ -168,13 +185,30 @@ def run_torchtitan(entry: Entry, watch: Stopwatch, fp8: bool = False) -> None:
 
 
 def _best_attention() -> str:
+    """flash-attn if it is installed, and otherwise the FlashAttention 2 that is part of torch.
+
+    Not FlexAttention: transformers' mask for a row of 14,000 tokens takes minutes to compile.
+    """
     import torch
+    import transformers
+    from torch.nn.attention.varlen import varlen_attn
+
+    # From torch 2.13 it has to be told that heads are shared.
+    shared = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+
+    def attend(module: Any, query: Any, key: Any, value: Any, mask: None, scaling: float, **batch: Any) -> Any:
+        inputs = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        documents = (batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
+        return varlen_attn(*inputs, *documents, scale=scaling, window_size=(-1, 0), **shared)[None], None
 
     if not torch.cuda.is_available():
         return "sdpa"
     if find_spec("flash_attn_interface") and torch.cuda.get_device_capability()[0] == 9:
         return "flash_attention_3"
-    return "flash_attention_2" if find_spec("flash_attn") else "flex_attention"
+    if find_spec("flash_attn"):
+        return "flash_attention_2"
+    transformers.AttentionInterface.register("torch_varlen", attend)
+    return "torch_varlen"
 
 
 def _model(entry: Entry, attention: str) -> Any:
@@ -183,7 +217,13 @@ def _model(entry: Entry, attention: str) -> Any:
 
     frozen_in_half = entry.workload.lora and entry.workload.precision == "bf16"
     dtype = torch.bfloat16 if frozen_in_half else torch.float32
-    model = transformers.AutoModelForCausalLM.from_pretrained(entry.model, dtype=dtype, attn_implementation=attention)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        entry.model,
+        dtype=dtype,
+        attn_implementation=attention,
+        device_map=0 if torch.cuda.is_available() else None,
+        use_kernels=False,  # or newer versions download kernels from the Hub for a model that is loaded on a GPU
+    )
     if not entry.workload.lora:
         return model
     import peft
@@ -233,11 +273,16 @@ class Contestant:
     run: Callable[[Entry, Stopwatch], None]
     needs: tuple[str, ...] = ()  # packages
     rows: int | None = None  # per pass, in place of the workload's
+    needs_card: bool = False  # the null GPU has no stand-in for it
+    uncounted: str = ""  # work that follows the device's values, and so does not happen on the null GPU
 
     @property
     def missing(self) -> list[str]:
-        return [package for package in self.needs if not find_spec(package)]
+        card = ["a real GPU"] if self.needs_card and null_gpu.ACTIVE else []
+        return [package for package in self.needs if not find_spec(package)] + card
 
+
+_TITAN_UNCOUNTED = "its search for the documents' ends, which waits for the device in every row"
 
 CONTESTANTS = {
     "samestep": Contestant(run_samestep),
@@ -246,7 +291,7 @@ CONTESTANTS = {
     "samestep-equal-pass": Contestant(partial(run_samestep, equal_pass=True)),  # as many tokens as trainer-liger's
     "samestep-merged": Contestant(partial(run_samestep, kernels={"merge_products": True})),
     "samestep-graphs": Contestant(partial(run_samestep, kernels={"cuda_graphs": True})),
-    "samestep-cudnn": Contestant(partial(run_samestep, kernels={"attention": "cudnn"})),
+    "samestep-cudnn": Contestant(partial(run_samestep, kernels={"attention": "cudnn"}), needs_card=True),
     "samestep-liger": Contestant(partial(run_samestep, kernels={"layers": "liger"}, compile=False), ("liger_kernel",)),
     "trainer": Contestant(run_trainer, ("accelerate",), rows=8),
     "trainer-unpadded": Contestant(run_trainer, ("accelerate",), rows=1),
@@ -254,20 +299,23 @@ CONTESTANTS = {
         partial(run_trainer, tuned=True, use_liger_kernel=True), ("accelerate", "liger_kernel")
     ),
     "trainer-compiled": Contestant(partial(run_trainer, tuned=True, torch_compile=True), ("accelerate",)),
-    "trl": Contestant(run_trl, ("trl",)),
-    "torchtitan": Contestant(run_torchtitan, ("torchtitan",)),
-    "torchtitan-fp8": Contestant(partial(run_torchtitan, fp8=True), ("torchtitan", "torchao")),
+    "trl": Contestant(run_trl, ("trl",), uncounted="its output layer and loss"),
+    "torchtitan": Contestant(run_torchtitan, ("torchtitan",), uncounted=_TITAN_UNCOUNTED),
+    "torchtitan-fp8": Contestant(
+        partial(run_torchtitan, fp8=True), ("torchtitan", "torchao"), uncounted=_TITAN_UNCOUNTED
+    ),
 }
 
 
 def main() -> None:
-    import torch
-
-    name, workload_name, model, folder, output, rows, channel = sys.argv[1:]
-    entry = Entry(WORKLOADS[workload_name], model, Path(folder), Path(output), int(rows))
+    name, workload_name, steps, model, folder, output, rows, channel = sys.argv[1:]
+    workload = WORKLOADS[workload_name].shortened(steps=int(steps))
+    entry = Entry(workload, model, Path(folder), Path(output), int(rows))
     try:
-        CONTESTANTS[name].run(entry, Stopwatch(int(channel), entry.workload.steps))
-    except torch.OutOfMemoryError:
+        CONTESTANTS[name].run(entry, Stopwatch(int(channel), workload.steps))
+    except Exception as error:
+        if "CUDA out of memory" not in str(error):  # the compiler wraps that error in one of its own
+            raise
         sys.exit(OUT_OF_MEMORY)
 
 

@@ -1,9 +1,10 @@
-"""From a workload's timings to its table, and to how it stands against the targets."""
+"""From a workload's timings to its table, and to how it stands against the targets; or on the null GPU, its counts."""
 
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from contestants import CONTESTANTS
 from workloads import WORKLOADS
 
 # How far losses and gradient norms may differ, relatively. Speed must not come from another computation.
@@ -26,6 +27,7 @@ TARGETS = {
     "sft-cpu-bf16": [("samestep-compiled", 3.0, ("trainer", "trainer-unpadded")), ("samestep-compiled", 1.0, ("trl",))],
 }
 GPU_START_S, CARD_BYTES = 20, 80e9
+NOT_RUN = "not run"  # the failure of a contestant whose turn has not come
 
 
 @dataclass
@@ -38,6 +40,22 @@ class Result:
     cold_start_s: float | None = None  # given, `seconds` are those of a second run, with warm caches
     kernels: str = ""
     failure: str | None = None
+    error: str = ""  # the line of its output that says why it failed
+    last_step: dict[str, int] = field(default_factory=dict)  # its peak_bytes, and on the null GPU its counts
+
+
+def _all_ran(results: dict[str, Result]) -> bool:
+    """All that are installed."""
+    return all(result.failure is None or result.failure.startswith("needs") for result in results.values())
+
+
+def _rows(contestant: str, result: Result) -> str:
+    return "auto" if contestant.startswith("samestep") and contestant != "samestep-equal-pass" else str(result.rows)
+
+
+def _notes(results: dict[str, Result]) -> Iterator[str]:
+    yield from (f"- {name} ran with: {result.kernels}" for name, result in results.items() if result.kernels)
+    yield from (f"- {name} failed: {result.error}" for name, result in results.items() if result.error)
 
 
 def _system(contestant: str) -> str:
@@ -63,8 +81,7 @@ class Standings:
     @property
     def sound(self) -> bool:
         """Every contestant that is installed ran, and computed what the first one did."""
-        ran = all(result.failure is None or result.failure.startswith("needs") for result in self._results.values())
-        return ran and all(map(self._agrees, self._done))
+        return _all_ran(self._results) and all(map(self._agrees, self._done))
 
     def markdown(self) -> str:
         lines = [
@@ -76,7 +93,7 @@ class Standings:
             "",
             *self._against_best_settings(),
             *(f"- {'met' if met else 'MISSED'}: {target}" for met, target in self._verdicts()),
-            *(f"- {name} ran with: {result.kernels}" for name, result in self._done.items() if result.kernels),
+            *_notes(self._results),
         ]
         return "\n".join(lines)
 
@@ -90,7 +107,7 @@ class Standings:
             f"{self.speeds[self._reference] / self.speeds[name]:.2f}x",
             f"{result.seconds[0]:.1f}" + (f" ({result.cold_start_s:.1f} cold)" if result.cold_start_s else ""),
             f"{result.peak_bytes / 2**30:.1f}",
-            "auto" if name.startswith("samestep") and name != "samestep-equal-pass" else str(result.rows),
+            _rows(name, result),
             f"{loss:.0e}",
             "" if norm is None else f"{norm:.0e}",
         ]
@@ -132,9 +149,45 @@ class Standings:
             ratio = done["samestep-equal-pass"].peak_bytes / done["trainer-liger"].peak_bytes
             yield ratio <= 1, f"no more memory than trainer-liger at equal passes: {ratio:.2f}x"
         ours = done.get("samestep")
-        if self._name == "lora-8b-32k":
+        if self._name == "lora-8b-32k" and "samestep" in self._results and self._results["samestep"].failure != NOT_RUN:
             yield ours is not None and ours.peak_bytes <= CARD_BYTES, "fits 80 GB"
         if ours and ours.cold_start_s is not None:
             yield ours.seconds[0] <= GPU_START_S, f"a warm first step within {GPU_START_S} s: {ours.seconds[0]:.1f} s"
         elif ours and self._name == "sft-cpu" and "trainer" in done:
             yield ours.seconds[0] <= done["trainer"].seconds[0], "a first step no later than trainer's"
+
+
+class CountTable:
+    """What each contestant's last step asked of the null GPU. There is no speed, and no loss to compare."""
+
+    def __init__(self, workload_name: str, results: dict[str, Result], tokens: list[int]) -> None:
+        self._name, self._results, self._tokens = workload_name, results, tokens
+        self.sound = _all_ran(results)
+
+    def markdown(self) -> str:
+        uncounted = {name: CONTESTANTS[name].uncounted for name, result in self._results.items() if not result.failure}
+        lines = [
+            f"## {self._name}\n",
+            f"Counted on the null GPU in step {len(self._tokens)}, which has {self._tokens[-1]:,} tokens.\n",
+            "| Contestant | Rows per micro-batch | Launches | Waits | Matrix TFLOP | Graphs compiled | Peak GiB |",
+            "| --- |" + " ---: |" * 6,
+            *(f"| {name} | {' | '.join(self._cells(name))} |" for name in self._results),
+            "",
+            *(f"- {name} is counted without {work}" for name, work in uncounted.items() if work),
+            *_notes(self._results),
+        ]
+        return "\n".join(lines)
+
+    def _cells(self, name: str) -> list[str]:
+        result = self._results[name]
+        if result.failure:
+            return [result.failure, *[""] * 5]
+        step = result.last_step
+        return [
+            _rows(name, result),
+            f"{step['launches']:,}",
+            f"{step['waits']:,}",
+            f"{step['flops'] / 1e12:,.1f}",
+            str(step["compiled_graphs"]),
+            f"{step['peak_bytes'] / 2**30:.1f}",
+        ]

@@ -1,21 +1,27 @@
-"""samestep beside the trainers that are installed: on a GPU if there is one, and on the CPU otherwise."""
+"""samestep beside the trainers that are installed: on a GPU if there is one, and on the CPU otherwise.
+
+On the tests' null GPU it times nothing, and counts each contestant's launches, waits, matrix FLOPs and memory.
+"""
 
 import argparse
 import json
 import os
-import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+from samestep import null_gpu
+
 import charts
+import machine
 import report
 from contestants import CONTESTANTS, OUT_OF_MEMORY
-from report import Result
+from report import NOT_RUN, Result
 from workloads import DEFAULTS, WORKLOADS, tokens_per_step, write_data, write_model
 
 
@@ -24,6 +30,7 @@ class Course:
     """What the contestants of one workload share."""
 
     workload: str
+    steps: int
     model: str
     folder: Path
 
@@ -45,8 +52,10 @@ class Racer:
             self._process.stdin.write(b"\n")
         for facts in map(json.loads, self._reports):
             if "ended" in facts:
-                self.result.seconds.append(facts["ended"] - began)
-                self.result.peak_bytes = facts["peak_bytes"]
+                if not null_gpu.ACTIVE:
+                    self.result.seconds.append(facts["ended"] - began)
+                self.result.peak_bytes = max(self.result.peak_bytes, facts["peak_bytes"])
+                self.result.last_step = {"peak_bytes": facts["peak_bytes"], **facts["counts"]}
                 return True
             self.result.losses.append(facts["loss"])
             self.result.grad_norms.append(facts["grad_norm"])
@@ -55,9 +64,12 @@ class Racer:
         self._process.communicate()
         if self._process.returncode == OUT_OF_MEMORY:
             self.result.failure = "out of memory"
-        elif self._process.returncode or len(self.result.losses) != WORKLOADS[self.course.workload].steps:
+        elif self._process.returncode or len(self.result.losses) != self.course.steps:
+            said = (self._output / "said").read_text(errors="replace")
+            print(f"{self.name} failed:\n{said}", file=sys.stderr, flush=True)
+            errors = re.findall(r"^(?:\[rank0\]: )?([\w.]*(?:Error|Exception)\b.*|Fatal .*)", said, re.MULTILINE)
             self.result.failure = "failed"
-            print(f"{self.name} failed:\n{(self._output / 'said').read_text()[-2000:]}", file=sys.stderr)
+            self.result.error = errors[-1][:300] if errors else f"exit status {self._process.returncode}"
         return False
 
     def _start(self) -> None:
@@ -65,13 +77,13 @@ class Racer:
         environment = os.environ | {
             # One GPU, since Trainer would spread a batch over all that it sees.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
-            # Each has caches of its own, which are empty at its first run.
-            "SAMESTEP_CACHE": str(course.folder / self.name / "cache"),
-            "TORCHINDUCTOR_CACHE_DIR": str(course.folder / self.name / "compiled"),
             "HF_HUB_DISABLE_TELEMETRY": "1",
         }
+        if not null_gpu.ACTIVE:  # a contestant that is timed has caches of its own, which are empty at its first run
+            caches = ("SAMESTEP_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+            environment |= {variable: str(course.folder / self.name / variable.lower()) for variable in caches}
         script = Path(__file__).with_name("contestants.py")
-        words = [script, self.name, course.workload, course.model, course.folder, self._output / "run"]
+        words = [script, self.name, course.workload, course.steps, course.model, course.folder, self._output / "run"]
         with (self._output / "said").open("w") as said:
             self._process = subprocess.Popen(
                 [sys.executable, *map(str, [*words, self.result.rows, writing])],
@@ -99,42 +111,29 @@ def alone(name: str, course: Course, rows: int, twice: bool) -> Result:
     return result
 
 
-def measure(workload_name: str, arguments: argparse.Namespace, gpu: bool) -> tuple[dict[str, Result], list[int]]:
-    """Each contestant's result, and each step's tokens."""
-    workload = WORKLOADS[workload_name]
+def measure(
+    workload_name: str, arguments: argparse.Namespace, warm_start: bool
+) -> Iterator[tuple[dict[str, Result], list[int]]]:
+    """Each contestant's result and each step's tokens, again whenever a contestant has finished."""
+    workload = WORKLOADS[workload_name].shortened(arguments.layers, arguments.steps)
     others = workload.contestants if arguments.peers is None else arguments.peers
     names = dict.fromkeys(arguments.contestants or ["samestep", *others])
     rows = {name: min(CONTESTANTS[name].rows or workload.peer_rows, workload.batch_size) for name in names}
-    results = {
-        name: Result(rows[name], failure=f"needs {', '.join(missing)}")
-        for name in names
-        if (missing := CONTESTANTS[name].missing)
-    }
-    present = [name for name in names if name not in results]
+    missing = {name: ", ".join(CONTESTANTS[name].missing) for name in names}
+    results = {name: Result(rows[name], failure=f"needs {what}" if what else NOT_RUN) for name, what in missing.items()}
+    present = [name for name in names if not missing[name]]
     with tempfile.TemporaryDirectory() as place:
-        course = Course(workload_name, write_model(workload, Path(place)), Path(place))
+        course = Course(workload_name, workload.steps, write_model(workload, Path(place)), Path(place))
         write_data(workload, arguments.chats if workload.shape is None else None, course.folder / "data.jsonl")
+        tokens = tokens_per_step(workload, course.folder)
         if arguments.in_turns:
             results |= zip(present, race([Racer(name, course, rows[name]) for name in present]), strict=True)
+        yield results, tokens
         for name in [] if arguments.in_turns else present:
             if name == "samestep-equal-pass" and "trainer-liger" in results:
                 rows[name] = results["trainer-liger"].rows
-            results[name] = alone(name, course, rows[name], twice=gpu)
-        return {name: results[name] for name in names}, tokens_per_step(workload, course.folder)
-
-
-def describe_machine() -> tuple[str, bool]:
-    """In words, and whether it has a GPU."""
-    import torch
-
-    gpu, versions = torch.cuda.is_available(), []
-    for package in ("torch", "transformers", "trl", "liger-kernel", "torchtitan", "torchao"):
-        try:
-            versions.append(f"{package} {version(package)}")
-        except PackageNotFoundError:
-            continue
-    hardware = torch.cuda.get_device_name() if gpu else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    return f"{hardware}; {', '.join(versions)}", gpu
+            results[name] = alone(name, course, rows[name], twice=warm_start and name == "samestep")
+            yield results, tokens
 
 
 def main() -> None:
@@ -146,25 +145,29 @@ def main() -> None:
     parser.add_argument("--chats", type=Path, help="a file of chats for sft-cpu; default: generated tokens")
     parser.add_argument("--in-turns", action="store_true", help="a step each in turn; all must fit in memory at once")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmark"), help="for the table, chart and timings")
+    parser.add_argument("--steps", type=int, choices=range(2, 101), metavar="N", help="in place of each workload's")
+    parser.add_argument("--layers", type=int, choices=range(1, 101), metavar="N", help="in place of each model's")
     arguments = parser.parse_args()
 
-    machine, gpu = describe_machine()
-    print(machine, flush=True)
+    here = machine.describe()
+    heading = here.description + (f"; layers: {arguments.layers}, not the workloads' own" if arguments.layers else "")
+    print(heading, flush=True)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    text, speeds, timings, sound = [machine], {}, {}, True
-    for name in arguments.workloads or DEFAULTS["cuda" if gpu else "cpu"]:
-        results, tokens = measure(name, arguments, gpu)
-        standings = report.Standings(name, results, tokens)
-        text.append(standings.markdown())
-        print(f"\n{text[-1]}", flush=True)
-        sound &= standings.sound
-        speeds[name] = standings.speeds
-        timings[name] = {"tokens": tokens, "results": {who: asdict(result) for who, result in results.items()}}
-        (arguments.out / "table.md").write_text("\n\n".join(text) + "\n")
-        (arguments.out / "chart.svg").write_text(charts.bars(speeds, "tokens/s"))
-        (arguments.out / "timings.json").write_text(json.dumps(timings, indent=1))
-    if not sound:
-        sys.exit("A contestant failed, or the losses disagree: these ratios do not count.")
+    tables, timings = {}, {}
+    for name in arguments.workloads or DEFAULTS["cuda" if here.gpu else "cpu"]:
+        # Written after each contestant, so that a run that is cut short leaves what it has.
+        for results, tokens in measure(name, arguments, warm_start=here.gpu and not here.rehearsal):
+            tables[name] = (report.CountTable if here.rehearsal else report.Standings)(name, results, tokens)
+            timings[name] = {"tokens": tokens, "results": {who: asdict(result) for who, result in results.items()}}
+            text = "\n\n".join([heading, *(table.markdown() for table in tables.values())])
+            (arguments.out / "table.md").write_text(text + "\n")
+            (arguments.out / "timings.json").write_text(json.dumps(timings, indent=1))
+        print(f"\n{tables[name].markdown()}", flush=True)
+        if not here.rehearsal:
+            speeds = {workload: table.speeds for workload, table in tables.items()}
+            (arguments.out / "chart.svg").write_text(charts.bars(speeds, "tokens/s"))
+    if not all(table.sound for table in tables.values()):
+        sys.exit("A contestant failed, or the losses disagree: these figures do not count.")
 
 
 if __name__ == "__main__":

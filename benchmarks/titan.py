@@ -18,25 +18,21 @@ from torchtitan.protocols.train_spec import register_train_spec
 from torchtitan.train import Trainer
 from transformers import AutoConfig
 
+from samestep import null_gpu
+
 from workloads import BETAS, CLIP, END_OF_TEXT, EPS, LR, read_rows
 
 
 def train(entry: Any, watch: Any, fp8: bool) -> None:
-    class Watched(Trainer):
-        def train_step(self, data_iterator: Any) -> None:
-            super().train_step(data_iterator)
-            watch.step_ended()
-            watch.logged(*figures)
-
     def log(step: int, loss: float, largest_loss: float, grad_norm: float, **others: Any) -> None:
-        figures[:] = loss, grad_norm
+        watch.step_ended()  # first, since its own log resets the peak of memory
         own_log(step, loss, largest_loss, grad_norm, **others)
+        watch.logged(loss, grad_norm)
 
     # A job of one process. Port 0 lets the system choose.
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     register_train_spec("workload", _spec(entry))
-    trainer = Watched(_job(entry, fp8))
-    figures: list[float] = []
+    trainer = Trainer(_job(entry, fp8))
     own_log, trainer.metrics_processor.log = trainer.metrics_processor.log, log
     trainer.train()
 
@@ -72,6 +68,14 @@ def _spec(entry: Any) -> Any:
             for name, weight in self.named_parameters():
                 weight.copy_(weights[name.replace("_orig_mod.", "")])  # compiled blocks have that in their names
 
+        def get_attention_masks(self, input_batch: torch.Tensor, **others: Any) -> Any:
+            if not null_gpu.ACTIVE:
+                return super().get_attention_masks(input_batch, **others)
+            # It looks for the documents' ends on the device, where the null GPU has no tokens.
+            found = super().get_attention_masks(next(host_ids), **others)
+            bounds = found.cu_seq_q.pin_memory().to(input_batch.device, non_blocking=True)
+            return found._replace(cu_seq_q=bounds, cu_seq_k=bounds)
+
     class Rows(BaseDataLoader):
         def __iter__(self) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
             yield from (({"input": ids}, targets) for ids, targets in batches)
@@ -88,6 +92,7 @@ def _spec(entry: Any) -> Any:
     )
     # It takes labels that are shifted already. A row's first is no target, so rolling leaves none at the end.
     batches = list(zip(ids.split(entry.rows), labels.roll(-1, dims=1).split(entry.rows), strict=True))
+    host_ids = iter(ids.split(entry.rows))
     return dataclasses.replace(
         spec,
         model_cls=Llama,

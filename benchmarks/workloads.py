@@ -1,10 +1,14 @@
 """The workloads. Each is written out as a model folder and token ids, which every contestant then reads."""
 
+import gc
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from samestep import null_gpu
 
 END_OF_TEXT = 2  # ends each generated document, and occurs nowhere else
 LR, BETAS, EPS, CLIP = 2e-5, (0.9, 0.95), 1e-8, 1.0
@@ -42,10 +46,17 @@ class Workload:
     contestants: tuple[str, ...]  # beside samestep at its defaults
     lora: bool = False
 
+    def shortened(self, layers: int | None = None, steps: int | None = None) -> "Workload":
+        if layers and self.shape is None:
+            raise SystemExit(f"--layers is for workloads with random weights, and this one loads {SMOLLM}")
+        shape = self.shape | {"num_hidden_layers": layers} if self.shape and layers else self.shape
+        return replace(self, shape=shape, steps=steps or self.steps)
+
 
 _OPTIONS = ("samestep-merged", "samestep-graphs", "samestep-liger", "samestep-cudnn")
 _PRETRAINING = ("trainer", "trainer-liger", "trainer-compiled", "torchtitan", "samestep-equal-pass", *_OPTIONS)
 _FINE_TUNING = ("trainer", "trainer-unpadded", "trl")
+_GPU_FINE_TUNING = (*_FINE_TUNING, "trainer-liger")
 _CPU_BF16 = ("samestep-compiled", *_FINE_TUNING)
 
 WORKLOADS = {
@@ -53,8 +64,8 @@ WORKLOADS = {
         LLAMA_1B, False, 4096, 600, 16, 12, "bf16", 8, (*_PRETRAINING, "samestep-fp8", "torchtitan-fp8")
     ),
     "pretrain-135m": Workload(LLAMA_135M, False, 4096, 600, 16, 12, "bf16", 16, _PRETRAINING),
-    "sft-1b": Workload(LLAMA_1B, True, 4096, 300, 64, 12, "bf16", 32, _FINE_TUNING),
-    "lora-8b": Workload(LLAMA_8B, True, 4096, 300, 64, 12, "bf16", 16, _FINE_TUNING, lora=True),
+    "sft-1b": Workload(LLAMA_1B, True, 4096, 300, 64, 12, "bf16", 32, _GPU_FINE_TUNING),
+    "lora-8b": Workload(LLAMA_8B, True, 4096, 300, 64, 12, "bf16", 16, _GPU_FINE_TUNING, lora=True),
     "lora-8b-32k": Workload(LLAMA_8B, False, 32768, 10**9, 1, 3, "bf16", 1, (), lora=True),  # one document a row
     "sft-cpu": Workload(None, True, 2048, 200, 8, 6, "fp32", 1, _FINE_TUNING),
     "sft-cpu-bf16": Workload(None, True, 2048, 200, 8, 6, "bf16", 1, _CPU_BF16),
@@ -94,8 +105,30 @@ def write_model(workload: Workload, folder: Path) -> str:
 
     torch.manual_seed(0)
     config = LlamaConfig(**{"tie_word_embeddings": True, **workload.shape}, max_position_embeddings=workload.seq_len)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder / "model")
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes minutes to draw 8 billion weights
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if null_gpu.ACTIVE:
+        _write_zeros(model, folder / "model")
+    else:
+        model.save_pretrained(folder / "model")
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()  # the contestants need the whole card
     return str(folder / "model")
+
+
+def _write_zeros(model: Any, folder: Path) -> None:
+    """What `save_pretrained` would write on the null GPU, as a sparse file, which takes no time or space."""
+    model.config.save_pretrained(folder)
+    entries, end = {"__metadata__": {"format": "pt"}}, 0
+    for name, weight in model.named_parameters():
+        entries[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [end, end + weight.nbytes]}
+        end += weight.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + end)
 
 
 def write_data(workload: Workload, chats: Path | None, file: Path) -> None:

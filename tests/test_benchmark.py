@@ -47,6 +47,16 @@ def test_ratios_are_of_median_steps_and_count_only_if_the_results_agree():
     assert not standings(failure="out of memory").sound
 
 
+def test_an_unfinished_table_has_no_verdicts_and_says_why_a_contestant_failed():
+    from report import NOT_RUN, CountTable, Result, Standings
+
+    results = {"samestep": Result(1, failure=NOT_RUN), "trl": Result(1, failure="failed", error="KeyError: 'a'")}
+    for table in (Standings("lora-8b-32k", results, [600, 600]), CountTable("lora-8b-32k", results, [600, 600])):
+        text = table.markdown()
+        assert "| samestep | not run |" in text and "- trl failed: KeyError: 'a'" in text
+        assert "MISSED" not in text and not table.sound
+
+
 def test_each_peer_counts_at_its_fastest_setting():
     from report import Result, Standings
 
