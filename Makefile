@@ -6,7 +6,7 @@ CUDA_TORCH ?= torch==2.14.1 torchvision==0.29.1
 NULL_GPU := $(CUDA_VENV)/nullgpu/libcuda.so.1
 PRINT_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: install install-cuda demo test test-cuda test-slow lint benchmark
+.PHONY: install install-cuda demo test test-cuda test-slow lint benchmark gpu-check
 
 install: $(READY)
 
@@ -50,3 +50,7 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/run.py
+
+# It installs nothing, so it runs in the environment that $(PYTHON) belongs to. See docs/performance.md.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(PARTS) $(if $(OUT),--out $(OUT)) $(if $(MINUTES),--minutes $(MINUTES))
