@@ -55,6 +55,7 @@ class Step:
     counts: Counts
     peak_allocated: int  # the most bytes in any step so far
     peak_reserved: int
+    tokens: int
 
 
 class StepCounter(Callback):
@@ -68,11 +69,18 @@ class StepCounter(Callback):
 
     def on_step_start(self, state):
         if self._started:
-            micro_batches, counts = self._started
+            micro_batches, tokens, counts = self._started
             allocated, reserved = self._peaks
-            step = Step(state.step, state.micro_step - micro_batches, Counts.now() - counts, allocated, reserved)
+            step = Step(
+                state.step,
+                state.micro_step - micro_batches,
+                Counts.now() - counts,
+                allocated,
+                reserved,
+                state.tokens - tokens,
+            )
             self.steps.append(step)
-        self._started = state.micro_step, Counts.now()
+        self._started = state.micro_step, state.tokens, Counts.now()
 
     def on_step_end(self, state, requests):
         now = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()

@@ -22,16 +22,17 @@ def preload():
     multiprocessing.set_forkserver_preload(["nullgpu.preloaded"])
 
 
-def run(function, *arguments, card="H100", ranks=1, sizes_match=True):
+def run(function, *arguments, card="H100", ranks=1, sizes_match=True, one_machine=True):
     """Returns each rank's result, or raises the first error. With several ranks it checks their NCCL calls.
 
     Set `sizes_match` to false where the size of a send follows values, which the null GPU does not compute.
+    Without `one_machine`, each rank has its own and uses `cuda:0`, so that all of them can use the same cached kernels.
     """
     with tempfile.TemporaryDirectory() as folder:
         common = {"NULLGPU": card, "NULLGPU_NCCL": f"{folder}/nccl"}
         if ranks > 1:
             common |= {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(jobs.free_port())}
-        variables = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
+        variables = [common | {"RANK": str(rank), "LOCAL_RANK": str(rank * one_machine)} for rank in range(ranks)]
         with jobs.Job(ranks, _rank, folder, function, arguments, variables=variables) as job:
             results = _results(job, folder)
         if ranks > 1:

@@ -93,7 +93,8 @@ def _kernel_options(query: Tensor) -> dict[str, int] | None:
     """Smaller tiles where torch's own, for wide heads, need more shared memory than the card has."""
     if not query.is_cuda or query.shape[-1] <= 128:
         return None
-    if torch.cuda.get_device_properties(query.device).shared_memory_per_block_optin >= _WIDE_HEAD_SHARED_BYTES:
+    card: Any = torch.cuda.get_device_properties(query.device)
+    if card.shared_memory_per_block_optin >= _WIDE_HEAD_SHARED_BYTES:
         return None
     return dict.fromkeys(("BLOCK_M", "BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2"), 32) | {"num_stages": 1}
 

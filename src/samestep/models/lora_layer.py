@@ -1,5 +1,7 @@
 """peft's LoRA layer with a forward pass that makes fewer passes over memory. Importing peft takes seconds."""
 
+from typing import Any
+
 import torch
 from peft.tuners.lora import Linear
 from torch import Tensor, nn
@@ -14,8 +16,11 @@ class LoraLinear(Linear):
     Here the scale goes on A's narrow output, and B's product accumulates into the base layer's output.
     """
 
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs:
+            return super().forward(x, *args, **kwargs)
         base, a, b = self.base_layer, self.lora_A["default"], self.lora_B["default"]
+        assert isinstance(a, nn.Linear) and isinstance(b, nn.Linear)
         cast = x if x.dtype == a.weight.dtype else x.to(a.weight.dtype)
         narrow = a(self.lora_dropout["default"](cast)) * self.scaling["default"]
         # The compiler fuses the sum into whatever reads it. Other kinds of layer have products of their own.
