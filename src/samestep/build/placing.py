@@ -219,11 +219,9 @@ def _with_settings(runner: Runner, asked: schema.Layout, layout: Layout, axes: A
 
         patches.append(partial(autograd_config.patch, activation_memory_budget=_COMPILED_ACTIVATION_BUDGET))
     if asked.tensor_overlap and axes is not None and layout.tensor > 1:
-        from torch._inductor import config as inductor_config
-        from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+        from samestep.parallel.overlap import overlapping  # which imports the compiler
 
-        enable_symm_mem_for_group(axes.tensor.processes.group_name)
-        patches.append(partial(inductor_config.patch, _micro_pipeline_tp=True))
+        patches.append(partial(overlapping, axes.tensor))
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
         with ExitStack() as stack:
