@@ -96,7 +96,7 @@ class _Preparing:
                 findings.add(Findings(skipped=1, first_skipped=[(file, line, cause_of(fault))]))
                 continue
             largest = int(encoded.tokens.ids.max(initial=-1)), file, line
-            findings.add(Findings(Counter([shape]), Counter(unused), largest_id=largest))
+            findings.add(Findings(Counter([shape]), unused_columns=Counter(unused), largest_id=largest))
             for name, values in (_entries(encoded) | {"origins": [file, line]}).items():
                 arrays[name].append(np.asarray(values, _ARRAYS[name]).tobytes())
         return {name: b"".join(parts) for name, parts in arrays.items()}, findings
