@@ -49,7 +49,7 @@ CASES = {
     "dpo with lora on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo"} | LORA, data="pairs"),
     "speech": Case("H100", "llama", "flash attention", 125, data="speech"),
     # The engine for whole modules reads each micro-batch's losses on the host.
-    "whisper": Case("T4", "whisper", "", 10, data="clips", waits=19),
+    "whisper": Case("T4", "whisper", "", 11, data="clips", waits=19),
     "images": Case("A100", "llava", "", 10, data="images", waits=22),
     "images with lora": Case("4090", "gemma3", "", 10, LORA, data="images", waits=21),
     "own module": Case("T4", "", "", 16, data="own", waits=5),
