@@ -32,6 +32,7 @@ from samestep.data import token_files, tokenising
 from samestep.data.locations import File
 from samestep.data.readers import json_text, lines, plain_text, read_records
 from samestep.data.readers.base import Reading, Request
+from samestep.data.readers.lines import find_encoding
 
 PAIRS = [
     ("Où est le café, déjà?", "À côté de l\u2019église; très près."),
@@ -130,6 +131,14 @@ def test_a_guessed_code_page_is_announced_and_can_be_named(write, caplog, text, 
     assert texts(path) == [text]
     assert f"not UTF-8, and read as {encoding}" in caplog.text
     assert texts(path, encoding="latin-1") == [text.encode(encoding).decode("latin-1")]
+
+
+@pytest.mark.parametrize("word", ["naïve", "£5", "20°C", "it\u2019s", "piñata", "Müller"])
+@pytest.mark.parametrize("lines_before", [0, 40_000])
+def test_one_windows_character_in_english_text_is_read_right(write, word, lines_before):
+    text = "This line is plain English.\n" * lines_before + f"This is a {word} for you.\n"
+    path = write("a.txt", text.encode("cp1252"))
+    assert text.encode("cp1252").decode(find_encoding(Request(File(path), Reading(), print))) == text
 
 
 def test_chats_in_tables_and_in_older_spellings_are_the_same_chats(write):

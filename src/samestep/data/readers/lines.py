@@ -3,21 +3,22 @@
 import codecs
 import gzip
 import io
-import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from charset_normalizer import from_bytes
+import chardet
 
 from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.data.readers.base import MAX_RECORD_BYTES, TOO_LARGE, Mark, Request
 
 _BLOCK_BYTES = 1 << 20
-_CODE_PAGES = ["cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gbk", "cp949", "cp950"]
-_MOST_CHAOS = 0.3  # charset_normalizer's measure of text that looks wrongly decoded
+_ENCODINGS = [
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "cp949", "gb18030", "big5hkscs"),
+]
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what the surrogateescape handler makes of a stray byte
 
 
@@ -70,31 +71,30 @@ def open_lines(request: Request, encoding: str) -> Iterator[Lines]:
 def find_encoding(request: Request) -> str:
     if request.reading.encoding:
         return codecs.lookup(request.reading.encoding).name
-    with _unpacked(request.file) as (stream, _):
-        if not (wide := json.detect_encoding(stream.peek(4)[:4])).startswith("utf-8"):
-            return wide  # UTF-16 or UTF-32, by its BOM or its zero bytes
-        sample = _beyond_ascii(stream, search=not request.reading.stream)
-    if _is_utf8(sample):
+    sample = _sample(request)
+    found = chardet.detect(sample, max_bytes=2 * _BLOCK_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"
+    if encoding.startswith(("utf-16", "utf-32")):
+        return encoding
+    if encoding.startswith("utf-8") or _is_damaged_utf8(sample):
         return "utf-8"
-    guesses = from_bytes(sample, cp_isolation=_CODE_PAGES, threshold=1.0)
-    # A few accented letters read equally well in several code pages, so the commonest has a head start.
-    best = min(guesses, key=lambda guess: guess.chaos - 0.021 * ("cp1252" in guess.could_be_from_charset), default=None)
-    if best is None or best.chaos > _MOST_CHAOS:
-        return "utf-8"
-    encoding = "cp1252" if "cp1252" in best.could_be_from_charset else best.encoding
     request.note(f"not UTF-8, and read as {encoding}; if that is wrong, set data.encoding")
     return encoding
 
 
-def _beyond_ascii(stream: Any, search: bool) -> bytes:
-    """Such lines of the first block that has any. A stream is too large to `search` for one."""
-    while (block := stream.read(_BLOCK_BYTES)) and block.isascii() and search:
-        pass
-    return b"".join(line for line in (block + stream.readline(_BLOCK_BYTES)).splitlines(True) if not line.isascii())
+def _sample(request: Request) -> bytes:
+    """The first block, and the first that has more than ASCII. A stream is too large to search for one."""
+    with _unpacked(request.file) as (stream, _):
+        first = stream.read(_BLOCK_BYTES)
+        if not first.isascii() or request.reading.stream:
+            return first
+        return first + next(
+            (block for block in iter(lambda: stream.read(_BLOCK_BYTES), b"") if not block.isascii()), b""
+        )
 
 
-def _is_utf8(sample: bytes) -> bool:
-    """Perhaps with damage, whose line is then named. The byte 0xFF is far more often that than a letter."""
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """A code page would garble all its other characters, where `check` names the line. 0xFF is seldom a letter."""
     text = sample.replace(b"\xff\xfe", b"").replace(b"\xff", b"").decode("utf-8", "surrogateescape")
     return 2 * len(_UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
 
