@@ -54,7 +54,7 @@ def test_targets_are_what_the_model_generates(name, tokenizers):
 
 def random_chat(draw):
     numbers = iter(range(10, 100))
-    noise = ["", " ", "\n", "assistant\n", "user", "é", "[INST]", "{{", "\\", '"', "<b>", "12", "<tool_response>"]
+    noise = ["", " ", "\n", "assistant\n", "user", "é", "[INST]", "{{", "\\", '"', "<b>", "-12", "<tool_response>"]
 
     def noisy(message):
         return message | {"content": f"{draw.choice(noise)}{message['content']}{draw.choice(noise)}"}

@@ -18,6 +18,7 @@ from samestep.kernels import attention, timing
 from samestep.kernels.timing import AttentionWork
 from samestep.mesh import World
 from samestep.models.packed import KERNELS
+from samestep.null_gpu import read_or_assume
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,7 @@ def _microseconds(name: str, work: AttentionWork, device: torch.device, dtype: t
         return int(json.loads(file.read_text())["microseconds"])
     try:
         attention.activate(name)
-        measured = round(timing.seconds(KERNELS[name], work, device, dtype) * 1e6)
+        measured = read_or_assume(round(timing.seconds(KERNELS[name], work, device, dtype) * 1e6), 1000)
     except Exception as error:  # whatever a kernel raises, there are others
         log.debug("%s attention failed: %s", name, first_line(error))
         return _FAILED
