@@ -195,3 +195,18 @@ def test_a_long_chat_is_rendered_as_often_as_a_short_one(by_byte, monkeypatch):
     found = train(sweep.encoder_for("gemma4", by_byte), {"tools": TOOLS, "messages": [user(1), *steps]})
     assert len(found.targets) == 40
     assert {length: count for length, count in rendered.items() if length > 5} == {81: 3}
+
+
+@pytest.mark.parametrize(
+    ("name", "chat", "remark"),
+    [
+        ("gptoss", "inline reasoning", "move it to the turn's reasoning_content"),
+        ("gemma4", "inline reasoning", "move it to the turn's reasoning_content"),
+        ("gemma4", "call with text", "behind the call's result"),
+        ("gptoss", "call with text", "the text beside earlier tool calls"),
+        ("gptoss", "multi-turn", "ends earlier answers with <|end|>"),
+    ],
+)
+def test_an_answer_that_the_template_writes_in_another_form_gets_a_warning(trained, name, chat, remark):
+    assert any(remark in each for each in trained(name, CHATS[chat]).remarks)
+    assert not any(remark in each for each in trained("qwen3", CHATS[chat]).remarks)

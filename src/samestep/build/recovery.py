@@ -134,6 +134,8 @@ class Recovery:
 
     def _save_after_failure(self) -> None:
         if not self._has_unsaved_steps():
+            if (step := self._state.step) == self._saving.saved_step:
+                log.warning(f"Step {step} was saved before the failure. The same command goes on from there")
             return
         self._saving.watchdog.allow_long()
         if self._world.size == 1:

@@ -14,6 +14,7 @@ from samestep.data.rendering import AsParts, Message, Renderer
 Span = tuple[int, int, float]  # characters from, to, and their weight
 
 _THINK, _END_THINK = "<think>", "</think>"
+_EACH_TURN = "data.train_on = each_turn trains on each answer as the model saw it"
 _USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 
 
@@ -43,6 +44,7 @@ class ChatTemplate:
         remarks = {*chat.remarks, *_on_the_record(chat, finder)}
         for index in (index for index in said if chat.weights[index]):
             remarks.update(_on_an_answer(chat, index, said[index], is_last=index == answers[-1].message))
+        remarks.update(_on_the_form(chat, text, [each for each in answers if chat.weights[each.message]], finder))
         for answer in answers if finder.format.has_stop else ():
             following = [message["role"] for message in chat.messages[answer.message + 1 : answer.message + 2]]
             if chat.weights[answer.message] and not answer.stop and following not in (["assistant"], ["tool"]):
@@ -131,15 +133,31 @@ def _on_an_answer(chat: Chat, index: int, said: str, is_last: bool) -> Iterator[
     lost_thought, lost_words = any(thought not in said for thought in thoughts), words not in said
     if lost_thought and is_last:
         yield "the chat template leaves out the last answer's reasoning"
-    elif lost_thought or (lost_words and "tool_calls" in message and not is_last):
-        yield (
-            "the chat template leaves out the reasoning of earlier answers; "
-            "data.train_on = each_turn trains on each answer as the model saw it"
-        )
+    elif lost_thought:
+        yield f"the chat template leaves out the reasoning of earlier answers; {_EACH_TURN}"
+    elif lost_words and "tool_calls" in message and not is_last:
+        yield f"the chat template leaves out the text beside earlier tool calls, as if it were reasoning; {_EACH_TURN}"
     elif lost_words:
         yield "the chat template changes an answer's text, or leaves out a part of it"
     if not message["content"].strip() and "tool_calls" not in message:
         yield "an answer is empty"
+
+
+def _on_the_form(chat: Chat, text: str, answers: list[Answer], finder: AnswerFinder) -> Iterator[str]:
+    """Where the template writes an answer otherwise than its model would generate it."""
+    renderer = finder.renderer
+    has_own_form = _END_THINK not in renderer.source and any(map(renderer.mentions, REASONING_KEYS))
+    for before, answer in zip([None, *answers], answers, strict=False):
+        message, said = chat.messages[answer.message], text[answer.start : answer.end]
+        if has_own_form and _END_THINK in said:
+            yield (
+                "this chat template has its own form for reasoning, so text in <think> tags is trained on as part of "
+                "the answer; move it to the turn's reasoning_content"
+            )
+        if before and before.message == answer.message and "tool_calls" in message and message["content"].strip():
+            yield f"the chat template moves the text beside a tool call behind the call's result; {_EACH_TURN}"
+        if answer.stop and answer.stop not in (*finder.format.stops, renderer.tokenizer.eos_token):
+            yield f"the chat template ends earlier answers with {answer.stop}, at which generation does not stop; {_EACH_TURN}"
 
 
 def _on_the_record(chat: Chat, finder: AnswerFinder) -> Iterator[str]:
