@@ -157,7 +157,7 @@ def _on_the_form(chat: Chat, text: str, answers: list[Answer], finder: AnswerFin
         if before and before.message == answer.message and "tool_calls" in message and message["content"].strip():
             yield f"the chat template moves the text beside a tool call behind the call's result; {_EACH_TURN}"
         if answer.stop and answer.stop not in (*finder.format.stops, renderer.tokenizer.eos_token):
-            yield f"the chat template ends earlier answers with {answer.stop}, at which generation does not stop; {_EACH_TURN}"
+            yield f"the chat template ends earlier answers with {answer.stop}, which is no stop token; {_EACH_TURN}"
 
 
 def _on_the_record(chat: Chat, finder: AnswerFinder) -> Iterator[str]:
