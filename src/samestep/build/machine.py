@@ -92,7 +92,7 @@ def assemble(inputs: Inputs, world: World, checkpoint: Checkpoint | None, *, tra
     if not (planned := degrees.need_a_plan(asked, world.size)):
         degrees.checked(model, asked, world.size)
     kernel_choice.adapt(model, config, precision)
-    sizes = Sizes.of(model, config)
+    sizes = Sizes.of(model, config, with_plan=asked.tensor != 1)
     cost = sizes.cost
 
     load = Load(cost, world.device.type, world.size, inputs.longest_row, config.train.batch_size)

@@ -130,7 +130,8 @@ class Sizes:
     alike: bool  # whether all blocks have the same weights
 
     @classmethod
-    def of(cls, model: Any, config: Config) -> "Sizes":
+    def of(cls, model: Any, config: Config, with_plan: bool = True) -> "Sizes":
+        """Only a run that cannot have a tensor axis may leave out the tensor plan, whose reading can fail."""
         cost, found = Cost.of(model), list(blocks(model).values())
         inside = {weight for block in found for weight in block.parameters()}
         outside = set(model.parameters()) - inside
@@ -139,7 +140,7 @@ class Sizes:
         attention = {w for module in model.modules() if is_attention(module) for w in module.parameters()}
         embedding, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
         queries = cost.flops_per_pair / 12 / cost.layers
-        divisible = Divisible.of(model, config.layout, with_plan=config.layout.tensor != 1)
+        divisible = Divisible.of(model, config.layout, with_plan)
         choices = setting(model, "num_experts_per_tok")
         kinds = {tuple((weight.shape, weight.requires_grad) for weight in block.parameters()) for block in found}
         gated = 3 * cost.hidden * cost.layers
