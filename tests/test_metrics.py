@@ -154,7 +154,8 @@ def test_the_flops_are_those_that_torch_counts(family, spec, uncounted):
     for name, weight in list(model.named_parameters()):
         if weight.is_meta:  # an adapter
             set_tensor(model, name, torch.nn.Parameter(torch.ones(weight.shape)))
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * math.prod(left) * right[1]}  # torch omits it
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(torch.arange(3, 3 + tokens)[None]).logits.sum().backward()
     positions = sum(sum(ops.values()) for name, ops in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
     assert Cost.of(model).flops(tokens, tokens, tokens**2) == counter.get_total_flops() - positions + uncounted * tokens
