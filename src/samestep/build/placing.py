@@ -161,7 +161,7 @@ def _check_options(asked: schema.Layout, layout: Layout, world: World, dtype: to
     if world.device.type == "cpu" and (asked.offload or asked.swap_activations):
         log.warning("On a CPU, layout.offload and layout.swap_activations run but save no memory")
     if asked.compiled_autograd and (world.device.type != "cuda" or dtype == torch.float32):
-        log.warning("Attention runs per document here, so layout.compiled_autograd compiles for each count of them")
+        log.warning("Here layout.compiled_autograd may compile again when the number of documents changes")
     # A config may be meant for more devices than this job has, so these are no errors.
     needs: Mapping[str, tuple[str, ...]] = {
         "tensor": ("tensor_plan", "sequence_parallel", "tensor_overlap"),
