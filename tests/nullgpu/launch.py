@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import tempfile
+import time
 import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -71,5 +72,9 @@ def _rank(folder, function, arguments):
 
 
 def _exit_with(result, error):
-    Path(os.environ["NULLGPU_OUTCOME"]).write_bytes(pickle.dumps((result, error)))
+    outcome = Path(os.environ["NULLGPU_OUTCOME"])
+    outcome.write_bytes(pickle.dumps((result, error)))
+    # NCCL's calls do not block here, so rank 0 could end, and take the job's store with it, while others still need it.
+    while not error and 0 < len([*outcome.parent.glob("outcome.*")]) < int(os.environ.get("WORLD_SIZE", 1)):
+        time.sleep(0.01)
     os._exit(0)
