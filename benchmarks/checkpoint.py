@@ -23,7 +23,7 @@ SHAPE = LlamaConfig(
 
 
 class Done(Exception):
-    """Ends a run without the save of a pause, which is not what is measured."""
+    """Ends a run without the save of a pause. The recovery checkpoint that it causes is not timed."""
 
 
 class Saves(samestep.Callback):
