@@ -59,7 +59,7 @@ def test_the_card_has_the_recipe_and_the_metrics_of_its_own_step(setup, write, t
 
 
 def test_a_card_names_a_hub_model_and_no_credentials(tmp_path):
-    facts = RunFolder(Path(__file__).parent / "format1" / "run").checkpoint().facts
+    facts = RunFolder(Path(__file__).parent / "released" / "format1" / "run").checkpoint().facts
     facts["config"]["model"] |= {"name": "org/model", "init": "pretrained", "overrides": {"token": "hush"}}
     facts["config"]["data"]["train"][0]["path"] = "https://me:hush@example.com/a.txt?sig=hush"
     facts["config"]["hooks"] = {"end": ["send", "hush"]}
@@ -72,7 +72,7 @@ def test_a_card_names_a_hub_model_and_no_credentials(tmp_path):
 
 
 def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
-    facts = RunFolder(Path(__file__).parent / "format1" / "run").checkpoint().facts
+    facts = RunFolder(Path(__file__).parent / "released" / "format1" / "run").checkpoint().facts
     facts["config"]["model"] |= {"name": "/mine", "chat_template": "/home/hush/a.jinja"}
     facts["config"]["data"]["train"] = [{"dataset": "org/set"}, {"dataset": "/hush/b"}, {"path": "file:///hush/*.txt"}]
     facts["config"]["objective"] |= {"kind": "dpo", "beta": 0.2}
@@ -87,7 +87,7 @@ def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
 
 @pytest.mark.parametrize("at_url", [False, True])
 def test_a_later_export_replaces_the_card_unless_it_was_edited(at_url, tmp_path):
-    run = RunFolder(shutil.copytree(Path(__file__).parent / "format1" / "run", tmp_path / "run"))
+    run = RunFolder(shutil.copytree(Path(__file__).parent / "released" / "format1" / "run", tmp_path / "run"))
     to = storage.place(f"memory://{uuid.uuid4().hex}" if at_url else tmp_path / "export")
     assert "4.61469" in (deliver(run.checkpoint(), to) / "README.md").read_text()
     run.metrics.unlink()

@@ -21,7 +21,7 @@ import browser as pages
 import jobs
 import plain
 
-RELEASED = Path(__file__).parent / "format1" / "run"
+RELEASED = Path(__file__).parent / "released" / "format1" / "run"
 MARKUP = '<a href="x"><b>b</b></a> &amp; %{x} $y$ </script><!-- <img src=x>'
 
 
