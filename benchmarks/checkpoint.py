@@ -14,7 +14,7 @@ from pathlib import Path
 from transformers import LlamaConfig
 
 import samestep
-from samestep.build.saving import Saving
+from samestep.trainer.checkpoint_manager import CheckpointManager
 
 SHAPE = LlamaConfig(
     vocab_size=49152, hidden_size=576, intermediate_size=1536, num_hidden_layers=30,
@@ -47,7 +47,7 @@ class Saves(samestep.Callback):
 
 
 def measure(folder: Path, background: bool, count: int) -> dict:
-    saves, held, save = Saves(count), [], Saving.save
+    saves, held, save = Saves(count), [], CheckpointManager.save
 
     def timed(*arguments, **options) -> None:
         began = time.perf_counter()
@@ -63,13 +63,13 @@ def measure(folder: Path, background: bool, count: int) -> dict:
         "checkpoint": {"every": None, "keep": None, "background": background},
         "log": {"to": [], "every": None},
     }
-    Saving.save = timed
+    CheckpointManager.save = timed
     try:
         samestep.Trainer(config, callbacks=[saves]).fit()
     except Done:
         shutil.rmtree(folder / "run")
     finally:
-        Saving.save = save
+        CheckpointManager.save = save
     return {
         "background": background,
         "gigabytes": round(saves.bytes / 1e9, 2),

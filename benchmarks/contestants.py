@@ -64,8 +64,8 @@ class Stopwatch:
         if self._logged == self._ended == self._steps:
             os._exit(0)  # saving is not part of the race
 
-    def _say(self, **facts: Any) -> None:
-        os.write(self._channel, f"{json.dumps(facts)}\n".encode())
+    def _say(self, **metadata: Any) -> None:
+        os.write(self._channel, f"{json.dumps(metadata)}\n".encode())
 
 
 def _counts() -> Any:

@@ -71,12 +71,12 @@ def datasets_map(file: Path) -> dict[str, float]:
 
 
 def inputs_for(file: Path) -> Any:
-    from samestep.build.inputs import Inputs
     from samestep.config import load_config
+    from samestep.modalities.datasets import Datasets
 
     train = {"length": 2 * LATE_STEP, "batch_size": BATCH_SIZE}
     data = {"train": file, "seq_len": SEQ_LEN}
-    inputs = Inputs(load_config({"model": {"tokenizer": SMOLLM}, "data": data, "train": train}))
+    inputs = Datasets(load_config({"model": {"tokenizer": SMOLLM}, "data": data, "train": train}))
     assert inputs.tokenizer is not None  # loaded before the clock starts, as for the others
     return inputs
 
@@ -93,7 +93,7 @@ def load(file: Path) -> dict[str, float]:
     import torch
 
     from samestep.data.loader import Loader
-    from samestep.mesh import World
+    from samestep.distributed import World
     from samestep.types import Progress
 
     inputs = inputs_for(file)
@@ -164,7 +164,7 @@ def long_chats(templates: list[str], lengths: list[int]) -> None:
     from transformers import AutoTokenizer
 
     from samestep.data.encoder import Encoder
-    from samestep.data.shapes import to_example
+    from samestep.data.formats import to_example
 
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
     folder = Path(find_spec("trl").origin).with_name("chat_templates")

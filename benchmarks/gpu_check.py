@@ -83,8 +83,8 @@ _OPTIONS = ("samestep", "samestep-merged", "samestep-graphs", "samestep-liger", 
 
 #: The most important come first, since the time may run out.
 PARTS: dict[str, Tests | Benchmark | Profile] = {
-    "smoke": Tests((f"tests/test_gpu.py::{_SMOKE}",)),
-    "tests": Tests(("tests/test_gpu.py", "-k", f"not {_SMOKE} and not cudnn"), parallel=True),
+    "smoke": Tests((f"tests/gpu/test_gpu.py::{_SMOKE}",)),
+    "tests": Tests(("tests/gpu/test_gpu.py", "-k", f"not {_SMOKE} and not cudnn"), parallel=True),
     "pretrain-1b": Benchmark("pretrain-1b", _PRETRAINING),
     "profile": Profile("pretrain-1b"),
     "sft-1b": Benchmark("sft-1b"),
@@ -96,8 +96,8 @@ PARTS: dict[str, Tests | Benchmark | Profile] = {
     "options-1b": Benchmark("pretrain-1b", _OPTIONS),
     "options-135m": Benchmark("pretrain-135m", _OPTIONS),
     # A fault in cuDNN's attention would fail every later test of its process.
-    "cudnn": Tests(("tests/test_gpu.py", "-k", "cudnn")),
-    "axes": Tests(("tests/test_gpu_axes.py",)),
+    "cudnn": Tests(("tests/gpu/test_gpu.py", "-k", "cudnn")),
+    "axes": Tests(("tests/gpu/test_gpu_axes.py",)),
 }
 
 

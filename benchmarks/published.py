@@ -10,11 +10,11 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
-from samestep.build.layout import Layout
 from samestep.config import load_config
-from samestep.plan.cluster import Cluster
-from samestep.plan.job import Job, Sizes
-from samestep.plan.timing import Fit, step_time
+from samestep.engine.layout import Layout
+from samestep.planner.cluster import Cluster
+from samestep.planner.job import Job, Sizes
+from samestep.planner.timing import Fit, step_time
 
 _EXAMPLES = Path(__file__).parents[1] / "examples" / "large"
 _MODELS = {
@@ -88,7 +88,7 @@ FIGURES = [
 def _model(name: str) -> tuple[Job, Sizes]:
     example, *settings = _MODELS[name]
     job = Job.of(load_config(_EXAMPLES / f"{example}.yaml", settings), Cluster.named("h100", 1))
-    return job, Sizes.of(job.skeleton(), job.config)
+    return job, Sizes.of(job.meta_model(), job.config)
 
 
 def table() -> str:

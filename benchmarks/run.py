@@ -50,16 +50,16 @@ class Racer:
             self._start()
         elif self._process.poll() is None:
             self._process.stdin.write(b"\n")
-        for facts in map(json.loads, self._reports):
-            if "ended" in facts:
+        for metadata in map(json.loads, self._reports):
+            if "ended" in metadata:
                 if not null_gpu.ACTIVE:
-                    self.result.seconds.append(facts["ended"] - began)
-                self.result.peak_bytes = max(self.result.peak_bytes, facts["peak_bytes"])
-                self.result.last_step = {"peak_bytes": facts["peak_bytes"], **facts["counts"]}
+                    self.result.seconds.append(metadata["ended"] - began)
+                self.result.peak_bytes = max(self.result.peak_bytes, metadata["peak_bytes"])
+                self.result.last_step = {"peak_bytes": metadata["peak_bytes"], **metadata["counts"]}
                 return True
-            self.result.losses.append(facts["loss"])
-            self.result.grad_norms.append(facts["grad_norm"])
-            self.result.kernels = facts["kernels"]
+            self.result.losses.append(metadata["loss"])
+            self.result.grad_norms.append(metadata["grad_norm"])
+            self.result.kernels = metadata["kernels"]
         self._reports.close()
         self._process.communicate()
         if self._process.returncode == OUT_OF_MEMORY:

@@ -139,11 +139,11 @@ def write_data(workload: Workload, chats: Path | None, file: Path) -> None:
 
 
 def _real_chats(chats: Path, workload: Workload) -> list[dict[str, list[int]]]:
-    from samestep.build.data_report import examples
-    from samestep.build.inputs import Inputs
     from samestep.config import load_config
+    from samestep.data.summary import examples
+    from samestep.modalities.datasets import Datasets
 
-    inputs = Inputs(load_config({"model": {"name": SMOLLM}, "data": {"train": chats, "seq_len": workload.seq_len}}))
+    inputs = Datasets(load_config({"model": {"name": SMOLLM}, "data": {"train": chats, "seq_len": workload.seq_len}}))
     return [
         {"input_ids": each["input_ids"], "labels": np.where(each["weights"], each["input_ids"], -100).tolist()}
         for each in examples(inputs.train)

@@ -101,7 +101,7 @@ def fresh_compiler():
 @pytest.fixture
 def no_recovery(monkeypatch):
     """A callback that raises then stands for a kill: the steps since the last checkpoint are lost."""
-    monkeypatch.setattr("samestep.build.recovery.Recovery._has_unsaved_steps", lambda self: False)
+    monkeypatch.setattr("samestep.trainer.recovery.Recovery._has_unsaved_steps", lambda self: False)
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import samestep.api
 import samestep.cli
-import samestep.parallel.sharded  # noqa: F401
+import samestep.parallel.fsdp
+import samestep.trainer.trainer  # noqa: F401
 
 import families
 import jobs  # noqa: F401

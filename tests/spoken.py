@@ -57,7 +57,7 @@ def write(folder, clips=CLIPS):
 
 
 def frames_of(path):
-    """tests/test_audio_features.py checks these."""
+    """tests/modalities/test_audio_features.py checks these."""
     return torch.from_numpy(FrontEnd(Audio()).frames(read_clip(str(path)))[0])
 
 

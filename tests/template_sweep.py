@@ -17,7 +17,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from samestep.data.encoder import Encoder
 from samestep.data.examples import BadRecord
-from samestep.data.shapes import to_example
+from samestep.data.formats import to_example
 from samestep.models.tokenizer import byte_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep import register
-    from samestep.api import Trainer
     from samestep.callbacks.base import Callback, Requests, State
     from samestep.config import Config
     from samestep.errors import InputError, RunError
+    from samestep.trainer.trainer import Trainer
 
 __all__ = ["Callback", "Config", "InputError", "Requests", "RunError", "State", "Trainer", "register"]
 

@@ -11,7 +11,7 @@ from samestep.null_gpu import read_or_assume
 from samestep.types import Metrics, Record
 
 if TYPE_CHECKING:
-    from samestep.mesh import World
+    from samestep.distributed import World
 
 Key = TypeVar("Key")
 
@@ -26,7 +26,7 @@ BY_RANK = frozenset({"loss_worst_rank", "accuracy_worst_rank"})
 AVERAGES = frozenset({"loss_per_token", "loss_per_document"})
 
 
-class Tally:
+class MetricSums:
     """Numerators and denominators, summed over this rank's passes."""
 
     def __init__(self) -> None:
@@ -36,7 +36,9 @@ class Tally:
         self.own: dict[str, float] = {}
 
     @classmethod
-    def of(cls, known: dict[str, float], figures: Mapping[str, Tensor], own: dict[str, float] | None = None) -> "Tally":
+    def of(
+        cls, known: dict[str, float], figures: Mapping[str, Tensor], own: dict[str, float] | None = None
+    ) -> "MetricSums":
         """Of values that are already the same on every rank. `own` has those of this rank's passes alone."""
         tally = cls()
         tally.own = own or {}
@@ -68,7 +70,7 @@ class Tally:
         return values
 
 
-def read(tallies: Sequence[Tally], sum_over_ranks: Callable[[Tensor], Tensor]) -> list[dict[str, float]]:
+def read(tallies: Sequence[MetricSums], sum_over_ranks: Callable[[Tensor], Tensor]) -> list[dict[str, float]]:
     """Many tallies of one kind take one collective and one copy to the host."""
     if tallies[0].sums is None:
         return [tally.values([]) for tally in tallies]
@@ -77,7 +79,7 @@ def read(tallies: Sequence[Tally], sum_over_ranks: Callable[[Tensor], Tensor]) -
 
 
 def read_with_own(
-    tallies: Sequence[Tally], sum_over_ranks: Callable[[Tensor], Tensor]
+    tallies: Sequence[MetricSums], sum_over_ranks: Callable[[Tensor], Tensor]
 ) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
     """Over all ranks, and of this one, still with one collective and one copy."""
     if tallies[0].sums is None:
@@ -91,7 +93,7 @@ def read_with_own(
 def largest_over_ranks(rows: Sequence[Mapping[str, float]], world: "World") -> list[dict[str, float]]:
     """On the host. A rank's NaN means that it has no such figure."""
     flat = [-math.inf if math.isnan(value) else value for row in rows for value in row.values()]
-    largest = (math.nan if value == -math.inf else value for value in world.highest(flat))
+    largest = (math.nan if value == -math.inf else value for value in world.all_reduce_max_float(flat))
     return [{name: next(largest) for name in row} for row in rows]
 
 
@@ -108,7 +110,7 @@ def summed_over_ranks(pairs: Mapping[Key, tuple[float, float]], world: "World") 
         found = {key: [each[key] for each in everyones if key in each] for key in keys}
         return {key: (sum(a for a, _ in parts), sum(b for _, b in parts)) for key, parts in found.items()}
 
-    return world.on_first(add)
+    return world.on_rank0(add)
 
 
 def strict(record: Record) -> Record:

@@ -32,7 +32,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 @dataclass(frozen=True)
-class Course:
+class EpochInfo:
     """What a timeline needs to know of the data."""
 
     epoch_rows: int | None  # None for a stream
@@ -56,7 +56,7 @@ class Timeline:
 
     length: Duration
     batch_size: int
-    course: Course
+    course: EpochInfo
     origin: Progress  # where this recipe took effect: the start, unless it was changed on a resume
     ramp: Ramp | None = None
 

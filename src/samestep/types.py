@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor, device, nn
 
 #: How documents are laid out for one forward pass: end to end, as padded rows, or one at a time.
-Form: TypeAlias = Literal["packed", "padded", "single"]
+BatchFormat: TypeAlias = Literal["packed", "padded", "single"]
 #: Named (numerator, denominator) sums. A denominator of None marks a plain count.
 Metrics: TypeAlias = "dict[str, tuple[Tensor, Tensor | None]]"
 #: One line of metrics.jsonl.
@@ -33,7 +33,7 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Part:
+class TokenShard:
     """The tokens of a packed pass that a rank runs: its share of the context, or all but the repeated ones."""
 
     places: Tensor  # (ranks, tokens of each) in the pass, rising
@@ -59,7 +59,7 @@ class Batch:
     target_weights: Tensor  # (targets,) all above 0
     target_documents: Tensor  # (targets,) each target's document, counted within this batch
     fillers: int = 0  # documents at the end that only fill the pass up, and have no target
-    part: Part | None = None
+    part: TokenShard | None = None
     #: What a modality or an objective adds. The first two axes of `per_token` are those of `input_ids`.
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     per_document: Mapping[str, Tensor] = field(default_factory=dict)
@@ -77,7 +77,7 @@ class Batch:
         if part := self.part:
             places, targets, positions = map(change, (part.places, part.targets, part.target_positions))
             origins = None if part.origins is None else change(part.origins)
-            changed["part"] = Part(places, part.host_places, part.rank, targets, positions, origins)
+            changed["part"] = TokenShard(places, part.host_places, part.rank, targets, positions, origins)
         return replace(self, **changed)
 
     def own(self) -> Batch:
@@ -154,14 +154,14 @@ class Runner(Protocol):
         """
 
 
-class HandOver(Exception):
+class StageOutput(Exception):
     """Ends the model's forward where a pipeline stage ends."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
-class Spread:
+class SequenceSharding:
     """How the ranks that run one pass together divide it. Here one rank has it to itself."""
 
     splits_the_model = False
@@ -175,11 +175,11 @@ class Spread:
         """A packed batch on the host, with this rank's `part`."""
         return batch
 
-    def sequence_shares(self, form: Form) -> int:
+    def sequence_shares(self, form: BatchFormat) -> int:
         """Into how many shares this rank's tokens are cut once more between the blocks."""
         return 1
 
-    def passing(self, batch: Batch, form: Form) -> AbstractContextManager[None]:
+    def passing(self, batch: Batch, form: BatchFormat) -> AbstractContextManager[None]:
         """Around the model's forward."""
         return nullcontext()
 
@@ -195,11 +195,11 @@ class Spread:
         """From the head of this rank's tokens, that of the whole pass."""
         return head
 
-    def in_blocks(self, per_token: Tensor, batch: Batch, form: Form) -> Tensor:
+    def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
         """The entries of the tokens that a block gets on this rank."""
         return per_token
 
-    def copies(self, batch: Batch, form: Form) -> int:
+    def copies(self, batch: Batch, form: BatchFormat) -> int:
         """The ranks whose blocks get just those tokens."""
         return 1
 

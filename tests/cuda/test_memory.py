@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 
-from samestep.build import hardware
 from samestep.config import load_config, schema
-from samestep.plan.cluster import GIB, Cluster
-from samestep.plan.report import Plan
+from samestep.engine import hardware
+from samestep.planner.cluster import GIB, Cluster
+from samestep.planner.report import Plan
 
 import jobs
 from nullgpu import launch, workloads

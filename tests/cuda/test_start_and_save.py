@@ -7,7 +7,7 @@ import torch.distributed as dist
 from samestep import Callback, Trainer
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.saver import Saver, Target
-from samestep.mesh import World
+from samestep.distributed import World
 
 import jobs
 from nullgpu import counters, launch, workloads

@@ -13,8 +13,8 @@ from transformers import GenerationMixin
 
 import samestep
 from samestep import null_gpu
-from samestep.build.sampling import sample
-from samestep.mesh import launched_as
+from samestep.distributed import launched_as
+from samestep.inference import sample
 
 from nullgpu.counters import StepCounter
 

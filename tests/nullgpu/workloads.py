@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 import samestep
-from samestep.build import weights
 from samestep.config.load import load_config
+from samestep.modalities import model_spec
 
 from nullgpu import launch
 from nullgpu.counters import StepCounter
@@ -99,6 +99,6 @@ def count_steps(config, steps=3):
 
     The weights are left as they are allocated, since drawing a billion of them takes many seconds.
     """
-    weights.load = lambda *_, **__: None
+    model_spec.load = lambda *_, **__: None
     samestep.Trainer(config, callbacks=[_FinishingCounter(steps)]).fit()
     raise AssertionError(f"the run needs more than {steps} steps")

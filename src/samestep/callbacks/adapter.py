@@ -14,8 +14,8 @@ from transformers.training_args import TrainingArguments
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.best import mode_of
 from samestep.config import Config, Duration, schema
+from samestep.distributed import World
 from samestep.errors import RunError
-from samestep.mesh import World
 from samestep.schedule import Timeline
 from samestep.storage import Place
 from samestep.types import Record

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from samestep.distributed import World
 from samestep.errors import InputError
-from samestep.mesh import World
 from samestep.metrics import AVERAGES, BY_RANK, MEASURED, strict, summed_over_ranks
 from samestep.storage import Place
 from samestep.timers import phase
@@ -171,7 +171,7 @@ class Callbacks:
         self._users = {hook: _overriding(hook, users) for hook in hooks}
         self.stateful = self._built_in["state_dict"] + self._users["state_dict"]
         # A guard costs a collective, so the ranks agree whether anyone listens.
-        listening = world.largest([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
+        listening = world.all_reduce_max([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
         self._guarded = {hook for hook, anyone in zip(_HOOKS_IN_LOOP, listening, strict=True) if anyone}
         self.wants_epoch_ends = self.users_listen("on_epoch_end")
 
@@ -211,7 +211,7 @@ class Callbacks:
 
     def agree(self, requests: Requests) -> Requests:
         """What any rank has asked for."""
-        agreed = Requests(*map(bool, self._world.largest(requests.flags)))
+        agreed = Requests(*map(bool, self._world.all_reduce_max(requests.flags)))
         if agreed.finish and not self.state.last_step:
             self.state.finish_asked = self.state.stopped_early = True
         return agreed

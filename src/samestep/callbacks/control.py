@@ -10,9 +10,9 @@ from typing import Any
 
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
-from samestep.config.steering import read_control
+from samestep.config.live_control import read_control
+from samestep.distributed import World
 from samestep.errors import InputError, RunError, first_line
-from samestep.mesh import World
 from samestep.storage import Place
 from samestep.types import Record
 
@@ -71,9 +71,9 @@ class Control(Callback):
         ]
         if self._world.rank == 0:
             due += self._take(state.step)
-        if not self._world.largest([len(due)])[0]:
+        if not self._world.all_reduce_max([len(due)])[0]:
             return
-        for entry in self._world.on_first(lambda: due):
+        for entry in self._world.on_rank0(lambda: due):
             self._prepare(entry["changes"])()
             for name in ("log", *entry["requests"]):
                 setattr(requests, name, True)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from samestep.callbacks.base import Callback, State
-from samestep.mesh import World, local_part
+from samestep.distributed import World, local_part
 
 _SIDE = [1e-12 * 1.1**power for power in range(484)]  # up to 1e8, and spaced as TensorBoard's own
 _LIMITS = [*(-limit for limit in reversed(_SIDE)), 0.0, *_SIDE, torch.finfo(torch.float32).max]
@@ -59,15 +59,17 @@ def histograms(tensors: Mapping[str, Tensor], world: World, divisor: float = 1.0
         for name, tensor in tensors.items()
     }
     everyones = world.gather(holders)
-    counting = world.on_first(lambda: {name: at for each in reversed(everyones) for name, at in each.items()})
+    counting = world.on_rank0(lambda: {name: at for each in reversed(everyones) for name, at in each.items()})
     sums = torch.zeros(len(counting), len(_LIMITS) + 2, dtype=torch.float64)
     ends = torch.full((len(counting), 2), -math.inf, dtype=torch.float64)
     for row, (name, holder) in enumerate(counting.items()):
         if holders.get(name) == holder and _is_first_copy(tensors[name]):
             _count(local_part(tensors[name].detach()), divisor, sums[row], ends[row])
-    largest = world.highest(ends.flatten().tolist())
+    largest = world.all_reduce_max_float(ends.flatten().tolist())
     found = {}
-    for row, (name, (*counts, total, squares)) in enumerate(zip(counting, world.sum(sums).tolist(), strict=True)):
+    for row, (name, (*counts, total, squares)) in enumerate(
+        zip(counting, world.all_reduce_sum(sums).tolist(), strict=True)
+    ):
         if used := [at for at, count in enumerate(counts) if count]:
             span = slice(max(0, used[0] - 1), used[-1] + 1)  # an empty bucket gives the first one its lower edge
             least, most = -largest[2 * row], largest[2 * row + 1]

@@ -15,8 +15,8 @@ import torch
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.watchdog import still_working
+from samestep.distributed import World
 from samestep.errors import why_unwritten
-from samestep.mesh import World
 from samestep.storage import Place
 
 log = logging.getLogger(__name__)

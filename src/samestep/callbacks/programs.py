@@ -50,9 +50,15 @@ class Programs(Callback):
 
     def start(self, event: str, state: State, **paths: Place) -> None:
         if (command := getattr(self._hooks, event)) is not None:
-            facts = {"event": event, "run_id": state.run_id, "step": state.step, "epoch": state.epoch, "run": self._run}
+            metadata = {
+                "event": event,
+                "run_id": state.run_id,
+                "step": state.step,
+                "epoch": state.epoch,
+                "run": self._run,
+            }
             variables = {name: value for name, value in os.environ.items() if name not in _OF_THE_JOB}
-            variables |= {f"SAMESTEP_{name.upper()}": str(value) for name, value in (facts | paths).items()}
+            variables |= {f"SAMESTEP_{name.upper()}": str(value) for name, value in (metadata | paths).items()}
             title = f"hooks.{event} of step {state.step}"
             self._started.append((state.step, self._thread.submit(self._execute, title, command, variables)))
 

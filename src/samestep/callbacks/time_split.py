@@ -10,8 +10,8 @@ from typing import Any
 
 from samestep import storage
 from samestep.callbacks.base import Callback, State
+from samestep.distributed import World
 from samestep.errors import why_unwritten
-from samestep.mesh import World
 from samestep.storage import Place
 from samestep.timers import PHASES, Timers
 from samestep.types import Record

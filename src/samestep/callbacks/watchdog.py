@@ -26,8 +26,8 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import schema
+from samestep.distributed import START_SECONDS, World
 from samestep.errors import LostPeer, RunError, SamestepError, first_line, some
-from samestep.mesh import START_SECONDS, World
 from samestep.storage import Place
 
 log = logging.getLogger(__name__)

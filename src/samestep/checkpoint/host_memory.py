@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from samestep.mesh import World
+from samestep.distributed import World
 
 _USABLE = 0.8  # of what is free. The rest is for the loader, the writer and the system
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
@@ -37,7 +37,7 @@ def shortage(world: World, needed: int) -> str | None:
                     )
         return None
 
-    return world.on_first(judge)
+    return world.on_rank0(judge)
 
 
 def free_bytes() -> dict[str, int]:

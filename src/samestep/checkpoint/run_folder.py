@@ -10,7 +10,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from samestep import storage
 from samestep.checkpoint.lease import Lease
-from samestep.checkpoint.store import Checkpoint, Store, unused
+from samestep.checkpoint.store import Checkpoint, CheckpointStore, unused
 from samestep.errors import InputError, did_you_mean, why_unwritten
 from samestep.storage import Place, Url
 
@@ -35,8 +35,8 @@ class RunFolder:
         self.profiles = self.path / "profiles"
         self.memory = self.path / "memory"
         self.aside = self.path / "set-aside"
-        self.checkpoints = Store(self.path / "checkpoints", self.aside, self._check_held)
-        self.snapshots = Store(self.path / "snapshots", self.aside, self._check_held)
+        self.checkpoints = CheckpointStore(self.path / "checkpoints", self.aside, self._check_held)
+        self.snapshots = CheckpointStore(self.path / "snapshots", self.aside, self._check_held)
         self._marker = self.path / "run.json"
         self._lock: BaseFileLock | Lease | None = None
         self._here = self.path if isinstance(self.path, Path) else Path()  # until it is claimed
@@ -68,7 +68,7 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self._here / _TENSORBOARD
 
-    def holding(self, step: int) -> Store:
+    def holding(self, step: int) -> CheckpointStore:
         """The checkpoints, or else the snapshots, if they have that step."""
         stores = [(store, store.steps()) for store in (self.checkpoints, self.snapshots)]
         for store, steps in stores:
@@ -91,7 +91,7 @@ class RunFolder:
         return self.holding(step).whole(step)
 
     def _best_step(self, rule: str, newest: Checkpoint) -> int:
-        standings = newest.facts["state"].get("best", {})
+        standings = newest.metadata["state"].get("best", {})
         if standings.get(rule, {}).get("step") is None:
             known = [name for name, standing in standings.items() if standing["step"] is not None]
             hint = did_you_mean(rule, known) or f"; it has {', '.join(known) or 'none'} (eval.best)"

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from samestep.checkpoint import manifest
 from samestep.checkpoint.host_memory import shortage
-from samestep.checkpoint.pieces import Pieces, Positions, Share, write_pieces
+from samestep.checkpoint.shards import Pieces, Positions, ShardWriter, write_pieces
 from samestep.checkpoint.staging import Staging
-from samestep.checkpoint.store import FACTS, FORMAT, Store
+from samestep.checkpoint.store import FACTS, FORMAT, CheckpointStore
+from samestep.distributed import World
 from samestep.errors import RunError, SamestepError, some, why_unwritten
-from samestep.mesh import World
 from samestep.null_gpu import read_or_assume
 
 log = logging.getLogger(__name__)
@@ -25,15 +25,15 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Target:
-    store: Store
+    store: CheckpointStore
     names: Collection[str]  # of this rank's tensors
     newest: int | None = None  # how many checkpoints stay once this one is whole
     spared: Collection[int] = ()
     replaced: int | None = None  # the step of a recovery checkpoint that this one makes needless
 
 
-def facts_file(facts: Mapping[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, **facts}, indent=1).encode()
+def facts_file(metadata: Mapping[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, **metadata}, indent=1).encode()
 
 
 class Saver:
@@ -45,8 +45,8 @@ class Saver:
     def __init__(self, world: World, timeout_s: float, before_publishing: Callable[[], None] = lambda: None) -> None:
         self.seconds = 0.0  # that the last save took
         #: With a process group of its own. Whoever has called `wait` may use it until the next `start`.
-        self.world = world.apart(timeout_s)
-        self._main_world, self._share, self._staging = world, Share(self.world), Staging(world.device)
+        self.world = world.new_group(timeout_s)
+        self._main_world, self._share, self._staging = world, ShardWriter(self.world), Staging(world.device)
         self._was_short = False
         self._before_publishing = before_publishing
         self._thread: threading.Thread | None = None
@@ -57,7 +57,7 @@ class Saver:
         self,
         step: int,
         tensors: Mapping[str, Tensor],
-        facts: Mapping[str, Any],
+        metadata: Mapping[str, Any],
         files: Mapping[str, bytes],
         targets: Sequence[Target],
         *,
@@ -66,11 +66,11 @@ class Saver:
         """`tensors` may change once this returns. Only rank 0's `facts` and further `files` count."""
         self.wait()
         began, pieces = time.monotonic(), self._share.of(tensors)
-        files = {**files, FACTS: facts_file(facts)}
+        files = {**files, FACTS: facts_file(metadata)}
         weights = {name for name, tensor in tensors.items() if tensor.requires_grad}
 
         def write(pieces: Pieces) -> None:
-            self.world.on_all(lambda: _refuse_non_finite(pieces, weights, step))
+            self.world.on_all_ranks(lambda: _refuse_non_finite(pieces, weights, step))
             for target in targets:
                 self._write(step, {at: piece for at, piece in pieces.items() if at.fqn in target.names}, files, target)
             self.seconds = time.monotonic() - began
@@ -89,7 +89,7 @@ class Saver:
 
     def done(self) -> bool:
         """Whether the last save is whole, without waiting for it."""
-        if self._thread is not None and self._main_world.largest([self._thread.is_alive()])[0]:
+        if self._thread is not None and self._main_world.all_reduce_max([self._thread.is_alive()])[0]:
             return False
         self.wait()
         return True
@@ -115,7 +115,7 @@ class Saver:
 
     def _has_room_for(self, pieces: Sequence[Tensor]) -> bool:
         lacking = self._staging.bytes_lacking(pieces)
-        cause = shortage(self.world, lacking) if self.world.largest([lacking])[0] else None
+        cause = shortage(self.world, lacking) if self.world.all_reduce_max([lacking])[0] else None
         if cause and not self._was_short:
             log.warning(f"Saving in the foreground while training waits: a background save needs {cause}")
         self._was_short = cause is not None
@@ -156,15 +156,15 @@ class Saver:
             store.publish(step, listed)
 
         try:
-            world.on_first(writing()(lambda: store.begin(step)))
-            parts = world.gather(world.on_all(write_mine))
-            world.on_first(lambda: publish(parts))
+            world.on_rank0(writing()(lambda: store.begin(step)))
+            parts = world.gather(world.on_all_ranks(write_mine))
+            world.on_rank0(lambda: publish(parts))
         except SamestepError:
             if world.rank == 0 and self._wanted:
                 with suppress(OSError, RunError):  # on a full disk, the room is needed
                     store.clear_leftovers()
             raise
-        world.on_first(lambda: prune(target, step))
+        world.on_rank0(lambda: prune(target, step))
 
 
 def prune(target: Target, step: int) -> None:

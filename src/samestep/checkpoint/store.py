@@ -24,8 +24,8 @@ import torch
 from samestep import storage
 from samestep.checkpoint import manifest
 from samestep.checkpoint.tensors import StoredTensors
+from samestep.distributed import World
 from samestep.errors import InputError, RunError, first_line, some
-from samestep.mesh import World
 from samestep.storage import Place, Url
 
 log = logging.getLogger(__name__)
@@ -42,15 +42,15 @@ class Checkpoint:
     path: Place
 
     @cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         try:
             name = LATER_FACTS if LATER_FACTS in (manifest.read(self.path) or ()) else FACTS
-            facts = json.loads((self.path / name).read_text(encoding="utf-8"))
-            version = facts["format"]
+            metadata = json.loads((self.path / name).read_text(encoding="utf-8"))
+            version = metadata["format"]
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RunError(f"cannot read the checkpoint {self.path}: {error}") from None
         self._check_format(version)
-        return facts
+        return metadata
 
     @cached_property
     def tensors(self) -> StoredTensors:
@@ -77,11 +77,11 @@ class Checkpoint:
             with _reading(self.path):
                 return [fault for name in mine if (fault := manifest.fault(self.path, name, files[name]))]
 
-        listed = world.on_first(self._listed)
+        listed = world.on_rank0(self._listed)
         if isinstance(listed, str):
             return listed
-        faults = world.gather(world.on_all(lambda: check(listed)))
-        return world.on_first(lambda: some(itertools.chain(*faults)) or None)
+        faults = world.gather(world.on_all_ranks(lambda: check(listed)))
+        return world.on_rank0(lambda: some(itertools.chain(*faults)) or None)
 
     def _listed(self) -> manifest.Files | str:
         """The files to check, or else what is wrong."""
@@ -114,7 +114,7 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Store:
+class CheckpointStore:
     folder: Place
     aside: Place  # where checkpoints go that the run has no use for, and must not delete
     check_held: Callable[[], None] = field(default=lambda: None, compare=False)  # raises if another job took over
@@ -140,7 +140,7 @@ class Store:
     def newest(self, world: World = _ALONE) -> Checkpoint | None:
         """The newest whole one. None only if there are none at all, so that a run never starts over unasked."""
         damaged: list[str] = []
-        for step in reversed(world.on_first(self.steps)):
+        for step in reversed(world.on_rank0(self.steps)):
             checkpoint = self.at(step)
             if not (damage := checkpoint.damage(world)):
                 for each in damaged:
@@ -182,7 +182,7 @@ class Store:
         else:
             (path / _UNFINISHED).unlink()
 
-    def amend(self, step: int, facts: bytes) -> None:
+    def amend(self, step: int, metadata: bytes) -> None:
         """Newer facts for the same weights. Wherever this is killed, the manifest lists one complete file of facts."""
         path = self.at(step).path
         if (files := manifest.read(path)) is None:
@@ -190,8 +190,8 @@ class Store:
         self.check_held()
         others = {name: entry for name, entry in files.items() if name not in (FACTS, LATER_FACTS)}
         later = {LATER_FACTS: files[LATER_FACTS]} if LATER_FACTS in files else None
-        manifest.write(path, others | (later or manifest.write_bytes(path, LATER_FACTS, facts)))
-        manifest.write(path, others | manifest.write_bytes(path, FACTS, facts))
+        manifest.write(path, others | (later or manifest.write_bytes(path, LATER_FACTS, metadata)))
+        manifest.write(path, others | manifest.write_bytes(path, FACTS, metadata))
         (path / LATER_FACTS).unlink()
 
     def prune(self, newest: int | None, spared: Collection[int], replaced: int | None = None) -> None:

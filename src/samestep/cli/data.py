@@ -17,16 +17,16 @@ def command(
         raise InputError("give --dump or --json, not both")
     config = config_from(settings, needs=["data.train"])
 
-    from samestep.build import data_report
-    from samestep.build.choosing import subject_for
-    from samestep.build.speech import report as speech_report
-    from samestep.build.speech.inputs import SpeechInputs
     from samestep.console import messages
+    from samestep.data import summary
+    from samestep.modalities.detect import subject_for
+    from samestep.modalities.speech import summary as speech_report
+    from samestep.modalities.speech.datasets import SpeechDatasets
 
     with messages():
         inputs = subject_for(config).inputs
         plan, _, _ = inputs.train, inputs.eval, inputs.test
-        report = speech_report if isinstance(inputs, SpeechInputs) else data_report
+        report = speech_report if isinstance(inputs, SpeechDatasets) else summary
         if dump:
             for example in report.examples(plan):
                 print(json.dumps(example))

@@ -8,8 +8,8 @@ def command(settings: Settings = None, nproc: Processes = None) -> None:
     """Evaluate the run's newest checkpoint, or the initial model."""
     config = config_from(settings, needs=["model.name", "data.eval"])
     with as_rank(config, nproc):
-        from samestep.api import Trainer
-        from samestep.mesh import launched_as
+        from samestep.distributed import launched_as
+        from samestep.trainer.trainer import Trainer
 
         records = Trainer(config).evaluate()
         if launched_as()[0] == 0:

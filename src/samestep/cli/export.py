@@ -36,7 +36,7 @@ def command(
     with messages():
         checkpoint = RunFolder(run).checkpoint(step, best)
 
-        from samestep.build.delivery import deliver
+        from samestep.export.publish import deliver
 
         folder = deliver(checkpoint, storage.place(to), _DTYPES.get(dtype or ""), merge)
-    print(f"Exported step {checkpoint.facts['state']['step']} to {folder}", file=sys.stderr)
+    print(f"Exported step {checkpoint.metadata['state']['step']} to {folder}", file=sys.stderr)

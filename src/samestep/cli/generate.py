@@ -18,6 +18,6 @@ def command(
     audio: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A clip to ask about. Repeatable.")] = None,
 ) -> None:
     """Sample from a model, in the form that it was trained on, or transcribe an audio file."""
-    from samestep.build.sampling import sample
+    from samestep.inference import sample
 
     print(sample(run_or_model, prompt, max_new_tokens, temperature, seed, image or (), audio or ()))

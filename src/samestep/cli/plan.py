@@ -22,13 +22,13 @@ def command(
     """Rank the layouts by predicted memory and speed, without a GPU, the weights or the data."""
     config = config_from(settings, needs=["model.name"])
 
-    from samestep.plan.cluster import Cluster
+    from samestep.planner.cluster import Cluster
 
     figures = {"memory_gib": memory_gib, "link_gb_per_s": link_gb_per_s, "network_gb_per_s": network_gb_per_s}
     cluster = Cluster.named(gpu, gpus, node_size, **figures)
 
     from samestep.console import messages
-    from samestep.plan.report import Plan
+    from samestep.planner.report import Plan
 
     with messages():
         plan = Plan.of(config, cluster)

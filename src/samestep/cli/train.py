@@ -29,7 +29,7 @@ def command(
         raise InputError(f"--time-limit {time_limit}: {error}") from None
 
     with as_rank(config, nproc):
-        from samestep.api import Trainer
+        from samestep.trainer.trainer import Trainer
 
         left = None if seconds is None else seconds - (time.monotonic() - began)
         Trainer(config).fit(stop_at=stop_at, time_limit_s=left, accept_changes=accept_changes)

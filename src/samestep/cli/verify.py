@@ -15,9 +15,9 @@ def command(
     """Run a few steps on this layout and in plain PyTorch, and compare every parameter's gradient."""
     config = config_from(settings, needs=["model.name"])
     with as_rank(config, nproc):
-        from samestep.build.verification import WITHIN, verify
         from samestep.console import messages
-        from samestep.mesh import launched_as
+        from samestep.distributed import launched_as
+        from samestep.verify.compare import WITHIN, verify
 
         first = launched_as()[0] == 0
         with messages(speaks=first):

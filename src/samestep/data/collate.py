@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from samestep.types import Batch, Form
+from samestep.types import Batch, BatchFormat
 
 
 def collate(
     documents: Sequence[tuple[np.ndarray, np.ndarray]],
-    form: Form,
+    form: BatchFormat,
     sources: Sequence[int] = (),
     *,
     multiple: int = 1,

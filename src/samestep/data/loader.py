@@ -11,26 +11,26 @@ import numpy as np
 import torch
 
 from samestep.data.collate import collate
-from samestep.data.deal import deal
+from samestep.data.microbatch import deal
 from samestep.data.permutation import permute
-from samestep.data.plan import Plan
 from samestep.data.rows import Rows
-from samestep.data.store import Document
-from samestep.mesh import World
+from samestep.data.sampler import Sampler
+from samestep.data.token_dataset import Document
+from samestep.distributed import World
 from samestep.schedule import derive_seed
-from samestep.types import Batch, Form, Progress, StepData
+from samestep.types import Batch, BatchFormat, Progress, StepData
 
 _STEPS_AHEAD = 2
 _EVAL_ROWS_PER_RANK = 64
 
 
 @dataclass(frozen=True)
-class Dealing:
+class BatchingConfig:
     """What the layout asks of a step's passes."""
 
-    hand: int  # ranks that run a pass together get the same hand
-    hands: int
-    pass_multiple: int = 1
+    dp_rank: int  # ranks that run a pass together get the same hand
+    dp_size: int
+    count_multiple: int = 1
     pair_cost: float = 0.0
     token_multiple: int = 1
     longest_document: int = 2
@@ -51,17 +51,17 @@ def evaluation_rows(parts: Sequence[Rows], max_rows: int | None) -> Iterator[lis
 @dataclass
 class Loader:
     world: World
-    form: Form
+    form: BatchFormat
     micro_batch_tokens: int  # may fall during a run
-    dealing: Dealing = None  # type: ignore[assignment]  # by default, each rank has a hand of its own
+    dealing: BatchingConfig = None  # type: ignore[assignment]  # by default, each rank has a hand of its own
     #: Adds to a collated pass what its documents hold beside tokens. Its fillers come after them.
     complete: Callable[[Batch, Sequence[Document]], Batch] = lambda batch, documents: batch
     whole_rows: bool = False  # whether the objective needs a row's documents side by side in one pass
 
     def __post_init__(self) -> None:
-        self.dealing = self.dealing or Dealing(self.world.rank, self.world.size)
+        self.dealing = self.dealing or BatchingConfig(self.world.rank, self.world.size)
 
-    def training(self, plan: Plan, start: Progress) -> Generator[StepData]:
+    def training(self, plan: Sampler, start: Progress) -> Generator[StepData]:
         timeline = plan.timeline
 
         def steps(progress: Progress) -> Iterator[StepData]:
@@ -82,7 +82,7 @@ class Loader:
 
     def evaluation(self, parts: Sequence[Rows], max_rows: int | None) -> Generator[StepData]:
         rows = evaluation_rows(parts, max_rows)
-        groups = iter(lambda: list(islice(rows, _EVAL_ROWS_PER_RANK * self.dealing.hands)), [])
+        groups = iter(lambda: list(islice(rows, _EVAL_ROWS_PER_RANK * self.dealing.dp_size)), [])
         return self._ahead(StepData(self.batches(group)) for group in groups)
 
     def batch(self, documents: Sequence[tuple[np.ndarray, np.ndarray]], sources: Sequence[int] = ()) -> Batch:
@@ -98,12 +98,12 @@ class Loader:
 
     def batches(self, rows: list[list[Document]]) -> list[Batch]:
         how = self.dealing
-        hands = deal(
-            rows, how.hands, self.micro_batch_tokens, self.form, how.pass_multiple, how.pair_cost, self.whole_rows
+        dp_size = deal(
+            rows, how.dp_size, self.micro_batch_tokens, self.form, how.count_multiple, how.pair_cost, self.whole_rows
         )
         return [
             self.ready(self.complete(self.collated([d.read() for d in each], [d.source for d in each]), each))
-            for each in hands[how.hand]
+            for each in dp_size[how.dp_rank]
         ]
 
     def _dealt_again(self, rows: list[list[Document]], dealt_for: int) -> list[Batch] | None:

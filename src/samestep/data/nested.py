@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
-from samestep.mesh import NARROWED_ON_MPS
+from samestep.distributed import NARROWED_ON_MPS
 from samestep.types import Batch
 
 log = logging.getLogger(__name__)

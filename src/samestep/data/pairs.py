@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from samestep.data.examples import BadRecord, Chat, Pair, Text, Tokens
+from samestep.data.formats import Fields, Format, alpaca_prompt, messages_if_any, token_ids
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
-from samestep.data.shapes import Fields, Shape, alpaca_prompt, messages_if_any, token_ids
 from samestep.errors import brief
 
 _SIDES, _CHAT = ("chosen", "rejected"), CHAT_COLUMNS
@@ -143,15 +143,15 @@ def _openai(fields: Fields) -> Pair:
 
 #: The first that fits wins.
 SHAPES = (
-    Shape("preferred output", ("input", "preferred_output", "non_preferred_output"), (), _openai),
-    Shape("prompt and pair", ("prompt", *_SIDES), _CHAT, lambda fields: _pair(fields["prompt"], fields)),
-    Shape("messages and pair", ("messages", *_SIDES), _CHAT, lambda fields: _after("messages", fields)),
-    Shape("ShareGPT pair", ("conversations", *_SIDES), _CHAT, lambda fields: _after("conversations", fields)),
-    Shape(
+    Format("preferred output", ("input", "preferred_output", "non_preferred_output"), (), _openai),
+    Format("prompt and pair", ("prompt", *_SIDES), _CHAT, lambda fields: _pair(fields["prompt"], fields)),
+    Format("messages and pair", ("messages", *_SIDES), _CHAT, lambda fields: _after("messages", fields)),
+    Format("ShareGPT pair", ("conversations", *_SIDES), _CHAT, lambda fields: _after("conversations", fields)),
+    Format(
         "Alpaca pair",
         ("instruction", *_SIDES),
         ("input", "history", *_CHAT),
         lambda fields: _pair(alpaca_prompt(fields), fields),
     ),
-    Shape("pair with a shared prompt", _SIDES, _CHAT, lambda fields: _pair(None, fields)),
+    Format("pair with a shared prompt", _SIDES, _CHAT, lambda fields: _pair(None, fields)),
 )

@@ -16,11 +16,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from samestep.data.cache import cached, forget, mapped
-from samestep.data.corpus import Corpus
+from samestep.data.cached_dataset import CachedDataset
 from samestep.data.packing import fit_whole
 from samestep.data.selection import Counts, select
-from samestep.data.shares import Share
-from samestep.data.store import Document, Store
+from samestep.data.splits import Split
+from samestep.data.token_dataset import Document, TokenDataset
 
 # Records that are handled, and packed, together. Stored runs depend on it, as they do on the order.
 _BATCH_RECORDS = 1 << 17
@@ -32,33 +32,33 @@ class RowRules:
     seq_len: int
     packing: str = "auto"
     overlong: str = "cut"
-    share: Share | None = None
+    share: Split | None = None
 
-    def packing_of(self, store: Store) -> str:
+    def packing_of(self, store: TokenDataset) -> str:
         if self.packing != "auto":
             return self.packing
         return "concat" if store.weights is None and not store.pairs else "none"
 
 
 class Rows:
-    def __init__(self, store: Store, rules: RowRules) -> None:
+    def __init__(self, store: TokenDataset, rules: RowRules) -> None:
         self.store, self.seq_len, self.packing = store, rules.seq_len, rules.packing_of(store)
-        if isinstance(store, Corpus):
+        if isinstance(store, CachedDataset):
             key = [store.fingerprint, asdict(rules), *["pairs"] * store.pairs]
             folder = cached("rows", key, lambda to: self._write(to, rules))
-            facts = json.loads((folder / "facts.json").read_text())
+            metadata = json.loads((folder / "facts.json").read_text())
             arrays = [mapped(folder / name, np.int64) for name in _ARRAYS]
         else:
             streams = {name: io.BytesIO() for name in _ARRAYS}
-            facts = self._line_up(streams, rules)
+            metadata = self._line_up(streams, rules)
             arrays = [np.frombuffer(stream.getvalue(), np.int64) for stream in streams.values()]
         # Each example's start in the store; its bounds in the line; each row's edges there, except for concat.
         self._starts, self._bounds, self._edges = arrays
-        self.counts = Counts(**facts["counts"])
-        self.longest_row: int = facts["longest_row"]
-        self.longest_document: int = facts["longest_document"]
+        self.counts = Counts(**metadata["counts"])
+        self.longest_row: int = metadata["longest_row"]
+        self.longest_document: int = metadata["longest_document"]
         #: Entry b counts the examples of more than 2**(b-1) and up to 2**b tokens.
-        self.histogram: list[int] = facts["histogram"]
+        self.histogram: list[int] = metadata["histogram"]
 
     def __len__(self) -> int:
         return -(-self.counts.tokens // self.seq_len) if self.packing == "concat" else len(self._edges) - 1
@@ -94,8 +94,8 @@ class Rows:
 
     def _write(self, folder: Path, rules: RowRules) -> None:
         with ExitStack() as stack:
-            facts = self._line_up({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, rules)
-        (folder / "facts.json").write_text(json.dumps(facts))
+            metadata = self._line_up({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, rules)
+        (folder / "facts.json").write_text(json.dumps(metadata))
 
     def _line_up(self, streams: Mapping[str, BinaryIO], rules: RowRules) -> dict[str, Any]:
         def append(name: str, values: Any) -> None:
@@ -110,7 +110,7 @@ class Rows:
             whole = store.lengths[first : first + _BATCH_RECORDS]
             records, starts = first + np.arange(len(whole)), offset + whole.cumsum() - whole
             offset += int(whole.sum())
-            if rules.share is not None and isinstance(store, Corpus):
+            if rules.share is not None and isinstance(store, CachedDataset):
                 ours = rules.share.holds(store.hashes[records])
                 records, starts = records[ours], starts[ours]
                 forget(store.hashes)

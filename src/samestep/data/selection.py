@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from samestep.data.cache import forget
-from samestep.data.store import Store
+from samestep.data.token_dataset import TokenDataset
 
 _SCAN_TOKENS = 1 << 21
 
@@ -27,7 +27,7 @@ class Counts:
 
 
 def select(
-    store: Store, records: np.ndarray, starts: np.ndarray, limit: int | None, overlong: str
+    store: TokenDataset, records: np.ndarray, starts: np.ndarray, limit: int | None, overlong: str
 ) -> tuple[np.ndarray, np.ndarray, Counts]:
     """The starts and lengths of the examples in `records`, in file order. None is longer than `limit`."""
     lengths = whole = store.lengths[records]
@@ -66,7 +66,7 @@ def select(
     return starts, lengths, counts
 
 
-def _count_targets(store: Store, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _count_targets(store: TokenDataset, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     if store.weights is None or not len(starts):
         return np.maximum(lengths - 1, 0)
     ends = starts + lengths

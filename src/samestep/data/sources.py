@@ -7,10 +7,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from samestep.data.corpus import Corpus
+from samestep.data.cached_dataset import CachedDataset
 from samestep.data.permutation import permute
 from samestep.data.rows import RowRules, Rows
-from samestep.data.store import Document
+from samestep.data.token_dataset import Document
 from samestep.schedule import derive_seed
 
 _SCAN_ROWS = 1 << 18
@@ -42,7 +42,7 @@ class Source(Protocol):
 class Indexed:
     """A source that is prepared as a whole before the run."""
 
-    def __init__(self, name: str, corpus: Corpus, rules: RowRules, seed: int, shuffle: bool) -> None:
+    def __init__(self, name: str, corpus: CachedDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
         self.name, self.fingerprint, self.rows = name, corpus.fingerprint, Rows(corpus, rules)
         self.size: int | None = len(self.rows)
         self._corpus, self._seed, self._shuffle = corpus, seed, shuffle

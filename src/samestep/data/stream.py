@@ -21,7 +21,7 @@ from samestep.data.permutation import permute
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Mark, Record, Request
 from samestep.data.rows import RowRules, Rows
-from samestep.data.store import Document, Findings, Store
+from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
 from samestep.data.tokenising import Chunk, Tokeniser, in_chunks
 from samestep.errors import InputError, first_line
 from samestep.schedule import derive_seed
@@ -144,15 +144,15 @@ class Stream:
         self._notes: list[tuple[int, str]] = []
         return in_chunks(records(), self._block_records, _BLOCK_SIZE)
 
-    def _store(self, chunk: Chunk, carried: list[Any]) -> Store:
+    def _store(self, chunk: Chunk, carried: list[Any]) -> TokenDataset:
         new = self._tokeniser(chunk)
-        new.findings.add(Findings(notes=list(dict.fromkeys(self._notes))))
+        new.stats.add(DatasetStats(notes=list(dict.fromkeys(self._notes))))
         self._notes.clear()
         if carried:
             parts = [(np.array(ids), np.array(weights)) for ids, weights in carried] + [(new.tokens, new.weights)]
             lengths = np.append([len(ids) for ids, _ in carried], new.lengths).astype(np.int64)
             origins = np.concatenate([np.zeros((len(carried), 2), np.int64), new.origins])
-            new = replace(Store.of(parts, origins, new.findings), lengths=lengths)
+            new = replace(TokenDataset.of(parts, origins, new.stats), lengths=lengths)
         new.files = self._tokeniser.files
         return new
 

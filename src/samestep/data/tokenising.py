@@ -19,11 +19,11 @@ import numpy as np
 from samestep.data import pairs
 from samestep.data.encoder import Encoder
 from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
+from samestep.data.formats import Found, to_example
 from samestep.data.locations import File
 from samestep.data.readers.base import Reading, Record
-from samestep.data.shapes import Found, to_example
-from samestep.data.store import Findings, Store
 from samestep.data.template import each_turn
+from samestep.data.token_dataset import DatasetStats, TokenDataset
 
 CHUNK_SIZE = 1 << 20  # characters or tokens
 CHUNK_RECORDS = 2000
@@ -37,9 +37,9 @@ class Tokeniser:
     reading: Reading
     encoder: Encoder
 
-    def __call__(self, chunk: Chunk) -> Store:
+    def __call__(self, chunk: Chunk) -> TokenDataset:
         """A pair becomes two records, and with `train_on: each_turn` a chat becomes one for each answer."""
-        findings, items, origins, paired, siblings = Findings(), [], [], [], list[int]()
+        stats, items, origins, paired, siblings = DatasetStats(), [], [], [], list[int]()
         for file, (line, value, _) in chunk:
             try:
                 if isinstance(value, BadRecord):
@@ -53,26 +53,26 @@ class Tokeniser:
             except BadRecord as error:
                 if self.reading.bad_records != "skip":
                     raise self.files[file].bad(line, error) from None
-                findings.add(Findings(skipped=1, first_skipped=[(file, line, str(error))]))
+                stats.add(DatasetStats(skipped=1, first_skipped=[(file, line, str(error))]))
             else:
-                findings.shapes[shape.name] += 1
-                findings.forms[_form(sides[0])] += 1
-                findings.unused_columns.update(unused)
-                findings.remarks.update(remarks.keys())  # once for a record, even if about both of its sides
+                stats.shapes[shape.name] += 1
+                stats.forms[_form(sides[0])] += 1
+                stats.unused_columns.update(unused)
+                stats.remarks.update(remarks.keys())  # once for a record, even if about both of its sides
                 origins += [(file, line)] * len(sides)
                 siblings += [len(items) - 1] * len(sides)
                 if isinstance(example, Pair):
-                    findings.remarks.update(pairs.remarks(example))
+                    stats.remarks.update(pairs.remarks(example))
                     paired.append(example)
         encoded = self.encoder.encode(items)
         for at, pair in enumerate(paired):
             encoded[2 * at : 2 * at + 2] = pairs.aligned(pair, *encoded[2 * at : 2 * at + 2])
-        store = Store.of([(each.ids, each.weights) for each in encoded], origins, findings)
+        store = TokenDataset.of([(each.ids, each.weights) for each in encoded], origins, stats)
         if self.reading.train_on == "each_turn":
             store.siblings = np.array(siblings, np.int64)
         if store.tokens.size:
             record = store.lengths.cumsum().searchsorted(store.tokens.argmax(), side="right")
-            findings.largest_id = (int(store.tokens.max()), origins[record][0], origins[record][1])
+            stats.largest_id = (int(store.tokens.max()), origins[record][0], origins[record][1])
         return store
 
 
@@ -108,7 +108,7 @@ def in_chunks(records: Iterable[tuple[int, Record]], most_records: int, most_siz
         yield chunk
 
 
-def on_every_core(work: Callable[[Chunk], Store], chunks: Iterator[Chunk]) -> Generator[Store]:
+def on_every_core(work: Callable[[Chunk], TokenDataset], chunks: Iterator[Chunk]) -> Generator[TokenDataset]:
     """In order, with a bounded number under way.
 
     Processes, because templates are Python. They are forked, which hands them the tokenizer without
@@ -122,7 +122,7 @@ def on_every_core(work: Callable[[Chunk], Store], chunks: Iterator[Chunk]) -> Ge
         return
     pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _become_worker, (work, os.getpid()))
     try:
-        under_way: deque[Future[Store]] = deque()
+        under_way: deque[Future[TokenDataset]] = deque()
         for chunk in chain(first, chunks):
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks workers never take
@@ -138,11 +138,11 @@ def on_every_core(work: Callable[[Chunk], Store], chunks: Iterator[Chunk]) -> Ge
 _assigned: list[Any] = []  # in a worker, its work
 
 
-def _work(chunk: Chunk) -> Store:
+def _work(chunk: Chunk) -> TokenDataset:
     return _assigned[0](chunk)
 
 
-def _become_worker(work: Callable[[Chunk], Store], parent: int) -> None:
+def _become_worker(work: Callable[[Chunk], TokenDataset], parent: int) -> None:
     def exit_with_parent() -> None:  # an orphan would keep the cache's lock, which it inherited
         while os.getppid() == parent:
             time.sleep(0.2)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.data.loader import Loader
-from samestep.engine.step import Engine
+from samestep.engine.engine import Engine
 from samestep.models.heads import FullHead
 from samestep.schedule import derive_seed
 from samestep.types import Batch, Head
@@ -37,15 +37,15 @@ def decode(
             if not (going := [at for at in going if len(texts[at]) < how.longest]):
                 break
             between()
-            mine = going[dealing.hand :: dealing.hands]
-            passes = -(-len(going) // (dealing.hands * dealing.pass_multiple)) * dealing.pass_multiple
+            mine = going[dealing.dp_rank :: dealing.dp_size]
+            passes = -(-len(going) // (dealing.dp_size * dealing.count_multiple)) * dealing.count_multiple
             documents = [[_asking(texts[at])] for at in mine] + [[]] * (passes - len(mine))
             results = engine.run([engine.on_device(loader.batch(each)) for each in documents], _logits, None)
             chosen = [-1] * len(texts)
             for at, result in zip(mine, results, strict=False):
                 if result is not None and len(logits := result[1]):  # only some ranks of a hand see them
                     chosen[at] = _choose(logits[0], how.temperature, derive_seed(engine.seed, at, len(texts[at])))
-            chosen = engine.world.largest(chosen)
+            chosen = engine.world.all_reduce_max(chosen)
             going = [at for at in going if chosen[at] not in how.stops]
             for at in going:
                 texts[at].append(chosen[at])

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.deal import deal
 from samestep.data.loader import Loader
-from samestep.data.store import Document
+from samestep.data.microbatch import deal
+from samestep.data.token_dataset import Document
 from samestep.engine.decoding import logits_at
-from samestep.engine.step import Engine
+from samestep.engine.engine import Engine
 from samestep.types import Batch, Head
 
 _CHUNK_TARGETS = 256
@@ -73,7 +73,7 @@ def greedy(
             ends = list(accumulate(request.asked for request in requests))
             spans = [range(end - request.asked, end) for end, request in zip(ends, requests, strict=True)]
             documents = {
-                at: requests[at].document() for at in going if at % loader.dealing.hands == loader.dealing.hand
+                at: requests[at].document() for at in going if at % loader.dealing.dp_size == loader.dealing.dp_rank
             }
             passes = _passes(engine, loader, {at: len(ids) for at, (ids, _) in documents.items()})
             batches = [loader.ready(complete(loader.collated([documents[at] for at in each]), each)) for each in passes]
@@ -83,7 +83,7 @@ def greedy(
                 if result is not None:  # only some ranks of a hand see the logits, and each only some of them
                     places = np.array([place for at in each for place in spans[at]], np.int64)
                     predicted[places[batch.part.targets.numpy()] if batch.part else places] = result[1].tolist()
-            agreed = engine.world.largest(predicted.tolist())
+            agreed = engine.world.all_reduce_max(predicted.tolist())
             for at in going:
                 requests[at].accept(agreed[spans[at].start : spans[at].stop], stop)
     finally:
@@ -97,8 +97,8 @@ def _passes(engine: Engine, loader: Loader, lengths: dict[int, int]) -> list[lis
     nowhere: Any = None
     rows = [[Document(at, length, nowhere)] for at, length in lengths.items()]
     capacity = max([loader.micro_batch_tokens, *lengths.values()])
-    (passes,) = deal(rows, 1, capacity, loader.form, loader.dealing.pass_multiple)
-    (count,) = engine.world.largest([len(passes)])
+    (passes,) = deal(rows, 1, capacity, loader.form, loader.dealing.count_multiple)
+    (count,) = engine.world.all_reduce_max([len(passes)])
     return [[document.start for document in each] for each in passes] + [[]] * (count - len(passes))
 
 

@@ -1,4 +1,4 @@
-"""One optimizer step and one evaluation of a user's module. See `engine.step` for the rules that they follow."""
+"""One optimizer step and one evaluation of a user's module. See `engine.engine` for the rules that they follow."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +10,13 @@ from torch import Tensor
 
 from samestep.data.nested import moved
 from samestep.data.randomness import own_randomness, seed_all
-from samestep.engine.step import is_out_of_memory
+from samestep.distributed import World
+from samestep.engine.engine import is_out_of_memory
 from samestep.errors import InputError, RunError, first_line
-from samestep.mesh import World
-from samestep.metrics import Tally, summed_over_ranks
-from samestep.objectives.own import Sums, WholeLoss
+from samestep.metrics import MetricSums, summed_over_ranks
+from samestep.objectives.custom import Sums, WholeLoss
 from samestep.optim.optimizer import Optimizer
-from samestep.parallel.whole import Whole
+from samestep.parallel.replicated import Replicated
 from samestep.schedule import derive_seed
 from samestep.timers import phase
 
@@ -28,12 +28,12 @@ Totals = dict[tuple[str, str], tuple[float, float]]  # by ("loss", "metric", "co
 @dataclass(frozen=True)
 class OwnEngine:
     loss: WholeLoss
-    placement: Whole
+    placement: Replicated
     world: World
     seed: int
     dtype: torch.dtype
 
-    def train(self, passes: Passes, rows: int, optimizer: Optimizer, step: int, lr: float) -> Tally:
+    def train(self, passes: Passes, rows: int, optimizer: Optimizer, step: int, lr: float) -> MetricSums:
         """Without a `count` function the whole count is known only afterwards, and `rows` stands in until then."""
         seed_all(derive_seed(self.seed, "step", step, self.world.rank))
         if not self.loss.model.training:  # otherwise, parts that the user has put in eval mode stay so
@@ -61,7 +61,7 @@ class OwnEngine:
             return totals | {("used", name): (1, 0) for name in self.placement.used()}
 
         try:
-            totals = summed_over_ranks(mine := self.world.on_all(run), self.world)
+            totals = summed_over_ranks(mine := self.world.on_all_ranks(run), self.world)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise RunError(f"out of memory: {first_line(error)}; lower layout.micro_batch_rows") from error
@@ -77,7 +77,7 @@ class OwnEngine:
         with phase("optimizer"):
             figures = optimizer.step(lr, torch.tensor(count, device=self.world.device))
             self.placement.refresh()
-        return Tally.of(_values(totals), figures, own=_values(mine))
+        return MetricSums.of(_values(totals), figures, own=_values(mine))
 
     @torch.no_grad()
     @own_randomness()
@@ -95,7 +95,7 @@ class OwnEngine:
         try:
             seed_all(derive_seed(self.seed, "evaluation", self.world.rank))
             for passes in groups:
-                self.world.on_all(lambda: run(passes))  # noqa: B023
+                self.world.on_all_ranks(lambda: run(passes))  # noqa: B023
         finally:
             for module, mode in modes.items():
                 module.training = mode

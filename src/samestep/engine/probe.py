@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from samestep.data.collate import collate
-from samestep.engine.passes import OneByOne
+from samestep.distributed import World, local_part
 from samestep.errors import InputError, first_line
 from samestep.kernels.cross_entropy import LogitRule
-from samestep.mesh import World, local_part
 from samestep.models.network import Kernels, Network, intercepted
 from samestep.models.structure import random_settings
 from samestep.null_gpu import read_or_assume
+from samestep.parallel.sequential import SequentialRunner
 from samestep.types import Batch, Head, Placement, Runner
 
 # Relative errors. They tell a wrong kernel from a rounded one, and are no promise of accuracy.
@@ -54,9 +54,9 @@ class Probe:
     ) -> None:
         """The compiler tunes its kernels for the first batch that it sees, so that one has `compile_tokens`."""
         self._network, self._placement, self._device = network, placement, device
-        self._run, self._world = runner or OneByOne(network, placement), world or World(device)
+        self._run, self._world = runner or SequentialRunner(network, placement), world or World(device)
         self._tolerance, self._compile_tokens = _TOLERANCE[dtype], compile_tokens
-        self._random = bool(self._world.largest([bool(random_settings(network.model))])[0])  # on any stage
+        self._random = bool(self._world.all_reduce_max([bool(random_settings(network.model))])[0])  # on any stage
         draw = np.random.default_rng(0).integers
         self._before, self._subject, self._after = (
             draw(*network.ordinary_ids, min(length, network.longest_document)) for length in (19, 13, 5)
@@ -83,7 +83,7 @@ class Probe:
     def objection(self, kernels: Kernels) -> str | None:
         """Why `kernels` cannot stand in for the plain path, if they cannot. May raise."""
         reason = self._difference(self.reference, self._observe(kernels, training=not self._random), kernels)
-        (anyone,) = self._world.largest([reason is not None])
+        (anyone,) = self._world.all_reduce_max([reason is not None])
         if not anyone and self._random and (kernels.flash or kernels.compile):
             self._observe(kernels, training=True)  # nothing to compare with, but it has to run
         return reason if anyone else self._difference_without_gradients(kernels)
@@ -98,7 +98,7 @@ class Probe:
             batch = self._moved(self._batch(documents, kernels))
             (result,) = self._run([batch], _loss, None, trial=True)
         factor = torch.full((), _LOSS_SCALE / len(batch.target_ids), device=self._device)
-        loss = self._world.sum(factor * (result[0] if result else 0))
+        loss = self._world.all_reduce_sum(factor * (result[0] if result else 0))
         if not (error := float(_error(loss[None], self.reference.loss))) <= self._tolerance:
             return f"without gradients, its loss differs from the plain path's by {error:.1%}"
         return None
@@ -143,7 +143,7 @@ class Probe:
             rule = LogitRule(1.0 if abs(scale - 1) < 1e-6 else scale, end if end < huge * scale / 2 else None)
             matches = read_or_assume(torch.allclose(rule(known), logits, rtol=1e-5, atol=1e-5), True)
             found = [float(matches), rule.scale, rule.cap or 0.0]
-        fits, scale, cap = self._world.highest(found)
+        fits, scale, cap = self._world.all_reduce_max_float(found)
         if fits <= 0:
             raise NotImplementedError("it does more to its logits than scale or cap them")
         return LogitRule(scale, cap or None)
@@ -164,11 +164,11 @@ class Probe:
             norms = [0.0 if w.grad is None else float(local_part(w.grad).norm()) for w in weights]
 
         # The ranks that share the pass each have a part of these. The others add copies, on any kernels alike.
-        loss = self._world.sum(factor * (result[0] if result else 0))
+        loss = self._world.all_reduce_sum(factor * (result[0] if result else 0))
         gradient = torch.zeros(batch.input_ids.numel(), nudges[0].shape[-1], device=self._device)
         if (own := nudges[0].grad) is not None:
             gradient[batch.part.places[batch.part.rank] if batch.part else ...] = own.flatten(0, -2).float()
-        parts = self._world.sum(gradient)[on_host.attention_mask.flatten()].split(list(batch.lengths))
+        parts = self._world.all_reduce_sum(gradient)[on_host.attention_mask.flatten()].split(list(batch.lengths))
         counts = [weight for _, weight in documents] + [0.0] * batch.fillers
         subjects = [part for part, counted in zip(parts, counts, strict=True) if counted]
         leak = any(part.nan_to_num().any() for part, counted in zip(parts, counts, strict=True) if not counted)
@@ -203,7 +203,7 @@ class Probe:
             for weight in (*self._placement.weights.values(), *self._network.parameters()):
                 weight.grad = None
             self._placement.refresh()
-        (teller,) = self._world.largest([self._world.size - self._world.rank if failure[0] else 0])
+        (teller,) = self._world.all_reduce_max([self._world.size - self._world.rank if failure[0] else 0])
         if teller and self._world.size > 1:
             said = [failure[0] and first_line(failure[0]), isinstance(failure[0], InputError)]
             torch.distributed.broadcast_object_list(said, self._world.size - teller, self._world.group)

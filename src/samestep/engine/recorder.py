@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from samestep.distributed import World
 from samestep.engine.gauges import Gauges
-from samestep.mesh import World
-from samestep.metrics import Tally, largest_over_ranks, perplexity, read, read_with_own, strict
+from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, read_with_own, strict
 from samestep.timers import IN_THE_MODEL, Stretch, Timers
 from samestep.types import Progress, Record, StepData
 
@@ -29,7 +29,7 @@ class Work:
 class _Waiting:
     known: Record
     attended_pairs: int
-    tally: Tally
+    tally: MetricSums
     stretch: Stretch
     gauges: dict[str, float]
 
@@ -46,7 +46,7 @@ class Recorder:
         """A CPU has no queue of work that reading would drain."""
         return self._world.device.type == "cpu" or len(self._waiting) >= _MOST_WAITING
 
-    def add(self, before: Progress, data: StepData, lr: float, tally: Tally) -> None:
+    def add(self, before: Progress, data: StepData, lr: float, tally: MetricSums) -> None:
         known = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
         known["tokens_seen"] = data.progress.tokens
         if self._work.staged:
@@ -63,9 +63,9 @@ class Recorder:
             return []
         tallies = [step.tally for step in waiting]
         if world.size == 1:
-            pairs = zip(waiting, read(tallies, world.sum), strict=True)
+            pairs = zip(waiting, read(tallies, world.all_reduce_sum), strict=True)
             return [self._record(step, values, self._own(step, values)) for step, values in pairs]
-        everyones, own = read_with_own(tallies, world.sum)
+        everyones, own = read_with_own(tallies, world.all_reduce_sum)
         worst = largest_over_ranks([_turned(self._own(*pair)) for pair in zip(waiting, own, strict=True)], world)
         return [self._record(*parts) for parts in zip(waiting, everyones, map(_turned, worst), strict=True)]
 

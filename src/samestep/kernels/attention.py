@@ -29,7 +29,7 @@ _efficient_forward = torch.ops.aten._efficient_attention_forward  # the public f
 
 
 @dataclass(frozen=True)
-class Visibility:
+class AttentionMask:
     """Which keys a query sees: earlier ones of its document, within a window or its chunk."""
 
     boundaries: Tensor
@@ -50,7 +50,7 @@ class Visibility:
             mask &= keys // self.chunk == queries // self.chunk
         return mask
 
-    def __getitem__(self, index: tuple[Any, ...]) -> "Visibility":
+    def __getitem__(self, index: tuple[Any, ...]) -> "AttentionMask":
         """Some models slice their mask to the positions that they keep, which in training are all."""
         if any(not isinstance(part, slice) or part.start or part.stop or part.step for part in index):
             raise NotImplementedError("it slices its attention mask")
@@ -58,7 +58,7 @@ class Visibility:
 
 
 @dataclass(frozen=True)
-class Scores:
+class ScoreMod:
     """What happens to the scores between the product and the values."""
 
     scale: float | None = None
@@ -100,7 +100,7 @@ def set_flash_version(version: str | None) -> None:
         registry.activate_flash_attention_impl(version)
 
 
-def flash(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def flash(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     """One variable-length flash attention call for all documents."""
     width = value.shape[-1]
     query, key, value = _end_to_end(query, key, value, sees, scores, _FLASH_SHARES_HEADS)
@@ -123,7 +123,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: S
 
 
 @torch.compiler.disable  # the compiler does not know the shapes of this operator's results
-def cudnn(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def cudnn(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     """One cuDNN call for all documents, through the operator that torch has for nested tensors."""
     if sees.window is not None:
         raise NotImplementedError("it has no windows")
@@ -136,7 +136,7 @@ def cudnn(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: S
 
 
 @torch.compiler.disable  # its arguments follow the lengths
-def efficient(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def efficient(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     """torch's memory-efficient kernel, which also runs in fp32 and on cards before the A100. Mostly one call."""
     lengths = sees.host_boundaries.diff().tolist()
     if sees.window is not None and max(lengths) > sees.window:  # torch's backward pass would ignore the window
@@ -183,7 +183,7 @@ def document_groups(lengths: list[int]) -> list[list[int]]:
 
 
 def _end_to_end(
-    query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores, shares_heads: bool
+    query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod, shares_heads: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """As (tokens, heads, dim), for the kernels that take boundaries."""
     if scores.softcap is not None or scores.sinks is not None or sees.chunk is not None:
@@ -199,7 +199,7 @@ def _end_to_end(
     return query.contiguous(), key.contiguous(), value.contiguous()
 
 
-def per_document(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def per_document(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     """Separate calls for each document. Works on any device and in any precision."""
     plain = scores.softcap is None and scores.sinks is None and not scores.dropout
     if not (query.device.type == "cpu" and plain and query.shape[-1] == value.shape[-1]):
@@ -209,7 +209,7 @@ def per_document(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, sc
 
 
 @torch.compiler.disable  # its loop follows the lengths, so tracing it would recompile at every pass
-def _one_by_one(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def _one_by_one(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     lengths = sees.host_boundaries.diff().tolist()
     # One split, since the backward pass of each slice would fill a whole tensor with zeros.
     # With tokens first, the gradients are joined in the order in which the projections read them.
@@ -219,7 +219,7 @@ def _one_by_one(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, sco
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _document(query: Tensor, key: Tensor, value: Tensor, *, sees: Visibility, scores: Scores) -> Tensor:
+def _document(query: Tensor, key: Tensor, value: Tensor, *, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     length, group = query.shape[2], query.shape[1] // key.shape[1]
     plain = scores.softcap is None and scores.sinks is None
     if group > 1 and not (plain and query.device.type == "cpu"):  # elsewhere shared heads cost the fused kernel
@@ -247,6 +247,6 @@ def _document(query: Tensor, key: Tensor, value: Tensor, *, sees: Visibility, sc
     return F.dropout(shares, scores.dropout) @ value
 
 
-def _mask(length: int, sees: Visibility, device: torch.device) -> Tensor:
+def _mask(length: int, sees: AttentionMask, device: torch.device) -> Tensor:
     positions = torch.arange(length, device=device)
     return sees.allows(positions, positions)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.kernels.compiler import for_any_length
 
 _BLOCK = 128
@@ -21,7 +21,7 @@ _NEVER = 1 << 30  # later than any place
 _WIDE_HEAD_SHARED_BYTES = 114_688  # the backward kernel's, at head size 256. A 4090, L4 or L40S has 101,376
 
 
-def flex(query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores) -> Tensor:
+def flex(query: Tensor, key: Tensor, value: Tensor, sees: AttentionMask, scores: ScoreMod) -> Tensor:
     """One call for all documents."""
     places = torch.arange(query.shape[2], device=query.device)
     output, lse = attend_at(query, key, value, places, places, sees, scores)
@@ -37,8 +37,8 @@ def attend_at(
     value: Tensor,
     query_places: Tensor,
     key_places: Tensor,
-    sees: Visibility,
-    scores: Scores,
+    sees: AttentionMask,
+    scores: ScoreMod,
 ) -> tuple[Tensor, Tensor]:
     """Attention between any tokens of a pass, each given by its place in it. Sinks are left to the caller.
 
@@ -57,7 +57,7 @@ def attend_at(
     return output[:, :, : query.shape[2]].transpose(1, 2), lse[:, :, : query.shape[2]].transpose(1, 2)
 
 
-def earliest_seen(places: Tensor, sees: Visibility) -> Tensor:
+def earliest_seen(places: Tensor, sees: AttentionMask) -> Tensor:
     starts = sees.boundaries.long()
     first = starts[torch.bucketize(places.long(), starts, right=True) - 1]
     if sees.chunk is not None:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 
 _UNSEEN = -1e30  # finite, so that a query with no key has a gradient of 0 and not NaN
 
@@ -16,8 +16,8 @@ def attend_at(
     value: Tensor,
     query_places: np.ndarray,
     key_places: np.ndarray,
-    sees: Visibility,
-    scores: Scores,
+    sees: AttentionMask,
+    scores: ScoreMod,
 ) -> tuple[Tensor, Tensor]:
     """The output (1, tokens, heads, dim), and the scores' log-sum-exp by which it is merged with others.
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 
 _WARM_UPS, _REPEATS = 2, 5
 
@@ -31,14 +31,14 @@ def seconds(kernel: Callable[..., Tensor], work: AttentionWork, device: torch.de
     lengths = np.random.default_rng(0).lognormal(np.log(work.longest / 6), 1.1, work.tokens)
     ends = np.cumsum(lengths.clip(2, work.longest).astype(np.int64))
     on_host = torch.tensor([0, *ends[ends < work.tokens].tolist(), work.tokens], dtype=torch.int32)
-    sees = Visibility(on_host.to(device), on_host, work.longest, work.window, work.chunk)
+    sees = AttentionMask(on_host.to(device), on_host, work.longest, work.window, work.chunk)
     draw = torch.Generator(device).manual_seed(0)
     query, key, value, gradient = (
         torch.randn(1, work.tokens, heads, work.width, generator=draw, device=device, dtype=dtype)
         for heads in (work.heads, work.key_heads, work.key_heads, work.heads)
     )
     inputs = [tensor.transpose(1, 2).requires_grad_() for tensor in (query, key, value)]
-    scores = Scores(softcap=work.softcap, sinks=query.new_zeros(work.heads) if work.sinks else None)
+    scores = ScoreMod(softcap=work.softcap, sinks=query.new_zeros(work.heads) if work.sinks else None)
     times = []
     for _ in range(_WARM_UPS + _REPEATS):
         began = time.perf_counter()

@@ -20,7 +20,7 @@ products_are_saved: ContextVar[bool] = ContextVar("products_are_saved", default=
 
 
 @dataclass(frozen=True)
-class Keeping:
+class ActivationPolicy:
     recompute: str = "none"
     every: int = 2  # of selective
     swap: bool = False
@@ -33,7 +33,7 @@ class Keeping:
     ) -> Any:
         """`index` counts the model's blocks, and `position` those that this forward pass has run.
 
-        The compiler does its own recomputation by operation: see `samestep.build.placing`.
+        The compiler does its own recomputation by operation: see `samestep.engine.parallelize`.
         """
         selected = index % self.every == 0 if self.first is None else position < self.first
         with _swapping(block) if self.swap else nullcontext():

@@ -37,14 +37,14 @@ _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dt
 
 
 @dataclass(frozen=True)
-class Takes:
+class ModelModalities:
     """What a model takes through its processor."""
 
     kinds: frozenset[str] = frozenset()  # of "image" and "audio"
     text_alone: bool = True  # whether transformers also has it as a causal language model
 
 
-def media_of(name: str) -> Takes:
+def media_of(name: str) -> ModelModalities:
     return _takes((_read_json(name, "config.json") or {}).get("model_type"))
 
 
@@ -53,13 +53,13 @@ def is_multilingual(name: str) -> bool:
     return bool((_read_json(name, "generation_config.json") or {}).get("is_multilingual"))
 
 
-def _takes(kind: Any) -> Takes:
+def _takes(kind: Any) -> ModelModalities:
     if not isinstance(kind, str) or kind not in (*modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, "whisper"):
-        return Takes()
+        return ModelModalities()
     config = CONFIG_MAPPING[kind]
     sees = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "vision_config" in config.sub_configs
     kinds = {"image": sees, "audio": not sees or "audio_config" in config.sub_configs}
-    return Takes(frozenset(filter(kinds.get, kinds)), config in MODEL_FOR_CAUSAL_LM_MAPPING)
+    return ModelModalities(frozenset(filter(kinds.get, kinds)), config in MODEL_FOR_CAUSAL_LM_MAPPING)
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ class Architecture:
             return AutoModelForCausalLM
         return AutoModelForSpeechSeq2Seq if self.config.model_type == "whisper" else AutoModelForMultimodalLM
 
-    def skeleton(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
+    def meta_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
         """The model with its parameters on the meta device.
 
         Buffers are real: RoPE's frequencies and Gemma's embedding scale are in no weights file.

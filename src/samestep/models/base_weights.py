@@ -15,8 +15,8 @@ from samestep.models.random_weights import random_weights
 def base_weights(architecture: Architecture, spec: Model, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Whole, one at a time. Stored ones lack the rows of added tokens."""
     if spec.init == "random":
-        return random_weights(architecture.skeleton(seed), seed)
-    return pretrained_weights(architecture.as_stored().skeleton(seed), str(spec.name))
+        return random_weights(architecture.meta_model(seed), seed)
+    return pretrained_weights(architecture.as_stored().meta_model(seed), str(spec.name))
 
 
 def checksummed(weights: Iterable[tuple[str, Tensor]], checksum: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -28,10 +28,10 @@ from samestep.models.structure import aliases, set_tensor
 class Converter:
     """Works on a skeleton, and leaves it without weights."""
 
-    def __init__(self, skeleton: Any) -> None:
-        self._model = skeleton
-        self._empty = skeleton.state_dict(keep_vars=True)
-        self._rules = get_model_conversion_mapping(skeleton)
+    def __init__(self, meta_model: Any) -> None:
+        self._model = meta_model
+        self._empty = meta_model.state_dict(keep_vars=True)
+        self._rules = get_model_conversion_mapping(meta_model)
 
     def names_in_model(self, keys: list[str]) -> dict[str, tuple[str, bool]]:
         """For each key of a file, the (first) tensor that it goes into, and whether it is only renamed on the way."""
@@ -74,14 +74,14 @@ class FileNames:
     Without `keys`, it takes the form in which the family is published.
     """
 
-    def __init__(self, skeleton: Any, keys: list[str]) -> None:
-        self._model, self._keys, self._converter = skeleton, set(keys), Converter(skeleton)
+    def __init__(self, meta_model: Any, keys: list[str]) -> None:
+        self._model, self._keys, self._converter = meta_model, set(keys), Converter(meta_model)
         self._keys_of: dict[str, list[str]] = {}
         for key, (name, _) in self._converter.names_in_model(keys).items():
             self._keys_of.setdefault(name, []).append(key)
-        self._tied = {alias: first for alias, first in aliases(skeleton).items() if alias in self._keys_of}
+        self._tied = {alias: first for alias, first in aliases(meta_model).items() if alias in self._keys_of}
         # As from_pretrained does, so that only the conversions that such a file needs are undone.
-        skeleton._weight_conversions = [rule for rule in self._converter._rules if rule.was_used()] if keys else None
+        meta_model._weight_conversions = [rule for rule in self._converter._rules if rule.was_used()] if keys else None
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """`tensors` are whole blocks. A tied weight is repeated under each name that the file has for it."""

@@ -21,11 +21,13 @@ Reader = Callable[[list[str]], dict[str, Tensor]]
 
 
 def write_weights(
-    skeleton: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None, folder: Path, sharded: bool = True
+    meta_model: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None, folder: Path, sharded: bool = True
 ) -> None:
     """The weights that `read` gives by name, and those that `plan` carries over from the base model."""
     keys_by_shard, total_bytes = [], 0
-    for number, shard in enumerate(_shards(_units(skeleton, read, plan, dtype), SHARD_BYTES if sharded else math.inf)):
+    for number, shard in enumerate(
+        _shards(_units(meta_model, read, plan, dtype), SHARD_BYTES if sharded else math.inf)
+    ):
         save_file(shard, folder / f"{number}.safetensors", metadata={"format": "pt"})
         keys_by_shard.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -44,13 +46,13 @@ def write_weights(
         shutil.copymode(folder / "config.json", folder / name)
 
 
-def _units(skeleton: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
+def _units(meta_model: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
     # Buffers keep their precision, and so do the weights that the model's class wants in fp32, such as routers.
-    exact = skeleton._keep_in_fp32_modules_strict or ()
-    cast = {name for name, _ in skeleton.named_parameters() if not any(part in name for part in exact)}
-    file_names = FileNames(skeleton, plan.base_keys)
+    exact = meta_model._keep_in_fp32_modules_strict or ()
+    cast = {name for name, _ in meta_model.named_parameters() if not any(part in name for part in exact)}
+    file_names = FileNames(meta_model, plan.base_keys)
     carried = set(plan.carried)
-    for names in units(skeleton, stored_tensors(skeleton)).values():
+    for names in units(meta_model, stored_tensors(meta_model)).values():
         unit = file_names.convert({n: t.to(dtype) if dtype and n in cast else t for n, t in read(names).items()})
         assert carried.isdisjoint(unit), "a tensor of the base would take the place of a trained one"
         yield unit

@@ -27,49 +27,49 @@ class ExportPlan:
     carried: list[str] = field(default_factory=list)  # those of them that are copied from the base
 
 
-def plan_export(skeleton: Any, config: Any, base: BaseFiles | None, pretrained: bool, weights: bool) -> ExportPlan:
+def plan_export(meta_model: Any, config: Any, base: BaseFiles | None, pretrained: bool, weights: bool) -> ExportPlan:
     """`config` is the run's, of which that of `skeleton` may be a part. Without `weights`, no tensor is planned."""
-    own_name = type(skeleton).__name__
+    own_name = type(meta_model).__name__
     if base is None:
-        return ExportPlan(own_name, skeleton.config)
-    named, part = named_class(base.config), _part_of(base.config, skeleton.config)
+        return ExportPlan(own_name, meta_model.config)
+    named, part = named_class(base.config), _part_of(base.config, meta_model.config)
     causal = set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
     if part is not None:
         if not pretrained or named is None or own_name not in causal:
-            return ExportPlan(own_name, skeleton.config)
+            return ExportPlan(own_name, meta_model.config)
         if config.model_type != base.config.model_type:
             config = copy.deepcopy(base.config)
-            setattr(config, part, skeleton.config)
-    elif base.config.model_type != skeleton.config.model_type:
-        return ExportPlan(own_name, skeleton.config)
-    elif base.config.is_encoder_decoder and not skeleton.config.is_encoder_decoder:  # its decoder alone
-        return ExportPlan(own_name, skeleton.config, base)
+            setattr(config, part, meta_model.config)
+    elif base.config.model_type != meta_model.config.model_type:
+        return ExportPlan(own_name, meta_model.config)
+    elif base.config.is_encoder_decoder and not meta_model.config.is_encoder_decoder:  # its decoder alone
+        return ExportPlan(own_name, meta_model.config, base)
     elif named is not None and named.__name__ != own_name and not {named.__name__, own_name} <= causal:  # another head
-        return ExportPlan(own_name, skeleton.config, base, has_processor=True)
+        return ExportPlan(own_name, meta_model.config, base, has_processor=True)
     else:
-        config = skeleton.config
+        config = meta_model.config
     keys = list(base.tensors) if pretrained and weights else []
-    carried = _without_a_place(skeleton, keys)
+    carried = _without_a_place(meta_model, keys)
     if carried:  # but not the layers that the run has cut off
-        as_in_base = meta_model(type(skeleton), base.config if part is None else getattr(base.config, part))
+        as_in_base = build_on_meta(type(meta_model), base.config if part is None else getattr(base.config, part))
         carried = _without_a_place(as_in_base, carried)
     for file in {base.tensors[key] for key in carried}:  # now, so that a missing file is known before any writing
         base.path(file)
     return ExportPlan(named.__name__ if named else own_name, config, base, True, keys, carried)
 
 
-def whole_model(skeleton: Any, config: Any) -> Any | None:
+def whole_model(meta_model: Any, config: Any) -> Any | None:
     """The multimodal model that `config` names, on the meta device, if `skeleton` is only its language model."""
     named = named_class(config)
-    if named is None or isinstance(skeleton, named) or _part_of(config, skeleton.config) is None:
+    if named is None or isinstance(meta_model, named) or _part_of(config, meta_model.config) is None:
         return None
-    return meta_model(named, config)
+    return build_on_meta(named, config)
 
 
-def name_in_whole(name: str, skeleton: Any, whole: Any) -> str:
+def name_in_whole(name: str, meta_model: Any, whole: Any) -> str:
     """What a tensor of the language model `skeleton` is called in the multimodal model."""
     heads, stacks = (
-        [_path_of(getattr(model, end)(), model) for model in (skeleton, whole)]
+        [_path_of(getattr(model, end)(), model) for model in (meta_model, whole)]
         for end in ("get_output_embeddings", "get_input_embeddings")
     )
     for before, after in (heads, [path.rpartition(".")[0] for path in stacks]):
@@ -84,7 +84,7 @@ def named_class(config: Any) -> Any | None:
     return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
 
 
-def meta_model(kind: Any, config: Any) -> Any:
+def build_on_meta(kind: Any, config: Any) -> Any:
     """A model that serves for its tensors' names and shapes only."""
     with torch.device("meta"), quiet_libraries():
         return kind(copy.deepcopy(config))

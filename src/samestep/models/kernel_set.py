@@ -13,7 +13,7 @@ from samestep.kernels.attention import activate
 from samestep.kernels.compiler import for_any_length
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.models import experts, layers, packed
-from samestep.types import Form
+from samestep.types import BatchFormat
 
 # A CUDA graph is recorded for each size of a pass, so sizes come in these steps.
 _GRAPH_TOKENS, _GRAPH_DOCUMENTS = 512, 128
@@ -23,7 +23,7 @@ _GRAPH_TOKENS, _GRAPH_DOCUMENTS = 512, 128
 class Kernels:
     """The defaults are the plain path: transformers' eager code, one document at a time."""
 
-    form: Form = "single"
+    form: BatchFormat = "single"
     attention: str = "per_document"  # for packed passes: a name in `packed.KERNELS`
     logit_rule: LogitRule | None = None  # given, the output layer is fused with the loss
     grouped_experts: bool = False

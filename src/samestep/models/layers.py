@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samestep.kernels import fp8, lean
+from samestep.kernels import fp8, norm_rope
 from samestep.models.structure import blocks
 
 StandIns = Iterator[tuple[nn.Module, Callable[..., Any]]]
@@ -31,7 +31,7 @@ class _Library:
 
 def fused(model: nn.Module, source: str) -> StandIns:
     """Norms, RoPE and gated MLPs from `source`, lean or liger. The loss is never Liger's, so the objective stays."""
-    library = _liger() if source == "liger" else _Library(lean.rms_norm, lean.rope)
+    library = _liger() if source == "liger" else _Library(norm_rope.rms_norm, norm_rope.rope)
     for module in model.modules():
         if (eps := _rms_epsilon(module)) is not None:
             yield module, partial(_normalize, library.rms_norm, module, eps)
@@ -124,7 +124,7 @@ def _with_rope(forward: Any, kernel: Callable[..., Any]) -> Callable[..., Any] |
         return None
     angles = _numbers(1, 3, 4).repeat(1, 1, 2)
     example = _numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), angles.cos(), angles.sin()
-    if not _gives(lambda: torch.cat(own(*example), dim=1), torch.cat(lean.rope(*example), dim=1)):
+    if not _gives(lambda: torch.cat(own(*example), dim=1), torch.cat(norm_rope.rope(*example), dim=1)):
         return None
 
     def rope(*arguments: Any, **options: Any) -> Any:

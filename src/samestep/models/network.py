@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.kernels.attention import Visibility
+from samestep.kernels.attention import AttentionMask
 from samestep.models import packed
-from samestep.models.activations import Keeping
+from samestep.models.activations import ActivationPolicy
 from samestep.models.heads import ChunkedHead, FullHead
 from samestep.models.kernel_set import Kernels, Switch
 from samestep.models.routing import Routing
 from samestep.models.structure import blocks
-from samestep.types import Batch, HandOver, Head, Spread
+from samestep.types import Batch, Head, SequenceSharding, StageOutput
 
 
 class Network(nn.Module):
@@ -34,7 +34,11 @@ class Network(nn.Module):
         self.switch = Switch(model)
         self.longest_document = longest_document
         self.blocks = list(blocks(model).values())
-        self.keeping, self.spread, self.routing = Keeping(recompute), Spread(), Routing.of(model, self.blocks)
+        self.activation_policy, self.spread, self.routing = (
+            ActivationPolicy(recompute),
+            SequenceSharding(),
+            Routing.of(model, self.blocks),
+        )
         self._batch: Batch | None = None
         self._positions = count()  # of the blocks within one forward pass
         head = model.get_output_embeddings()
@@ -75,7 +79,7 @@ class Network(nn.Module):
         try:
             with self.spread.passing(batch, self.kernels.form):
                 head = self._head(batch, expected_gradient)
-        except HandOver as end:
+        except StageOutput as end:
             return end.hidden
         return read(self.spread.head(head, batch, chunked=self.kernels.logit_rule is not None))
 
@@ -95,7 +99,7 @@ class Network(nn.Module):
                 inputs["position_ids"] = own.position_ids
                 on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
                 exchange = self.spread.exchange(batch)
-                visibility = Visibility(batch.boundaries, on_host, self.longest_document, exchange=exchange)
+                visibility = AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
                 stack.enter_context(packed.packed_documents(visibility))
             if self.kernels.logit_rule is None:
                 return FullHead(own, self.model(**inputs).logits)
@@ -113,7 +117,11 @@ class Network(nn.Module):
         if self.routing:
             run = partial(self.routing.watching, run)
         position = next(self._positions)
-        output = self.keeping.run(index, position, block, run, args, self.kernels.compile) if training else run(*args)
+        output = (
+            self.activation_policy.run(index, position, block, run, args, self.kernels.compile)
+            if training
+            else run(*args)
+        )
         if self.routing and self._batch:
             return self.routing.account(block, output, self._batch, self.kernels.form, self.spread)
         return output

@@ -1,6 +1,6 @@
 """Packed attention for unmodified models, through transformers' attention and mask registries.
 
-The mask function returns no mask but a `Visibility`: the pass's boundaries, with the window or
+The mask function returns no mask but a `AttentionMask`: the pass's boundaries, with the window or
 chunk of that kind of layer. The model hands it to each layer as it would a mask, so it reaches
 models that pass on no keyword arguments, and those that keep their window in the mask only.
 """
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from samestep.kernels import attention, flex
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 
 #: The flash kernels share one entry point: see `attention.activate`.
 KERNELS: dict[str, Callable[..., Tensor]] = {
@@ -32,7 +32,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
 document_multiple: ContextVar[int] = ContextVar("document_multiple", default=1)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
-_documents: ContextVar[Visibility] = ContextVar("documents")
+_documents: ContextVar[AttentionMask] = ContextVar("documents")
 
 
 def registered_as(name: str) -> str:
@@ -41,7 +41,7 @@ def registered_as(name: str) -> str:
 
 
 @contextmanager
-def packed_documents(visibility: Visibility) -> Iterator[None]:
+def packed_documents(visibility: AttentionMask) -> Iterator[None]:
     bounds = visibility.boundaries
     if extra := -len(bounds) % document_multiple.get():
         visibility = replace(visibility, boundaries=torch.cat([bounds, bounds[-1:].expand(extra)]))
@@ -62,7 +62,7 @@ def known_obstacle(model: Any) -> str | None:
     return None
 
 
-def _visibility(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Visibility:
+def _visibility(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> AttentionMask:
     if use_vmap:  # set when a model adds rules of its own to the mask
         raise NotImplementedError("its attention mask is not plain causal")
     documents = _documents.get()
@@ -86,11 +86,11 @@ def _adapted(kernel: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, None]
         s_aux: Tensor | None = None,
         **others: Any,
     ) -> tuple[Tensor, None]:
-        if not isinstance(attention_mask, Visibility):
+        if not isinstance(attention_mask, AttentionMask):
             raise NotImplementedError("it builds its own attention mask")
         if others.get("position_bias") is not None:
             raise NotImplementedError("it adds a bias to its attention scores")
-        arguments = query, key, value, attention_mask, Scores(scaling, dropout, softcap, s_aux)
+        arguments = query, key, value, attention_mask, ScoreMod(scaling, dropout, softcap, s_aux)
         exchange = attention_mask.exchange
         return kernel(*arguments) if exchange is None else exchange(kernel, *arguments), None
 

@@ -20,9 +20,9 @@ from samestep.models.structure import aliases, stored_tensors, units
 log = logging.getLogger(__name__)
 
 
-def pretrained_weights(skeleton: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def pretrained_weights(meta_model: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each stored tensor of `skeleton`, whole and in fp32, unit by unit in the model's order."""
-    stored, found = StoredWeights(skeleton, name), set[str]()
+    stored, found = StoredWeights(meta_model, name), set[str]()
     for unit in stored.units:
         tensors = stored.read(unit)
         found.update(tensors)
@@ -34,11 +34,11 @@ def pretrained_weights(skeleton: Any, name: str) -> Iterator[tuple[str, Tensor]]
 class StoredWeights:
     """The weights files of the model `name`, under the names that `skeleton` has for their tensors."""
 
-    def __init__(self, skeleton: Any, name: str) -> None:
-        self._name, self._converter, self._tied = name, Converter(skeleton), aliases(skeleton)
-        self._parameters = dict(skeleton.named_parameters()).keys()
+    def __init__(self, meta_model: Any, name: str) -> None:
+        self._name, self._converter, self._tied = name, Converter(meta_model), aliases(meta_model)
+        self._parameters = dict(meta_model.named_parameters()).keys()
         #: The skeleton's own tensors, for their shapes and types.
-        self.expected = stored_tensors(skeleton)
+        self.expected = stored_tensors(meta_model)
         entries = {key: (file, shape) for file in _weights_files(name) for key, shape in tensor_shapes(file).items()}
         self._homes = {key: file for key, (file, _) in entries.items()}
         self._keys: dict[str, list[str]] = {}
@@ -55,7 +55,7 @@ class StoredWeights:
                 self.sliceable.discard(target)
             self._keys.setdefault(target, []).append(key)
         #: Where one stored tensor is split into several of the model's, the first name stands for them all.
-        self.units = list(units(skeleton, filter(self._keys.__contains__, self.expected)).values())
+        self.units = list(units(meta_model, filter(self._keys.__contains__, self.expected)).values())
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Whole tensors, for names of one unit."""

@@ -16,21 +16,21 @@ from samestep.models.structure import set_tensor, units
 from samestep.schedule import derive_seed
 
 
-def random_weights(skeleton: Any, seed: int) -> Iterator[tuple[str, Tensor]]:
+def random_weights(meta_model: Any, seed: int) -> Iterator[tuple[str, Tensor]]:
     """Each parameter of `skeleton`, whole. The skeleton is used up."""
-    for unit, names in units(skeleton, dict(skeleton.named_parameters())).items():
-        yield from draw_unit(skeleton, unit, names, seed).items()
+    for unit, names in units(meta_model, dict(meta_model.named_parameters())).items():
+        yield from draw_unit(meta_model, unit, names, seed).items()
 
 
-def draw_unit(skeleton: Any, unit: str, names: Sequence[str], seed: int) -> dict[str, Tensor]:
+def draw_unit(meta_model: Any, unit: str, names: Sequence[str], seed: int) -> dict[str, Tensor]:
     """The parameters of one of the skeleton's `units`. They do not depend on which others have been drawn."""
-    empty = {name: skeleton.get_parameter(name) for name in names}
+    empty = {name: meta_model.get_parameter(name) for name in names}
     # NaN shows what no initialiser reached.
     fresh = {name: nn.Parameter(torch.full(empty[name].shape, torch.nan), False) for name in names}
     for name, parameter in fresh.items():
-        set_tensor(skeleton, name, parameter)
+        set_tensor(meta_model, name, parameter)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for path, module, owner in _children_first(skeleton, "", skeleton, unit):
+        for path, module, owner in _children_first(meta_model, "", meta_model, unit):
             torch.default_generator.manual_seed(derive_seed(seed, unit, path))
             owner._init_weights(module)
             if hasattr(module, "reset_parameters") and _unreached(module):
@@ -41,7 +41,7 @@ def draw_unit(skeleton: Any, unit: str, names: Sequence[str], seed: int) -> dict
     if unreached := [name for name, parameter in fresh.items() if parameter.isnan().any()]:
         raise InputError(f"transformers has no initial values for {some(unreached)}; use model.init=pretrained")
     for name in names:
-        set_tensor(skeleton, name, empty[name])
+        set_tensor(meta_model, name, empty[name])
     return {name: parameter.detach() for name, parameter in fresh.items()}
 
 

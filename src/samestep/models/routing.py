@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.models.stack import experts_in
-from samestep.types import Batch, Form, Spread
+from samestep.types import Batch, BatchFormat, SequenceSharding
 
 
 class Routing:
@@ -70,7 +70,9 @@ class Routing:
             self._logits.clear()
             self._chosen.clear()
 
-    def account(self, block: nn.Module, watched: tuple[Any, ...], batch: Batch, form: Form, spread: Spread) -> Any:
+    def account(
+        self, block: nn.Module, watched: tuple[Any, ...], batch: Batch, form: BatchFormat, spread: SequenceSharding
+    ) -> Any:
         """The block's output. Its backward pass will bring the balancing loss's gradient along."""
         output, scores, choices = watched
         if self._sums is None or not scores:

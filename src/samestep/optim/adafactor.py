@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from samestep.mesh import local_part
-from samestep.optim.rule import Group, Step
+from samestep.distributed import local_part
 from samestep.optim.shards import combine, reduced_zeros
+from samestep.optim.update import Group, Step
 
 _EPS = torch.finfo(torch.float32).eps
 _SMALLEST_SCALE = 1e-3  # lets a weight that starts at zero move

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samestep.kernels.compiler import for_any_length
-from samestep.optim.rule import Group, Step
+from samestep.optim.update import Group, Step
 
 
 class CastingAdam:

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from samestep.distributed import local_part
 from samestep.errors import InputError, first_line
-from samestep.mesh import local_part
-from samestep.optim.rule import Group, Step
 from samestep.optim.shards import combine, placed_like, reduced_zeros
+from samestep.optim.update import Group, Step
 
 _BLOCK = 256
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.mesh import local_part
-from samestep.optim.rule import Group, Step
+from samestep.distributed import local_part
+from samestep.optim.update import Group, Step
 
 
 class Elementwise:

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from samestep.mesh import local_part
-from samestep.optim.rule import Group, Step
+from samestep.distributed import local_part
 from samestep.optim.shards import axes_splitting, placed_like
+from samestep.optim.update import Group, Step
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # Jordan et al., 2024
 

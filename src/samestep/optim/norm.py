@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from samestep.mesh import local_part
+from samestep.distributed import local_part
 
 #: This rank's gradients by name -> the norm of the whole model's. Every rank calls it.
 Norm = Callable[[Mapping[str, Tensor]], Tensor]

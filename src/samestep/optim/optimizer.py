@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from samestep.config import schema
+from samestep.distributed import local_part
 from samestep.errors import first_line
-from samestep.mesh import local_part
 from samestep.null_gpu import read_or_assume
 from samestep.optim.kinds import rules_for
 from samestep.optim.norm import Norm, total_norm
-from samestep.optim.rule import Group, Step
 from samestep.optim.scaler import LossScaler
 from samestep.optim.spikes import Spikes
+from samestep.optim.update import Group, Step
 
 log = logging.getLogger(__name__)
 

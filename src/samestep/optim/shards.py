@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from samestep.mesh import local_part
+from samestep.distributed import local_part
 
 
 def axes_splitting(weight: Tensor, dims: Collection[int]) -> list[int]:

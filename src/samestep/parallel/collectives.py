@@ -56,17 +56,17 @@ class Group:
     def gather(self, tensor: Tensor, dim: int) -> Tensor:
         return _Gather.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
 
-    def sum_and_scatter(self, tensor: Tensor, dim: int) -> Tensor:
+    def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
         return _SumAndScatter.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
 
-    def trade(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+    def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """All to all. The lists count rows, for each rank."""
         return _Trade.apply(tensor, sent, received, self.name)
 
     def transpose(self, tensor: Tensor, split: int, join: int) -> Tensor:
         """From a tensor that is spread along `join` to one that is spread along `split`."""
         ones = [1] * self.size
-        return torch.cat(self.trade(torch.stack(tensor.chunk(self.size, split)), ones, ones).unbind(), join)
+        return torch.cat(self.all_to_all(torch.stack(tensor.chunk(self.size, split)), ones, ones).unbind(), join)
 
 
 class Transfer:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.parallel.collectives import Group
 from samestep.parallel.key_exchange import KeyExchange
-from samestep.types import Batch, Part
+from samestep.types import Batch, TokenShard
 
 
 def zigzag(lengths: tuple[int, ...], ranks: int) -> np.ndarray:
@@ -56,9 +56,11 @@ class ContextParallel:
         local[places[self.group.rank]] = torch.arange(tokens // ranks)
         positions = local[batch.target_positions]
         (targets,) = (positions >= 0).nonzero(as_tuple=True)
-        return replace(batch, part=Part(torch.from_numpy(places), places, self.group.rank, targets, positions[targets]))
+        return replace(
+            batch, part=TokenShard(torch.from_numpy(places), places, self.group.rank, targets, positions[targets])
+        )
 
-    def exchange(self, part: Part) -> Callable[..., Tensor]:
+    def exchange(self, part: TokenShard) -> Callable[..., Tensor]:
         return _HeadExchange(self.group) if self.way == "heads" else KeyExchange(self.group, part, self.way == "ring")
 
     def _show_last_position(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,7 +83,13 @@ class _HeadExchange:
     group: Group
 
     def __call__(
-        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores
+        self,
+        kernel: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sees: AttentionMask,
+        scores: ScoreMod,
     ) -> Tensor:
         group = self.group
         if (copies := lcm(int(key.shape[1]), group.size) // key.shape[1]) > 1:

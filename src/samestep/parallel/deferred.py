@@ -14,7 +14,7 @@ _debts: list[list[Debt]] = []  # global, since a compiled graph can reach nothin
 _address = Tensor.data_ptr
 
 
-class Deferred:
+class DeferredWeightGradients:
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
         layers = (module for block in blocks for module in block.modules() if type(module) is nn.Linear)
         self._layers = [layer for layer in layers if layer.weight.requires_grad]

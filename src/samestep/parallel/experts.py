@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from samestep.null_gpu import read_or_assume
 from samestep.parallel.collectives import Group
-from samestep.parallel.surgery import Cutter
+from samestep.parallel.sharding import WeightSharder
 
 
-def spread_experts(experts: Any, group: Group, cutter: Cutter) -> None:
+def spread_experts(experts: Any, group: Group, cutter: WeightSharder) -> None:
     for weight in list(experts.parameters(recurse=False)):
         cutter.cut(weight, 0, group)
     experts.num_experts //= group.size
@@ -30,17 +30,17 @@ def _dispatch(
     assert isinstance(held, int)
     chosen, order = top_k_index.flatten().sort(stable=True)
     leaving = chosen.new_zeros(group.size * held).index_add_(0, chosen, torch.ones_like(chosen))
-    arriving = group.trade(leaving, [held] * group.size, [held] * group.size)
+    arriving = group.all_to_all(leaving, [held] * group.size, [held] * group.size)
     sent, received = _traffic(leaving, arriving, group.size, len(chosen))
 
-    tokens = group.trade(hidden_states[order // choices], sent, received)
+    tokens = group.all_to_all(hidden_states[order // choices], sent, received)
     wanted = (torch.arange(len(arriving), device=chosen.device) % held).repeat_interleave(
         arriving, output_size=sum(received)
     )
     # One spare token, so that a rank that got none still has gradients and takes part in the backward pass.
     tokens, wanted = F.pad(tokens, (0, 0, 0, 1)), F.pad(wanted, (0, 1))
     results = type(experts).forward(experts, tokens, wanted[:, None], top_k_weights.new_ones(len(tokens), 1))
-    results = group.trade(results[:-1], received, sent)[order.argsort()]
+    results = group.all_to_all(results[:-1], received, sent)[order.argsort()]
     return (results.unflatten(0, (-1, choices)) * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
 
 

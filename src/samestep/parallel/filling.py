@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from samestep.mesh import World, local_part
+from samestep.distributed import World, local_part
 
 _MESSAGE_BYTES = 1 << 26  # bounds the device memory that this takes
 
@@ -39,7 +39,7 @@ def fill_together(targets: Mapping[str, Tensor], tasks: Sequence[Task], world: W
     names = set()
     for first in range(0, len(tasks), world.size):
         own = largest_first[first + world.rank].make if first + world.rank < len(tasks) else dict
-        made = world.on_all(own)
+        made = world.on_all_ranks(own)
         listed = world.all_gather([(name, tensor.shape, tensor.dtype) for name, tensor in made.items()])
         for sender, entries in enumerate(listed):
             for name, shape, dtype in entries:

@@ -13,21 +13,27 @@ import torch
 from torch import Tensor
 
 from samestep.kernels import attention, scattered
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.parallel.collectives import Group, Transfer
-from samestep.types import Part
+from samestep.types import TokenShard
 
 #: (query, keys and values side by side, whose they are or None for everyone's) -> (output, log-sum-exp)
 _Attend = Callable[[Tensor, Tensor, int | None], tuple[Tensor, Tensor]]
 
 
 class KeyExchange:
-    def __init__(self, group: Group, part: Part, ring: bool) -> None:
+    def __init__(self, group: Group, part: TokenShard, ring: bool) -> None:
         self.group, self.part, self.ring = group, part, ring
 
     @torch.compiler.disable
     def __call__(
-        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores
+        self,
+        kernel: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sees: AttentionMask,
+        scores: ScoreMod,
     ) -> Tensor:
         part, widths = self.part, [key.shape[-1], value.shape[-1]]
         seed = int(torch.randint(1 << 62, (), device="cpu")) if scores.dropout else None
@@ -67,7 +73,7 @@ class KeyExchange:
     def send_home(self, gradient: Tensor, carried: Tensor | None) -> Tensor:
         """A visitor's gradient follows it round the ring. After the last visit, the result is this rank's own."""
         if not self.ring:
-            return self.group.sum_and_scatter(gradient.index_select(2, self.part.places.flatten()), 2)
+            return self.group.reduce_scatter(gradient.index_select(2, self.part.places.flatten()), 2)
         coming, transfer = self._pass_on(gradient if carried is None else gradient + carried)
         transfer.wait()
         return coming

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from samestep.parallel.collectives import Group, Transfer
-from samestep.parallel.deferred import Debt, Deferred
+from samestep.parallel.deferred import Debt, DeferredWeightGradients
+from samestep.parallel.pipeline_schedule import Messages, Shape, Work, timetable
 from samestep.parallel.stages import Stages, unfit
-from samestep.parallel.timetable import Messages, Shape, Work, timetable
 from samestep.parallel.weights import SplitWeights
 from samestep.timers import phase
 from samestep.types import Batch, Read
@@ -31,7 +31,7 @@ class Pipeline:
     weights: SplitWeights
     stages: Stages
     group: Group
-    deferred: Deferred | None
+    deferred: DeferredWeightGradients | None
     blank: Callable[[Batch], Tensor]  # room for a pass's hidden state between two blocks
     backward: Callable[..., None]
 

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels.attention import Scores, Visibility
+from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.kernels.gather import RowGather
-from samestep.types import Batch, Part, Spread
+from samestep.types import Batch, SequenceSharding, TokenShard
 
 # Below these, copying for attention costs more than is saved.
 _SHORTEST_PREFIX, _LEAST_SAVED_SHARE = 4, 0.03
@@ -26,7 +26,7 @@ Sharing: TypeAlias = Literal["all", "none", "worthwhile"]
 
 
 @dataclass(frozen=True)
-class SharedPrefixes(Spread):
+class SharedPrefixes(SequenceSharding):
     # Both are functions, because they depend on the kernels, which are chosen later.
     sharing: Callable[[], Sharing]
     multiple: Callable[[], int]  # of the number of tokens that the model runs
@@ -44,7 +44,9 @@ class SharedPrefixes(Spread):
             return batch
         places, origins = np.unique(firsts, return_inverse=True)
         whole, targets = torch.from_numpy(origins), torch.arange(len(batch.target_ids))
-        part = Part(torch.from_numpy(places)[None], places[None], 0, targets, whole[batch.target_positions], whole)
+        part = TokenShard(
+            torch.from_numpy(places)[None], places[None], 0, targets, whole[batch.target_positions], whole
+        )
         return replace(batch, part=part)
 
     def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
@@ -64,7 +66,13 @@ class _FullDocuments:
     is_run: Tensor  # for each token of the full micro-batch, whether it is one of those
 
     def __call__(
-        self, kernel: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, sees: Visibility, scores: Scores
+        self,
+        kernel: Callable[..., Tensor],
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sees: AttentionMask,
+        scores: ScoreMod,
     ) -> Tensor:
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         indices = self.repeat.index, self.places

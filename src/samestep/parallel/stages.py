@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from samestep.errors import InputError
 from samestep.parallel.collectives import Group
-from samestep.parallel.surgery import StandIn, hidden_of, rewired, with_hidden
-from samestep.types import HandOver
+from samestep.parallel.sharding import StandIn, hidden_of, rewired, with_hidden
+from samestep.types import StageOutput
 
 
 class Stages:
@@ -94,4 +94,4 @@ def _end(*args: Any, **kwargs: Any) -> Any:
     hidden = hidden_of(args, kwargs)
     if any(leaf is not hidden and getattr(leaf, "requires_grad", False) for leaf in tree_leaves((args, kwargs))):
         raise unfit("its blocks take more from the model than one hidden state")
-    raise HandOver(hidden)
+    raise StageOutput(hidden)

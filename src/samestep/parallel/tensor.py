@@ -13,12 +13,14 @@ from typing import Any
 from torch import Tensor, nn
 
 from samestep.parallel.collectives import Group
-from samestep.parallel.surgery import Cutter, changed, hidden_of, rewired, with_hidden
+from samestep.parallel.sharding import WeightSharder, changed, hidden_of, rewired, with_hidden
 from samestep.parallel.tensor_plan import COLUMNS, TensorPlan, base_of, is_attention, output_dim
 
 
 class TensorParallel:
-    def __init__(self, model: nn.Module, layers: nn.ModuleList, plan: TensorPlan, group: Group, cutter: Cutter) -> None:
+    def __init__(
+        self, model: nn.Module, layers: nn.ModuleList, plan: TensorPlan, group: Group, cutter: WeightSharder
+    ) -> None:
         #: Whether the blocks see a share of the tokens. It outlasts a pass, as recomputation reads it too.
         self.sequence = False
         self._layers, self._group = layers, group
@@ -85,7 +87,7 @@ class TensorParallel:
     def _sum(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         if not self.sequence:
             return self._group.sum(output)
-        return _like(output, self._group.sum_and_scatter(output.flatten(0, -2), 0))
+        return _like(output, self._group.reduce_scatter(output.flatten(0, -2), 0))
 
     def _bias_once(self, module: Any, args: Any, output: Tensor) -> Tensor:
         return output - module.bias if self._group.rank else output
@@ -102,7 +104,7 @@ def _like(hidden: Tensor, tokens: Tensor) -> Tensor:
     return tokens.view(*hidden.shape[:-2], -1, hidden.shape[-1])
 
 
-def _cut(layer: Any, columns: bool, group: Group, cutter: Cutter) -> None:
+def _cut(layer: Any, columns: bool, group: Group, cutter: WeightSharder) -> None:
     """Of a LoRA pair, the half that faces the cut side is cut with it."""
     for linear in (base_of(layer), *getattr(layer, "lora_B" if columns else "lora_A", {}).values()):
         out = output_dim(linear)

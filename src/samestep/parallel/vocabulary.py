@@ -9,11 +9,11 @@ from torch import Tensor
 
 from samestep.kernels.cross_entropy import LogitRule, compiled_for_logits, rows_per_chunk
 from samestep.parallel.collectives import Group
-from samestep.parallel.surgery import Cutter
+from samestep.parallel.sharding import WeightSharder
 
 
 class Vocabulary:
-    def __init__(self, model: Any, group: Group, cutter: Cutter) -> None:
+    def __init__(self, model: Any, group: Group, cutter: WeightSharder) -> None:
         self._group = group
         self._embedding, self._head = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._read, self._size = group.span(embedding.num_embeddings), head.out_features

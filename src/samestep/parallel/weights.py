@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from samestep.mesh import local_part
+from samestep.distributed import local_part
 from samestep.parallel.collectives import Group
-from samestep.parallel.sharded import DataParallel
-from samestep.parallel.surgery import Cut
+from samestep.parallel.fsdp import DataParallel
+from samestep.parallel.sharding import Cut
 
 
 @dataclass(frozen=True)

@@ -28,19 +28,19 @@ _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
 _SEAL = "<!-- A later export replaces this card, unless it was edited. {} -->\n"
 
 
-def write(facts: Mapping[str, Any], run: Place, folder: Path, to: Place, task: str | None = None) -> None:
+def write(metadata: Mapping[str, Any], run: Place, folder: Path, to: Place, task: str | None = None) -> None:
     """Into `folder`, which holds the export of the checkpoint with these `facts`, and is on its way `to` its place.
 
     `task` is the Hub's `pipeline_tag`.
     """
     adapter = (folder / "adapter_config.json").exists()
     library = "peft" if adapter else "transformers" if (folder / "config.json").exists() else None
-    text = "\n".join(_lines(facts, _last_records(run, facts["state"]["step"]), library, task)) + "\n\n"
+    text = "\n".join(_lines(metadata, _last_records(run, metadata["state"]["step"]), library, task)) + "\n\n"
     (folder / NAME).write_bytes(_sealed(text.encode(errors="backslashreplace")))
-    give_way(folder, to)
+    on_oom(folder, to)
 
 
-def give_way(folder: Path, to: Place) -> None:
+def on_oom(folder: Path, to: Place) -> None:
     """Renames the card in `folder` if `to` has a README.md with someone's own words."""
     if (folder / NAME).exists() and (to / NAME).exists():
         with (to / NAME).open("rb") as stream:
@@ -105,10 +105,10 @@ def _hub_datasets(data: Mapping[str, Any]) -> list[str]:
 
 
 def _lines(
-    facts: Mapping[str, Any], records: list[dict[str, Any]], library: str | None, task: str | None
+    metadata: Mapping[str, Any], records: list[dict[str, Any]], library: str | None, task: str | None
 ) -> Iterator[str]:
-    state, recipe, own = facts["state"], _recipe(facts["config"]), facts.get("own_model")
-    loaded, model = facts.get("base_model") or {}, facts["config"]["model"]
+    state, recipe, own = metadata["state"], _recipe(metadata["config"]), metadata.get("own_model")
+    loaded, model = metadata.get("base_model") or {}, metadata["config"]["model"]
     source = loaded.get("name") if own else model["name"]
     pretrained = source and (loaded["pretrained"] if own else model["init"] == "pretrained")
     name = _without_folders(source, "name")
@@ -116,7 +116,7 @@ def _lines(
         "library_name": library,
         "pipeline_tag": task,
         "base_model": source if pretrained and _HUB_ID.fullmatch(str(source)) else None,
-        "datasets": _hub_datasets(facts["config"]["data"]) or None,
+        "datasets": _hub_datasets(metadata["config"]["data"]) or None,
     }
     yield f"---\n{yaml.safe_dump(_set(header) | {'tags': ['samestep']})}---\n"
     yield "# A LoRA adapter\n" if library == "peft" else "# A trained model\n"
@@ -125,11 +125,11 @@ def _lines(
         yield "| Base model | A module that was given to `samestep.Trainer` |"
     else:
         yield f"| Base model | {'' if pretrained else 'Random weights, with the shape of '}{_code(name)} |"
-    if started := facts["config"].get("resume", {}).get("run"):
+    if started := metadata["config"].get("resume", {}).get("run"):
         yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
     yield f"| Seen | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
-    yield f"| Trained in | {facts['precision']} |"
+    yield f"| Trained in | {metadata['precision']} |"
     yield f"| Exported by | samestep {samestep.__version__} |"
 
     yield "\n## Metrics\n"
@@ -149,12 +149,12 @@ def _lines(
     yield "\n## Fingerprints\n"
     yield "Two runs with the same ones saw the same. Sources are in the recipe's order, with a bar between stages.\n"
     yield "| Of | Fingerprint |\n| --- | --- |"
-    yield from (f"| {_code(of)} | {_code(fingerprint)} |" for of, fingerprint in facts["fingerprints"].items())
+    yield from (f"| {_code(of)} | {_code(fingerprint)} |" for of, fingerprint in metadata["fingerprints"].items())
 
     yield "\n## Recipe\n"
     written = yaml.safe_dump(_set(recipe), sort_keys=False, allow_unicode=True, width=120)
     yield f"{_fence(written, 3)}yaml\n{written}{_fence(written, 3)}"
-    if (changed := facts.get("origin", {}).get("step")) and changed < state["step"]:
+    if (changed := metadata.get("origin", {}).get("step")) and changed < state["step"]:
         yield f"\nThis recipe took effect after step {changed:,}. The steps before it had another."
     if state.get("steered"):
         yield f"\nChanged while it ran: {_code(json.dumps(state['steered']), in_table=False)}"

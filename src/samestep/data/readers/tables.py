@@ -8,9 +8,9 @@ from itertools import islice
 from typing import Any
 
 from samestep.data.examples import BadRecord
+from samestep.data.formats import has_a_shape, plain_name
 from samestep.data.readers.base import MAX_RECORD_BYTES, Record, Records, Request
 from samestep.data.readers.lines import check, find_encoding, open_lines
-from samestep.data.shapes import has_a_shape, plain_name
 from samestep.errors import brief
 
 _SAMPLE_LINES = 200

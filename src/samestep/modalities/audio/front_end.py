@@ -16,7 +16,7 @@ class FrontEnd:
     settings: Audio
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """The settings that a trained model depends on."""
         return {key: getattr(self.settings, key) for key in FRONT_END}
 

@@ -1,0 +1,95 @@
+"""Saying what a set of data holds, and what became of the rest."""
+
+import logging
+from collections import Counter
+from pathlib import PurePosixPath
+
+from samestep.data.rows import Rows
+from samestep.data.token_dataset import TokenDataset
+from samestep.errors import some
+
+log = logging.getLogger(__name__)
+
+
+def announce(name: str, rows: Rows, whole: bool = True) -> None:
+    """`rows` are the `whole` set, or else a stream's first block."""
+    counts, found = rows.counts, rows.store.stats
+    kind = f"rows of up to {rows.seq_len}, packing {rows.packing}"
+    if rows.store.pairs:
+        kind = f"pairs of up to {rows.seq_len} tokens a side"
+    log.info(
+        f"Data, {name}: {'' if whole else 'a stream, which begins with '}{counts.records:,} records "
+        f"({', '.join(found.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
+        f"{len(rows):,} {kind}"
+    )
+    if limit := rows.store.files and rows.store.files[-1].max_records:
+        log.info(f"Data, {name}: max_records stops at record {limit:,} of {rows.store.files[-1]}")
+    if len(rows.store.files) > 1:
+        log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.store.files)}")
+    if found.unused_columns:
+        log.info(f"Data, {name}: columns not used: {some(sorted(found.unused_columns), 8)}")
+
+
+def announce_forms(stores: dict[str, TokenDataset]) -> None:
+    """Of the training sources, for a tokenizer with a chat template."""
+    forms = Counter[str]()
+    for name, store in stores.items():
+        forms += store.stats.forms
+        if count := store.stats.forms["completion"]:
+            roles = "instruction: prompt" if store.pairs else "instruction: prompt, output: completion"
+            log.warning(
+                f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
+                f"chat template. To train on them as chats, give the prompt the role instruction, like "
+                f"data.columns={{{roles}}}"
+            )
+    if forms["chat"]:
+        log.info("Chats are trained on in the chat template, and prompts for generation get it too")
+    elif forms["text"] or forms["completion"]:
+        log.info("The data is plain text, so prompts for generation get no chat template either")
+
+
+def warn_of_findings(name: str, rows: Rows) -> None:
+    store, found = rows.store, rows.store.stats
+    files_by_note: dict[str, list[str]] = {}
+    for file, note in found.notes:
+        files_by_note.setdefault(note, []).append(str(store.files[file]))
+    for note, files in files_by_note.items():
+        log.warning(f"{some(files)}: {note}")
+    for remark, records in found.remarks.items():
+        log.warning(f"Data, {name}: in {records:,} records, {remark}")
+    if found.skipped:
+        named = "".join(f"\n  {store.files[file].describe(line, cause)}" for file, line, cause in found.first_skipped)
+        log.warning(f"Data, {name}: {found.skipped:,} bad records are skipped, beginning with{named}")
+
+
+def warn_of_losses(name: str, rows: Rows) -> None:
+    counts, long = rows.counts, f"longer than data.seq_len = {rows.seq_len}"
+    fates = {
+        f"cut, being {long}": counts.cut,
+        f"split, being {long}": counts.split,
+        f"dropped, being {long}": counts.dropped_overlong,
+        "dropped, having no token to train on": counts.dropped - counts.dropped_overlong,
+    }
+    if said := [f"{number:,} {fate}" for fate, number in fates.items() if number]:
+        share = counts.lost_tokens / max(1, counts.tokens + counts.lost_tokens)
+        log.warning(
+            f"Data, {name}: of {counts.records:,} records, {'; '.join(said)}. "
+            f"{counts.lost_tokens:,} tokens ({share:.1%}) are left out"
+        )
+
+
+def why_empty(rows: Rows) -> str:
+    counts, store = rows.counts, rows.store
+    files = some(map(str, store.files))
+    if not len(store.lengths):
+        return f"there is no {'good ' if store.stats.skipped else ''}record in {files}"
+    if not counts.records:
+        if store.pairs:
+            return f"the shares in data.eval and data.test leave it none of the {len(store.lengths) // 2} pairs"
+        return (
+            f"the shares in data.eval and data.test leave it none of the {len(store.lengths)} records; a text "
+            "file is one record, unless data.text_unit is paragraph or line"
+        )
+    if counts.dropped_overlong:
+        return f"no record of {files} has a target left within data.seq_len = {rows.seq_len}; raise it"
+    return f"no record of {files} has a token to train on"

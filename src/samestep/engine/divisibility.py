@@ -1,0 +1,143 @@
+"""The degree of each parallel axis, and why a model cannot take it. This needs no weights."""
+
+import inspect
+import math
+from dataclasses import asdict, dataclass
+from itertools import product
+from typing import Any
+
+from samestep.config import schema
+from samestep.errors import InputError
+from samestep.models.cost import setting
+from samestep.models.packed import known_obstacle
+from samestep.models.stack import decoder_layers, experts_in
+from samestep.parallel.mesh import ParallelDims
+from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
+
+_SPLITTING = ("tensor", "context", "pipeline", "expert")
+
+
+def need_a_plan(asked: schema.Layout, processes: int) -> bool:
+    """Whether `auto` leaves a choice of degrees. One of `replicate` and `shard` alone just takes what is left."""
+    open_axes = any(getattr(asked, key) == "auto" for key in _SPLITTING) or asked.replicate == asked.shard == "auto"
+    return processes > 1 and open_axes
+
+
+def axes(asked: schema.Layout, processes: int) -> ParallelDims:
+    """Without a plan. Of the axes that split the model, `auto` is then 1."""
+    tensor, context, pipeline, expert = (1 if (n := getattr(asked, key)) == "auto" else n for key in _SPLITTING)
+    left = max(1, processes // (tensor * context * pipeline))
+    replicate, shard = asked.replicate, asked.shard
+    if replicate == "auto":
+        replicate = 1 if shard == "auto" else max(1, left // shard)
+    if shard == "auto":
+        shard = max(1, left // replicate)
+    return ParallelDims(replicate, shard, tensor, context, pipeline, expert)
+
+
+def chunks(asked: schema.Layout, pipeline: int) -> int:
+    if pipeline == 1 or asked.pipeline_chunks == "auto":
+        return 2 if pipeline > 1 and asked.pipeline_schedule == "interleaved" else 1
+    return asked.pipeline_chunks
+
+
+@dataclass(frozen=True)
+class Divisible:
+    """What a model lets the axes do."""
+
+    layers: str | None  # the name of its list of blocks
+    blocks: int
+    heads: int
+    key_heads: int
+    experts: int
+    plan: TensorPlan | None
+    no_context: str | None
+    no_pipeline: str | None
+
+    @classmethod
+    def of(cls, model: Any, asked: schema.Layout, with_plan: bool = True) -> "Divisible":
+        config, layers = model.config.get_text_config(), decoder_layers(model)
+        heads = setting(model, "num_attention_heads") or 1
+        no_context = known_obstacle(model)
+        if not any(map(is_attention, model.modules())) or not type(model)._can_set_attn_implementation():
+            no_context = no_context or "it has its own attention code, or none"
+        if "position_ids" not in inspect.signature(model.forward).parameters:
+            no_context = no_context or "it takes no positions"
+        return cls(
+            layers=layers,
+            blocks=len(model.get_submodule(layers)) if layers else 0,
+            heads=heads,
+            key_heads=setting(model, "num_key_value_heads") or heads,
+            experts=math.gcd(*(experts.num_experts for experts in experts_in(model))),
+            plan=read_plan(model, layers, asked.tensor_plan) if layers and with_plan else None,
+            no_context=no_context,
+            no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
+        )
+
+    def heads_per_rank(self, tensor: int) -> tuple[int, int]:
+        """Of queries, and of keys."""
+        cut = tensor if self.plan and self.plan.cuts_heads else 1
+        return self.heads // cut, self.key_heads // cut
+
+    def problem(self, asked: schema.Layout, degrees: ParallelDims) -> tuple[str, str] | None:
+        """An axis that cannot have its degree, and why."""
+        stages, heads = degrees.pipeline * chunks(asked, degrees.pipeline), self.heads_per_rank(degrees.tensor)[0]
+        unlisted = None if self.layers else "the model's blocks are not one plain list"
+        reasons = {
+            "tensor": unlisted or (self.plan and self.plan.problem(degrees.tensor)),
+            "context": (self.no_context and f"the model cannot be packed, as {self.no_context}")
+            or (
+                asked.context_exchange == "heads"
+                and heads % degrees.context
+                and f"with layout.context_exchange = heads, it has to divide a rank's {heads} heads"
+            ),
+            "pipeline": unlisted
+            or self.no_pipeline
+            or (stages > self.blocks and f"its {stages} stages need a block each, and the model has {self.blocks}"),
+            "expert": (not self.experts and "the model has no experts behind transformers' experts interface")
+            or (self.experts % degrees.expert and f"it does not divide the model's {self.experts} experts")
+            or (
+                degrees.shard * degrees.context % degrees.expert
+                and f"it does not divide layout.shard x layout.context = {degrees.shard * degrees.context}"
+            ),
+        }
+        return next(((axis, str(why)) for axis, why in reasons.items() if why and getattr(degrees, axis) > 1), None)
+
+
+def checked(model: Any, asked: schema.Layout, processes: int) -> ParallelDims:
+    degrees = axes(asked, processes)
+    if not degrees.splits_the_model and _ranks(degrees) == processes:
+        return degrees
+    divisible = Divisible.of(model, asked)
+    if _ranks(degrees) != processes:
+        named = " x ".join(f"layout.{axis} = {n}" for axis, n in asdict(degrees).items() if n > 1 and axis != "expert")
+        plural = "es" * (processes > 1)
+        problem = f"the axes ({named or 'all 1'}) do not multiply to the job's {processes} process{plural}"
+        if not divisible.problem(asked, degrees):
+            problem += f"; pass --nproc {_ranks(degrees)}"
+    elif found := divisible.problem(asked, degrees):
+        problem = f"layout.{found[0]} = {getattr(degrees, found[0])} is not possible: {found[1]}"
+    else:
+        return degrees
+    nearest = asdict(_nearest(divisible, asked, degrees, processes))
+    words = [f"layout.{axis}={n}" for axis, n in nearest.items() if n != getattr(degrees, axis)]
+    raise InputError(f"{problem}. The nearest layout that works here is {' '.join(words)}")
+
+
+def _ranks(degrees: ParallelDims) -> int:
+    return degrees.replicate * degrees.shard * degrees.tensor * degrees.context * degrees.pipeline
+
+
+def _nearest(divisible: Divisible, asked: schema.Layout, wanted: ParallelDims, processes: int) -> ParallelDims:
+    divisors = [n for n in range(1, processes + 1) if processes % n == 0]
+    options = []
+    for tensor, context, pipeline in product(divisors, repeat=3):
+        left, rest = divmod(processes, tensor * context * pipeline)
+        replicate = math.gcd(wanted.replicate, left)
+        for expert in divisors if not rest else ():
+            options.append(ParallelDims(replicate, left // replicate, tensor, context, pipeline, expert))
+
+    def distance(option: ParallelDims) -> float:
+        return sum(abs(math.log(getattr(option, axis) / getattr(wanted, axis))) for axis in _SPLITTING)
+
+    return next(option for option in sorted(options, key=distance) if not divisible.problem(asked, option))

@@ -1,0 +1,232 @@
+"""Putting a skeleton on the job's devices: cut by the tensor and expert axes, dealt to stages, then sharded."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from samestep.config import schema
+from samestep.console import chose
+from samestep.distributed import World
+from samestep.engine.divisibility import Divisible
+from samestep.engine.layout import Layout
+from samestep.engine.prefixes import prefix_sharing
+from samestep.errors import InputError
+from samestep.models.cost import Cost, block_flops
+from samestep.models.network import Kernels, Network
+from samestep.models.stack import experts_in
+from samestep.models.structure import aliases, stored_tensors
+from samestep.optim.norm import Norm, norm_over_stages, total_norm
+from samestep.parallel.context import ContextParallel
+from samestep.parallel.deferred import DeferredWeightGradients
+from samestep.parallel.experts import spread_experts
+from samestep.parallel.fsdp import DataParallel, Policy
+from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.pipeline import Pipeline
+from samestep.parallel.pipeline_schedule import balance
+from samestep.parallel.sequence_sharding import ModelParallelSharding
+from samestep.parallel.sequential import SequentialRunner
+from samestep.parallel.sharding import WeightSharder
+from samestep.parallel.single import SingleDevice
+from samestep.parallel.stages import Stages
+from samestep.parallel.tensor import TensorParallel
+from samestep.parallel.vocabulary import Vocabulary
+from samestep.parallel.weights import Copies, SplitWeights
+from samestep.types import Batch, Placement, Runner
+
+log = logging.getLogger(__name__)
+
+_COMPILED_ACTIVATION_BUDGET = 0.5  # of what the compiler would keep by itself
+
+
+@dataclass(frozen=True)
+class Placed:
+    placement: Placement
+    runner: Runner
+    held: dict[str, Tensor]  # this rank's stored tensors, by global name
+    norm: Norm = total_norm
+    axes: ParallelMesh | None = None
+    notes: list[str] = field(default_factory=list)  # what was chosen, for the log
+
+
+def place(
+    network: Network,
+    world: World,
+    asked: schema.Layout,
+    layout: Layout,
+    dtype: torch.dtype,
+    expects_prefixes: bool = False,
+) -> Placed:
+    _check_options(asked, layout, world, dtype)
+    model = network.model
+    backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
+    network.spread = prefix_sharing(network, expects_prefixes)
+    if world.size == 1 and not layout.offload:
+        single = SingleDevice(model, world.device, dtype)
+        runner = _with_settings(SequentialRunner(network, single, backward=backward), asked, layout, None)
+        return Placed(single, runner, stored_tensors(model) | single.weights)
+    if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # it stays, for later runs too
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    axes, tied = ParallelMesh(world, layout.degrees, layout.offload), aliases(model)
+    notes: list[str] = []
+    dense, sparse, stages = WeightSharder(model), WeightSharder(model), None
+    experts = experts_in(model) if max(layout.expert, layout.tensor) > 1 else []
+    in_experts = {weight for module in experts for weight in module.parameters()}
+    uncut = [name for name, weight in model.named_parameters() if weight not in in_experts]
+    if layout.degrees.splits_the_model:
+        divisible, cost = Divisible.of(model, asked), Cost.of(model)
+        layers = model.get_submodule(divisible.layers) if divisible.layers else torch.nn.ModuleList()
+        costs = [block_flops(block, model) for block in layers]
+        network.spread = _share_passes(model, divisible, asked, axes, dense, notes)
+        for module in experts if layout.expert > 1 else ():
+            spread_experts(module, axes.expert, sparse)
+        if layout.pipeline > 1:
+            spans = balance(costs, cost.flops_per_target, layout.pipeline * layout.pipeline_chunks)
+            stages = Stages(model, layers, spans, axes.pipeline, dtype)
+            notes.append(f"stages of {', '.join(str(len(span)) for span in spans)} blocks")
+
+    own = set(model.modules())
+    blocks, experts = ([module for module in modules if module in own] for modules in (network.blocks, experts))
+    reduce_dtype = torch.float32 if asked.reduce_dtype == "fp32" else torch.bfloat16
+    policy = Policy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
+    sharded = DataParallel(network, model, blocks, experts, axes, policy)
+    cuts = {name: (cut, axes.dense.whole) for name, cut in dense.cuts.items()}
+    copies = [Copies([name for name in uncut if name not in cuts], axes.tensor)] if layout.tensor > 1 else []
+    cuts |= {name: (cut, axes.sparse.whole) for name, cut in sparse.cuts.items()}
+    if stages:
+        copies += [Copies(stages.everywhere, axes.pipeline, some_idle=True), Copies(stages.tied, axes.ends)]
+    weights = SplitWeights(sharded, tied, cuts, copies)
+    held = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
+    after_passes: Callable[[], None] = weights.after_passes
+    if asked.compiled_autograd:
+        sharded.hold_back()
+        backward = _then(backward, sharded.after_compiled_backward)
+        after_passes = _then(partial(sharded.settle, last=True), after_passes)
+    if stages is None:
+        runner = _recovering(SequentialRunner(network, weights, after_passes, backward), sharded)
+        return Placed(weights, _with_settings(runner, asked, layout, axes), held, total_norm, axes, notes)
+
+    def blank(batch: Batch) -> Tensor:
+        rows, tokens = batch.own().input_ids.shape
+        shape = rows, tokens // network.spread.sequence_shares(network.kernels.form), stages.width
+        return torch.empty(shape, dtype=dtype, device=world.device)
+
+    axes.pipeline.reduce_(torch.zeros(1, device=world.device))  # NCCL wants all of a group in its first call
+    deferred = DeferredWeightGradients(stages.blocks) if asked.pipeline_schedule == "zero_bubble" else None
+    runner = _recovering(Pipeline(network, weights, stages, axes.pipeline, deferred, blank, backward), sharded)
+    counted_elsewhere = {*stages.everywhere, *stages.tied} if axes.pipeline.rank else set()
+    norm = partial(
+        norm_over_stages, counted_elsewhere, axes.pipeline.reduce_, "cpu" if layout.offload else world.device
+    )
+    return Placed(weights, _with_settings(runner, asked, layout, axes), held, norm, axes, notes)
+
+
+def _share_passes(
+    model: Any, divisible: Divisible, asked: schema.Layout, axes: ParallelMesh, cutter: WeightSharder, notes: list[str]
+) -> ModelParallelSharding:
+    tensor = vocabulary = context = None
+    if axes.tensor.size > 1:
+        assert divisible.plan is not None
+        tensor = TensorParallel(model, model.get_submodule(divisible.layers), divisible.plan, axes.tensor, cutter)
+        vocabulary = Vocabulary(model, axes.tensor, cutter)
+        if asked.tensor_plan:
+            notes.append("your own tensor_plan, which only `samestep verify` can check")
+    if axes.context.size > 1:
+        way, key_heads = asked.context_exchange, divisible.heads_per_rank(axes.tensor.size)[1]
+        if way == "auto":
+            way = "gather" if key_heads % axes.context.size else "heads"
+        context = ContextParallel(model, axes.context, way)
+        notes.append(f"context_exchange {way}")
+        chose({"layout.context_exchange": way})
+    return ModelParallelSharding(axes, tensor, vocabulary, context, asked.sequence_parallel is not False)
+
+
+def _check_options(asked: schema.Layout, layout: Layout, world: World, dtype: torch.dtype) -> None:
+    if asked.reduce_dtype == "bf16" and dtype != torch.bfloat16:
+        raise InputError("layout.reduce_dtype = bf16 is for a run that computes in bf16; set layout.reduce_dtype=fp32")
+    if asked.tensor_overlap and layout.tensor > 1 and world.device.type != "cuda":
+        raise InputError("layout.tensor_overlap needs CUDA devices; set it to false")
+    if asked.compiled_autograd and layout.reshard and (world.size > 1 or layout.offload):
+        raise InputError("layout.compiled_autograd reduces gradients once a step; set layout.reshard=false")
+    if asked.offload and world.device.type == "mps":
+        raise InputError("layout.offload does not work on mps, which shares the host's memory; set it to false")
+    if world.device.type == "cpu" and (asked.offload or asked.swap_activations):
+        log.warning("On a CPU, layout.offload and layout.swap_activations run but save no memory")
+    if asked.compiled_autograd and (world.device.type != "cuda" or dtype == torch.float32):
+        log.warning("Here layout.compiled_autograd may compile again when the number of documents changes")
+    # A config may be meant for more devices than this job has, so these are no errors.
+    needs: Mapping[str, tuple[str, ...]] = {
+        "tensor": ("tensor_plan", "sequence_parallel", "tensor_overlap"),
+        "context": ("context_exchange",),
+        "pipeline": ("pipeline_schedule", "pipeline_chunks"),
+    }
+    for axis, keys in needs.items():
+        for key in keys:
+            if getattr(layout, axis) == 1 and getattr(asked, key) != getattr(schema.Layout(), key):
+                log.warning(f"layout.{key} has no effect, as layout.{axis} is 1")
+
+
+def _recovering(runner: Runner, sharded: DataParallel) -> Runner:
+    """A kernel that fails the probe, or a pass that runs out of memory, is not the end of the run."""
+
+    def run(*args: Any, **kwargs: Any) -> list[Any]:
+        try:
+            return runner(*args, **kwargs)
+        except Exception:
+            sharded.abandon()
+            raise
+
+    return run
+
+
+def _then(first: Callable[..., None], second: Callable[[], None]) -> Callable[..., None]:
+    def both(*args: Any) -> None:
+        first(*args)
+        second()
+
+    return both
+
+
+def _compiled_backward(network: Network) -> Callable[..., None]:
+    from torch._dynamo import config
+
+    compiled = config.patch(compiled_autograd=True)(lambda *args: torch.compile(_backward)(*args))
+
+    def backward(output: Tensor, gradient: Tensor | None = None) -> None:
+        plain = network.kernels == Kernels()  # what the probe compares with
+        (_backward if plain else compiled)(output, gradient)
+
+    return backward
+
+
+def _backward(output: Tensor, gradient: Tensor | None) -> None:
+    output.backward(gradient)
+
+
+def _with_settings(runner: Runner, asked: schema.Layout, layout: Layout, axes: ParallelMesh | None) -> Runner:
+    """The compiler's settings are the whole process's, so they hold only while passes run."""
+    patches: list[Callable[[], Any]] = []
+    if layout.compile and layout.recompute == "operations":
+        from torch._functorch import config as autograd_config
+
+        patches.append(partial(autograd_config.patch, activation_memory_budget=_COMPILED_ACTIVATION_BUDGET))
+    if asked.tensor_overlap and axes is not None and layout.tensor > 1:
+        from samestep.parallel.overlap import overlapping  # which imports the compiler
+
+        patches.append(partial(overlapping, axes.tensor))
+
+    def run(*args: Any, **kwargs: Any) -> list[Any]:
+        with ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(patch())
+            return runner(*args, **kwargs)
+
+    return run if patches else runner

@@ -1,0 +1,1 @@
+"""Turning a checkpoint into a Hugging Face folder or a PEFT adapter."""

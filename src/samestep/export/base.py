@@ -1,0 +1,128 @@
+"""What an export takes from the model that its run started from.
+
+A checkpoint is enough for an export that loads. So if the base model is gone or has changed, the export is
+written without it, and a warning says what is then missing.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from samestep.checkpoint.store import Checkpoint
+from samestep.config.registry import REGISTERED
+from samestep.config.schema import Model
+from samestep.errors import InputError
+from samestep.modalities.model_spec import model_of
+from samestep.models import export_files
+from samestep.models.architecture import Architecture
+from samestep.models.base_files import BaseFiles, files_in, read_json
+from samestep.models.export_check import check_export
+from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.models.export_plan import ExportPlan, plan_export
+
+log = logging.getLogger(__name__)
+
+
+class ExportBase:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._facts, self._spec, self._saved = (
+            checkpoint.metadata,
+            model_of(checkpoint),
+            checkpoint.model_files.absolute(),
+        )
+        self._is_own = bool(self._facts.get("own_model"))
+        loaded = self._facts.get("base_model") or {}
+        self._name = loaded.get("name") if self._is_own else self._spec.name
+        self._is_pretrained = bool(loaded.get("pretrained")) if self._is_own else self._spec.init == "pretrained"
+
+    def plan(self, meta_model: Any, config: Any, *, weights: bool) -> ExportPlan:
+        if self._model is not None:
+            with _or_without(f"the tensor names and the untrained tensors of {self._name}"):
+                return plan_export(meta_model, config, self._model, self._is_pretrained, weights)
+        return plan_export(meta_model, config, None, self._is_pretrained, weights)
+
+    def add_files(self, plan: ExportPlan | None, folder: Path) -> None:
+        """To a `folder` that has the run's own. There is no `plan` for a module that transformers cannot build."""
+        export_files.respell_tokenizer(folder)
+        model, tokenizer = self._model, self._tokenizer
+        if not matching(files_in(folder), TOKENIZER_FILES):
+            self._add_base_tokenizer(folder)
+        elif tokenizer is not None:
+            with _or_without(f"the tokenizer files of {tokenizer.name}"):
+                export_files.write_tokenizer(tokenizer, self._saved, folder)
+        sources = [source for source in (model, tokenizer) if source is not None]
+        with _or_without(f"the processor, the code or the licence of {self._name}"):
+            if plan is None or plan.has_processor:
+                for source in [source for source in sources if matching(source.files, PROCESSOR_FILES)][-1:]:
+                    export_files.write_processor(source, self._spec.processor, folder)
+            export_files.copy_code(sources, folder)
+            if model is not None and self._is_pretrained:
+                export_files.copy_licences(model, folder)
+        export_files.drop_missing_code(folder)
+
+    def check(self, folder: Path) -> None:
+        if self._model is not None:
+            with _or_without(f"its comparison with {self._name}"):
+                own_tokenizer = self._spec.tokenizer in (None, self._name)
+                check_export(self._model, folder, tensors=self._is_pretrained, tokenizer=own_tokenizer)
+
+    @cached_property
+    def _model(self) -> BaseFiles | None:
+        if self._name is None:
+            return None
+        with _or_without(f"what it would copy from {self._name}, such as untrained tensors and processor files"):
+            base = BaseFiles(self._name)
+            _ = base.files, base.path("config.json")
+            if not self._is_own:
+                now = Architecture.load(Model(name=self._name, init="random"), media=bool(self._facts.get("media")))
+                if now.fingerprint[:16] not in self._facts["fingerprints"].values():
+                    raise InputError("its config.json has changed since the run")
+            return base
+        return None
+
+    @cached_property
+    def _tokenizer(self) -> BaseFiles | None:
+        name = self._spec.tokenizer or self._spec.name or self._name
+        if name == self._name:
+            return self._model
+        if name is None or name in ("bytes", *REGISTERED["tokenizer"]):
+            return None
+        source = BaseFiles(name)
+        if "/" not in name and source.cached_folder is None:  # a name that the run's own process had registered
+            return None
+        with _or_without(f"the tokenizer files of {name}"):
+            _ = source.files
+            return source
+        return None
+
+    def _add_base_tokenizer(self, folder: Path) -> None:
+        """A Trainer is given a module without its tokenizer."""
+        if not self._is_own or not (folder / "config.json").exists():
+            return
+        size = _vocabulary_size(folder / "config.json")
+        if (base := self._model) is not None and (files := matching(base.files, TOKENIZER_FILES)):
+            with _or_without("a tokenizer"):
+                if size != _vocabulary_size(base.path("config.json")):
+                    raise InputError(f"the module's vocabulary is not that of {base.name}; {_ADVICE}")
+                export_files.copy_files(base, files, folder)
+        elif size is not None:
+            log.warning(f"The export is written without a tokenizer, which `pipeline` needs; {_ADVICE}")
+
+
+_ADVICE = "set model.tokenizer, or save yours into the export"
+
+
+def _vocabulary_size(config: Path) -> int | None:
+    fields = read_json(config)
+    return (fields.get("text_config") or fields).get("vocab_size")
+
+
+@contextmanager
+def _or_without(what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        log.warning(f"The export is written without {what}: {error}")

@@ -1,0 +1,34 @@
+"""Choosing a run's checkpoint for an export, and putting the export on a disk or at a URL."""
+
+import tempfile
+from pathlib import Path
+
+from samestep import storage
+from samestep.checkpoint.run_folder import EXPORT_MARKER, OUTDATED, exported_step, mark_export
+from samestep.checkpoint.store import Checkpoint
+from samestep.errors import InputError, RunError, why_unwritten
+from samestep.export.convert import export_checkpoint, replaced_by
+from samestep.report import card
+from samestep.storage import Place
+
+
+def deliver(checkpoint: Checkpoint, to: Place, precision: str | None = None, merge: bool = False) -> Place:
+    """At a URL, the marker says that the export is outdated until its last file is there."""
+    if isinstance(to, Path):
+        return export_checkpoint(checkpoint, to, precision, merge)
+    try:
+        there = to.files()
+        if there and exported_step(to) is None:
+            raise InputError(f"{to} is there already and is not an export; choose a new or empty folder")
+        with tempfile.TemporaryDirectory() as scratch:
+            made = export_checkpoint(checkpoint, Path(scratch, "model"), precision, merge)
+            card.on_oom(made, to)
+            names = storage.files(made).keys() - {EXPORT_MARKER}
+            mark_export(to, OUTDATED)
+            for name in replaced_by(names, there.keys() - names):
+                (to / name).unlink()
+            for name in (*names, EXPORT_MARKER):
+                storage.copy(made / name, to / name)
+    except OSError as error:
+        raise RunError(f"cannot write the export {to}: {why_unwritten(error)}") from None
+    return to

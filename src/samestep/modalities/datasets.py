@@ -1,0 +1,300 @@
+"""Everything that a config names and that can be checked before any weight is loaded."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from samestep.config import Config, schema
+from samestep.data import announcements
+from samestep.data.cached_dataset import CachedDataset
+from samestep.data.encoder import Encoder
+from samestep.data.rows import RowRules, Rows
+from samestep.data.sampler import Sampler, Stage
+from samestep.data.source_files import SourceFiles, names_of
+from samestep.data.sources import Indexed, Source
+from samestep.data.splits import Split
+from samestep.data.stream import Stream
+from samestep.data.template import single_tokens
+from samestep.data.token_dataset import TokenDataset
+from samestep.data.tokenising import Tokeniser
+from samestep.errors import InputError, some
+from samestep.modalities.prompt_format import PromptFormat
+from samestep.models.architecture import Architecture
+from samestep.models.tokenizer import Vocabulary, load_vocabulary
+from samestep.schedule import derive_seed
+
+log = logging.getLogger(__name__)
+
+_DEFAULT_SEQ_LEN = 2048
+
+EvalSets = dict[str, list[Rows]]  # a share of several sources has a part from each
+
+
+class Datasets:
+    """Each part is prepared when it is first asked for, and says then what it holds and what it lost."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set as the weights under LoRA are read
+        self.tuned: set[str] = set()  # the weights that a LoRA checkpoint had, and so later ones must
+        self._prepared: list[Rows] = []
+        self._files: dict[str, SourceFiles] = {}
+        self._corpora: dict[str, CachedDataset] = {}
+
+    @property
+    def tokenizer(self) -> Any | None:
+        return self._vocabulary.tokenizer
+
+    @property
+    def has_new_tokens(self) -> bool:
+        """Whether the chat template has tokens that the model lacks, or has a row for and never learnt to end on."""
+        words, eos = self._vocabulary, getattr(self.tokenizer, "eos_token_id", None)
+        return bool(words.added) or any(token != eos for token in words.stop_tokens[:1])
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.load(self.config.model, self._vocabulary)
+
+    @cached_property
+    def seq_len(self) -> int:
+        if self.config.data.seq_len != "auto":
+            return self.config.data.seq_len
+        positions = self.architecture.positions if self.config.model.name else None
+        return min(_DEFAULT_SEQ_LEN, positions or _DEFAULT_SEQ_LEN)
+
+    @cached_property
+    def train(self) -> Sampler:
+        config, specs = self.config, self._train_specs
+        names = ["train"] if len(specs) == 1 and not specs[0].name else names_of(specs)
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"two training sources are called {some(twice)}; give each a name")
+        sources = [
+            self._source(number, name, spec) for number, (name, spec) in enumerate(zip(names, specs, strict=True))
+        ]
+        stages = []
+        for stage in config.data.training_stages:
+            members = [specs.index(_unweighted(source)) for source in stage.train]
+            weights = [Fraction(str(source.weight)) for source in stage.train if source.weight is not None]
+            if len(set(members)) < len(members):
+                raise InputError("a training source is listed twice; give it a weight instead")
+            if not weights and len(members) > 1 and any(sources[member].size is None for member in members):
+                raise InputError("a stream's size is not known, so the sources that are mixed with one need weights")
+            stages.append(Stage(members, weights or None, stage.length))
+        length = None if config.train.length == "auto" else config.train.length
+        plan = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
+        timeline = plan.timeline
+        if getattr(self.tokenizer, "chat_template", None):
+            announcements.announce_forms({source.name: source.rows.store for source in sources})
+        if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
+            log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
+        return plan
+
+    @cached_property
+    def eval(self) -> EvalSets:
+        return self._held_out("eval", self.config.data.eval, 0.0, "validation")
+
+    @cached_property
+    def test(self) -> EvalSets:
+        sets = self._held_out("test", self.config.data.test, self._share_of("eval"), "test")
+        if both := sets.keys() & self.eval.keys():
+            raise InputError(f"data.eval and data.test both have a set called {some(both)}; give one a name")
+        return sets
+
+    @cached_property
+    def prompt_format(self) -> PromptFormat:
+        """That of the first source with chats. Without any, text is plain, and token ids may be either."""
+        forms = [source.rows.store.stats.forms for source in self.train.sources]
+        chats = [spec for spec, found in zip(self._train_specs, forms, strict=True) if found["chat"]]
+        if chats:
+            return PromptFormat(
+                chat_template_kwargs=dict(self._files_of(chats[0], "train").reading.chat_template_kwargs)
+            )
+        is_text = any(found["text"] or found["completion"] for found in forms)
+        if is_text and getattr(self.tokenizer, "chat_template", None):
+            return PromptFormat(plain_text=True)
+        return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
+
+    @cached_property
+    def stops(self) -> list[str]:
+        """What the training data's chats end their answers with."""
+        has_chats = any(source.rows.store.stats.forms["chat"] for source in self.train.sources)
+        return self.prompt_format.stops(self.tokenizer) if has_chats else []
+
+    @property
+    def longest_row(self) -> int:
+        """Of the sets prepared so far."""
+        return max(rows.longest_row for rows in self._prepared)
+
+    @property
+    def longest_document(self) -> int:
+        return max(rows.longest_document for rows in self._prepared)
+
+    @property
+    def _trains(self) -> bool:
+        """An evaluation by itself does not need the training files to be there."""
+        return "train" in vars(self)
+
+    @cached_property
+    def _vocabulary(self) -> Vocabulary:
+        def has_chats() -> bool:
+            data = self.config.data
+            lists = {"train": self._train_specs, "validation": data.eval, "test": data.test}
+            sources = ((source, split) for split, each in lists.items() if isinstance(each, list) for source in each)
+            return any(self._files_of(*source).begins_with_chats() for source in sources)
+
+        words = load_vocabulary(self.config.model, has_chats)
+        if not words.has_new_template:
+            return words
+        stops = PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs).stops(words.tokenizer)
+        return replace(words, stop_tokens=tuple(single_tokens(words.tokenizer, stops)))
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        whose = f"{self.config.model.name} has none, so " if self.config.model.name else ""
+        return Encoder(self.tokenizer, f"{whose}set model.tokenizer to a model that has one, or to bytes")
+
+    @cached_property
+    def _train_specs(self) -> list[schema.Source]:
+        """Each once, however many stages use it."""
+        specs = [_unweighted(source) for stage in self.config.data.training_stages for source in stage.train]
+        return [spec for at, spec in enumerate(specs) if spec not in specs[:at]]
+
+    def _files_of(self, source: schema.Source, split: str) -> SourceFiles:
+        key = repr((source, split))
+        if key not in self._files:
+            found = SourceFiles.of(source, self.config.data, split)
+            if self.config.objective.kind == "dpo":
+                _check_for_pairs(self.config.data, streams=found.reading.stream and split == "train")
+                if found.reading.train_on == "each_turn":
+                    raise InputError("data.train_on = each_turn is not possible with objective.kind = dpo; use answers")
+                found = replace(found, reading=replace(found.reading, pairs=True))
+            self._files[key] = found
+        return self._files[key]
+
+    def _tokeniser(self, source: schema.Source, split: str) -> Tokeniser:
+        found = self._files_of(source, split)
+        reading = found.reading
+        if reading.end_token is None and self.tokenizer is not None:
+            reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
+        return Tokeniser(found.files, reading, self._encoder)
+
+    def _corpus(self, source: schema.Source, split: str) -> CachedDataset:
+        key = repr((source, split))
+        if key not in self._corpora:
+            tokeniser = self._tokeniser(source, split)
+            self._corpora[key] = CachedDataset(tokeniser.files, replace(tokeniser.reading, stream=False), self._encoder)
+        return self._corpora[key]
+
+    def _rules(self, share: Split | None = None) -> RowRules:
+        return RowRules(self.seq_len, self.config.data.packing, self.config.data.overlong, share)
+
+    def _rows(self, corpus: CachedDataset, rules: RowRules) -> Rows:
+        return Rows(corpus, rules)
+
+    def _source(self, number: int, name: str, spec: schema.Source) -> Source:
+        data, seed = self.config.data, derive_seed(self.config.seed, "source", number)
+        share = self._share(self._share_of("eval") + self._share_of("test"), 1)
+        if not self._files_of(spec, "train").reading.stream:
+            indexed = Indexed(name, self._corpus(spec, "train"), self._rules(share), seed, data.shuffle)
+            self._admit(name, [indexed.rows])
+            return indexed
+
+        def inspect(block: Rows) -> None:
+            self._check_vocabulary(block.store)
+            announcements.warn_of_findings(f"{name}, next block", block)
+            announcements.warn_of_losses(f"{name}, next block", block)
+
+        tokeniser = self._tokeniser(spec, "train")
+        stream = Stream(name, tokeniser, self._rules(), data.stream_block, seed if data.shuffle else None, inspect)
+        announcements.announce(name, stream.rows, whole=False)
+        self._check(stream.rows)
+        return stream
+
+    def _share_of(self, key: str) -> float:
+        value = getattr(self.config.data, key)
+        return value if isinstance(value, float) else 0.0
+
+    def _share(self, low: float, high: float) -> Split | None:
+        if (low, high) == (0, 1):
+            return None
+        if not self._train_specs:
+            raise InputError("data.train is missing, and a share for data.eval or data.test is taken from it")
+        if any(self._files_of(spec, "train").reading.stream for spec in self._train_specs):
+            raise InputError("a share cannot be taken from a stream; give data.eval and data.test files of their own")
+        return Split.between(low, high, [self._corpus(spec, "train") for spec in self._train_specs], self.config.seed)
+
+    def _held_out(
+        self, key: str, sources: Sequence[schema.Source] | float | None, after: float, split: str
+    ) -> EvalSets:
+        if isinstance(sources, float | int):
+            rules = self._rules(self._share(after, after + sources))
+            parts = [self._rows(self._corpus(spec, "train"), rules) for spec in self._train_specs]
+            return {key: self._admit(key, parts)}
+        sources = sources or []
+        names = [key] if len(sources) == 1 and not sources[0].name else names_of(sources)
+        if twice := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
+        trained = (
+            {file.path for spec in self._train_specs for file in self._files_of(spec, "train").files}
+            if self._trains
+            else set()
+        )
+        files = [file for source in sources for file in self._files_of(source, split).files]
+        if both := [str(file) for file in files if file.path in trained]:
+            log.warning(f"data.{key} is not held out, since the training data has {some(both)} too")
+        sets = zip(names, sources, strict=True)
+        return {
+            name: self._admit(name, [self._rows(self._corpus(source, split), self._rules())]) for name, source in sets
+        }
+
+    def _admit(self, name: str, parts: list[Rows]) -> list[Rows]:
+        if not any(map(len, parts)):
+            announcements.warn_of_findings(name, parts[0])
+            raise InputError(f"{name}: {announcements.why_empty(parts[0])}")
+        for rows in parts:
+            self._check(rows)
+            announcements.announce(name, rows)
+            if not any(other.store is rows.store for other in self._prepared[:-1]):
+                announcements.warn_of_findings(name, rows)
+            announcements.warn_of_losses(name, rows)
+        return parts
+
+    def _check(self, rows: Rows) -> None:
+        self._check_vocabulary(rows.store)
+        positions = self.architecture.positions if self.config.model.name else None
+        if positions is not None and rows.longest_document > positions:
+            problem = f"a document has {rows.longest_document} tokens, and the model has {positions} positions"
+            if not getattr(self.architecture.text, "rope_parameters", None):
+                raise InputError(f"{problem}; set data.seq_len={positions}")
+            log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
+        self._prepared.append(rows)
+
+    def _check_vocabulary(self, store: TokenDataset) -> None:
+        if self.config.model.name:
+            size, advice = self.architecture.text.vocab_size, ""
+            if self.tokenizer is not None and len(self.tokenizer) > size:
+                advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
+            store.check_vocabulary(size, advice)
+
+
+def _check_for_pairs(data: schema.Data, streams: bool) -> None:
+    if streams:
+        raise InputError(
+            "objective.kind = dpo scores its pairs before the first step, so it cannot stream; set data.stream=false"
+        )
+    if data.packing not in ("auto", "none"):
+        raise InputError(
+            f"data.packing = {data.packing} is not possible with objective.kind = dpo, where a row is one pair; "
+            "leave it out. No padding is computed either way"
+        )
+    if data.overlong == "split":
+        raise InputError("data.overlong = split is not possible with objective.kind = dpo; use cut, drop or error")
+
+
+def _unweighted(source: schema.Source) -> schema.Source:
+    return source.model_copy(update={"weight": None})

@@ -1,0 +1,115 @@
+"""Which subject a config asks for, by its objective, its model and its records."""
+
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import Protocol
+
+from samestep.config import Config
+from samestep.config.schema.audio import Audio
+from samestep.data import locations
+from samestep.data.source_files import SourceFiles
+from samestep.errors import InputError
+from samestep.modalities.base import Subject
+from samestep.modalities.datasets import Datasets
+from samestep.modalities.processor.listing import Listing, glance
+from samestep.modalities.processor.records import NAME_THE_COLUMN, ROLES
+from samestep.modalities.text import Language
+from samestep.models.architecture import ModelModalities, media_of
+
+log = logging.getLogger(__name__)
+
+_GLANCED_RECORDS = 100
+
+
+class Configured(Subject, Protocol):
+    @property
+    def inputs(self) -> Datasets: ...
+
+
+def subject_for(config: Config) -> Configured:
+    kind, name = config.objective.kind, config.model.name
+    takes = media_of(name) if name and kind not in ("dpo", "bestrq") else ModelModalities()
+    if _needs_processor(config, takes):
+        from samestep.modalities.processor.modality import Media
+
+        return Media(config)
+    if takes.kinds == {"audio"} and any(_sources(config)):
+        log.warning(f"No record has a clip, so only the model's decoder is used, on text; {NAME_THE_COLUMN}")
+    if config.model.processor:
+        raise InputError("model.processor is for a model that is given images or audio through one; leave it out")
+    if kind == "dpo":
+        from samestep.trainer.preferences import Preferences
+
+        return Preferences(config)
+    if is_speech(config):
+        from samestep.modalities.speech.modality import Speech
+
+        return Speech(config)
+    return Language(config)
+
+
+def _needs_processor(config: Config, takes: ModelModalities) -> bool:
+    """Some such models are causal language models too, and stay so unless a record has media that they take."""
+    if not takes.kinds or not takes.text_alone or config.model.processor:
+        return bool(takes.kinds)
+    passed_over: list[locations.File] = []
+    for found in _sources(config):
+        columns = found.reading.columns
+        if found.files[0].kind not in (*locations.TOKEN_KINDS, ".txt", ".pt"):
+            kinds = glance(found, _GLANCED_RECORDS) if found.reading.stream else Listing(found).kinds
+            # Naming the columns of the text alone leaves the others out. Whisper has no use for that.
+            named = {kind for role, kind in ROLES.items() if role in columns}
+            by_name = kinds.in_columns if not columns or takes.kinds == {"audio"} else frozenset()
+            if takes.kinds & (kinds.in_messages | named | by_name):
+                return True
+            passed_over += found.files[:1] * ("image" in takes.kinds & kinds.in_columns)
+    for file in passed_over[:1]:
+        log.warning(f"{file} has images, which data.columns does not name, so this trains on its text alone")
+    return False
+
+
+def is_speech(config: Config, *, look: bool = True, download: bool = True) -> bool:
+    """By the config, or else by a look at each source on this machine, or at the first if none is."""
+    if config.objective.kind == "bestrq" or config.data.audio != Audio():
+        return True
+    if not look:
+        return False
+    for found in list(_sources(config, local=True)) or islice(_sources(config), int(download)):
+        if "audio" in found.reading.columns:
+            return True
+        try:
+            kinds = glance(found, _GLANCED_RECORDS)
+        except InputError:  # which the subject raises again, if it gets so far
+            continue
+        if "audio" in kinds.in_columns:
+            if not found.reading.columns:
+                return True
+            log.warning(
+                f"{found.files[0]} has audio, which data.columns does not name, so this trains on its text alone; "
+                "add `audio: audio` to the columns for a recogniser"
+            )
+            break
+    return False
+
+
+def _sources(config: Config, local: bool = False) -> Iterator[SourceFiles]:
+    """Datasets come last, since looking at one downloads it."""
+    data = config.data
+    lists = [("train", stage.train) for stage in data.training_stages] + [
+        ("validation", data.eval),
+        ("test", data.test),
+    ]
+    listed = [(source, split) for split, sources in lists if isinstance(sources, list) for source in sources]
+    for source, split in sorted(listed, key=lambda each: each[0].path is None):
+        if local and (source.path is None or "://" in str(source.path)):
+            continue
+        # The subject warns and fails again if it needs this source, which an evaluation may not.
+        locations.log.addFilter(hush := lambda record: False)
+        try:
+            found = SourceFiles.of(source, data, split)
+        except InputError:
+            continue
+        finally:
+            locations.log.removeFilter(hush)
+        yield found

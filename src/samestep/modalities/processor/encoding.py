@@ -1,0 +1,205 @@
+"""From a record to its tokens, with the places of its media among them, and their weights."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from samestep.config.schema.audio import Audio
+from samestep.data.cache import content_hash
+from samestep.data.encoder import Encoder, Rendered
+from samestep.data.examples import BadRecord, Text, Tokens
+from samestep.data.locations import File
+from samestep.data.template import ChatTemplate, single_tokens
+from samestep.errors import InputError, first_line
+from samestep.modalities.audio.filters import LengthFilter
+from samestep.modalities.processor.records import SLOTS, ExtractedMedia, Medium
+from samestep.models.processor import Processor
+
+_KINDS = {slot: kind for kind, slot in SLOTS.items()}
+_SLOT = re.compile(f"([{''.join(_KINDS)}])")
+_MARGIN = 2  # tokens beside a placeholder, which may merge with what a processor writes around it
+_NOTHING = Tokens(np.zeros(0, np.int32))
+
+
+class PartsTemplate(ChatTemplate):
+    """A processor's template takes each message's content as a list of parts."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, _as_parts)
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    """Some templates, such as Qwen2-Audio's, know a part by its key and not by its type."""
+    pieces = list(filter(None, _SLOT.split(content))) or [""]
+    kinds = [(_KINDS[each], "") if each in _KINDS else ("text", each) for each in pieces]
+    return [{"type": kind, kind: text} for kind, text in kinds]
+
+
+def stop_token_of(processor: Processor) -> int | None:
+    """That ends an answer."""
+    try:
+        tokenizer = processor.tokenizer
+        stops = PartsTemplate(tokenizer).stops() if tokenizer.chat_template else []
+        return next(iter(single_tokens(tokenizer, stops)), None)
+    except BadRecord as error:
+        raise InputError(f"for a question and its answer, {error}") from None
+
+
+class PartsEncoder(Encoder):
+    @cached_property
+    def _template(self) -> PartsTemplate:
+        if not self.tokenizer.chat_template:
+            raise BadRecord("this is a chat, and the processor has no template; set model.chat_template to a file")
+        return PartsTemplate(self.tokenizer)
+
+
+@dataclass(frozen=True)
+class ProcessorInput:
+    """What the processor needs to make a record's inputs again. A record without media has none."""
+
+    text: str
+    media: Sequence[Medium]
+
+    def packed(self) -> bytes:
+        """A line of JSON, and then the files that the record itself held."""
+        media = [[m.kind, m.file if isinstance(m.file, str) else len(m.file), m.offset, m.duration] for m in self.media]
+        held = (medium.file for medium in self.media if isinstance(medium.file, bytes))
+        return json.dumps([self.text, media], default=float).encode() + b"\n" + b"".join(held)
+
+    @classmethod
+    def unpacked(cls, content: bytes) -> "ProcessorInput":
+        at = content.index(b"\n") + 1
+        (text, described), media = json.loads(content[:at]), []
+        for kind, file, *times in described:
+            if isinstance(file, int):
+                start, at = at, at + file
+                file = content[start:at]
+            media.append(Medium(kind, file, *times))
+        return cls(text, media)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    tokens: Tokens
+    source: ProcessorInput | None = None
+    digest: bytes = b""  # of the media
+    unanswered: bool = False  # a medium comes after the last answer that is kept
+
+
+@dataclass
+class MediaEncoder:
+    processor: Processor
+    audio: Audio
+    seq_len: int
+    overlong: str
+    _hashes: dict[File, str] = field(default_factory=dict)  # of the last audio file, which many segments may share
+
+    @cached_property
+    def text(self) -> PartsEncoder:
+        return PartsEncoder(self.processor.tokenizer)
+
+    def __call__(
+        self, taken: ExtractedMedia, example: Any, manifest: File, train_on: str, remarks: Counter[str]
+    ) -> Encoded:
+        """It decodes every file, so that a bad one is found before the run."""
+        processor, media = self.processor, taken.media
+        for kind in (medium.kind for medium in media if not processor.takes(medium.kind)):
+            raise BadRecord(f"this model takes no {kind}")
+        if processor.is_whisper and not (len(media) == 1 and isinstance(example, Text) and not example.trained_from):
+            raise BadRecord("Whisper learns from records of one audio and its text; name those in data.columns")
+        if media and train_on == "all" and not processor.is_whisper:
+            raise BadRecord(f"data.train_on = all would train on the places of its {media[0].kind}; use answers")
+        if train_on == "each_turn":
+            raise BadRecord("data.train_on = each_turn is not possible with a processor; use answers or last_answer")
+        rendered = self.text.render(example, train_on, remarks)
+        heard = [medium.clip(manifest) for medium in media if medium.kind == "audio"]
+        if why := next(filter(None, (self._why_unheard(clip.seconds) for clip in heard)), None):
+            remarks[f"a clip is {why}, which leaves nothing to train on"] += 1
+            return Encoded(_NOTHING)
+        samples = [clip.samples(processor.rate) for clip in heard]
+        if processor.is_whisper:
+            ids = processor.tokenizer(example.text, verbose=False).input_ids
+            return Encoded(
+                Tokens(np.array(ids, np.int32)), ProcessorInput("", media), self._digest(media, heard, manifest)
+            )
+        (tokens,) = self.text.encode([rendered])
+        if not isinstance(rendered, Rendered) or not rendered.complete:
+            return Encoded(tokens)
+        if (places := int(np.isin(tokens.ids, list(processor.placeholders)).sum())) != len(media):
+            raise BadRecord(
+                f"it has {len(media)} images and clips, and the chat template's text has {places} tokens for one; "
+                + ("a message spells out such a token" if places > len(media) else "set model.chat_template")
+            )
+        seen = [medium.image(manifest) for medium in media if medium.kind == "image"]
+        try:
+            ids = processor([rendered.text], [seen], samples)["input_ids"][0].numpy().astype(np.int32)
+        except Exception as error:  # such as for an image of an extreme shape
+            raise BadRecord(f"the processor refuses it: {first_line(error)}") from None
+        weights, media_end = aligned(tokens, ids, processor.placeholders)
+        if media_end > self.seq_len:  # a cut would go through an image, so all of it goes
+            weights[:] = 0
+        source = ProcessorInput(rendered.text, media) if media else None
+        unanswered = bool(media) and not weights[media_end : self.seq_len].any()
+        return Encoded(Tokens(ids, weights), source, self._digest(media, heard, manifest), unanswered)
+
+    def _why_unheard(self, seconds: float) -> str | None:
+        lengths, longest = LengthFilter(self.audio), self.processor.longest_seconds
+        if not lengths.keeps(seconds):
+            return next(iter(lengths.dropped))
+        if longest is None or seconds / min(1, *self.audio.speeds) <= longest:
+            return None
+        if self.overlong == "error":
+            raise BadRecord(
+                f"a clip of {seconds:.1f} s is longer than the {longest:g} s that the model hears; split it"
+            )
+        return f"longer than the {longest:g} s that the model hears" + " at the slowest speed" * (seconds <= longest)
+
+    def _digest(self, media: Sequence[Medium], heard: Sequence[Any], manifest: File) -> bytes:
+        digest = hashlib.sha256(repr([(clip.first, clip.count) for clip in heard]).encode())
+        for medium in media:
+            if isinstance(medium.file, bytes):
+                digest.update(hashlib.sha256(medium.file).hexdigest().encode())
+            else:
+                file = medium.place(manifest)
+                self._hashes = {file: self._hashes.get(file) or content_hash(file)}
+                digest.update(self._hashes[file].encode())
+        return digest.digest()
+
+
+def aligned(written: Tokens, expanded: np.ndarray, placeholders: set[int]) -> tuple[np.ndarray, int]:
+    """The weights of `expanded`, which is `written` with each placeholder replaced; and where the last one ends.
+
+    The stretches between the placeholders are looked for in their order.
+    """
+    assert written.weights is not None
+    ids, weights, found_to = written.ids, np.zeros(len(expanded)), 0
+    edges = [-1, *np.flatnonzero(np.isin(ids, list(placeholders))).tolist(), len(ids)]
+    for before, after in pairwise(edges):
+        trained = before + 1 + np.flatnonzero(written.weights[before + 1 : after])
+        low = trained.min(initial=before + 1 + _MARGIN * (before >= 0))
+        high = (trained + 1).max(initial=max(low, after - _MARGIN * (after < len(ids))))
+        if (at := _find(expanded, ids[low:high], found_to)) is not None:
+            found_to = at + high - low
+            weights[at:found_to] = written.weights[low:high]
+        elif len(trained):
+            raise BadRecord("the processor changes the text of an answer, so its tokens cannot be found")
+    if len(edges) == 2:
+        return weights, 0
+    if not len(places := np.flatnonzero(np.isin(expanded, list(placeholders)))):
+        raise BadRecord("the processor gives its image or clip no token, as it is too small")
+    return weights, int(places[-1]) + 1
+
+
+def _find(ids: np.ndarray, part: np.ndarray, start: int) -> int | None:
+    if not len(part):
+        return None
+    firsts = start + np.flatnonzero(ids[start:] == part[0])
+    return next((at for at in firsts.tolist() if np.array_equal(ids[at : at + len(part)], part)), None)

@@ -1,0 +1,201 @@
+"""Taking the images and audio out of a record, so that the shapes of text can read the rest."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from samestep.data.examples import BadRecord, Chat, Text
+from samestep.data.formats import plain_name, to_example
+from samestep.data.locations import File
+from samestep.data.messages import unquoted
+from samestep.errors import first_line
+from samestep.modalities import images
+from samestep.modalities.audio import clips
+from samestep.modalities.places import BadMedia, as_file, beside, portable
+
+#: In a message's text, these private-use characters stand where a part of that kind was.
+SLOTS = {"image": "\U000f0002", "audio": "\U000f0003"}
+ROLES = {"images": "image", "audio": "audio"}
+_COLUMNS = {"image": ("images", "image"), "audio": ("audio", "audios")}
+_PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
+_TURNS = ("messages", "conversations", "prompt", "completion")
+NAME_THE_COLUMN = "if they are in a column of another name, set data.columns.images or data.columns.audio"
+#: What reading a record's media may raise.
+FAULTS = (BadRecord, BadMedia, clips.BadAudio)
+
+
+@dataclass(frozen=True)
+class Medium:
+    kind: str
+    file: str | bytes  # a path as it is written, or the file itself
+    offset: Any = None
+    duration: Any = None
+
+    def content(self, manifest: File) -> bytes:
+        if isinstance(self.file, bytes):
+            return self.file
+        try:
+            with self.place(manifest).open() as stream:
+                return stream.read()
+        except FileNotFoundError:
+            raise BadMedia(f"{self._title(manifest)} does not exist") from None
+        except OSError as error:
+            raise BadMedia(f"{self._title(manifest)} cannot be read: {error.strerror or first_line(error)}") from None
+
+    def place(self, manifest: File) -> File:
+        return File(beside(manifest.path, str(self.file)))
+
+    def image(self, manifest: File) -> Any:
+        return images.decode(self.content(manifest), self._title(manifest))
+
+    def clip(self, manifest: File) -> clips.Clip:
+        return clips.read_clip(self.file, self.offset, self.duration, manifest=manifest.path)
+
+    def _title(self, manifest: File) -> str:
+        return f"its {self.kind}" if isinstance(self.file, bytes) else f"the {self.kind} file {self.place(manifest)}"
+
+
+@dataclass
+class ExtractedMedia:
+    """A record, apart from its media."""
+
+    rest: Any
+    columns: dict[str, str]
+    listed: dict[str, list[Medium]] = field(default_factory=dict)  # by kind, if it has such a column
+    parts: list[tuple[str, Medium | None]] = field(default_factory=list)  # None: the next of those listed
+    left_out: set[str] = field(default_factory=set)  # columns of media that data.columns passes over
+    lenient: bool = False  # a file that is named wrongly counts as an empty one
+
+    @classmethod
+    def of(cls, record: Any, columns: Mapping[str, str], lenient: bool = False) -> "ExtractedMedia":
+        if isinstance(record, BadRecord):
+            raise record
+        others = {role: name for role, name in columns.items() if role not in (*ROLES, "offset", "duration")}
+        taken = cls(record, others, lenient=lenient)
+        if not isinstance(record, dict):
+            return taken
+        taken.rest, keys = dict(record), {plain_name(key): key for key in record}
+
+        def key_of(role: str) -> Any:
+            return keys.get(plain_name(columns.get(role, role)))
+
+        if not columns and (record.get(key_of("videos")) or record.get(key_of("video"))):
+            raise BadRecord("samestep cannot train on video; set data.columns to train on the rest")
+        named = set(map(plain_name, columns.values()))
+        all_are_named = others and columns.keys() & ROLES.keys()
+        for role, kind in ROLES.items():
+            found_keys = [keys[name] for name in _COLUMNS[kind] if name in keys and name not in named]
+            if role in columns or all_are_named:
+                for key in found_keys:
+                    taken.left_out.add(plain_name(key))
+                    del taken.rest[key]
+                found_keys = [key_of(role)] if role in columns and key_of(role) in taken.rest else []
+            for key in found_keys:
+                values = _values(taken.rest.pop(key))
+                taken.listed.setdefault(kind, []).extend(taken._medium(kind, value) for value in values)
+        if "audio" in taken.listed:
+            times = [taken.rest.pop(key_of(role), None) for role in ("offset", "duration")]
+            if len(found := taken.listed["audio"]) == 1:
+                found[0] = replace(found[0], offset=times[0], duration=times[1])
+            elif found and times[0]:
+                raise BadRecord(f"an offset is for one clip, and the record has {len(found)}")
+        for role in _TURNS:
+            if isinstance(turns := taken.rest.get(key_of(role)), str) and role in _TURNS[:2]:
+                turns = unquoted(turns, role)
+            if isinstance(turns, list):
+                taken.rest[key_of(role)] = [taken._turn(turn) for turn in turns]
+        return taken
+
+    @property
+    def media(self) -> list[Medium]:
+        """Those of each kind in the order of their slots."""
+        waiting = {kind: list(each) for kind, each in self.listed.items()}
+        for kind in dict(self.parts):
+            bare, given = self.parts.count((kind, None)), len(waiting.get(kind, ()))
+            if bare != given:
+                raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {given}")
+        placed = [medium or waiting[kind].pop(0) for kind, medium in self.parts]
+        return placed + [medium for each in waiting.values() for medium in each]
+
+    def example(self, as_chat: bool) -> tuple[Any, str, set[str]]:
+        """With the name of its shape, and the columns that are not used. A chat has a slot for each medium."""
+        example, shape, unused = to_example(self.rest, self.columns)
+        kinds = list(dict.fromkeys(medium.kind for medium in self.media))
+        if as_chat and self.listed and isinstance(example, Text) and (kinds or example.trained_from is not None):
+            at = example.trained_from or 0
+            turns = {"user": example.text[:at], "assistant": example.text[at:]}
+            example = Chat([{"role": role, "content": text} for role, text in turns.items()], [0.0, 1.0])
+        if isinstance(example, Chat):
+            example = self._with_slots(example)
+        elif kinds and not isinstance(example, Text):
+            raise BadRecord(f"token ids leave no way to place its {kinds[0]}; give messages")
+        return example, " and ".join([shape.name, *kinds]), unused | self.left_out
+
+    def _with_slots(self, chat: Chat) -> Chat:
+        messages = [dict(message) for message in chat.messages]
+        for kind, slot in SLOTS.items():
+            count = sum(medium.kind == kind for medium in self.media)
+            if count and kind not in dict(self.parts):
+                for message in messages:  # as LLaVA's data marks them
+                    message["content"] = message["content"].replace(f"<{kind}>", slot)
+                first = next((message for message in messages if message["role"] == "user"), None)
+                if first and not any(slot in message["content"] for message in messages):
+                    first["content"] = slot * count + first["content"]
+            if (places := sum(message["content"].count(slot) for message in messages)) != count:
+                raise BadRecord(f"its messages have {places} places for an {kind}, and it has {count}")
+            if any(slot in message["content"] for message in messages if message["role"] == "assistant"):
+                raise BadRecord(f"an assistant's turn holds an {kind}, and a model learns to give text only")
+        return replace(chat, messages=messages)
+
+    def _turn(self, turn: Any) -> Any:
+        if not isinstance(turn, dict):
+            return turn
+        key = next((key for key in turn if plain_name(key) in ("content", "value") and turn[key] is not None), None)
+        return turn | {key: list(map(self._part, turn[key]))} if isinstance(turn.get(key), list) else turn
+
+    def _part(self, part: Any) -> Any:
+        if not isinstance(part, dict) or (kind := _PARTS.get(str(part.get("type")))) is None:
+            return part
+        keys = ("bytes", "base64", "path", "url", kind, f"{kind}_url")
+        self.parts.append((kind, self._medium(kind, part) if any(part.get(key) is not None for key in keys) else None))
+        return {"type": "text", "text": SLOTS[kind]}
+
+    def _medium(self, kind: str, value: Any) -> Medium:
+        if kind == "audio" and isinstance(value, dict) and value.get("array") is not None:
+            return Medium(kind, b"" if self.lenient else clips.locate(value))
+        try:
+            return Medium(kind, as_file(value, kind))
+        except BadMedia:
+            if self.lenient:
+                return Medium(kind, b"")
+            raise
+
+
+def with_portable_media(record: Any, columns: Mapping[Any, str]) -> Any:
+    """For a record from Python, which is written to a file in the cache."""
+
+    def turn(value: Any) -> Any:
+        if not isinstance(value, Mapping) or not isinstance(parts := value.get("content"), list):
+            return value
+        return {**value, "content": [portable(part) if isinstance(part, Mapping) else part for part in parts]}
+
+    if not isinstance(record, Mapping):
+        return record
+    roles, changed = {plain_name(name): role for role, name in columns.items()}, dict(record)
+    for key, value in record.items():
+        if (role := roles.get(plain_name(key), plain_name(key))) in (*_COLUMNS["image"], *_COLUMNS["audio"]):
+            changed[key] = portable(value)
+        elif role in _TURNS and isinstance(value, list):
+            changed[key] = list(map(turn, value))
+    return changed
+
+
+def cause_of(fault: Exception) -> str:
+    return getattr(fault, "cause", str(fault))
+
+
+def _values(cell: Any) -> list[Any]:
+    """A table's cell is text: empty for none, and JSON for several."""
+    if isinstance(cell, str) and cell.startswith(('["', "[{", "[]")):
+        cell = unquoted(cell, "a list of files")
+    return cell if isinstance(cell, list) else [] if cell is None or cell == "" else [cell]

@@ -1,0 +1,82 @@
+"""A config's manifests as rows. See `modalities.datasets`."""
+
+import logging
+import os
+from dataclasses import replace
+from functools import cached_property
+
+from samestep.config import Config, schema
+from samestep.data.cached_dataset import CachedDataset
+from samestep.data.rows import RowRules, Rows
+from samestep.data.selection import Counts
+from samestep.data.sources import Source
+from samestep.data.splits import Split
+from samestep.errors import InputError, some
+from samestep.modalities.audio.extra import check_installed
+from samestep.modalities.datasets import Datasets
+from samestep.modalities.speech.dataset import SpeechDataset
+from samestep.modalities.speech.manifest import Manifest
+from samestep.modalities.speech.model_spec import Hearing
+from samestep.modalities.speech.rows import Augmented, Utterances
+from samestep.schedule import derive_seed
+
+log = logging.getLogger(__name__)
+
+_MOST_WORKERS = 8
+
+
+class SpeechDatasets(Datasets):
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.transcribed = config.objective.kind != "bestrq"
+        data = config.data
+        if data.packing == "concat":
+            raise InputError("data.packing = concat would cut clips anywhere; set it to whole or none")
+        if data.overlong == "split" and self.transcribed:
+            raise InputError(
+                "data.overlong = split would part a transcript from its audio; set it to cut, drop or error"
+            )
+        check_installed()
+
+    @cached_property
+    def assembly(self) -> Hearing:
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        return Hearing(self.config, self.config.layout.loader_workers or max(1, min(_MOST_WORKERS, cores)))
+
+    def _corpus(self, source: schema.Source, split: str) -> SpeechDataset:
+        key = repr((source, split))
+        if isinstance(known := self._corpora.get(key), SpeechDataset):
+            return known
+        found, front_end = self._files_of(source, split), self.assembly.front_end
+        if found.reading.stream and split == "train":
+            raise InputError("audio cannot be streamed, as its clips are checked and measured first; leave out stream")
+        if found.reading.train_on == "all":
+            raise InputError("data.train_on = all is for text; a recogniser is trained on its transcripts")
+        self.assembly.described(self)  # before the long work
+        manifest = Manifest(found.files, found.reading, self.transcribed)
+        slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0
+        corpus = self._corpora[key] = SpeechDataset(
+            manifest, front_end, slowest, self._encoder if self.transcribed else None
+        )
+        if corpus.filter.dropped:
+            said = f"{some(map(str, found.files))}: of {len(manifest.hashes):,} clips, {corpus.filter}"
+            if not len(corpus.lengths):
+                raise InputError(said)
+            log.warning(said)
+        return corpus
+
+    def _rules(self, share: Split | None = None) -> RowRules:
+        packing = "none" if self.config.data.packing == "auto" else self.config.data.packing
+        return replace(super()._rules(share), packing=packing)
+
+    def _rows(self, corpus: CachedDataset, rules: RowRules) -> Rows:
+        return Utterances(corpus, rules)
+
+    def _source(self, number: int, name: str, spec: schema.Source) -> Source:
+        corpus, seed = self._corpus(spec, "train"), derive_seed(self.config.seed, "source", number)
+        rules = self._rules(self._share(self._share_of("eval") + self._share_of("test"), 1))
+        source = Augmented(name, corpus, rules, seed, self.config.data.shuffle)
+        self._admit(name, [source.rows])
+        filtered = corpus.filter.dropped.total()
+        source.rows.counts += Counts(records=filtered, dropped=filtered)
+        return source

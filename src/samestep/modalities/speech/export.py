@@ -1,0 +1,122 @@
+"""The two files that a speech model has beside those of its language model, and transcribing with them."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from samestep.checkpoint.store import Checkpoint
+from samestep.config.schema.audio import FRONT_END, Audio
+from samestep.console import quiet_libraries
+from samestep.errors import InputError, first_line
+from samestep.modalities.audio.clips import read_clip
+from samestep.modalities.audio.front_end import FrontEnd
+from samestep.modalities.audio.layers import Projection
+from samestep.modalities.speech.dataset import SpecialTokens
+from samestep.models.hub import find_file
+
+log = logging.getLogger(__name__)
+
+CONFIG_FILE, WEIGHTS_FILE = "speech.json", "speech.safetensors"
+#: In a checkpoint, where the language model's weights are under "model/".
+STORED = "speech/"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Description:
+    front_end: FrontEnd
+    marks: SpecialTokens | None  # none after pretraining
+
+    @classmethod
+    def of(cls, name: str) -> "Description | None":
+        """Of a folder or a hub id, if that is a speech model."""
+        if (file := find_file(name, CONFIG_FILE)) is None:
+            return None
+        try:
+            metadata = json.loads(file.read_text(encoding="utf-8"))
+            if metadata["format"] != _FORMAT:
+                raise InputError(f"{file} has format {metadata['format']}, which needs a newer samestep")
+            marks = (
+                None
+                if metadata["objective"] == "bestrq"
+                else SpecialTokens(int(metadata["start_token"]), int(metadata["end_token"]))
+            )
+            return cls(FrontEnd(Audio.model_validate({key: metadata["audio"][key] for key in FRONT_END})), marks)
+        except (ValueError, KeyError, TypeError, ValidationError) as error:
+            raise InputError(f"{file} is damaged: {type(error).__name__}: {first_line(error)}") from None
+
+    def save(self, folder: Path) -> None:
+        metadata = {"format": _FORMAT, "objective": "lm" if self.marks else "bestrq", "audio": self.front_end.metadata}
+        if self.marks:
+            metadata |= {"start_token": self.marks.start, "end_token": self.marks.end}
+        (folder / CONFIG_FILE).write_text(json.dumps(metadata, indent=2) + "\n")
+
+
+def is_speech_model(name: str) -> bool:
+    return find_file(name, CONFIG_FILE) is not None
+
+
+def write_weights(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> None:
+    """Does nothing for a run that is not on speech."""
+    if keys := [key for key in checkpoint.tensors.entries if key.startswith(STORED)]:
+        tensors = {key.removeprefix(STORED): tensor.to(dtype) for key, tensor in checkpoint.tensors.read(keys).items()}
+        save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+        shutil.copymode(folder / CONFIG_FILE, folder / WEIGHTS_FILE)  # safetensors makes its files private
+
+
+def read_weights(name: str, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
+    """Those that `shapes` names."""
+    if (file := find_file(name, WEIGHTS_FILE)) is None:
+        raise InputError(f"{name} has {CONFIG_FILE} and lacks {WEIGHTS_FILE}")
+    try:
+        stored = load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read the weights in {file}: {first_line(error)}") from None
+    for key, shape in shapes.items():
+        if key not in stored or stored[key].shape != shape:
+            raise InputError(f"{file} has no {key} of the shape {tuple(shape)}, which this model needs")
+    return {key: stored[key] for key in shapes}
+
+
+@torch.no_grad()
+def transcribe(model: Any, tokenizer: Any, name: str, path: str, max_new_tokens: int, temperature: float) -> str:
+    """`model` and `tokenizer` are those of `name`, as transformers loads them."""
+    description = Description.of(name)
+    if description is None or (marks := description.marks) is None:
+        raise InputError("this model is pretrained on audio alone; train a recogniser with it as model.name")
+    embedding, text = model.get_input_embeddings(), model.config.get_text_config()
+    projection = Projection(description.front_end.width, embedding.weight.shape[-1])
+    stored = read_weights(name, {key: weight.shape for key, weight in projection.named_parameters("projection")})
+    projection.load_state_dict({key.removeprefix("projection."): t for key, t in stored.items()}, assign=True)
+    frames, _ = description.front_end.frames(read_clip(path))
+    heard = projection.to(embedding.weight)(torch.from_numpy(frames).to(embedding.weight.device))
+    if positions := getattr(text, "max_position_embeddings", None):
+        if len(frames) + 2 > positions:
+            raise InputError(f"{path} makes {len(frames)} frames, and the model has {positions} positions; split it")
+        max_new_tokens = min(max_new_tokens, positions - len(frames) - 1)
+
+    def hear(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        """With a cache, only the first call has the frames' places."""
+        return (
+            torch.cat([heard[None], embedded[:, len(heard) :]], dim=1) if embedded.shape[1] > len(heard) else embedded
+        )
+
+    ids = torch.full((1, len(frames) + 1), marks.start, device=heard.device)
+    options = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    options |= {"eos_token_id": marks.end, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
+    with quiet_libraries(), embedding.register_forward_hook(hear):
+        (output,) = model.generate(
+            input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
+        )
+    if output[-1] != marks.end:
+        log.warning(f"The transcript is broken off after {max_new_tokens} tokens; see --max-new-tokens")
+    return tokenizer.decode(output[ids.shape[1] :], skip_special_tokens=True)

@@ -1,0 +1,85 @@
+"""One pass on the tensor and context ranks that share it. See `samestep.types.SequenceSharding`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.parallel.collectives import Group
+from samestep.parallel.context import ContextParallel
+from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.tensor import TensorParallel
+from samestep.parallel.vocabulary import Vocabulary
+from samestep.types import Batch, BatchFormat, Head, SequenceSharding, TokenShard
+
+
+@dataclass(frozen=True)
+class ModelParallelSharding(SequenceSharding):
+    """Only packed passes are divided by token. Any other runs whole on each of these ranks."""
+
+    axes: ParallelMesh
+    tensor: TensorParallel | None
+    vocabulary: Vocabulary | None
+    context: ContextParallel | None
+    sequence_parallel: bool
+    splits_the_model = True
+
+    @property
+    def token_multiple(self) -> int:
+        return self.axes.context.size * self.sequence_shares("packed")
+
+    def sequence_shares(self, form: BatchFormat) -> int:
+        return self.axes.tensor.size if self.sequence_parallel and form == "packed" else 1
+
+    def divide(self, batch: Batch) -> Batch:
+        return self.context.divide(batch) if self.context else batch
+
+    def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
+        return self.context.exchange(batch.part) if self.context and batch.part else None
+
+    def passing(self, batch: Batch, form: BatchFormat) -> AbstractContextManager[None]:
+        if self.context:
+            self.context.begin(batch)
+        return self.tensor.passing(self.sequence_shares(form) > 1) if self.tensor else nullcontext()
+
+    def chunking(self, device: torch.device, compiled: bool) -> dict[str, Any]:
+        return self.vocabulary.chunking(device, compiled) if self.vocabulary else {}
+
+    def head(self, head: Head, batch: Batch, chunked: bool) -> Head:
+        copies = (1 if batch.part else self.axes.context.size) * (1 if chunked else self.axes.tensor.size)
+        return head if copies == 1 and not batch.part else _SharedHead(head, batch.part, self.axes.context, copies)
+
+    def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
+        own = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
+        return self.axes.tensor.own(own, 0) if self.sequence_shares(form) > 1 else own
+
+    def copies(self, batch: Batch, form: BatchFormat) -> int:
+        return (1 if batch.part else self.axes.context.size) * self.axes.tensor.size // self.sequence_shares(form)
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        return self.axes.tokens.reduce_(tensor)
+
+
+@dataclass(frozen=True)
+class _SharedHead:
+    """Shows every rank the whole pass's figures, and lets each send back its own share of the gradient."""
+
+    own: Head
+    part: TokenShard | None
+    group: Group
+    copies: int  # ranks that would all send back the same gradient
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.own, name)
+
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if self.part is None:
+            loss, losses, hits = self.own.cross_entropy(weights)
+        else:
+            loss, losses, hits = self.own.cross_entropy(weights[self.part.targets])
+            whole = weights.new_zeros(2, len(weights)).index_copy_(1, self.part.targets, torch.stack([losses, hits]))
+            losses, hits = self.group.reduce_(whole)[0], whole[1] > 0
+        return (losses * weights.detach()).sum() + (loss - loss.detach()) / self.copies, losses, hits

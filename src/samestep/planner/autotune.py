@@ -1,0 +1,219 @@
+"""Choosing the micro-batch size, activation checkpointing and resharding of a run whose axes are given.
+
+The planner's formulas rank the candidates by time and predict their memory. Trial micro-batches on the placed
+model then correct that prediction. If memory runs out all the same, a single process retries with less.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+
+import numpy as np
+import torch
+
+from samestep.data.loader import Loader
+from samestep.distributed import local_part
+from samestep.engine import cuda_memory
+from samestep.engine import layout as layouts
+from samestep.engine.divisibility import axes
+from samestep.engine.engine import Engine, is_out_of_memory
+from samestep.engine.layout import Layout, Workload
+from samestep.errors import RunError, first_line
+from samestep.models.network import Network
+from samestep.planner import trial
+from samestep.planner.cluster import GIB
+from samestep.planner.job import Job, Sizes
+from samestep.planner.memory import Memory, estimate, saved_per_token
+from samestep.planner.timing import step_time
+from samestep.types import Batch
+
+log = logging.getLogger(__name__)
+
+_ROOMY = 0.5  # of the usable memory. Below it the formula's error does not change the choice
+_SMALL_TRIAL_SHARE, _MOST_SMALL_TRIAL_TOKENS = 0.05, 1024  # the share is of the usable memory, by formula
+_ENOUGH_TRIALS = 4  # from then on, the first layout that is measured to fit is taken
+_ADVICE = "lower data.seq_len, train a LoRA, set layout.offload or layout.swap_activations, or use more devices"
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """The layouts that the config leaves open, from the one that needs the most memory to the one that needs least."""
+
+    job: Job
+    sizes: Sizes
+    layouts: list[Layout]
+
+    @classmethod
+    def of(cls, job: Job, sizes: Sizes) -> "Candidates":
+        asked, load = job.config.layout, job.load(sizes.cost)
+        given = layouts.as_asked(asked, axes(asked, load.processes), job.compile)
+        found = [
+            layout
+            for reshard, tokens in product(layouts.reshards(asked, load), layouts.sizes(asked, load))
+            for layout in layouts.checkpointings(
+                asked, replace(given, reshard=reshard, micro_batch_tokens=tokens), sizes.cost.layers
+            )
+        ]
+        return cls(job, sizes, found)
+
+    @property
+    def usable_bytes(self) -> float:
+        return self.job.cluster.usable_bytes
+
+    def memory(self, layout: Layout, measured: float = 1.0) -> Memory:
+        return estimate(self.job, self.sizes, layout, measured)[0]
+
+    def by_formula(self) -> Layout:
+        return self.fastest_within(lambda layout: self.memory(layout).total)
+
+    def fastest_within(self, peak_of: Callable[[Layout], float]) -> Layout:
+        """The fastest whose peak fits, or else the smallest."""
+        if peak_of(self.layouts[0]) <= self.usable_bytes:  # it gives up nothing, so there is nothing to weigh
+            return self.layouts[0]
+        fitting = [layout for layout in self._by_time if peak_of(layout) <= self.usable_bytes]
+        return layouts.preferred(fitting) if fitting else self.layouts[-1]
+
+    @cached_property
+    def _by_time(self) -> list[Layout]:
+        """A smaller micro-batch costs FSDP's traffic and launches, and checkpointing costs a forward pass."""
+        return sorted(self.layouts, key=lambda layout: step_time(self.job, self.sizes, layout).total)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Bytes on the fullest rank."""
+
+    peak: float  # of the allocated memory, in a step whose micro-batches are full
+    usable: float  # what `auto` plans with
+    available: float  # beyond which the run fails
+
+    def announce(self) -> None:
+        log.info(f"Memory: a predicted peak of {self.peak / GIB:.2f} GiB, of {self.usable / GIB:.2f} GiB to plan with")
+        if self.peak > self.available:
+            log.warning(f"Full micro-batches are predicted not to fit in memory. {_ADVICE[0].upper()}{_ADVICE[1:]}")
+
+
+class MemoryAutotuner:
+    """Holds the layout in force."""
+
+    def __init__(self, layout: Layout, load: Workload, network: Network, loader: Loader) -> None:
+        self.layout, self._load, self._network, self._loader = layout, load, network, loader
+
+    def by_trial(self, candidates: Candidates, engine: Engine) -> Prediction | None:
+        """Take the fastest candidate that a full-size trial shows to fit on every rank, or else the smallest.
+
+        Each trial corrects the formula for the next choice, so one or two are usually enough.
+        """
+        candidates = replace(candidates, layouts=list(filter(self._can_switch_to, candidates.layouts)))
+        usable, on_cuda = candidates.usable_bytes, self._load.device == "cuda"
+        tight = candidates.memory(candidates.layouts[0]).total > _ROOMY * usable
+        if not on_cuda and not (tight and len(candidates.layouts) > 1):
+            return None  # a CPU takes seconds for a trial
+        saved = self._saved_over_formula(candidates, engine) if tight else 1.0
+        can_recover = on_cuda and engine.world.size == 1  # from running out of memory
+        peaks: dict[Layout, float] = {}
+        error = 0.0
+
+        def predicted(layout: Layout) -> float:
+            return peaks[layout] if layout in peaks else candidates.memory(layout, saved).total + error
+
+        while (layout := engine.world.on_rank0(lambda: candidates.fastest_within(predicted))) not in peaks:
+            if predicted(layout) > usable and not can_recover:  # the real micro-batches may be smaller, and fit
+                peaks[layout] = predicted(layout)
+                break
+            self._use(layout)
+            formula = candidates.memory(layout, saved)
+            # The optimizer's state is not allocated yet.
+            peaks[layout] = self._peak(candidates.job, engine) + formula.optimizer
+            error = peaks[layout] - formula.total
+            if len(peaks) >= _ENOUGH_TRIALS and peaks[layout] <= usable:
+                break
+        self._use(layout)
+        if not on_cuda:
+            return Prediction(peaks[layout], usable, usable)
+        (least,) = engine.world.all_reduce_max_float([-cuda_memory.available_bytes(engine.world.device)])
+        torch.cuda.empty_cache()
+        return Prediction(peaks[layout], usable, -least)
+
+    def on_oom(self, cause: str) -> None:
+        layout, shortest = self.layout, self._load.longest_row
+        if self._load.processes > 1:
+            raise RunError(
+                f"out of memory ({cause}); lower layout.micro_batch_tokens from {layout.micro_batch_tokens}, or set "
+                "layout.recompute=full or layout.reshard=true. The same command then goes on, with the same result"
+            )
+        if layout.micro_batch_tokens > shortest:
+            self._use(replace(layout, micro_batch_tokens=max(shortest, layout.micro_batch_tokens // 2)))
+            change = f"micro_batch_tokens {self.layout.micro_batch_tokens}"
+        elif layout.recompute != "full":
+            self._use(replace(layout, recompute="full", recompute_blocks=None))
+            change = "recompute full"
+        else:
+            raise RunError(f"out of memory, even with one row a pass and full recomputation ({cause}); {_ADVICE}")
+        log.warning(f"Out of memory: taking the step again with {change}, which gives the same result")
+        if self._load.device == "cuda":
+            torch.cuda.empty_cache()
+
+    def trial_batch(self, tokens: int) -> Batch:
+        """Documents of the greatest length, with random ids. Every token that can be a target is one."""
+        form, longest = self._loader.form, min(tokens, self._network.longest_document)
+        if form != "packed":  # padding counts towards a micro-batch's tokens
+            tokens = longest * (tokens // longest if form == "padded" else 1)
+        ids = np.random.default_rng(0).integers(*self._network.ordinary_ids, tokens)
+        documents = np.split(ids, range(longest, tokens, longest))
+        return self._loader.batch([(each, np.arange(len(each)) > 0) for each in documents])
+
+    def _can_switch_to(self, layout: Layout) -> bool:
+        """The model is placed, and its kernels are chosen."""
+        breaks_graphs = self._network.kernels.cuda_graphs and layout.recompute != "none"
+        return layout.reshard == self.layout.reshard and not breaks_graphs
+
+    def _use(self, layout: Layout) -> None:
+        self.layout = replace(layout, attention=self.layout.attention)
+        self._network.activation_policy = layout.activation_policy
+        self._loader.micro_batch_tokens = layout.micro_batch_tokens
+
+    def _saved_over_formula(self, candidates: Candidates, engine: Engine) -> float:
+        """What this model's blocks save with these kernels, as a multiple of what the formula expects.
+
+        It is measured on small micro-batches before any large one runs, because a rank that ran out of memory
+        inside a collective would leave the others waiting.
+        """
+        job, sizes, layout = candidates.job, candidates.sizes, candidates.layouts[0]
+        by_formula = saved_per_token(job, sizes, layout, max(sizes.blocks_by_rank(layout))) / layout.context
+        affordable = _SMALL_TRIAL_SHARE * candidates.usable_bytes / by_formula
+        tokens = int(max(2, min(max(16, affordable), _MOST_SMALL_TRIAL_TOKENS, self._network.longest_document // 2)))
+        tokens += -tokens % self._loader.dealing.token_multiple
+        short, long = self.trial_batch(tokens), self.trial_batch(2 * tokens)
+        self._use(layout)
+        try:
+            found = trial.saved_per_token(engine, short, long, layout.pipeline)
+        except RuntimeError as error:
+            self._reraise_unless_recoverable(error)
+            return 1.0
+        return engine.world.all_reduce_max_float([found])[0] * layout.pipeline_chunks / by_formula
+
+    def _peak(self, job: Job, engine: Engine) -> float:
+        """Of full micro-batches in the layout in force, on the fullest rank."""
+        layout, device = self.layout, engine.world.device
+        if device.type == "cuda":
+            before = torch.cuda.memory_allocated()
+        else:
+            weights = map(local_part, {*engine.placement.weights.values(), *self._network.parameters()})
+            before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
+        # From the second round on, gradients are there beside the activations.
+        count = min(job.passes(layout).count, 2 * layout.pipeline)
+        try:
+            peak: float = before + trial.peak_bytes(engine, self.trial_batch(job.fullest_micro_batch(layout)), count)
+        except RuntimeError as error:
+            self._reraise_unless_recoverable(error)
+            peak = job.cluster.device.memory_gib * GIB  # at least
+        return engine.world.all_reduce_max_float([peak])[0]
+
+    def _reraise_unless_recoverable(self, error: RuntimeError) -> None:
+        if not is_out_of_memory(error):
+            raise error
+        if self._load.processes > 1:
+            self.on_oom(first_line(error))  # which says what to set

@@ -1,0 +1,94 @@
+"""Measuring what micro-batches take in memory, on the real model in its real placement.
+
+CUDA's allocator keeps the count. On other devices a dispatch mode counts the storages that operations make.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from samestep.engine.engine import Engine
+from samestep.types import Batch
+
+
+def peak_bytes(engine: Engine, batch: Batch, count: int) -> int:
+    """The most that is allocated while `count` such micro-batches run, beyond what was allocated before."""
+    with _meter(engine) as meter:
+        _run(engine, [engine.on_device(batch)] * count)
+        return meter.peak
+
+
+def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> float:
+    """The bytes that a forward pass saves for its backward pass, for each further token.
+
+    Taking the difference between two sizes leaves out gathered weights and the output layer's gradient.
+    """
+    marks: list[int] = []
+    saved = []
+    with (
+        _meter(engine) as meter,
+        engine.network.register_forward_pre_hook(lambda *_: marks.append(meter.live)),
+        engine.network.register_forward_hook(lambda *_: marks.append(meter.live), prepend=True),
+    ):
+        for batch in (short, long):
+            _run(engine, [engine.on_device(batch)] * count)
+            saved.append(marks[-1] - marks[-2])
+    return max(0, saved[1] - saved[0]) / max(1, long.input_ids.numel() - short.input_ids.numel())
+
+
+def _run(engine: Engine, batches: Sequence[Batch]) -> None:
+    factor = torch.ones((), device=engine.world.device)
+    try:
+        engine.run(batches, lambda batch, head: (head.cross_entropy(batch.target_weights)[0], {}), factor)
+    finally:
+        engine.drop_gradients()
+
+
+def _meter(engine: Engine) -> Any:
+    return _Allocator() if engine.world.device.type == "cuda" else _Storages()
+
+
+class _Allocator:
+    def __enter__(self) -> "_Allocator":
+        torch.cuda.reset_peak_memory_stats()
+        self._before = torch.cuda.memory_allocated()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        torch.cuda.reset_peak_memory_stats()  # the peak that a run reports is that of its own steps
+
+    @property
+    def live(self) -> int:
+        return torch.cuda.memory_allocated() - self._before
+
+    @property
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated() - self._before
+
+
+class _Storages(TorchDispatchMode):
+    """For devices whose allocator keeps no count: the storages that operations make, for as long as they live."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        for storage in _storages(result) - _storages((args, kwargs)):
+            self._count(storage.nbytes())
+            weakref.finalize(storage, self._count, -storage.nbytes()).atexit = False
+        return result
+
+    def _count(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def _storages(values: Any) -> set[Any]:
+    return {leaf.untyped_storage() for leaf in tree_leaves(values) if type(leaf) in (Tensor, torch.nn.Parameter)}

@@ -1,0 +1,112 @@
+"""From a Trainer's arguments to what it trains."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from samestep.callbacks.base import Callback
+from samestep.config import Config, schema
+from samestep.config.registry import REGISTERED
+from samestep.data.cache import cache_root
+from samestep.data.items import Items
+from samestep.errors import InputError, first_line, why_unwritten
+from samestep.modalities.base import Subject
+from samestep.modalities.custom import Own, UserComponents
+from samestep.modalities.detect import subject_for
+from samestep.modalities.processor.records import with_portable_media
+
+
+def parts_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> UserComponents:
+    if model is not None and not isinstance(model, nn.Module):
+        raise InputError(
+            f"model should be a torch.nn.Module, and is a {type(model).__name__}; a name goes in model.name"
+        )
+    if model is not None and any(
+        weight.is_meta or isinstance(weight, nn.UninitializedParameter) for weight in model.parameters()
+    ):
+        raise InputError("the model has parameters without values, on the meta device or in a lazy module")
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise InputError(f"{name} should be a function, and is a {type(function).__name__}")
+    named = {} if eval_data is None else eval_data if isinstance(eval_data, Mapping) else {"eval": eval_data}
+    sets = {
+        str(name): Items(f"eval_data[{name!r}]", list(data) if isinstance(data, Iterator) else data)
+        for name, data in named.items()
+    }
+    return UserComponents(model, None if train_data is None else Items("train_data", train_data), sets, **functions)
+
+
+def as_files(config: Config, parts: UserComponents) -> tuple[Config, UserComponents]:
+    """Records for the config's model and objective are as good as a file, which runs on every layout."""
+    datasets = [items for items in (parts.train, *parts.sets.values()) if items]
+    if not datasets or replace(parts, train=None, sets={}) != UserComponents() or not all(map(_has_records, datasets)):
+        return config, parts
+    by_rows = config.layout.micro_batch_rows != "auto" or config.layout.loader_workers
+    if by_rows and all("input_ids" in items.dataset[0] for items in datasets):
+        return config, parts
+    changes: dict[str, Any] = {}
+    if parts.train:
+        changes = {"train": [schema.Source(path=_written(parts.train, config.data))], "stages": None}
+    if parts.sets:
+        changes["eval"] = [
+            schema.Source(path=_written(items, config.data), name=name) for name, items in parts.sets.items()
+        ]
+    return config.model_copy(update={"data": config.data.model_copy(update=changes)}), UserComponents()
+
+
+def subject_of(config: Config, parts: UserComponents) -> Subject:
+    return subject_for(config) if parts == UserComponents() else Own(config, parts)
+
+
+def callbacks_of(config: Config, given: Sequence[Any]) -> tuple[list[Callback], list[Any]]:
+    """Ours, and transformers'. The config's come first."""
+    made = []
+    for name, options in config.callbacks.items():
+        try:
+            made.append(REGISTERED["callback"][name](**options or {}))
+        except TypeError as error:
+            raise InputError(f"callbacks.{name}: {first_line(error)}") from None
+    members = [member() if isinstance(member, type) else member for member in (*made, *given)]
+    theirs = [member for member in members if not isinstance(member, Callback)]
+    for member in theirs:
+        if "TrainerCallback" not in (kind.__name__ for kind in type(member).__mro__):
+            raise InputError(f"a callback is a samestep.Callback or a TrainerCallback, not a {type(member).__name__}")
+    return [member for member in members if isinstance(member, Callback)], theirs
+
+
+def _has_records(items: Items) -> bool:
+    return items.indexed and isinstance(items.dataset[0], Mapping | str)
+
+
+def _written(items: Items, data: schema.Data) -> str:
+    """As JSON Lines in the cache, named by their content."""
+    folder, digest = cache_root() / "given", hashlib.sha256()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with (draft := Path(scratch, "records")).open("wb") as stream:
+                for index in range(items.size or 0):
+                    record = with_portable_media(items.dataset[index], data.columns)
+                    stream.write(line := _line(record, f"{items.name}[{index}]"))
+                    digest.update(line)
+            os.replace(draft, path := folder / f"{digest.hexdigest()[:32]}.jsonl")
+    except OSError as error:
+        raise InputError(f"cannot write {items.name} to the cache {folder}: {why_unwritten(error)}") from None
+    return str(path)
+
+
+def _line(item: Any, title: str) -> bytes:
+    def plain(value: Any) -> Any:
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+
+    try:
+        return json.dumps({"text": item} if isinstance(item, str) else item, default=plain).encode() + b"\n"
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{title} is not a plain record ({first_line(error)}); give Trainer a collate=") from None

@@ -1,0 +1,82 @@
+"""The settings that a control file may change while a run goes on."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any
+
+from samestep.callbacks.base import State
+from samestep.callbacks.intervals import Intervals
+from samestep.config import Config, Duration
+from samestep.config.live_control import steered
+from samestep.errors import InputError
+from samestep.modalities.base import Course, Rig
+from samestep.trainer import optimization
+from samestep.types import StepData
+
+_LONGEST = 10**15  # in any unit. Positions are 64-bit numbers
+
+
+class LiveConfig:
+    """All of it is a function of the config and `state.steered`."""
+
+    def __init__(self, config: Config, course: Course, state: State, wall_time: bool) -> None:
+        self._asked, self._planned, self._state = config, course, state
+        self.config = steered(config, state.steered)
+        self.course = self._course_for(self.config) if "train.length" in state.steered else course
+        self.intervals = Intervals(_intervals(self.config), self.course.timeline, wall_time)
+        self._rate: Callable[[int], float] | None = None
+        state.total_steps = self.course.timeline.total_steps
+
+    def rate(self, step: int) -> float:
+        self._rate = self._rate or optimization.rate(self.config, self.course.timeline)
+        return self._rate(step)
+
+    def steps(self, rig: Rig) -> Generator[StepData]:
+        """Steps are made ahead of time, so a new length starts them afresh."""
+        course = None
+        while course is not self.course:
+            course = self.course
+            with closing(rig.steps(course, self._state.progress)) as steps:
+                for data in steps:
+                    yield data
+                    if course is not self.course:
+                        break
+
+    def prepare(self, changes: dict[str, Any]) -> Callable[[], None]:
+        """Raises if the run could not go on with `changes`. They take effect when the result is called."""
+        state = self._state
+        config = steered(self._asked, state.steered | changes)
+        if "train.length" in changes and getattr(config.train.length, "amount", 0) > _LONGEST:
+            raise InputError(f"train.length is more than {_LONGEST:.0e}")
+        course = self._course_for(config) if "train.length" in changes else self.course
+        timeline = course.timeline
+        if "train.length" in changes and timeline.total_rows > _LONGEST:
+            raise InputError(f"train.length is more than {_LONGEST:.0e} rows")
+        if timeline.total_steps < state.step:
+            raise InputError(f"train.length is {timeline.total_steps} steps, and {state.step} are done")
+        for interval in filter(None, _intervals(config).values()):
+            if interval.unit != "seconds":
+                timeline.due(interval, state.progress, state.progress)
+        rate = optimization.rate(config, timeline)
+
+        def apply() -> None:
+            self.config, self.course, self._rate = config, course, rate
+            state.steered, state.total_steps = state.steered | changes, timeline.total_steps
+            self.intervals.change(_intervals(config), timeline)
+
+        return apply
+
+    def _course_for(self, config: Config) -> Course:
+        if config.train.length == "auto":
+            raise InputError("train.length = 'auto': should be a duration")
+        return self._planned.until(config.train.length)
+
+
+def _intervals(config: Config) -> dict[str, Duration | None]:
+    return {
+        "log": config.log.every,
+        "evaluate": config.eval.every,
+        "save": config.checkpoint.every,
+        "keep": config.checkpoint.keep_every,
+        "snapshot": config.checkpoint.weights_every,
+    }

@@ -1,0 +1,144 @@
+"""All that watches one start of a run: its records, the console, the trackers, the timers and the profilers."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from samestep.callbacks.base import Callback
+from samestep.callbacks.display import Display
+from samestep.callbacks.histograms import Histogram, Histograms
+from samestep.callbacks.memory import MemorySnapshots
+from samestep.callbacks.metrics_file import MetricsFile
+from samestep.callbacks.profiles import Profiles
+from samestep.callbacks.time_split import TimeSplit
+from samestep.callbacks.trackers.base import Run, Tracker, Tracking, hyperparameters
+from samestep.callbacks.trackers.mlflow import MLflow
+from samestep.callbacks.trackers.tensorboard import TensorBoard
+from samestep.callbacks.trackers.wandb import WeightsAndBiases
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.config.recipe import differences
+from samestep.distributed import World
+from samestep.engine import hardware
+from samestep.engine.engine import is_out_of_memory, when_out_of_memory
+from samestep.engine.recorder import Recorder, Work
+from samestep.errors import some
+from samestep.modalities.base import Rig
+from samestep.optim.optimizer import Optimizer
+from samestep.timers import Timers
+from samestep.trainer.live_config import LiveConfig
+from samestep.trainer.resume import Start
+from samestep.types import StepData
+
+log = logging.getLogger(__name__)
+
+
+class Monitoring:
+    def __init__(
+        self,
+        steering: LiveConfig,
+        start: Start,
+        folder: RunFolder,
+        world: World,
+        rig: Rig,
+        optimizer: Optimizer,
+        chosen: Mapping[str, Any],
+    ) -> None:
+        """`chosen` is what each `auto` has become."""
+        config, state = steering.config, start.state
+        self._steering, self._start, self._world, self._rig = steering, start, world, rig
+        self._timers, self._gave_way = Timers(world.device), False
+        peak = config.log.peak_tflops or hardware.peak_tflops(world.device, rig.precision)
+        work = Work(rig.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
+        unpublished = start.pending.records if start.pending else []
+        skipped = state.skipped_steps + sum(record.get("skipped", False) for record in unpublished)
+        self.recorder = Recorder(world, self._timers, work, skipped)
+        self._check_steps()
+
+        self.display, self.metrics_file = Display(), MetricsFile(folder.metrics)
+        self._board, here = TensorBoard(folder.tensorboard), folder.on_this_machine
+        settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
+        run = Run(state.run_id, config.log.name or folder.name, config.log.project, state.step + 1, settings)
+        remote: dict[str, Tracker] = {"wandb": WeightsAndBiases(here), "mlflow": MLflow(here / "mlflow")}
+        names = config.log.to if world.rank == 0 else []
+        self._trackers = {name: Tracking(remote.get(name, self._board), run, name in remote) for name in names}
+        self._histograms = Histograms(world, rig.tensors, lambda: optimizer.scaler.scale, self._write_histograms)
+        self.time_split = TimeSplit(self._timers, world, folder.timers)
+        self._memory = MemorySnapshots(config.log.memory_steps, world, folder.memory, is_out_of_memory)
+        self.callbacks: list[Callback] = [
+            *([self.metrics_file, *self._trackers.values(), self.display] if world.rank == 0 else []),
+            self._histograms,
+            self.time_split,
+            self._memory,
+            Profiles(config.log.profile_steps, self._timers, world, folder.profiles),
+        ]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the loop, once the callbacks have started."""
+        self._note_restart()
+        token = when_out_of_memory.set(self._ran_out)
+        try:
+            with self._timers.running():
+                yield
+        finally:
+            when_out_of_memory.reset(token)
+        self._timers.settle(self._timers.cut())  # the last evaluation and checkpoint belong to no step
+        self.time_split.write()
+
+    @contextmanager
+    def step(self, data: StepData) -> Iterator[None]:
+        if (every := self._steering.config.log.histograms_every) is not None:
+            self._histograms.due = self._steering.course.timeline.due(every, self._start.state.progress, data.progress)
+        yield
+        if self._gave_way:
+            self._gave_way = False
+            self._note_layout()
+
+    def _ran_out(self) -> None:
+        self._gave_way = True
+        self._memory.ran_out()
+
+    def _write_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
+        if tracking := self._trackers.get("tensorboard"):
+            tracking.use(partial(self._board.write_histograms, step, histograms))
+
+    def _note_restart(self) -> None:
+        start = self._start
+        saved = (
+            start.checkpoint.metadata if start.checkpoint is not None and (start.is_ours or start.state.step) else None
+        )
+        self._layout = _layout(saved) if saved else self._layout_now()
+        if start.is_ours:
+            self._note("restart", time=datetime.now(UTC).isoformat(timespec="seconds"))
+        self._note_layout()
+
+    def _note_layout(self) -> None:
+        before, self._layout = self._layout, self._layout_now()
+        if changes := differences(before, {key: value for key, value in self._layout.items() if key in before}):
+            self._note("layout", changes=changes)
+
+    def _layout_now(self) -> dict[str, Any]:
+        return _layout({"precision": self._rig.precision} | self._rig.metadata())
+
+    def _note(self, kind: str, **fields: Any) -> None:
+        """For the file alone: they tell of the job and not of the training, and a callback sees the same on any job."""
+        if self._world.rank == 0:
+            state = self._start.state
+            self.metrics_file.on_metrics(state, {"kind": kind, "step": state.step, **fields})
+
+    def _check_steps(self) -> None:
+        settings, state = self._steering.config.log, self._start.state
+        for key in ("profile_steps", "memory_steps"):
+            if beyond := [str(step) for step in getattr(settings, key) if step > state.total_steps]:
+                log.warning(f"log.{key}: the run has {state.total_steps} steps, and so no step {some(beyond)}")
+
+
+def _layout(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """From a checkpoint's facts."""
+    layout, found = metadata["layout"], metadata.get("circumstances") or {}
+    processes = found.get("processes") or layout.get("replicate", 1) * layout.get("shard", 1)
+    device = {"device": found["device"]} if "device" in found else {}
+    return {"processes": processes, **device, "precision": metadata["precision"], **layout}

@@ -1,0 +1,167 @@
+"""Where a run goes on from, and whether it is still the same run."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from pydantic import ValidationError
+from torch import Tensor
+
+from samestep.callbacks.base import Requests, State
+from samestep.callbacks.metrics_file import MetricsFile
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.store import Checkpoint
+from samestep.config import Config, schema
+from samestep.config.live_control import still_in_force
+from samestep.config.problems import describe
+from samestep.config.recipe import differences, recipe
+from samestep.distributed import World
+from samestep.errors import InputError, RunError, some
+from samestep.modalities.base import Subject
+from samestep.trainer.loop import Pending
+from samestep.types import Progress
+
+log = logging.getLogger(__name__)
+
+#: The key of a checkpoint's facts that makes it a recovery checkpoint. It holds a `Pending`.
+PENDING = "pending"
+#: Raised when a correction gives some files other tokens or targets than before. Checkpoints without it have 1.
+_DATA_RULES = 2
+_CORRECTED = (
+    "The checkpoint is from an earlier samestep, and this one corrects which tokens some files give and which of them "
+    "are trained on: tool calls and their results, stop tokens, reasoning, weights on turns and parts, Json columns "
+    "and the documents of token files"
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Checkpoint | None = None
+    state: State = field(default_factory=State)
+    origin: Progress = field(default_factory=Progress)  # see Timeline
+    changes: dict[str, list[Any]] = field(default_factory=dict)  # of the recipe, accepted just now
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    chosen: schema.Resume | None = None  # if that section, and not the newest checkpoint, gave this start
+    is_ours: bool = False  # whether the checkpoint is in this run's folder
+    pending: Pending | None = None  # if it is a recovery checkpoint
+
+
+def metadata(subject: Subject, state: State, origin: Progress) -> dict[str, Any]:
+    """What `find_start` reads back."""
+    return {
+        "state": asdict(state),
+        "origin": asdict(origin),
+        "config": subject.config.model_dump(mode="json"),
+        "fingerprints": subject.fingerprints(),
+        "data_rules": _DATA_RULES,
+    }
+
+
+def find_start(subject: Subject, folder: RunFolder, world: World, accept_changes: bool) -> Start:
+    """Changes nothing in the folder.
+
+    The `resume` section applies once. After that the checkpoints have it in their config, and the
+    same command goes on from the newest of them, as a scheduler's requeue must.
+    """
+    asked, newest = subject.config.resume, folder.checkpoints.newest(world)
+    if asked == schema.Resume() or (newest and schema.Resume(**newest.metadata["config"].get("resume", {})) == asked):
+        return _from(subject, newest, accept_changes) if newest else Start()
+    source = folder if asked.run is None else RunFolder(asked.run)
+    if source.path == folder.path:
+        if asked.step is None or "data" in asked.without:
+            raise InputError("resume.run is this run's own output; set another output, or give resume.step alone")
+    elif newest is not None:
+        raise InputError(
+            f"{folder.path} has checkpoints of its own, which did not start as the resume section says; "
+            "leave that out to go on with them, or set another output"
+        )
+
+    if asked.step is not None:
+        step = asked.step
+        if world.on_rank0(lambda: source.holding(step) is source.checkpoints):
+            checkpoint = source.checkpoints.whole(step, world)
+        elif source.path != folder.path and "optimizer" in asked.without:
+            checkpoint = source.snapshots.whole(step, world)
+        else:
+            raise InputError(
+                f"{source.path} has only the weights of step {step}; "
+                "start from them in another output, with resume.run and resume.without=optimizer"
+            )
+    elif (found := source.checkpoints.newest(world)) is not None:
+        checkpoint = found
+    else:
+        raise InputError(f"resume.run: {source.path} is not a run folder with a checkpoint")
+    log.info(f"Starting from {checkpoint.path}" + "".join(f", without its {part}" for part in asked.without))
+
+    if "data" in asked.without:  # a new run, with a recipe of its own
+        return Start(checkpoint, chosen=asked)
+    start = replace(_from(subject, checkpoint, accept_changes), chosen=asked)
+    if source.path == folder.path:
+        return start
+    # The records, the best steps and the kept ones stay behind in the other folder.
+    state = replace(start.state, best={}, stopped_early=False, kept=[], evaluation_due=None)
+    state = replace(state, finish_asked=False, run_id=State().run_id)
+    callbacks = {name: saved for name, saved in start.callbacks.items() if name != MetricsFile.__name__}
+    return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
+
+
+def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Start:
+    saved = checkpoint.metadata
+    try:
+        before = Config.model_validate(saved["config"])
+    except ValidationError as error:
+        problems = "; ".join(describe(error, saved["config"]))
+        raise InputError(
+            f"{checkpoint.path} needs a part that is not registered, or a newer samestep: {problems}"
+        ) from None
+    changes = differences(
+        recipe(before) | saved["fingerprints"],
+        recipe(subject.config) | subject.fingerprints(),
+    )
+    listed = "".join(f"\n  {key}: {before} -> {now}" for key, (before, now) in changes.items())
+    new_tokens = any(key.startswith("data.train (its tokens") for key in changes)
+    if saved.get("data_rules", 1) < _DATA_RULES:
+        if new_tokens:
+            listed += (
+                f"\n{_CORRECTED}. If you changed neither the data nor the tokenizer, the corrected mask is the change; "
+                "`samestep data` shows what is trained on now."
+            )
+        elif before.data.stream or any(s.stream for stage in before.data.training_stages for s in stage.train):
+            log.warning(f"{_CORRECTED}. The stream's first block is as it was, and later ones may not be")
+    if changes and not accept_changes:
+        raise InputError(
+            f"{checkpoint.path} was trained with another recipe:{listed}\n"
+            "Pass --accept-changes to go on with the new one, or set another output."
+        )
+    if changes:
+        log.warning("Going on with a changed recipe:%s", listed)
+    if changes.keys() & {"model.name", "model.init"}:
+        log.warning("The weights are still the checkpoint's")
+    if new_tokens:
+        log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")
+    state = State(**saved["state"])
+    state.steered = still_in_force(state.steered, before, subject.config)
+    origin = state.progress if changes else Progress(**saved["origin"])
+    return Start(checkpoint, state, origin, changes, saved["callbacks"], is_ours=True, pending=_pending(saved))
+
+
+def _pending(saved: Mapping[str, Any]) -> Pending | None:
+    if (pending := saved.get(PENDING)) is None:
+        return None
+    # A stop is not repeated: the run would not have been started again for that.
+    return Pending(**pending | {"requests": Requests(**pending["requests"] | {"stop": False})})
+
+
+def load_optimizer(start: Start, tensors: Mapping[str, Tensor], precision: str) -> None:
+    if start.checkpoint is None or (start.chosen and "optimizer" in start.chosen.without):
+        return
+    stored, before = start.checkpoint.tensors, start.checkpoint.metadata["precision"]
+    is_new = bool(start.chosen and "data" in start.chosen.without)
+    if before != precision and "train.precision" not in start.changes and not is_new:
+        log.warning(f"train.precision is auto, which was {before} until now and is {precision} on this device")
+    if absent := [name for name in tensors if name not in stored.entries]:
+        if not start.changes and before == precision and not is_new:
+            raise RunError(f"{start.checkpoint.path} lacks {some(absent)}")
+        log.warning(f"Starting afresh, as the checkpoint has no such state: {some(absent)}")
+    stored.load_into({name: tensor for name, tensor in tensors.items() if name in stored.entries})

@@ -1,0 +1,1 @@
+"""Comparing the gradients of a layout with those of plain PyTorch."""

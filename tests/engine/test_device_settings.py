@@ -1,0 +1,89 @@
+"""What a run does about a device's limits and about the caller's settings for it."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+import torch
+from transformers.utils.import_utils import enable_tf32
+
+from samestep.data.nested import collate_items, moved
+from samestep.distributed import World
+from samestep.engine.tf32 import without_tf32
+from samestep.errors import InputError
+from samestep.parallel.replicated import Replicated
+
+import jobs
+
+MPS = torch.device("mps")
+TF32_SETTINGS = {
+    "untouched": lambda: None,
+    "transformers on": lambda: enable_tf32(True),
+    "transformers off": lambda: enable_tf32(False),
+    "medium": lambda: torch.set_float32_matmul_precision("medium"),
+    "allow_tf32": lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+    "matmul only": lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+    "no cudnn": lambda: setattr(torch.backends.cudnn, "allow_tf32", False),
+}
+
+
+def tf32_state():
+    backends, older = torch.backends, [None] * 3
+    getters = (
+        torch.get_float32_matmul_precision,
+        lambda: backends.cuda.matmul.allow_tf32,
+        lambda: backends.cudnn.allow_tf32,
+    )
+    for at, getter in enumerate(getters):
+        with suppress(RuntimeError):
+            older[at] = getter()
+    return older + [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)]
+
+
+def check_tf32(how):
+    TF32_SETTINGS[how]()
+    before = tf32_state()
+    with without_tf32():
+        assert tf32_state() == ["highest", False, False, "ieee", "ieee", "ieee"]
+    assert tf32_state() == before
+    if how == "transformers on":
+        enable_tf32(False)
+        assert tf32_state()[3:] == ["ieee"] * 3
+
+
+@pytest.mark.parametrize("how", TF32_SETTINGS)
+def test_tf32_is_off_during_a_run_and_as_the_caller_had_it_afterwards(how):
+    with jobs.Job(1, check_tf32, how) as job:
+        assert job.statuses() == [0], job.said()
+
+
+class WithoutDoubles(torch.overrides.TorchFunctionMode):
+    """Refuses what MPS refuses, and leaves the tensors where they are."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is not torch.Tensor.to or args[1] != MPS:
+            return function(*args, **kwargs or {})
+        result = args[0].to("cpu", *args[2:])
+        if result.dtype in (torch.float64, torch.complex128):
+            raise TypeError("the MPS framework doesn't support float64")
+        return result
+
+
+def test_doubles_in_a_batch_are_narrowed_for_mps_only_and_with_one_warning(caplog):
+    batch = collate_items([{"x": np.ones(2), "target": 0.5, "more": [np.array([1j])], "label": 3}] * 2)
+    with WithoutDoubles():
+        moved(batch, MPS)
+        found = moved(batch, MPS)
+    types = [found["x"].dtype, found["target"].dtype, found["more"][0].dtype, found["label"].dtype]
+    assert types == [torch.float32, torch.float32, torch.complex64, torch.int64]
+    assert found["target"].tolist() == [0.5, 0.5]
+    assert caplog.text.count("MPS has no torch.float64") == 1
+    assert moved(batch, torch.device("cpu"))["x"].dtype == torch.float64
+
+
+def test_a_module_with_doubles_is_refused_on_mps_and_left_as_it_was():
+    module = torch.nn.Linear(2, 2)
+    module.register_buffer("prior", torch.from_numpy(np.ones(2)))
+    with pytest.raises(InputError, match="uses for prior; convert it"):
+        Replicated(module, World(MPS), 1, 1)
+    assert module.prior.dtype == torch.float64

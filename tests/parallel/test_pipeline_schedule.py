@@ -1,0 +1,115 @@
+"""The pipeline's orders and the ways of dividing work, without a model."""
+
+import itertools
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from samestep.data.microbatch import deal
+from samestep.parallel.context import zigzag
+from samestep.parallel.pipeline_schedule import Messages, Shape, Work, balance, clock, in_flight, timetable
+
+SHAPES = [
+    Shape(ranks, chunks, batches, backward, defer)
+    for ranks, chunks in itertools.product((2, 3, 4, 6), (1, 2, 3))
+    for batches in (1, ranks, 2 * ranks, 3 * ranks)
+    for backward, defer in ((False, False), (True, False), (True, True))
+]
+
+
+def test_no_rank_blocks_even_if_every_message_waits_for_its_peer():
+    for shape in SHAPES:
+        queues = [list(timetable(shape, rank)) for rank in range(shape.ranks)]
+        posted, done = [set() for _ in queues], set()
+        while any(queues):
+            moved = False
+            for rank, queue in enumerate(queues):
+                if queue and isinstance(event := queue[0], Messages):
+                    assert {work.needs for work in event.sends} <= done
+                    moved |= not posted[rank] >= {*event.sends, *event.receives}
+                    posted[rank] |= {*event.sends, *event.receives}
+                    peers = [(w, w.stage) for w in event.sends] + [(w, w.needs.stage) for w in event.receives]
+                    if not all(work in posted[stage % shape.ranks] for work, stage in peers):
+                        continue
+                elif queue:
+                    has_input = event.kind != "weights" and 0 <= event.needs.stage < shape.ranks * shape.chunks
+                    assert not has_input or event in posted[rank]
+                    before = {"backward": "forward", "weights": "backward"}.get(event.kind)
+                    assert not before or event._replace(kind=before) in done
+                    done.add(event)
+                if queue:
+                    moved = bool(queue.pop(0))
+            assert moved, shape
+        assert len(done) == shape.ranks * shape.chunks * shape.batches * (1 + shape.backward + shape.defer_weights)
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_the_bubbles_and_the_activations_are_the_documented_ones(ranks):
+    def idle(chunks, defer):
+        spans = clock(Shape(ranks, chunks, 4 * ranks, True, defer))
+        return (max(span.stop for span in spans.values()) - 3 * chunks * 4 * ranks) / (3 * chunks)  # in passes
+
+    assert idle(1, False) == ranks - 1
+    assert idle(2, False) == (ranks - 1) / 2
+    assert idle(1, True) == (ranks - 1) / 3
+    for chunks, defer, rank in itertools.product((1, 2), (False, True), range(ranks)):
+        order = [e for e in timetable(Shape(ranks, chunks, 4 * ranks, True, defer), rank) if isinstance(e, Work)]
+        held = itertools.accumulate(
+            {"forward": 1, "weights" if defer else "backward": -1}.get(w.kind, 0) for w in order
+        )
+        assert max(held) <= in_flight(ranks, chunks)
+
+
+def test_stages_are_as_even_as_any_cut_makes_them():
+    draw = random.Random(0)
+    for _ in range(200):
+        costs, head = [draw.randint(1, 9) for _ in range(draw.randint(1, 9))], draw.randint(0, 20)
+        stages = draw.randint(1, len(costs))
+
+        def dearest(spans, costs=costs, head=head):
+            return max(sum(costs[i] for i in span) + head * (span.stop == len(costs)) for span in spans)
+
+        cuts = itertools.combinations(range(1, len(costs)), stages - 1)
+        best = min(dearest([range(a, b) for a, b in itertools.pairwise([0, *cut, len(costs)])]) for cut in cuts)
+        spans = balance(costs, head, stages)
+        assert ([i for span in spans for i in span], len(spans), all(spans)) == (list(range(len(costs))), stages, True)
+        assert dearest(spans) == best
+
+
+def test_zigzag_gives_each_rank_the_same_tokens_and_work():
+    draw = random.Random(0)
+    for _ in range(200):
+        ranks, lengths = draw.randint(2, 8), [draw.randint(1, 300) for _ in range(draw.randint(1, 6))]
+        lengths.append(ranks - sum(lengths) % ranks)
+        places = zigzag(tuple(lengths), ranks)
+        assert sorted(places.flatten()) == list(range(sum(lengths)))
+        assert (np.diff(places) > 0).all()
+        work = np.concatenate([np.arange(length) for length in lengths])[places].sum(axis=1)
+        assert work.max() - work.min() <= 2 * sum(lengths)  # a rank has at most two of a document's leftovers
+
+
+def test_documents_are_dealt_by_their_cost():
+    def pairs(pair_cost):
+        rows = [[SimpleNamespace(length=length)] for length in (4000, 4000, *[1000] * 8, *[100] * 80)]
+        dp_size = deal(rows, 3, 16384, "packed", pair_cost=pair_cost)
+        costs = [sum(d.length * (1 + d.length / 2000) for each in dp_rank for d in each) for dp_rank in dp_size]
+        return max(costs) / min(costs)
+
+    assert pairs(1 / 1000) < 1.01
+    assert pairs(0) > 1.3
+
+
+@pytest.mark.parametrize("form", ["packed", "padded", "single"])
+def test_a_pipeline_gets_a_multiple_of_its_ranks_in_passes(form):
+    draw = random.Random(0)
+    for _ in range(100):
+        rows = [[SimpleNamespace(length=draw.randint(2, 32)) for _ in range(2)] for _ in range(draw.randint(1, 20))]
+        multiple = draw.randint(1, 4)
+        dp_size = deal(rows, draw.randint(1, 4), 64, form, multiple, pair_cost=draw.random())
+        assert {len(dp_rank) % multiple for dp_rank in dp_size} == {0}
+        assert sorted(id(d) for dp_rank in dp_size for each in dp_rank for d in each) == sorted(
+            id(d) for r in rows for d in r
+        )
+        assert max(sum(d.length for d in each) for dp_rank in dp_size for each in dp_rank) <= 64
