@@ -11,13 +11,20 @@ import torch
 from samestep.config import schema
 from samestep.distributed import World
 from samestep.errors import first_line
-from samestep.planner.cluster import usable_share
 
 log = logging.getLogger(__name__)
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _EXPANDABLE = "expandable_segments:{}"
 _WITHOUT_GAPS = 0.96  # of what the allocator can get, when other processes leave less than the usual share
+
+
+def usable_share(device_type: str, processes: int) -> float:
+    """The share of a device's memory that tensors may fill. The rest is for CUDA, NCCL and the allocator's gaps.
+
+    A single GPU needs no NCCL, and can retry a step if it runs out of memory.
+    """
+    return 0.92 if device_type == "cuda" and processes == 1 else 0.85
 
 
 def usable_bytes(world: World) -> float:

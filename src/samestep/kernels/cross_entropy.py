@@ -55,18 +55,21 @@ def chunked_cross_entropy(
     compiled: bool = False,
     chunk_rows: int | None = None,
     score: Callable[..., Any] | None = None,
+    add_product: Callable[..., None] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The weighted sum of the losses in fp32; and for each target its loss, and whether it was the top choice.
 
     `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the
     same gradients in exact arithmetic; the right one lets loss scaling protect them in fp16.
     `score` stands in for `_score` where `weight` is only a part of the vocabulary.
+    The planner replaces it and `add_product` with fake kernels.
     """
     rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight))
     scale = weights.new_ones(()) if expected_gradient is None else expected_gradient
     score = score or (_compiled_score() if compiled else _score)
+    add_product = add_product or _add_product
     learning = torch.is_grad_enabled()  # inside the function it never is
-    return _Chunked.apply(hidden, weight, bias, targets, weights, scale, rule, score, rows, learning)
+    return _Chunked.apply(hidden, weight, bias, targets, weights, scale, rule, score, add_product, rows, learning)
 
 
 def _score(
@@ -127,6 +130,7 @@ class _Chunked(torch.autograd.Function):
         scale: Tensor,
         rule: LogitRule,
         score: Callable[..., Any],
+        add_product: Callable[..., None],
         rows: int,
         learning: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -144,7 +148,7 @@ class _Chunked(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(gradient, weight, out=d_hidden[part])
             if d_weight is not None:
-                _add_product(d_weight, gradient.T, hidden[part], first=not start)
+                add_product(d_weight, gradient.T, hidden[part], first=not start)
             if d_bias is not None:
                 d_bias += gradient.sum(dim=0, dtype=torch.float32)
             del raw, gradient  # before the next chunk's are made
@@ -163,7 +167,7 @@ class _Chunked(torch.autograd.Function):
             out = gradient if gradient.dtype == ctx.dtype else torch.empty_like(gradient, dtype=ctx.dtype)
             return torch.mul(gradient, correction, out=out)
 
-        return *(None if gradient is None else corrected(gradient) for gradient in gradients), *[None] * 7
+        return *(None if gradient is None else corrected(gradient) for gradient in gradients), *[None] * 8
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:

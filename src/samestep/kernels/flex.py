@@ -11,10 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.kernels.compiler import for_any_length
+from samestep.kernels.fake_attention import FakeAttention
 
 _BLOCK = 128
 _NEVER = 1 << 30  # later than any place
@@ -45,6 +47,8 @@ def attend_at(
     Returns the output, (1, tokens, heads, dim), and the scores' log-sum-exp, (1, tokens, heads). They
     are 0 and -inf for a query that sees none of these keys.
     """
+    if isinstance(query, FakeTensor):
+        return FakeAttention.apply(query, key, value)
     if scores.dropout:
         raise NotImplementedError("it has no dropout")
     first, last, keys = earliest_seen(query_places, sees).int(), query_places.int(), key_places.int()

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     if hidden.device.type == "cpu" and hidden.dtype == torch.float32:  # where torch has no fused kernel
-        return _RMSNorm.apply(hidden, weight, eps)
+        return RMSNorm.apply(hidden, weight, eps)
     return F.rms_norm(hidden, weight.shape, weight, eps)
 
 
@@ -21,7 +21,7 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     return _Rotation.apply(query, cos, -first, second), _Rotation.apply(key, cos, -first, second)
 
 
-class _RMSNorm(torch.autograd.Function):
+class RMSNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(hidden, dim=-1, keepdim=True)

@@ -23,7 +23,7 @@ _ROPE = "apply_rotary_pos_emb"
 
 
 @dataclass(frozen=True)
-class _Library:
+class Library:
     rms_norm: Callable[[Tensor, Tensor, float], Tensor]
     rope: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -31,7 +31,7 @@ class _Library:
 
 def fused(model: nn.Module, source: str) -> StandIns:
     """Norms, RoPE and gated MLPs from `source`, lean or liger. The loss is never Liger's, so the objective stays."""
-    library = _liger() if source == "liger" else _Library(norm_rope.rms_norm, norm_rope.rope)
+    library = LIBRARIES[source]()
     for module in model.modules():
         if (eps := _rms_epsilon(module)) is not None:
             yield module, partial(_normalize, library.rms_norm, module, eps)
@@ -65,11 +65,18 @@ def fp8_layers(model: nn.Module) -> list[nn.Linear]:
     ]
 
 
-def _liger() -> _Library:
+def _liger() -> Library:
     from liger_kernel.transformers.functional import liger_rms_norm, liger_rope, liger_swiglu
 
     # In place, its backward pass would overwrite a gradient that a residual connection may share.
-    return _Library(partial(liger_rms_norm, in_place=False), liger_rope, liger_swiglu)
+    return Library(partial(liger_rms_norm, in_place=False), liger_rope, liger_swiglu)
+
+
+#: By the value of `Kernels.layers`. The planner adds versions for fake tensors.
+LIBRARIES: dict[str, Callable[[], Library]] = {
+    "lean": lambda: Library(norm_rope.rms_norm, norm_rope.rope),
+    "liger": _liger,
+}
 
 
 def _normalize(kernel: Callable[..., Tensor], norm: Any, eps: float, hidden_states: Tensor) -> Tensor:

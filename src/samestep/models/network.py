@@ -39,6 +39,7 @@ class Network(nn.Module):
             SequenceSharding(),
             Routing.of(model, self.blocks),
         )
+        self.loss_options: dict[str, Any] = {}  # arguments of `chunked_cross_entropy`, for the planner's fake kernels
         self._batch: Batch | None = None
         self._positions = count()  # of the blocks within one forward pass
         head = model.get_output_embeddings()
@@ -108,7 +109,7 @@ class Network(nn.Module):
                 self.model(**inputs)
         (hidden,) = seen
         compiled = self.kernels.compile and torch.is_grad_enabled()
-        chunking = self.spread.chunking(hidden.device, compiled)
+        chunking = self.spread.chunking(hidden.device, compiled) | self.loss_options
         return ChunkedHead(own, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
 
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

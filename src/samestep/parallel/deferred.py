@@ -8,10 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Debt = tuple[int, Tensor, Tensor]  # the weight's address, the layer's input, and its output's gradient
+Debt = tuple[Any, Tensor, Tensor]  # the weight's address, the layer's input, and its output's gradient
 
 _debts: list[list[Debt]] = []  # global, since a compiled graph can reach nothing else
-_address = Tensor.data_ptr
+
+
+def _address(weight: Tensor) -> tuple[Any, Any]:
+    """Identifies a weight by its memory. Unlike `data_ptr`, this also works on the planner's fake tensors."""
+    return weight.untyped_storage(), weight.storage_offset()
 
 
 class DeferredWeightGradients:
@@ -71,4 +75,4 @@ class _Product(torch.autograd.Function):
         compiled = torch.compiler.is_compiling()
         if not ctx.needs_input_grad[0]:  # nobody waits for this layer, and the compiler would drop the note
             return None, gradient.flatten(0, -2).T @ inputs.flatten(0, -2)  # type: ignore[return-value]
-        return _put_off(gradient, inputs, weight, compiled), None
+        return (_put_off if compiled else note_debt)(gradient, inputs, weight, compiled), None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 from samestep.null_gpu import read_or_assume
 from samestep.parallel.collectives import Group
@@ -47,4 +48,6 @@ def _dispatch(
 def _traffic(leaving: Tensor, arriving: Tensor, ranks: int, tokens: int) -> list[list[int]]:
     """How many of its `tokens` this rank sends to each, and how many it gets. The step's only wait for the device."""
     evenly = [tokens // ranks + (rank < tokens % ranks) for rank in range(ranks)]
+    if isinstance(leaving, FakeTensor):  # the planner's trace has no routing to read
+        return [evenly, evenly]
     return read_or_assume(torch.stack([leaving, arriving]).view(2, ranks, -1).sum(dim=2).tolist(), [evenly, evenly])

@@ -20,7 +20,9 @@ class SingleDevice:
                 working[id(empty)] = self._allocate(name, empty, device, dtype)
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, working[id(empty)])
-        model.to(device)  # the buffers
+        for name, buffer in model.named_buffers(remove_duplicate=False):  # `model.to` fails on fake parameters
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, buffer.to(device))
 
     def before_pass(self, last: bool) -> None:
         """Gradients are whole as soon as they are made."""

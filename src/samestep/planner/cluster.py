@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from samestep.engine.cuda_memory import usable_share
 from samestep.errors import InputError, did_you_mean
 
 GIB = 1 << 30
@@ -25,14 +26,6 @@ class Device:
     @property
     def kind(self) -> str:
         return self.name if self.name in ("cpu", "mps") else "cuda"
-
-
-def usable_share(kind: str, processes: int) -> float:
-    """The share of a device's memory that tensors may fill. The rest is for CUDA, NCCL and the allocator's gaps.
-
-    A single GPU needs no NCCL, and can take a step again if memory runs out.
-    """
-    return 0.92 if kind == "cuda" and processes == 1 else 0.85
 
 
 #: Of those whose name matches a device, the first counts.

@@ -7,7 +7,7 @@ two or three small depths, and the peak of each phase of the step is extended li
 import copy
 import itertools
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,19 +21,17 @@ from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.utils._python_dispatch import _disable_current_modes
 
 from samestep.data.loader import Loader
-from samestep.distributed import World
+from samestep.distributed import World, local_part
 from samestep.engine.layout import Layout
 from samestep.engine.parallelize import place
 from samestep.engine.running import dealing, engine_for
-from samestep.kernels.cross_entropy import LogitRule
 from samestep.models.cost import Cost
-from samestep.models.kernel_set import Kernels
 from samestep.models.network import Network
 from samestep.models.structure import hidden_matrices
 from samestep.objectives.lm import LanguageModelling
 from samestep.optim.optimizer import Optimizer, Roles
 from samestep.optim.scaler import LossScaler
-from samestep.planner.fake_kernels import ATTENTION, standing_in
+from samestep.planner.fake_kernels import use_fake_kernels
 from samestep.planner.job import Job, Sizes
 from samestep.planner.memory import Memory
 from samestep.planner.memory_tracker import MemoryTracker
@@ -85,37 +83,36 @@ def with_depth(job: Job, depth: int) -> Job:
 
 
 def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
-    config, ledger, world = job.config, MemoryTracker(), World(torch.device("cpu"), rank, job.cluster.size)
-    with _alone(world), standing_in(job.on_gpus, layout.compile):
+    config, tracker, world = job.config, MemoryTracker(), World(torch.device("cpu"), rank, job.cluster.size)
+    with _alone(world):
         model = job.meta_model()
-        model.to = lambda device: model  # it is there already, and torch cannot move fake parameters
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.has_audio else None)
         network.activation_policy = replace(layout.activation_policy, swap=False)
         asked = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
-        with ledger.watching():
+        with tracker:
             placed = place(network, world, asked, replace(layout, compile=False), job.dtype)
             placed.placement.refresh()
-            ledger.making = "optimizer"
+            tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
             optimizer = Optimizer(
                 placed.placement.weights, config.optimizer, scaler, True, placed.norm, roles, job.dtype
             )
-            ledger.making, at_start = "activations", ledger.collectives
+            tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():
-                _use_kernels(network, job, layout)
+                use_fake_kernels(network, job, layout)
                 loader = Loader(world, "packed", layout.micro_batch_tokens, dealing(network, placed, world, cost))
                 numbers = range(job.passes(layout).rows)  # rows that began alike would share their work
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])
             batch = batch.map(lambda real: torch.empty(real.shape, dtype=real.dtype))
             data = StepData([batch] * _passes(job, layout, rank * layout.pipeline // world.size))
-            _mark_phases(network, optimizer, ledger)
-            ledger.begin("step")
+            _mark_phases(network, optimizer, tracker)
+            tracker.begin_phase("step")
             objective = LanguageModelling(config.objective.average, config.objective.normalize)
             engine_for(network, placed, world, config.seed).train(data, objective, optimizer, 1, 1e-3)
-    peaks = ledger.peaks()
-    return Trace(peaks, peaks.pop(None).total, at_start, ledger.collectives - at_start)
+    peaks = tracker.peaks()
+    return Trace(peaks, peaks.pop(None).total, at_start, tracker.collectives - at_start)
 
 
 class _Sample(NamedTuple):
@@ -151,32 +148,24 @@ def _passes(job: Job, layout: Layout, stage: int) -> int:
     return min(job.passes(layout).count, enough)
 
 
-def _use_kernels(network: Network, job: Job, layout: Layout) -> None:
-    """Those that a run takes if its probe finds no fault."""
-    asked, cap = job.config.layout.kernels.layers, getattr(job.architecture.text, "final_logit_softcapping", None)
-    layers = "liger" if layout.compile else "lean" if asked == "auto" else asked  # compiled, they are fused as well
-    attention = ATTENTION if job.on_gpus else "per_document"
-    kernels = Kernels("packed", attention, LogitRule(cap=cap), network.has_experts, layers=layers)
-    try:
-        network.use(kernels)
-    except NotImplementedError:
-        network.use(replace(kernels, layers="plain"))
-
-
-def _mark_phases(network: Network, optimizer: Any, ledger: MemoryTracker) -> None:
+def _mark_phases(network: Network, optimizer: Optimizer, tracker: MemoryTracker) -> None:
     def forward(place: int | str, calls: Iterator[int], *_: Any) -> None:
-        ledger.begin(("forward", place, next(calls)))
+        tracker.begin_phase(("forward", place, next(calls)))
 
     def backward(place: int | str, calls: Iterator[int], block: Any, inputs: Any, output: Any) -> None:
         hidden, phase = output[0] if isinstance(output, tuple) else output, ("backward", place, next(calls))
         if hidden.requires_grad:
-            hidden.register_hook(lambda _: ledger.begin(phase))
+            hidden.register_hook(lambda _: tracker.begin_phase(phase))
 
-    def update(*arguments: Any) -> Any:
-        ledger.begin("update")
-        return type(optimizer).step(optimizer, *arguments)
+    def before_update(gradients: Mapping[str, torch.Tensor]) -> None:
+        tracker.reclassify(map(local_part, gradients.values()), "gradients")
+        tracker.begin_phase("update")
+        tracker.category = "optimizer"
 
-    depth, optimizer.step = len(network.blocks), update
+    for weight in network.parameters():
+        if weight.requires_grad:
+            weight.register_hook(lambda gradient: tracker.reclassify([local_part(gradient)], "gradients"))
+    depth, optimizer.before_update = len(network.blocks), before_update
     for index, block in enumerate(network.blocks):
         place = index if index < _EDGE else index - depth if index >= depth - _EDGE else f"inner {index}"
         block.register_forward_pre_hook(partial(forward, place, itertools.count()), prepend=True)

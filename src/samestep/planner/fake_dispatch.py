@@ -22,7 +22,7 @@ class _Result(NamedTuple):
     geometry: tuple[Any, ...]
 
 
-class Fakes:
+class FakeDispatcher:
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
         self._known: dict[Any, Any] = {}
