@@ -51,6 +51,6 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/python benchmarks/run.py
 
-# It installs nothing, so it runs in the environment that $(PYTHON) belongs to. See docs/performance.md.
+# It installs nothing, so it runs in the environment that $(PYTHON) belongs to. See benchmarks/README.md.
 gpu-check:
 	$(PYTHON) benchmarks/gpu_check.py $(PARTS) $(if $(OUT),--out $(OUT)) $(if $(MINUTES),--minutes $(MINUTES))

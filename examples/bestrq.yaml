@@ -1,11 +1,11 @@
 # samestep train examples/bestrq.yaml data.train=YOUR_CLIPS.jsonl
-# Pretraining on audio without transcripts. Each line is like {"audio": "a.flac"}. Then train a recogniser from it:
+# BEST-RQ pretraining on audio without transcripts, from records like {"audio": "a.flac"}. Then fine-tune:
 # samestep train examples/speech.yaml model.name=runs/bestrq/model model.init=pretrained data.train=...
 output: ../runs/bestrq
 model:
   name: demo/model
   init: random
-  tokenizer: bytes # not used here, but kept in the export for the recogniser
+  tokenizer: bytes # not used here, but kept in the export for the recognizer
 objective:
   kind: bestrq
 data:

@@ -1,11 +1,11 @@
-# A fine-tune that a laptop's CPU can do. Add data.train=YOUR_CHATS.jsonl for your own chats.
+# Fine-tuning that runs on a laptop's CPU. Add data.train=YOUR_CHATS.jsonl for your own chats.
 # samestep train examples/finetune.yaml
 output: ../runs/finetune
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   train: chats.jsonl
-  eval: 0.1 # a share of the training file, or a file of its own
+  eval: 0.1 # hold out 10% of the training data; a separate file works too
 train:
   length: 3 epochs
   batch_size: 8

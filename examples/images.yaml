@@ -4,7 +4,7 @@
 output: ../runs/images
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
-  processor: {do_image_splitting: false}   # 64 tokens an image, in place of up to 17 times that
+  processor: {do_image_splitting: false}   # 64 tokens per image; splitting would use up to 17 times as many
   freeze: vision
 data:
   train: manifest.jsonl

@@ -1,6 +1,6 @@
-# The same with an adapter. Add data.train=YOUR_CHATS.jsonl for your own chats.
+# LoRA fine-tuning that runs on a laptop's CPU. Add data.train=YOUR_CHATS.jsonl for your own chats.
 # samestep train examples/lora.yaml
-output: ../runs/lora # its model/ is a PEFT adapter
+output: ../runs/lora # the export in model/ is a PEFT adapter
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16, alpha: 32, targets: all-linear}

@@ -2,7 +2,7 @@
 # samestep train examples/preferences.yaml
 output: ../runs/preferences
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct # also the reference
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # also the reference model
 data:
   train: pairs.jsonl
   eval: 0.1
@@ -11,7 +11,7 @@ objective:
   beta: 0.1
 train:
   length: 1 epoch
-  batch_size: 8 # pairs
+  batch_size: 8 # pairs per step
 optimizer:
   lr: 1e-5
 schedule:

@@ -2,7 +2,7 @@
 # A small Llama learns from scratch to transcribe single words. Each line is like {"audio": "a.wav", "text": "seven"}.
 output: ../runs/speech
 model:
-  name: demo/model # any causal LM will do, or the model/ of examples/bestrq.yaml without the next line
+  name: demo/model # any causal LM; remove the next line to use pretrained weights, such as those from bestrq.yaml
   init: random
   tokenizer: bytes
 data:

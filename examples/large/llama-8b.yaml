@@ -14,7 +14,7 @@ optimizer:
   lr: 3e-4
 schedule:
   warmup: 2000
-layout: # planned for the devices that the job finds
+layout: # the planner chooses the parallel degrees at startup
   replicate: auto
   tensor: auto
   context: auto

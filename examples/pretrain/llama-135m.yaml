@@ -24,4 +24,4 @@ eval:
   prompts: [The capital of France is]
 checkpoint:
   every: 30 minutes
-  keep_every: 20% # one of these is where the decay begins
+  keep_every: 20% # includes the step where the decay begins, so the run can be extended from there

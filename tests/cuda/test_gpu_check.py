@@ -1,4 +1,4 @@
-"""A short rehearsal of `make gpu-check`. docs/performance.md has the whole one."""
+"""A short rehearsal of `make gpu-check`. benchmarks/README.md describes the full check."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""An export through llama.cpp's own converter and programs. docs/shipping.md says how to install them."""
+"""An export through llama.cpp's own converter and programs. docs/export.md says how to install them."""
 
 import json
 import os

@@ -43,6 +43,12 @@ def test_the_config_page_is_what_the_schema_gives():
     assert writer["page"]() == writer["PAGE"].read_text(), "run python docs/write_config.py"
 
 
+def test_the_manual_has_at_most_30000_words():
+    """Counts as `cat README.md docs/*.md | wc -w` does."""
+    words = {page.name: len(page.read_text().split()) for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+    assert sum(words.values()) <= 30_000, words
+
+
 def test_the_json_schema_accepts_all_that_the_loader_does():
     schema = json_schema()
     Draft202012Validator.check_schema(schema)
@@ -125,7 +131,7 @@ def test_every_link_leads_somewhere_and_every_page_and_example_is_listed():
         }
 
     linked, broken = set(), []
-    for page in [*PAGES, ROOT / "examples" / "README.md"]:
+    for page in [*PAGES, ROOT / "examples" / "README.md", ROOT / "benchmarks" / "README.md"]:
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", re.sub(r"`[^`\n]*`", "", prose(page))):
             name, _, anchor = link.partition("#")
             target = (page.parent / name).resolve() if name else page
