@@ -1,4 +1,4 @@
-"""Text from a run or a model, through plain transformers."""
+"""Generates text from a run or a model, with plain transformers."""
 
 import json
 import os
@@ -36,7 +36,7 @@ _TEMPERATURE = 0.7
 
 
 @dataclass(frozen=True)
-class _Question:
+class _GenerationRequest:
     prompt: str
     max_new_tokens: int
     temperature: float | None
@@ -57,11 +57,11 @@ def sample(
     images: Sequence[str] = (),
     audio: Sequence[str] = (),
 ) -> str:
-    """A chat model's answer, a base model's text with the prompt before it, or the transcript of a file."""
-    question = _Question(prompt, max_new_tokens, temperature, seed, images, audio)
+    """Returns a chat model's answer, a base model's prompt and continuation, or the transcript of an audio file."""
+    request = _GenerationRequest(prompt, max_new_tokens, temperature, seed, images, audio)
     path, remote = Path(run_or_model).expanduser(), "://" in run_or_model
     if not remote and not path.exists():
-        return _sample(run_or_model, question)
+        return _sample(run_or_model, request)
     run = RunFolder(run_or_model if remote else path.absolute())
     newest, exported = run.checkpoints.newest(), None if remote else exported_step(run.model)
     if remote and newest is None:
@@ -72,83 +72,85 @@ def sample(
             folder = export_checkpoint(newest, Path(scratch, "model"), merge=True, check=False)
         else:
             folder = path.absolute() if exported is None else Path(str(run.model))
-        return _sample(str(folder), question)
+        return _sample(str(folder), request)
 
 
-def _sample(name: str, question: _Question) -> str:
-    base, is_recogniser = _base_of(name), speech.is_speech_model(name)
-    takes, has_media = media_of(base or name), bool(question.images or question.audio)
-    hears_prompt = "audio" in takes.kinds and os.path.isfile(question.prompt)
-    # Whisper's decoder by itself is a causal language model too, and is stored without an encoder.
-    only_hears = takes.kinds == {"audio"} and has_processor(name)
-    if takes.kinds and not is_recogniser and (has_media or hears_prompt or only_hears or not takes.text_alone):
-        return _about_media(name, base, question)
+def _sample(name: str, request: _GenerationRequest) -> str:
+    base, is_recognizer = _base_of(name), speech.is_speech_model(name)
+    modalities, has_media = media_of(base or name), bool(request.images or request.audio)
+    prompt_is_audio = "audio" in modalities.kinds and os.path.isfile(request.prompt)
+    # Whisper's decoder alone is also a causal language model, which is saved without an encoder or a processor.
+    audio_only = modalities.kinds == {"audio"} and has_processor(name)
+    if (
+        modalities.kinds
+        and not is_recognizer
+        and (has_media or prompt_is_audio or audio_only or not modalities.text_alone)
+    ):
+        return _sample_with_media(name, base, request)
     if has_media:
-        advice = "give the audio file as the PROMPT" if is_recogniser else "leave out --image and --audio"
+        advice = "give the audio file as the PROMPT" if is_recognizer else "leave out --image and --audio"
         raise InputError(f"this model has no processor for images or audio; {advice}")
     architecture = Architecture.load(Model(name=base or name))
     tokenizer = read_tokenizer(name) or (read_tokenizer(base) if base else None)
-    temperature = question.temperature_for(is_recogniser)
-    if is_recogniser:
-        model = _loaded(name, base, architecture, tokenizer, question.seed)
-        return speech.transcribe(model, tokenizer, name, question.prompt, question.max_new_tokens, temperature)
+    temperature = request.temperature_for(is_recognizer)
+    if is_recognizer:
+        model = _load_model(name, base, architecture, tokenizer, request.seed)
+        return speech.transcribe(model, tokenizer, name, request.prompt, request.max_new_tokens, temperature)
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it cannot be given text")
-    form = PromptFormat.load(name)
-    ids, stops = form.prompt_ids(tokenizer, question.prompt), form.stops(tokenizer)
-    most = _room(architecture, len(ids), question.max_new_tokens)
-    model = _loaded(name, base, architecture, tokenizer, question.seed)
+    prompt_format = PromptFormat.load(name)
+    ids, stops = prompt_format.prompt_ids(tokenizer, request.prompt), prompt_format.stops(tokenizer)
+    limit = _new_token_limit(architecture, len(ids), request.max_new_tokens)
+    model = _load_model(name, base, architecture, tokenizer, request.seed)
     with quiet_libraries():
         inputs = torch.tensor([ids], device=model.device)
-        randomness = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        until = (
-            {"stop_strings": stops, "tokenizer": tokenizer} if len(single_tokens(tokenizer, stops)) < len(stops) else {}
-        )
+        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        has_long_stops = len(single_tokens(tokenizer, stops)) < len(stops)
+        stopping = {"stop_strings": stops, "tokenizer": tokenizer} if has_long_stops else {}
         (output,) = model.generate(
-            input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=most, **randomness, **until
+            input_ids=inputs, attention_mask=torch.ones_like(inputs), max_new_tokens=limit, **sampling, **stopping
         )
-    text = tokenizer.decode(output[len(ids) if form.is_chat(tokenizer) else 0 :], skip_special_tokens=True)
+    text = tokenizer.decode(output[len(ids) if prompt_format.is_chat(tokenizer) else 0 :], skip_special_tokens=True)
     return until_stop(text, stops)
 
 
-def _about_media(name: str, base: str | None, question: _Question) -> str:
+def _sample_with_media(name: str, base: str | None, request: _GenerationRequest) -> str:
     architecture = Architecture.load(Model(name=base or name), media=True)
     if "image" in media_of(base or name).kinds:
         check_installed()
     processor = Processor.load(Model(name=name if has_processor(name) else base or name))
     kwargs = PromptFormat.load(name).chat_template_kwargs
-    prompts = prompt_for(processor, question.prompt, question.images, question.audio, kwargs)
-    model = _loaded(name, base, architecture, processor.tokenizer, question.seed)
-    model = model.get_base_model() if base else model  # which has the adapters inside
+    prompts = prompt_for(processor, request.prompt, request.images, request.audio, kwargs)
+    model = _load_model(name, base, architecture, processor.tokenizer, request.seed)
+    model = model.get_base_model() if base else model  # the adapters stay inside it
     prompts = BatchFeature(prompts).to(device=model.device, dtype=model.dtype).data
     if processor.is_whisper:
         prompts["decoder_input_ids"] = first_tokens(model, processor, prompts["input_features"])
     ids = prompts["decoder_input_ids" if processor.is_whisper else "input_ids"]
-    most = _room(architecture, ids.shape[1], question.max_new_tokens)
-    temperature = question.temperature_for(any(key.startswith("input_features") for key in prompts))
-    (found,) = answers(model, prompts, most, temperature, stop_token_of(processor))
-    return processor.decode(found).strip()
+    limit = _new_token_limit(architecture, ids.shape[1], request.max_new_tokens)
+    temperature = request.temperature_for(any(key.startswith("input_features") for key in prompts))
+    (generated,) = answers(model, prompts, limit, temperature, stop_token_of(processor))
+    return processor.decode(generated).strip()
 
 
-def _room(architecture: Architecture, tokens: int, asked: int) -> int:
-    """For new tokens."""
+def _new_token_limit(architecture: Architecture, tokens: int, requested: int) -> int:
+    """A model with learned positions cannot generate beyond its last one."""
     if not architecture.positions or getattr(architecture.text, "rope_parameters", None):
-        return asked
+        return requested
     if tokens >= architecture.positions:
         raise InputError(f"the prompt has {tokens} tokens, and the model has {architecture.positions} positions")
-    return min(asked, architecture.positions - tokens)
+    return min(requested, architecture.positions - tokens)
 
 
-def _loaded(name: str, base: str | None, architecture: Architecture, tokenizer: Any | None, seed: int) -> Any:
-    """Then it seeds the sampling."""
+def _load_model(name: str, base: str | None, architecture: Architecture, tokenizer: Any | None, seed: int) -> Any:
+    """Loads the model, and then seeds the generator for sampling."""
     device = device_kind("auto")
     with quiet_libraries():
         try:
             dtype = torch.float32 if device == "cpu" else "auto"
             kind = named_class(architecture.config) if base and _names_its_class(name) else None
-            model = (kind or architecture.auto_class).from_pretrained(
-                base or name, dtype=dtype, trust_remote_code=False
-            )
+            kind = kind or architecture.auto_class
+            model = kind.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
             model = (_with_adapter(model, name, len(tokenizer or ())) if base else model).to(device)
         except OSError as error:
             raise InputError(f"cannot load {name}: {first_line(error)}") from None
@@ -157,7 +159,7 @@ def _loaded(name: str, base: str | None, architecture: Architecture, tokenizer: 
 
 
 def _base_of(name: str) -> str | None:
-    """The model that `name` is an adapter of, if it is one."""
+    """Returns the name of the base model if `name` is an adapter."""
     if find_file(name, "config.json") or not (file := find_file(name, lora.CONFIG_FILE)):
         return None
     try:
@@ -172,7 +174,7 @@ def _base_of(name: str) -> str | None:
 
 
 def _names_its_class(adapter: str) -> bool:
-    """Then its tensors have their names in the base's own class, and not in the causal language model's."""
+    """Whether the adapter's tensors are named for the base's own class, and not for the causal language model."""
     return bool(read_json(BaseFiles(adapter).path(lora.CONFIG_FILE)).get("auto_mapping"))
 
 
@@ -181,7 +183,7 @@ def _with_adapter(model: Any, name: str, tokens: int) -> Any:
 
     if tokens > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(tokens)
-    if find_file(name, "generation_config.json"):  # which has the token that ends a turn
+    if find_file(name, "generation_config.json"):  # it has the token that ends a turn
         model.generation_config = GenerationConfig.from_pretrained(name)
     try:
         return PeftModel.from_pretrained(model, name)

@@ -176,7 +176,7 @@ def test_shorthands_and_exceptions(model_of, family, freeze, keep, frozen):
         ({"freeze": "*"}, "leaves no parameter"),
         ({"freeze": "*", "keep_trainable": "embedings"}, "model.keep_trainable: .* did you mean embeddings"),
         ({"lora": {"targets": ["q_proj", "vproj"]}}, "'vproj' matches no layer .* did you mean v_proj"),
-        ({"lora": {"targets": "lm_head"}}, "model.keep_trainable trains one whole"),
+        ({"lora": {"targets": "lm_head"}}, "model.keep_trainable trains one in full"),
         ({"lora": {}, "freeze": "*"}, "no layer to adapt"),
     ],
 )

@@ -10,7 +10,7 @@ from samestep.config import schema
 from samestep.errors import InputError
 from samestep.models.cost import setting
 from samestep.models.packed import known_obstacle
-from samestep.models.stack import decoder_layers, experts_in
+from samestep.models.structure import decoder_layers, experts_in
 from samestep.parallel.mesh import ParallelDims
 from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
 

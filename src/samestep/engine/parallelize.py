@@ -20,8 +20,7 @@ from samestep.engine.prefixes import prefix_sharing
 from samestep.errors import InputError
 from samestep.models.cost import Cost, block_flops
 from samestep.models.network import Kernels, Network
-from samestep.models.stack import experts_in
-from samestep.models.structure import aliases, stored_tensors
+from samestep.models.structure import aliases, experts_in, stored_tensors
 from samestep.optim.norm import Norm, norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import DeferredWeightGradients

@@ -1,7 +1,7 @@
-"""What an export takes from the model that its run started from.
+"""Adds to an export what it takes from the base model, the one that its run started from.
 
-A checkpoint is enough for an export that loads. So if the base model is gone or has changed, the export is
-written without it, and a warning says what is then missing.
+A checkpoint alone gives an export that loads. So if the base model is gone or has changed, the export is
+written without it, and a warning says what is missing.
 """
 
 import logging
@@ -28,57 +28,54 @@ log = logging.getLogger(__name__)
 
 class ExportBase:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._facts, self._spec, self._saved = (
-            checkpoint.metadata,
-            model_of(checkpoint),
-            checkpoint.model_files.absolute(),
-        )
-        self._is_own = bool(self._facts.get("own_model"))
-        loaded = self._facts.get("base_model") or {}
-        self._name = loaded.get("name") if self._is_own else self._spec.name
-        self._is_pretrained = bool(loaded.get("pretrained")) if self._is_own else self._spec.init == "pretrained"
+        self._metadata, self._spec = checkpoint.metadata, model_of(checkpoint)
+        self._saved = checkpoint.model_files.absolute()
+        self._is_custom = bool(self._metadata.get("own_model"))
+        loaded = self._metadata.get("base_model") or {}
+        self._name = loaded.get("name") if self._is_custom else self._spec.name
+        self._is_pretrained = bool(loaded.get("pretrained")) if self._is_custom else self._spec.init == "pretrained"
 
     def plan(self, meta_model: Any, config: Any, *, weights: bool) -> ExportPlan:
         if self._model is not None:
-            with _or_without(f"the tensor names and the untrained tensors of {self._name}"):
+            with _skip_on_error(f"the tensor names and the untrained tensors of {self._name}"):
                 return plan_export(meta_model, config, self._model, self._is_pretrained, weights)
         return plan_export(meta_model, config, None, self._is_pretrained, weights)
 
     def add_files(self, plan: ExportPlan | None, folder: Path) -> None:
-        """To a `folder` that has the run's own. There is no `plan` for a module that transformers cannot build."""
-        export_files.respell_tokenizer(folder)
+        """`folder` already has the run's files. `plan` is None for a module that transformers cannot build."""
+        export_files.make_tokenizer_portable(folder)
         model, tokenizer = self._model, self._tokenizer
         if not matching(files_in(folder), TOKENIZER_FILES):
             self._add_base_tokenizer(folder)
         elif tokenizer is not None:
-            with _or_without(f"the tokenizer files of {tokenizer.name}"):
+            with _skip_on_error(f"the tokenizer files of {tokenizer.name}"):
                 export_files.write_tokenizer(tokenizer, self._saved, folder)
         sources = [source for source in (model, tokenizer) if source is not None]
-        with _or_without(f"the processor, the code or the licence of {self._name}"):
+        with _skip_on_error(f"the processor, the code or the licence of {self._name}"):
             if plan is None or plan.has_processor:
                 for source in [source for source in sources if matching(source.files, PROCESSOR_FILES)][-1:]:
                     export_files.write_processor(source, self._spec.processor, folder)
             export_files.copy_code(sources, folder)
             if model is not None and self._is_pretrained:
-                export_files.copy_licences(model, folder)
+                export_files.copy_licenses(model, folder)
         export_files.drop_missing_code(folder)
 
     def check(self, folder: Path) -> None:
         if self._model is not None:
-            with _or_without(f"its comparison with {self._name}"):
-                own_tokenizer = self._spec.tokenizer in (None, self._name)
-                check_export(self._model, folder, tensors=self._is_pretrained, tokenizer=own_tokenizer)
+            with _skip_on_error(f"its comparison with {self._name}"):
+                uses_base_tokenizer = self._spec.tokenizer in (None, self._name)
+                check_export(self._model, folder, tensors=self._is_pretrained, tokenizer=uses_base_tokenizer)
 
     @cached_property
     def _model(self) -> BaseFiles | None:
         if self._name is None:
             return None
-        with _or_without(f"what it would copy from {self._name}, such as untrained tensors and processor files"):
+        with _skip_on_error(f"what it would copy from {self._name}, such as untrained tensors and processor files"):
             base = BaseFiles(self._name)
             _ = base.files, base.path("config.json")
-            if not self._is_own:
-                now = Architecture.load(Model(name=self._name, init="random"), media=bool(self._facts.get("media")))
-                if now.fingerprint[:16] not in self._facts["fingerprints"].values():
+            if not self._is_custom:
+                now = Architecture.load(Model(name=self._name, init="random"), media=bool(self._metadata.get("media")))
+                if now.fingerprint[:16] not in self._metadata["fingerprints"].values():
                     raise InputError("its config.json has changed since the run")
             return base
         return None
@@ -91,20 +88,20 @@ class ExportBase:
         if name is None or name in ("bytes", *REGISTERED["tokenizer"]):
             return None
         source = BaseFiles(name)
-        if "/" not in name and source.cached_folder is None:  # a name that the run's own process had registered
+        if "/" not in name and source.cached_folder is None:  # a name that only the run's process had registered
             return None
-        with _or_without(f"the tokenizer files of {name}"):
+        with _skip_on_error(f"the tokenizer files of {name}"):
             _ = source.files
             return source
         return None
 
     def _add_base_tokenizer(self, folder: Path) -> None:
-        """A Trainer is given a module without its tokenizer."""
-        if not self._is_own or not (folder / "config.json").exists():
+        """A user's module comes without a tokenizer, so take the base model's if the vocabulary is the same size."""
+        if not self._is_custom or not (folder / "config.json").exists():
             return
         size = _vocabulary_size(folder / "config.json")
         if (base := self._model) is not None and (files := matching(base.files, TOKENIZER_FILES)):
-            with _or_without("a tokenizer"):
+            with _skip_on_error("a tokenizer"):
                 if size != _vocabulary_size(base.path("config.json")):
                     raise InputError(f"the module's vocabulary is not that of {base.name}; {_ADVICE}")
                 export_files.copy_files(base, files, folder)
@@ -121,7 +118,7 @@ def _vocabulary_size(config: Path) -> int | None:
 
 
 @contextmanager
-def _or_without(what: str) -> Iterator[None]:
+def _skip_on_error(what: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""A checkpoint as a Hugging Face folder or a PEFT adapter, on one CPU process."""
+"""Converts a checkpoint to a Hugging Face folder or a PEFT adapter, in one CPU process."""
 
 import logging
 import shutil
@@ -10,6 +10,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.models.auto import modeling_auto
 
 from samestep import storage
 from samestep.checkpoint.run_folder import OUTDATED, exported_step, mark_export
@@ -21,14 +22,14 @@ from samestep.export.base import ExportBase
 from samestep.modalities import prompt_format
 from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of
 from samestep.modalities.speech import export as speech
-from samestep.models import custom_adapter, custom_model, lora
+from samestep.models import custom_adapter, lora
 from samestep.models.architecture import Architecture, media_of
 from samestep.models.base_files import files_in
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.models.export import write_weights
 from samestep.models.export_config import write_config
 from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
-from samestep.models.export_plan import ExportPlan, name_in_whole, whole_model
+from samestep.models.export_plan import ExportPlan, custom_meta_model, multimodal_model, name_in_multimodal
 from samestep.models.pretrained import with_new_tokens
 from samestep.models.structure import plain_name
 from samestep.report import card
@@ -36,24 +37,31 @@ from samestep.report import card
 log = logging.getLogger(__name__)
 
 _REPLACED = (
-    "config.json",
-    "model.safetensors",
-    "model-?????-of-?????.safetensors",
-    "model.safetensors.index.json",
-    lora.CONFIG_FILE,
-    lora.WEIGHTS_FILE,
-    speech.CONFIG_FILE,
-    speech.WEIGHTS_FILE,
-    prompt_format.FILE,
-)
+    "config.json", "model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json",
+    lora.CONFIG_FILE, lora.WEIGHTS_FILE, speech.CONFIG_FILE, speech.WEIGHTS_FILE, prompt_format.FILE,
+)  # fmt: skip
+# The Hub's `pipeline_tag` for each of transformers' MODEL_FOR_*_MAPPING_NAMES.
+_TASKS = {
+    "IMAGE_TEXT_TO_TEXT": "image-text-to-text",
+    "CAUSAL_LM": "text-generation",
+    "SPEECH_SEQ_2_SEQ": "automatic-speech-recognition",
+    "CTC": "automatic-speech-recognition",
+    "SEQ_TO_SEQ_CAUSAL_LM": "text-generation",
+    "SEQUENCE_CLASSIFICATION": "text-classification",
+    "TOKEN_CLASSIFICATION": "token-classification",
+    "QUESTION_ANSWERING": "question-answering",
+    "MASKED_LM": "fill-mask",
+    "IMAGE_CLASSIFICATION": "image-classification",
+    "AUDIO_CLASSIFICATION": "audio-classification",
+}
 
 
 def export_checkpoint(
     checkpoint: Checkpoint, to: Path, precision: str | None = None, merge: bool = False, check: bool = True
 ) -> Path:
-    """`precision` defaults to the run's. `to` is new, empty, or an earlier export.
+    """Writes the export to `to`, which is new, empty, or an earlier export. `precision` defaults to the run's.
 
-    A LoRA run gives an adapter, or with `merge` a whole model. `check` says how it differs from its base model.
+    A LoRA run gives an adapter, or with `merge` a full model. `check` logs how the export differs from its base model.
     """
     to, metadata, saved = to.resolve(), checkpoint.metadata, checkpoint.model_files
     if to.exists() and exported_step(to) is None and (to.is_file() or any(to.iterdir())):
@@ -68,10 +76,8 @@ def export_checkpoint(
         for name in storage.files(saved):  # without their permissions, since the run may be read-only
             (staging / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(saved / name, staging / name)
-        if metadata.get(
-            "own_model"
-        ):  # it ran under autocast, so its weights have no other type unless one is asked for
-            plan = _write_own(checkpoint, base, dtype if precision else None, staging)
+        if metadata.get("own_model"):  # it trained under autocast, so its weights are cast only on request
+            plan = _write_custom(checkpoint, base, dtype if precision else None, staging)
         else:
             plan = _write_built(checkpoint, base, dtype, merge, staging)
         speech.write_weights(checkpoint, dtype, staging)
@@ -80,7 +86,7 @@ def export_checkpoint(
             base.check(staging)
         card.write(metadata, checkpoint.path.parent.parent, staging, to, _task(checkpoint, plan))
         if to.exists():
-            _move_in(staging, to)
+            _move_into(staging, to)
             mark_export(to, metadata["state"]["step"])
         else:
             mark_export(staging, metadata["state"]["step"])
@@ -93,7 +99,7 @@ def export_checkpoint(
 
 
 def replaced_by(new: Collection[str], old: Iterable[str]) -> list[str]:
-    """Those of an earlier export's files that a loader would take for part of the new one."""
+    """Returns the files of an earlier export that a loader would mistake for part of the new one."""
     tokenizer = (*TOKENIZER_FILES, *PROCESSOR_FILES) if matching(new, TOKENIZER_FILES) else ()
     return matching(old, (*_REPLACED, *tokenizer))
 
@@ -112,7 +118,7 @@ def _read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
 
 
 def _write_built(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype, merge: bool, folder: Path) -> ExportPlan:
-    """The model that the run built from `model.name`."""
+    """Writes a model that the run built from `model.name`."""
     architecture = _architecture(checkpoint, Model(name=str(checkpoint.model_files.absolute()), init="random"))
     meta_model, as_adapter = architecture.meta_model(), model_of(checkpoint).lora is not None and not merge
     if as_adapter and BASE_CHECKSUM not in checkpoint.tensors.entries:
@@ -120,90 +126,97 @@ def _write_built(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype, m
         as_adapter = False
     plan = base.plan(meta_model, architecture.config, weights=not as_adapter)
     if as_adapter:
-        _write_adapter(checkpoint, meta_model, whole_model(meta_model, architecture.config), dtype, folder)
+        _write_adapter(checkpoint, meta_model, multimodal_model(meta_model, architecture.config), dtype, folder)
     else:
-        _write_whole(checkpoint, meta_model, plan, dtype, folder)
+        _write_full_model(checkpoint, meta_model, plan, dtype, folder)
     return plan
 
 
-def _write_own(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype | None, folder: Path) -> ExportPlan | None:
-    """A user's module. There is a plan if it is one of transformers' models."""
+def _write_custom(
+    checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype | None, folder: Path
+) -> ExportPlan | None:
+    """Writes a user's module. Returns a plan if it is one of transformers' models."""
     adapter = custom_adapter.take_names(folder)
     stored = {name.removeprefix("_orig_mod."): name for name in _names(checkpoint)}  # under torch.compile
     shapes = {name: checkpoint.tensors.entries[f"model/{key}"].size for name, key in stored.items()}
-    if (meta_model := custom_model.skeleton_for(folder, shapes)) is not None:
+    if (meta_model := custom_meta_model(folder, shapes)) is not None:
 
         def read(names: list[str]) -> dict[str, Tensor]:
-            found = _read(checkpoint, (stored[name] for name in names))
-            return {name: found[stored[name]] for name in names}
+            loaded = _read(checkpoint, (stored[name] for name in names))
+            return {name: loaded[stored[name]] for name in names}
 
         plan = base.plan(meta_model, meta_model.config, weights=True)
         write_weights(meta_model, read, plan, dtype, folder, sharded=False)
         write_config(plan, dtype or meta_model.config.dtype, {}, folder)
         return plan
-    found = _read(checkpoint, set(adapter.values()) if adapter else stored.values())
-    tensors = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in found.items()}
-    if adapter:
-        custom_adapter.write(adapter, tensors, folder)
+    loaded = _read(checkpoint, set(adapter.values()) if adapter else stored.values())
+    tensors = {name: t.to(dtype) if dtype and t.is_floating_point() else t for name, t in loaded.items()}
+    if adapter:  # cloned, since safetensors refuses tied tensors that share memory
+        lora.save_weights({key: tensors[name].clone() for key, name in adapter.items()}, folder)
     else:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     return None
 
 
 def _write_adapter(
-    checkpoint: Checkpoint, meta_model: Any, whole: Any | None, dtype: torch.dtype, folder: Path
+    checkpoint: Checkpoint, meta_model: Any, multimodal: Any | None, dtype: torch.dtype, folder: Path
 ) -> None:
-    """If `skeleton` is the language model of a `whole` one, the adapter is written for that."""
+    """If `meta_model` is the language model of a `multimodal` one, the adapter is written for the latter."""
     spec, buffers = model_of(checkpoint), dict(meta_model.named_buffers())
     assert spec.lora is not None
     trained = {n: t if n in buffers else t.to(dtype) for n, t in _read(checkpoint, _names(checkpoint)).items()}
-    if whole is None:
+    if multimodal is None:
         lora.write_adapter(meta_model, str(spec.name), spec.lora, trained, folder)
     else:
-        renamed = {name_in_whole(name, meta_model, whole): tensor for name, tensor in trained.items()}
-        lora.write_adapter(whole, str(spec.name), spec.lora, renamed, folder, name_class=True)
-        log.info(f"The adapter is for {type(whole).__name__}: load its base with that class, or use AutoPeftModel")
+        renamed = {name_in_multimodal(name, meta_model, multimodal): tensor for name, tensor in trained.items()}
+        lora.write_adapter(multimodal, str(spec.name), spec.lora, renamed, folder, name_class=True)
+        log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")
 
 
-def _write_whole(checkpoint: Checkpoint, meta_model: Any, plan: ExportPlan, dtype: torch.dtype, folder: Path) -> None:
-    spec, has_base = model_of(checkpoint), BASE_CHECKSUM not in checkpoint.tensors.entries
+def _write_full_model(
+    checkpoint: Checkpoint, meta_model: Any, plan: ExportPlan, dtype: torch.dtype, folder: Path
+) -> None:
+    spec, checkpoint_is_full = model_of(checkpoint), BASE_CHECKSUM not in checkpoint.tensors.entries
     stored = {plain_name(name): name for name in _names(checkpoint)}
     adapters = _read(checkpoint, filter(lora.is_adapter, stored))
-    checksum, waiting = torch.zeros((), dtype=torch.int64), dict[str, Tensor]()
-    base = checksummed(() if has_base else base_weights(_architecture(checkpoint, spec), spec, seed=0), checksum)
+    checksum, pending = torch.zeros((), dtype=torch.int64), dict[str, Tensor]()
+    base = checksummed(
+        () if checkpoint_is_full else base_weights(_architecture(checkpoint, spec), spec, seed=0), checksum
+    )
 
     def from_base(name: str) -> Tensor:
-        while name not in waiting:  # both go through the model in its order, so little waits
-            found, whole = next(base, (None, None))
-            if found is None or whole is None:
+        while name not in pending:  # the base is read in the same order, so few tensors are pending
+            base_name, tensor = next(base, (None, None))
+            if base_name is None or tensor is None:
                 raise InputError(f"neither {checkpoint.path} nor its base model has {name}")
-            if found not in stored:
-                waiting[found] = whole
-        whole, shape = waiting.pop(name), meta_model.get_parameter_or_buffer(name).shape
-        return whole if whole.shape[:1] >= shape[:1] else with_new_tokens(whole, shape[0])
+            if base_name not in stored:
+                pending[base_name] = tensor
+        tensor, shape = pending.pop(name), meta_model.get_parameter_or_buffer(name).shape
+        return tensor if tensor.shape[:1] >= shape[:1] else with_new_tokens(tensor, shape[0])
 
     def read(names: list[str]) -> dict[str, Tensor]:
-        own = _read(checkpoint, (stored[name] for name in names if name in stored))
-        unit = {name: own[stored[name]] if name in stored else from_base(name) for name in names}
+        trained = _read(checkpoint, (stored[name] for name in names if name in stored))
+        unit = {name: trained[stored[name]] if name in stored else from_base(name) for name in names}
         return {n: lora.merged(meta_model, n, t, adapters, spec.lora) for n, t in unit.items()} if spec.lora else unit
 
     write_weights(meta_model, read, plan, dtype, folder)
     write_config(plan, dtype, spec.overrides, folder)
-    if not has_base:
-        for _ in base:  # the rest counts too
+    if not checkpoint_is_full:
+        for _ in base:  # the checksum covers the remaining tensors too
             pass
         check_base(checkpoint, checksum, spec)
 
 
 def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
-    """The Hub's `pipeline_tag`."""
+    """Returns the Hub's `pipeline_tag`."""
     if plan is None:
         return None
     if checkpoint.metadata.get("own_model"):
-        return custom_model.task_of(plan.class_name)
+        mappings = {kind: getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES") for kind in _TASKS}
+        return next((_TASKS[kind] for kind, names in mappings.items() if plan.class_name in names.values()), None)
     saved = str(checkpoint.model_files.absolute())
     if described := speech.Description.of(saved):
         return "automatic-speech-recognition" if described.marks else None
@@ -213,8 +226,8 @@ def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
     return "image-text-to-text" if kinds else "text-generation"
 
 
-def _move_in(staging: Path, to: Path) -> None:
-    """File by file, so that whatever else the user keeps in the folder stays."""
+def _move_into(staging: Path, to: Path) -> None:
+    """Moves file by file, so that any other files that the user keeps in the folder stay."""
     mark_export(to, OUTDATED)
     for name in replaced_by(files_in(staging), files_in(to)):
         (to / name).unlink()

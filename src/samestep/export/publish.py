@@ -1,4 +1,4 @@
-"""Choosing a run's checkpoint for an export, and putting the export on a disk or at a URL."""
+"""Writes a checkpoint's export to a local folder or a URL."""
 
 import tempfile
 from pathlib import Path
@@ -13,22 +13,22 @@ from samestep.storage import Place
 
 
 def deliver(checkpoint: Checkpoint, to: Place, precision: str | None = None, merge: bool = False) -> Place:
-    """At a URL, the marker says that the export is outdated until its last file is there."""
+    """At a URL, the marker file says that the export is outdated until its last file has been uploaded."""
     if isinstance(to, Path):
         return export_checkpoint(checkpoint, to, precision, merge)
     try:
-        there = to.files()
-        if there and exported_step(to) is None:
+        existing = to.files()
+        if existing and exported_step(to) is None:
             raise InputError(f"{to} is there already and is not an export; choose a new or empty folder")
         with tempfile.TemporaryDirectory() as scratch:
-            made = export_checkpoint(checkpoint, Path(scratch, "model"), precision, merge)
-            card.on_oom(made, to)
-            names = storage.files(made).keys() - {EXPORT_MARKER}
+            local = export_checkpoint(checkpoint, Path(scratch, "model"), precision, merge)
+            card.keep_edited_card(local, to)
+            names = storage.files(local).keys() - {EXPORT_MARKER}
             mark_export(to, OUTDATED)
-            for name in replaced_by(names, there.keys() - names):
+            for name in replaced_by(names, existing.keys() - names):
                 (to / name).unlink()
             for name in (*names, EXPORT_MARKER):
-                storage.copy(made / name, to / name)
+                storage.copy(local / name, to / name)
     except OSError as error:
         raise RunError(f"cannot write the export {to}: {why_unwritten(error)}") from None
     return to

@@ -1,4 +1,4 @@
-"""The form in which a model was given its prompts in training, and so is given them when it generates."""
+"""How prompts were formatted in training, so that generation can format them in the same way."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -10,7 +10,7 @@ from samestep.data.template import ChatTemplate
 from samestep.errors import InputError, first_line
 from samestep.models.hub import find_file
 
-#: In an export whose prompts are not simply in its tokenizer's chat template.
+#: An export has this file only if its prompts differ from the default use of its chat template.
 FILE = "samestep_prompt.json"
 _FORMAT = 1
 
@@ -53,7 +53,7 @@ class PromptFormat:
         return ids
 
     def stops(self, tokenizer: Any | None) -> list[str]:
-        """The texts that end an answer, beside the model's own EOS tokens."""
+        """Returns the strings that end an answer, besides the model's EOS tokens."""
         try:
             return ChatTemplate(tokenizer).stops(self.chat_template_kwargs) if self.is_chat(tokenizer) else []
         except BadRecord as error:

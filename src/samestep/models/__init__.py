@@ -1,1 +1,1 @@
-"""transformers' own model classes: finding, building, filling, running and exporting them."""
+"""Finding, building, loading and running transformers' own model classes."""

@@ -1,9 +1,8 @@
-"""A model's config, and the weightless module that is built from it."""
+"""A model's config, and the meta-device model that is built from it."""
 
 import copy
 import hashlib
 import json
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,45 +19,45 @@ from transformers import (
 )
 from transformers.models.auto import modeling_auto
 
+from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, brief, did_you_mean, first_line
+from samestep.errors import InputError, brief, did_you_mean, first_line, some
 from samestep.models.hub import find_file
-from samestep.models.replacements import with_replacements
+from samestep.models.structure import aliases
 from samestep.models.tokenizer import Vocabulary
 from samestep.schedule import derive_seed
 
-log = logging.getLogger(__name__)
-
-# Older spellings that configs still take and rewrite, so that no attribute shows them.
-_REWRITTEN = ("rope_theta", "rope_scaling", "head_dim", "partial_rotary_factor")
-_SMALL_PARAMETER = 16
-_NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "_commit_hash")
+# Configs accept these older field names but store the values elsewhere, so `hasattr` does not find them.
+_LEGACY_FIELDS = ("rope_theta", "rope_scaling", "head_dim", "partial_rotary_factor")
+_SMALL_PARAMETER_NUMEL = 16
+_NOT_IN_FINGERPRINT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "_commit_hash")
 
 
 @dataclass(frozen=True)
 class ModelModalities:
-    """What a model takes through its processor."""
+    """The kinds of media that a model accepts through its processor."""
 
-    kinds: frozenset[str] = frozenset()  # of "image" and "audio"
+    kinds: frozenset[str] = frozenset()  # a subset of "image" and "audio"
     text_alone: bool = True  # whether transformers also has it as a causal language model
 
 
 def media_of(name: str) -> ModelModalities:
-    return _takes((_read_json(name, "config.json") or {}).get("model_type"))
+    return _modalities_of((_read_json(name, "config.json") or {}).get("model_type"))
 
 
 def is_multilingual(name: str) -> bool:
-    """Of a Whisper."""
+    """Whether the Whisper model `name` was trained on several languages."""
     return bool((_read_json(name, "generation_config.json") or {}).get("is_multilingual"))
 
 
-def _takes(kind: Any) -> ModelModalities:
+def _modalities_of(kind: Any) -> ModelModalities:
     if not isinstance(kind, str) or kind not in (*modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES, "whisper"):
         return ModelModalities()
     config = CONFIG_MAPPING[kind]
-    sees = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or "vision_config" in config.sub_configs
-    kinds = {"image": sees, "audio": not sees or "audio_config" in config.sub_configs}
+    image_text_models = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    has_vision = kind in image_text_models or "vision_config" in config.sub_configs
+    kinds = {"image": has_vision, "audio": not has_vision or "audio_config" in config.sub_configs}
     return ModelModalities(frozenset(filter(kinds.get, kinds)), config in MODEL_FOR_CAUSAL_LM_MAPPING)
 
 
@@ -66,20 +65,20 @@ def _takes(kind: Any) -> ModelModalities:
 class Architecture:
     config: Any  # transformers' PreTrainedConfig
     generation: Any | None
-    fingerprint: str  # of config.json as it was written, which no library version changes
+    fingerprint: str  # a hash of the stored config.json, so it does not depend on library versions
     added_tokens: int = 0  # rows at the end of the embeddings that the stored weights lack
-    media: bool = False  # whether it is the whole model, with what sees or hears, and not a causal language model
+    media: bool = False  # whether this is the full multimodal model, and not a causal language model
 
     @classmethod
     def load(cls, spec: Model, vocabulary: Vocabulary | None = None, media: bool = False) -> "Architecture":
         name, vocabulary = str(spec.name), vocabulary or Vocabulary()
         tokenizer = vocabulary.tokenizer
-        written = _read_json(name, "config.json")
-        if written is None and find_file(name, "adapter_config.json"):
+        stored = _read_json(name, "config.json")
+        if stored is None and find_file(name, "adapter_config.json"):
             raise InputError(f"{name} is an adapter; merge it into its base model first (samestep export --merge)")
-        if written is None:
+        if stored is None:
             raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
-        fields = {key: value for key, value in written.items() if key not in _NOT_ARCHITECTURE}
+        fields = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
         fingerprint = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
         if fields.get("quantization_config") and spec.init == "pretrained":
             raise InputError(f"{name} is quantised; train from a copy with full-precision weights")
@@ -90,7 +89,7 @@ class Architecture:
             raise InputError(
                 f"{name} is a {config.model_type}; of models with an encoder, samestep trains Whisper only"
             )
-        if spec.tokenizer and tokenizer is not None:  # the model's own special tokens mean nothing to another
+        if spec.tokenizer and tokenizer is not None:  # the model's special token ids do not apply to another tokenizer
             ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
             if spec.init == "random":
                 fields |= ids | {"pad_token_id": None}
@@ -99,9 +98,9 @@ class Architecture:
         text, added = config.get_text_config(), 0
         if tokenizer is not None and 0 < len(tokenizer) - text.vocab_size <= vocabulary.added:
             added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
-        if vocabulary.stop_tokens:  # or the model would talk on past the end of its turn
-            own = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
-            stops = [*vocabulary.stop_tokens, *(own if isinstance(own, list) else [own])]
+        if vocabulary.stop_tokens:  # otherwise generation would continue past the end of the turn
+            eos_ids = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
+            stops = [*vocabulary.stop_tokens, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])]
             generation = (generation or {}) | {"eos_token_id": [n for n in dict.fromkeys(stops) if n is not None]}
             generation.pop("_from_model_config", None)
         with quiet_libraries():
@@ -109,19 +108,19 @@ class Architecture:
         return cls(config, settings, fingerprint, added, media)
 
     def stopping_at(self, tokens: list[int]) -> "Architecture":
-        """With `tokens` among those that end generation."""
+        """Returns a copy whose generation also stops at `tokens`."""
         with quiet_libraries():
             settings = self.generation or GenerationConfig.from_model_config(self.config)
-            own = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-            if set(tokens) <= set(own):
+            eos_ids = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+            if set(tokens) <= set(eos_ids):
                 return self
-            fields = settings.to_diff_dict() | {
-                "eos_token_id": [n for n in dict.fromkeys(own + tokens) if n is not None]
-            }
+            eos_ids = [token for token in dict.fromkeys(eos_ids + tokens) if token is not None]
+            fields = settings.to_diff_dict() | {"eos_token_id": eos_ids}
             fields.pop("_from_model_config", None)
             return replace(self, generation=GenerationConfig.from_dict(fields))
 
     def as_stored(self) -> "Architecture":
+        """Returns the architecture that the weights files describe, without the added tokens."""
         config = copy.deepcopy(self.config)
         config.get_text_config().vocab_size -= self.added_tokens
         return replace(self, config=config, added_tokens=0)
@@ -143,7 +142,7 @@ class Architecture:
         return AutoModelForSpeechSeq2Seq if self.config.model_type == "whisper" else AutoModelForMultimodalLM
 
     def meta_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
-        """The model with its parameters on the meta device.
+        """Builds the model with its parameters on the meta device.
 
         Buffers are real: RoPE's frequencies and Gemma's embedding scale are in no weights file.
         """
@@ -151,17 +150,17 @@ class Architecture:
         def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             if parameter.is_meta:
                 return None
-            empty: Any = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-            if parameter.numel() <= _SMALL_PARAMETER:  # some get their values nowhere but in the constructor
-                empty.as_constructed = parameter.detach()
-            return empty
+            on_meta: Any = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            if parameter.numel() <= _SMALL_PARAMETER_NUMEL:  # some are initialized only by the constructor
+                on_meta.as_constructed = parameter.detach()
+            return on_meta
 
         hook = nn.modules.module.register_module_parameter_registration_hook(to_meta)
         try:
             with hook, quiet_libraries(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(seed, "buffers"))
                 config = copy.deepcopy(self.config)
-                return with_replacements(self.auto_class.from_config(config, dtype=dtype, trust_remote_code=False))
+                return _replace_modules(self.auto_class.from_config(config, dtype=dtype, trust_remote_code=False))
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
             raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None
 
@@ -170,6 +169,26 @@ class Architecture:
             self.config.save_pretrained(folder)
         if self.generation is not None:  # save_pretrained refuses settings that published models do have
             self.generation.to_json_file(folder / "generation_config.json")
+
+
+def _replace_modules(model: Any) -> Any:
+    """Applies the module replacements that were registered for the model's family."""
+    family = model.config.model_type
+    for kind, make in REGISTERED["family"].get(family, {}).items():
+        title, before = getattr(kind, "__name__", kind), _weight_signature(model)
+        names = [name for name, part in model.named_modules() if name and kind in (type(part), type(part).__name__)]
+        if not names:
+            raise InputError(f"the family {family} replaces {title}, and the model has no such module")
+        for name in reversed(names):  # inner modules first
+            model.set_submodule(name, make(model.get_submodule(name)))
+        if changed := sorted({name for name, *_ in before ^ _weight_signature(model)}):
+            raise InputError(f"the replacement of {title} has to keep the weights as they are, unlike {some(changed)}")
+    return model
+
+
+def _weight_signature(model: Any) -> set[tuple[Any, ...]]:
+    tied = aliases(model)
+    return {(name, tensor.shape, tied.get(name)) for name, tensor in model.state_dict().items()}
 
 
 def _read_json(name: str, file: str) -> dict[str, Any] | None:
@@ -192,14 +211,14 @@ def _tagged_float(value: dict[str, Any]) -> Any:
 
 def _to_config(name: str, fields: dict[str, Any], media: bool) -> Any:
     kind = fields.get("model_type")
-    if kind == "mistral" and "layer_types" in fields:  # as AutoConfig has it
+    if kind == "mistral" and "layer_types" in fields:  # AutoConfig does the same
         kind, fields = "ministral", fields | {"model_type": "ministral"}
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise InputError(f"{name}: transformers knows no model_type {kind!r}, and samestep runs no remote code")
     if not media and CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
         own_way = "; it trains through its processor, which plan, verify, dpo and bestrq do not cover"
         raise InputError(
-            f"{name} is a {kind}, which is not a causal language model{own_way * bool(_takes(kind).kinds)}"
+            f"{name} is a {kind}, which is not a causal language model{own_way * bool(_modalities_of(kind).kinds)}"
         )
     try:
         with quiet_libraries():
@@ -209,10 +228,10 @@ def _to_config(name: str, fields: dict[str, Any], media: bool) -> Any:
 
 
 def with_overrides(fields: dict[str, Any], overrides: dict[str, Any], config: Any) -> dict[str, Any]:
-    """Applied before the config is built, so that what it derives from them follows."""
+    """Applies overrides to the fields of config.json, so that values derived from them are computed afresh."""
     fields = dict(fields)
     for key, value in overrides.items():
-        if not hasattr(config, key) and key not in fields and key not in _REWRITTEN:
+        if not hasattr(config, key) and key not in fields and key not in _LEGACY_FIELDS:
             raise InputError(
                 f"model.overrides.{key} = {brief(value)}: a {config.model_type} config has no such field"
                 + did_you_mean(key, [*config.to_dict(), *config.attribute_map])

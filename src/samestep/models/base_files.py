@@ -1,4 +1,4 @@
-"""The files of the model that a run started from, which its export is made to match."""
+"""The files of the model that a run started from. The export is written to match them."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ class BaseFiles:
 
     @cached_property
     def files(self) -> list[str]:
-        """Those at the top level, and the named chat templates."""
+        """The top-level files and the named chat templates."""
         if Path(self.name).is_absolute():
             return files_in(Path(self.name))
         try:
@@ -38,21 +38,19 @@ class BaseFiles:
         except Exception as error:  # the errors of the Hub's client and of its HTTP library share no narrower class
             if (cached := self.cached_folder) is None:
                 raise InputError(f"the Hub does not list {self.name}: {first_line(error)}") from None
-            log.warning(
-                f"The Hub does not list {self.name}, so the export gets only those of its files that are cached"
-            )
+            log.warning(f"The Hub does not list {self.name}, so the export gets only its cached files")
             return files_in(cached)
         return sorted(file for file in listed if file.rpartition("/")[0] in ("", TEMPLATES_FOLDER))
 
     @property
     def cached_folder(self) -> Path | None:
-        found = self._on_disk("config.json") or self._on_disk("tokenizer_config.json")
-        return found.parent if found else None
+        path = self._on_disk("config.json") or self._on_disk("tokenizer_config.json")
+        return path.parent if path else None
 
     def path(self, file: str) -> Path:
-        if (found := find_file(self.name, file)) is None:
+        if (path := find_file(self.name, file)) is None:
             raise InputError(f"{self.name} has no {file}")
-        return found
+        return path
 
     @cached_property
     def config(self) -> Any:
@@ -60,7 +58,7 @@ class BaseFiles:
 
     @cached_property
     def tensors(self) -> dict[str, str]:
-        """The file that holds each tensor. It is empty for a folder without weights."""
+        """Maps each tensor's name to its file. It is empty for a folder without weights."""
         for file in ("model.safetensors", "pytorch_model.bin"):
             if file in self.files:
                 return dict.fromkeys(tensor_shapes(self.path(file)), file)
@@ -69,22 +67,22 @@ class BaseFiles:
         return {}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors whose files are on this machine. A shape alone is not worth a download."""
+        """Returns the shapes of the tensors whose files are on this machine. It downloads nothing."""
         paths = filter(None, map(self._on_disk, set(self.tensors.values())))
         return {key: shape for path in paths for key, shape in tensor_shapes(path).items()}
 
     def read(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """One tensor at a time, in the type that it is stored in."""
-        wanted = sorted(keys)
-        for file in sorted({self.tensors[key] for key in wanted}):
-            yield from read_tensors(self.path(file), [key for key in wanted if self.tensors[key] == file])
+        """Yields one tensor at a time, in its stored dtype."""
+        sorted_keys = sorted(keys)
+        for file in sorted({self.tensors[key] for key in sorted_keys}):
+            yield from read_tensors(self.path(file), [key for key in sorted_keys if self.tensors[key] == file])
 
     def _on_disk(self, file: str) -> Path | None:
         if Path(self.name).is_absolute():
             return find_file(self.name, file)
         try:
             cached = try_to_load_from_cache(self.name, file)
-        except ValueError:  # the name is no repository's
+        except ValueError:  # not a valid repository name
             return None
         return Path(cached) if isinstance(cached, str) else None
 
@@ -92,8 +90,8 @@ class BaseFiles:
 def files_in(folder: Path) -> list[str]:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder")
-    found = (*folder.glob("*"), *folder.glob(f"{TEMPLATES_FOLDER}/*"))
-    return sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+    paths = (*folder.glob("*"), *folder.glob(f"{TEMPLATES_FOLDER}/*"))
+    return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
 def read_json(file: Path) -> dict[str, Any]:

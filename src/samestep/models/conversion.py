@@ -1,4 +1,4 @@
-"""Between the tensor names in weights files and those in a model, which differ for MoE, GPT-2 and others.
+"""Converts between the tensors of weights files and those of a model, which differ for MoE, GPT-2 and others.
 
 Every use of transformers' private loading code is here.
 """
@@ -26,53 +26,54 @@ from samestep.models.structure import aliases, set_tensor
 
 
 class Converter:
-    """Works on a skeleton, and leaves it without weights."""
+    """Converts a file's tensors to a model's. It needs a meta-device model, and leaves it on the meta device."""
 
     def __init__(self, meta_model: Any) -> None:
         self._model = meta_model
-        self._empty = meta_model.state_dict(keep_vars=True)
+        self._meta_tensors = meta_model.state_dict(keep_vars=True)
         self._rules = get_model_conversion_mapping(meta_model)
 
     def names_in_model(self, keys: list[str]) -> dict[str, tuple[str, bool]]:
-        """For each key of a file, the (first) tensor that it goes into, and whether it is only renamed on the way."""
+        """Maps each key of a file to the first model tensor that it feeds, and to whether it is only renamed."""
         renamings = [rule for rule in self._rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in self._rules if isinstance(rule, WeightConverter)]
         names = {}
         for key in sorted(keys, key=dot_natural_key):
-            name, rule = rename_source_key(key, renamings, converters, self._model.base_model_prefix, self._empty)
-            names[key] = (key, True) if name not in self._empty and key in self._empty else (name, rule is None)
+            name, rule = rename_source_key(
+                key, renamings, converters, self._model.base_model_prefix, self._meta_tensors
+            )
+            names[key] = (
+                (key, True) if name not in self._meta_tensors and key in self._meta_tensors else (name, rule is None)
+            )
         return names
 
     def convert(self, stored: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The model's tensors that `stored` makes up. transformers only records its failures, so ask."""
+        """Returns the model's tensors that can be built from `stored`."""
         settings = LoadStateDictConfig(weight_mapping=self._rules, dtype=torch.float32)
         with quiet_libraries():
             report, _ = convert_and_load_state_dict_in_model(self._model, dict(stored), settings)
-        if report.conversion_errors:
+        if report.conversion_errors:  # transformers records failures without raising
             raise InputError(f"cannot convert the stored weights of {some(report.conversion_errors)}")
-        for name, found, wanted in sorted(report.mismatched_keys):
+        for name, actual, expected in sorted(report.mismatched_keys):
             raise InputError(
-                f"the stored {name} has the shape {tuple(found)}, and the config asks for {tuple(wanted)}; "
+                f"the stored {name} has the shape {tuple(actual)}, and the config asks for {tuple(expected)}; "
                 "undo the model.overrides that change it, or set model.init=random"
             )
         tensors = {}
-        for name in self._empty.keys() - report.missing_keys:
+        for name in self._meta_tensors.keys() - report.missing_keys:
             tensors[name] = self._model.get_parameter_or_buffer(name).detach()
-            set_tensor(self._model, name, self._empty[name])
+            set_tensor(self._model, name, self._meta_tensors[name])
         return tensors
 
-    def that_matter(self, missing: set[str], unused: set[str]) -> tuple[list[str], list[str]]:
-        """Without the names that the model's class declares harmless, such as GPT-2's stored masks."""
+    def without_ignorable(self, missing: set[str], unused: set[str]) -> tuple[list[str], list[str]]:
+        """Removes the names that the model's class declares harmless, such as GPT-2's stored masks."""
         report = SimpleNamespace(missing_keys=missing, unexpected_keys=unused)
         self._model._adjust_missing_and_unexpected_keys(report)
         return sorted(report.missing_keys), sorted(report.unexpected_keys)
 
 
 class FileNames:
-    """From a model's tensors to those of a file, named and split as in a file that has `keys`.
-
-    Without `keys`, it takes the form in which the family is published.
-    """
+    """Converts a model's tensors to those of a file with `keys`, or else to the family's published format."""
 
     def __init__(self, meta_model: Any, keys: list[str]) -> None:
         self._model, self._keys, self._converter = meta_model, set(keys), Converter(meta_model)
@@ -80,11 +81,11 @@ class FileNames:
         for key, (name, _) in self._converter.names_in_model(keys).items():
             self._keys_of.setdefault(name, []).append(key)
         self._tied = {alias: first for alias, first in aliases(meta_model).items() if alias in self._keys_of}
-        # As from_pretrained does, so that only the conversions that such a file needs are undone.
+        # Like from_pretrained, record the conversions that this file needs, so that only those are reverted.
         meta_model._weight_conversions = [rule for rule in self._converter._rules if rule.was_used()] if keys else None
 
     def convert(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`tensors` are whole blocks. A tied weight is repeated under each name that the file has for it."""
+        """`tensors` must hold complete blocks. A tied weight is repeated under each name that the file has for it."""
         copies = {alias: tensors[first].clone() for alias, first in self._tied.items() if first in tensors}
         reverted = revert_weight_conversion(self._model, tensors | copies)
         return {self._as_in_file(key): tensor for key, tensor in reverted.items()}
@@ -94,6 +95,10 @@ class FileNames:
             return key
         prefix = f"{self._model.base_model_prefix}."  # which loading adds or removes as needed
         name, _ = self._converter.names_in_model([key])[key]
-        alike = self._keys_of.get(name, [])
-        spellings = [each for each in alike if each in (prefix + key, key.removeprefix(prefix)) or len(alike) == 1]
+        candidates = self._keys_of.get(name, [])
+        spellings = [
+            candidate
+            for candidate in candidates
+            if candidate in (prefix + key, key.removeprefix(prefix)) or len(candidates) == 1
+        ]
         return spellings[0] if spellings else key

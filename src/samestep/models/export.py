@@ -1,4 +1,4 @@
-"""Writing an export's weights, one unit at a time so that the whole model is never in memory."""
+"""Writes an export's weights one unit (a block) at a time, so that the full model is never in memory."""
 
 import json
 import math
@@ -23,11 +23,10 @@ Reader = Callable[[list[str]], dict[str, Tensor]]
 def write_weights(
     meta_model: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None, folder: Path, sharded: bool = True
 ) -> None:
-    """The weights that `read` gives by name, and those that `plan` carries over from the base model."""
+    """Writes the weights that `read` returns by name, and those that `plan` copies from the base model."""
     keys_by_shard, total_bytes = [], 0
-    for number, shard in enumerate(
-        _shards(_units(meta_model, read, plan, dtype), SHARD_BYTES if sharded else math.inf)
-    ):
+    shards = _shards(_units(meta_model, read, plan, dtype), SHARD_BYTES if sharded else math.inf)
+    for number, shard in enumerate(shards):
         save_file(shard, folder / f"{number}.safetensors", metadata={"format": "pt"})
         keys_by_shard.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
@@ -48,16 +47,16 @@ def write_weights(
 
 def _units(meta_model: Any, read: Reader, plan: ExportPlan, dtype: torch.dtype | None) -> Iterator[dict[str, Tensor]]:
     # Buffers keep their precision, and so do the weights that the model's class wants in fp32, such as routers.
-    exact = meta_model._keep_in_fp32_modules_strict or ()
-    cast = {name for name, _ in meta_model.named_parameters() if not any(part in name for part in exact)}
+    keep_fp32 = meta_model._keep_in_fp32_modules_strict or ()
+    cast = {name for name, _ in meta_model.named_parameters() if not any(part in name for part in keep_fp32)}
     file_names = FileNames(meta_model, plan.base_keys)
-    carried = set(plan.carried)
+    copied = set(plan.copied_keys)
     for names in units(meta_model, stored_tensors(meta_model)).values():
         unit = file_names.convert({n: t.to(dtype) if dtype and n in cast else t for n, t in read(names).items()})
-        assert carried.isdisjoint(unit), "a tensor of the base would take the place of a trained one"
+        assert copied.isdisjoint(unit), "a tensor of the base would take the place of a trained one"
         yield unit
     if plan.base is not None:
-        yield from ({key: tensor} for key, tensor in plan.base.read(carried))
+        yield from ({key: tensor} for key, tensor in plan.base.read(copied))
 
 
 def _shards(parts: Iterator[dict[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
@@ -68,8 +67,6 @@ def _shards(parts: Iterator[dict[str, Tensor]], limit: float) -> Iterator[dict[s
             yield shard
             shard, size = {}, 0
         for key, tensor in part.items():
-            shard[key] = (
-                tensor.clone(memory_format=torch.contiguous_format) if tensor._is_view() else tensor.contiguous()
-            )
+            shard[key] = (tensor.clone() if tensor._is_view() else tensor).contiguous()
             size += tensor.nbytes
     yield shard

@@ -1,4 +1,4 @@
-"""Comparing a written export with its base model. It reads both folders, and trusts nothing that wrote them."""
+"""Compares a written export with its base model. It reads both folders, independently of the code that wrote them."""
 
 import logging
 from pathlib import Path
@@ -18,41 +18,42 @@ _NOT_EXPECTED = (
 
 
 def differences(base: BaseFiles, folder: Path, *, tensors: bool, tokenizer: bool) -> tuple[list[str], list[str]]:
-    """How the export differs for a program that loads it, and the base's other files that it lacks.
+    """Returns the differences that affect loading the export, and the base's other files that it lacks.
 
     `tensors` and `tokenizer` say whether the run took these from the base.
     """
-    export, found = BaseFiles(str(folder)), []
-    is_whole = "config.json" in export.files
-    if is_whole:
-        before, now = (read_json(each.path("config.json")).get("architectures") for each in (base, export))
+    export, problems = BaseFiles(str(folder)), []
+    is_full_model = "config.json" in export.files
+    if is_full_model:
+        before, now = (read_json(item.path("config.json")).get("architectures") for item in (base, export))
         if before and before != now:
-            found.append(f"its class is {some(now or ['not named'])}, and the base's is {some(before)}")
-    if is_whole and tensors:
+            problems.append(f"its class is {some(now or ['not named'])}, and the base's is {some(before)}")
+    if is_full_model and tensors:
         if missing := sorted(base.tensors.keys() - export.tensors.keys()):
-            found.append(f"it lacks the tensors {some(missing)}")
+            problems.append(f"it lacks the tensors {some(missing)}")
         if extra := sorted(export.tensors.keys() - base.tensors.keys()):
-            found.append(f"it adds the tensors {some(extra)}")
+            problems.append(f"it adds the tensors {some(extra)}")
         old, new = base.shapes(), export.shapes()
-        if resized := [
-            f"{key} from {old[key]} to {new[key]}" for key in sorted(old) if new.get(key, old[key]) != old[key]
-        ]:
-            found.append(f"{_RESIZES} {some(resized)}")
+        changed = [key for key in sorted(old) if new.get(key, old[key]) != old[key]]
+        if resized := [f"{key} from {old[key]} to {new[key]}" for key in changed]:
+            problems.append(f"{_RESIZES} {some(resized)}")
     absent = set(base.files) - {*export.files, "config.json", *matching(base.files, _NOT_EXPECTED)}
     absent -= set() if tokenizer else {*matching(absent, TOKENIZER_FILES)}
     if needed := matching(sorted(absent), (*TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json")):
-        found.append(f"it lacks the files {some(needed, 8)}")
-    return found, sorted(absent - {*needed})
+        problems.append(f"it lacks the files {some(needed, 8)}")
+    return problems, sorted(absent - {*needed})
 
 
 def check_export(base: BaseFiles, folder: Path, *, tensors: bool, tokenizer: bool) -> None:
-    found, others = differences(base, folder, tensors=tensors, tokenizer=tokenizer)
-    left_out = f". Left out, since no loader is known to read them: {some(others, 8)}" if others else ""
-    if found:
-        expected = all(each.startswith(_RESIZES) for each in found)  # as added tokens do
+    problems, other_files = differences(base, folder, tensors=tensors, tokenizer=tokenizer)
+    left_out = f". Left out, since no loader is known to read them: {some(other_files, 8)}" if other_files else ""
+    if problems:
+        expected = all(item.startswith(_RESIZES) for item in problems)  # added tokens resize the embeddings
         level = logging.INFO if expected else logging.WARNING
-        log.log(level, f"The export differs from {base.name}: {'; '.join(found)}{left_out}")
+        log.log(level, f"The export differs from {base.name}: {'; '.join(problems)}{left_out}")
     else:
-        is_whole = (folder / "config.json").exists()
-        same = "class, tensors and files" if is_whole and tensors else "class and files" if is_whole else "files"
+        is_full_model = (folder / "config.json").exists()
+        same = (
+            "class, tensors and files" if is_full_model and tensors else "class and files" if is_full_model else "files"
+        )
         log.info(f"The export matches {base.name} in its {same}{left_out}")

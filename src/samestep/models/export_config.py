@@ -1,7 +1,7 @@
 """An export's config.json: the base model's own file, with the fields that the run changed.
 
 transformers 5 rewrites a config when it saves one. For example, it moves `rope_theta` into `rope_parameters`,
-and older readers then use a default in its place without a warning. So the base's spelling is kept.
+and older readers then silently use a default instead. So the base model's field names are kept.
 """
 
 import json
@@ -30,20 +30,20 @@ def write_config(plan: ExportPlan, dtype: torch.dtype | None, overrides: dict[st
             fields = with_overrides(read_json(plan.base.path("config.json")), overrides, plan.base.config)
             write_json(file, fields)
             _merge(fields, _changes(read_config(file), plan.config))
-            write_json(file, _finished(fields, plan.class_name, dtype, add_rope_theta=False))
-            if not (left := _changes(read_config(file), plan.config)):
+            write_json(file, _finalize(fields, plan.class_name, dtype, add_rope_theta=False))
+            if not (remaining := _changes(read_config(file), plan.config)):
                 return
-            why = f"it would read back with other values for {some(sorted(left))}"
+            reason = f"it would read back with other values for {some(sorted(remaining))}"
         except InputError as error:
-            why = str(error)
-        log.warning(f"The export's config.json is in the form of transformers 5, and not in its base's: {why}")
+            reason = str(error)
+        log.warning(f"The export's config.json is in the form of transformers 5, and not in its base's: {reason}")
     with quiet_libraries():
         plan.config.save_pretrained(folder)
-    write_json(file, _finished(read_json(file), plan.class_name, dtype, add_rope_theta=True))
+    write_json(file, _finalize(read_json(file), plan.class_name, dtype, add_rope_theta=True))
 
 
-def _finished(fields: dict[str, Any], class_name: str, dtype: torch.dtype | None, add_rope_theta: bool) -> Any:
-    for part in _parts(fields):
+def _finalize(fields: dict[str, Any], class_name: str, dtype: torch.dtype | None, add_rope_theta: bool) -> Any:
+    for part in _nested_configs(fields):
         part.pop("_name_or_path", None)
         part.pop("quantization_config", None)  # the weights that a run trains are never quantised
         spellings = [key for key in ("dtype", "torch_dtype") if key in part] or ["dtype"] * (part is fields)
@@ -57,21 +57,21 @@ def _finished(fields: dict[str, Any], class_name: str, dtype: torch.dtype | None
     return fields | {"architectures": [class_name]}
 
 
-def _parts(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The config, and those inside it."""
+def _nested_configs(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yields the config and all configs nested in it."""
     yield fields
     for key, value in fields.items():
         if key.endswith("_config") and isinstance(value, dict):
-            yield from _parts(value)
+            yield from _nested_configs(value)
 
 
-def _changes(found: Any, wanted: Any) -> dict[str, Any]:
-    """The fields of `wanted` that `found` has other values for, nested as in the file."""
-    before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (found, wanted))
+def _changes(actual: Any, expected: Any) -> dict[str, Any]:
+    """Returns the fields of `expected` that differ in `actual`, nested as in the file."""
+    before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (actual, expected))
     changes: dict[str, Any] = {}
     for key in sorted(after.keys() - _NOT_COMPARED):
-        if key in wanted.sub_configs and after[key] and before.get(key):
-            changes |= {key: inner} if (inner := _changes(getattr(found, key), getattr(wanted, key))) else {}
+        if key in expected.sub_configs and after[key] and before.get(key):
+            changes |= {key: inner} if (inner := _changes(getattr(actual, key), getattr(expected, key))) else {}
         elif after[key] != before.get(key):
             changes[key] = after[key]
     return changes

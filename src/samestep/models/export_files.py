@@ -1,4 +1,4 @@
-"""The files beside an export's weights: the base model's tokenizer, processor, code and licence.
+"""The files beside an export's weights: the base model's tokenizer, processor, code and license.
 
 transformers 5 saves a tokenizer in a form of its own, without the SentencePiece model and under class names that
 older readers refuse. So an export gets the base's files, with the run's changes written into them.
@@ -28,8 +28,8 @@ TOKENIZER_FILES = (
     "normalizer.json", "chat_template.json", *_TEMPLATES,
 )  # fmt: skip
 PROCESSOR_FILES = ("processor_config.json", "*preprocessor_config.json", "audio_tokenizer_config.json")
-_LICENCES = ("licen[cs]e*", "notice*", "use_policy*")
-# These describe how a tokenizer was saved or loaded, or are handled by themselves.
+_LICENSES = ("licen[cs]e*", "notice*", "use_policy*")
+# These describe how a tokenizer was saved or loaded, or are handled separately.
 _NOT_SETTINGS = {
     "tokenizer_class", "processor_class", "auto_map", "backend", "is_local", "local_files_only", "chat_template",
     "added_tokens_decoder", "extra_special_tokens", "model_specific_special_tokens",
@@ -38,7 +38,7 @@ _PROBE = " It's 12345.6 km\tto Zürich,  or 北京?\n\n"
 
 
 def matching(files: Iterable[str], patterns: Collection[str]) -> list[str]:
-    """A pattern's star does not reach into folders."""
+    """Returns the files that match any pattern. A `*` does not match a `/`."""
     return [
         file
         for file in files
@@ -47,21 +47,18 @@ def matching(files: Iterable[str], patterns: Collection[str]) -> list[str]:
 
 
 def copy_files(source: BaseFiles, files: Iterable[str], folder: Path) -> None:
-    """Without their permissions, since the source may be read-only."""
+    """Copies files without their permissions, since the source may be read-only."""
     for file, path in {file: source.path(file) for file in files}.items():
         (folder / file).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / file)
 
 
-def copy_licences(source: BaseFiles, folder: Path) -> None:
-    copy_files(source, matching(source.files, _LICENCES), folder)
+def copy_licenses(source: BaseFiles, folder: Path) -> None:
+    copy_files(source, matching(source.files, _LICENSES), folder)
 
 
 def write_tokenizer(source: BaseFiles, saved: Path, folder: Path) -> None:
-    """Replaces the run's tokenizer in `folder`, if the files of `source` can be made to give the same tokens.
-
-    `saved` has the tokenizer as the run saved it.
-    """
+    """Replaces the tokenizer in `folder` with the files of `source`, edited to match the run's, which is in `saved`."""
     trained = read_tokenizer(str(saved))
     if trained is None or not (files := matching(source.files, TOKENIZER_FILES)):
         return
@@ -69,22 +66,22 @@ def write_tokenizer(source: BaseFiles, saved: Path, folder: Path) -> None:
         draft = Path(scratch)
         copy_files(BaseFiles(str(folder)), matching(files_in(folder), ("config.json", _VOCABULARY, _SETTINGS)), draft)
         copy_files(source, files, draft)
-        if "tokenizer_class" not in (settings := read_json(draft / _SETTINGS)):  # an adapter has no config to tell it
-            write_json(
-                draft / _SETTINGS, settings | {"tokenizer_class": read_json(folder / _SETTINGS)["tokenizer_class"]}
-            )
-        found = read_tokenizer(scratch)
-        if _write_changes(found, trained, saved, draft):
-            found = read_tokenizer(scratch)
-        if _behaviour(found) != _behaviour(trained):
+        # An adapter has no config.json to infer the class from.
+        if "tokenizer_class" not in (settings := read_json(draft / _SETTINGS)):
+            tokenizer_class = read_json(folder / _SETTINGS)["tokenizer_class"]
+            write_json(draft / _SETTINGS, settings | {"tokenizer_class": tokenizer_class})
+        loaded = read_tokenizer(scratch)
+        if _write_changes(loaded, trained, saved, draft):
+            loaded = read_tokenizer(scratch)
+        if _behavior(loaded) != _behavior(trained):
             raise InputError("they do not give the tokenizer that the run used, which the export has in their place")
         for file in matching(files_in(folder), TOKENIZER_FILES):
             (folder / file).unlink()
         copy_files(BaseFiles(scratch), matching(files_in(draft), TOKENIZER_FILES), folder)
 
 
-def respell_tokenizer(folder: Path) -> None:
-    """Rewrites what transformers 5 has saved in the words that version 4 knows too."""
+def make_tokenizer_portable(folder: Path) -> None:
+    """Renames what transformers 5 has saved, so that transformers 4 can load it too."""
     if (file := folder / _SETTINGS).exists():
         settings = read_json(file)
         if settings.get("tokenizer_class") == "TokenizersBackend":
@@ -95,9 +92,9 @@ def respell_tokenizer(folder: Path) -> None:
 
 
 def write_processor(source: BaseFiles, options: Collection[str], folder: Path) -> None:
-    """`options` are the keys of `model.processor`, whose values are in the processor that the run saved."""
-    own = folder / "processor_config.json"
-    saved = read_json(own) if options and own.exists() else {}
+    """Copies the processor files. `options` are the keys of `model.processor`, which keep the run's values."""
+    processor_file = folder / "processor_config.json"
+    saved = read_json(processor_file) if options and processor_file.exists() else {}
     files = [file for file in matching(source.files, PROCESSOR_FILES) if not (options and (folder / file).exists())]
     copy_files(source, files, folder)
     for file in files:
@@ -108,17 +105,17 @@ def write_processor(source: BaseFiles, options: Collection[str], folder: Path) -
 
 
 def copy_code(sources: Iterable[BaseFiles], folder: Path) -> None:
-    """The Python files that an `auto_map` names, and those that they import. None of them is run."""
-    homes = {file: source for source in sources for file in source.files}
-    waiting = [module for file in _with_auto_map(folder) for module in _modules(read_json(file)["auto_map"])]
-    while waiting:
-        if (file := f"{waiting.pop()}.py") in homes and not (folder / file).exists():
-            copy_files(homes[file], [file], folder)
-            waiting += get_relative_imports(folder / file)
+    """Copies the Python files that an `auto_map` names, and those that they import. None of them is run."""
+    source_of = {file: source for source in sources for file in source.files}
+    pending = [module for file in _with_auto_map(folder) for module in _modules(read_json(file)["auto_map"])]
+    while pending:
+        if (file := f"{pending.pop()}.py") in source_of and not (folder / file).exists():
+            copy_files(source_of[file], [file], folder)
+            pending += get_relative_imports(folder / file)
 
 
 def drop_missing_code(folder: Path) -> None:
-    """An `auto_map` without its files would stop a loader that is told to trust remote code."""
+    """Removes an `auto_map` whose files are missing, since it would break loading with trust_remote_code."""
     for file in _with_auto_map(folder):
         fields = read_json(file)
         if missing := [module for module in _modules(fields["auto_map"]) if not (folder / f"{module}.py").exists()]:
@@ -132,26 +129,26 @@ def _with_auto_map(folder: Path) -> list[Path]:
 
 
 def _modules(auto_map: Any) -> list[str]:
-    """Without those of other repositories, which are written as REPOSITORY--MODULE.CLASS."""
+    """Lists the modules in an `auto_map`, except those of other repositories (REPOSITORY--MODULE.CLASS)."""
     if isinstance(auto_map, str):
         return [] if "--" in auto_map else [auto_map.rpartition(".")[0]]
     entries = auto_map.values() if isinstance(auto_map, dict) else auto_map or ()
     return [module for entry in entries for module in _modules(entry)]
 
 
-def _write_changes(found: Any, trained: Any, saved: Path, draft: Path) -> bool:
-    """Into the base's files in `draft`, which load as `found`. Returns whether there were any."""
+def _write_changes(loaded: Any, trained: Any, saved: Path, draft: Path) -> bool:
+    """Edits the base's files in `draft`, which load as `loaded`, to match `trained`. Returns whether any changed."""
 
     def value(tokenizer: Any, key: str) -> str:
         return str(getattr(tokenizer, key, tokenizer.init_kwargs.get(key)))
 
     written = read_json(saved / _SETTINGS)
-    keys = [key for key in written if key not in _NOT_SETTINGS and value(found, key) != value(trained, key)]
+    keys = [key for key in written if key not in _NOT_SETTINGS and value(loaded, key) != value(trained, key)]
     changes = {key: written[key] for key in keys}
     _update(draft / "special_tokens_map.json", {key: changes[key] for key in keys if key.endswith("_token")})
 
     tokens = {number: token.__getstate__() for number, token in trained.added_tokens_decoder.items()}
-    if added := {number: token for number, token in tokens.items() if number not in found.added_tokens_decoder}:
+    if added := {number: token for number, token in tokens.items() if number not in loaded.added_tokens_decoder}:
         changes["added_tokens_decoder"] = {str(number): token for number, token in tokens.items()}
         _update(draft / "added_tokens.json", {token["content"]: number for number, token in added.items()})
         if (draft / _VOCABULARY).exists():
@@ -159,7 +156,7 @@ def _write_changes(found: Any, trained: Any, saved: Path, draft: Path) -> bool:
             _update(draft / _VOCABULARY, {"added_tokens": listed + [{"id": n} | token for n, token in added.items()]})
     _update(draft / _SETTINGS, changes)
 
-    if new_template := found.chat_template != trained.chat_template:
+    if new_template := loaded.chat_template != trained.chat_template:
         for file in matching(files_in(draft), _TEMPLATES):
             (draft / file).unlink()
         copy_files(BaseFiles(str(saved)), matching(files_in(saved), _TEMPLATES), draft)
@@ -181,7 +178,7 @@ def _update(file: Path, changes: dict[str, Any]) -> None:
         write_json(file, read_json(file) | changes)
 
 
-def _behaviour(tokenizer: Any) -> tuple[Any, ...]:
+def _behavior(tokenizer: Any) -> tuple[Any, ...]:
     special = {number: token.special for number, token in tokenizer.added_tokens_decoder.items()}
     ids = tokenizer(_PROBE + (tokenizer.eos_token or "") + _PROBE)["input_ids"]
     return tokenizer.get_vocab(), special, tokenizer.special_tokens_map, tokenizer.chat_template, ids

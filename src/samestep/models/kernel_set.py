@@ -1,4 +1,4 @@
-"""The kernels that a model runs on, and switching it from one set to another."""
+"""The set of kernels that a model runs on, and switching a model from one set to another."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,33 +15,33 @@ from samestep.kernels.cross_entropy import LogitRule
 from samestep.models import experts, layers, packed
 from samestep.types import BatchFormat
 
-# A CUDA graph is recorded for each size of a pass, so sizes come in these steps.
+# A CUDA graph is recorded for each micro-batch size, so sizes are rounded up to multiples of these.
 _GRAPH_TOKENS, _GRAPH_DOCUMENTS = 512, 128
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """The defaults are the plain path: transformers' eager code, one document at a time."""
+    """The defaults are the reference path: transformers' eager code, one document at a time."""
 
     form: BatchFormat = "single"
-    attention: str = "per_document"  # for packed passes: a name in `packed.KERNELS`
-    logit_rule: LogitRule | None = None  # given, the output layer is fused with the loss
+    attention: str = "per_document"  # for packed micro-batches: a name in `packed.KERNELS`
+    logit_rule: LogitRule | None = None  # if given, the output layer is fused with the loss
     grouped_experts: bool = False
     compile: bool = False
-    layers: str = "plain"  # or norms, RoPE and gated MLPs from "lean" or "liger"
-    merge_products: bool = False  # these two are the compiler's
+    layers: str = "plain"  # "lean" and "liger" replace norms, RoPE and gated MLPs
+    merge_products: bool = False  # this and `cuda_graphs` are options of torch.compile
     cuda_graphs: bool = False
     fp8: bool = False
-    triton_experts: bool = False  # the grouped products are samestep's, not torch's
+    triton_experts: bool = False  # use samestep's grouped matrix product instead of torch's
 
     @property
     def flash(self) -> bool:
-        """Whether one fused attention call takes all documents."""
+        """Whether a single fused attention call handles all documents."""
         return self.attention != "per_document"
 
     @property
     def token_multiple(self) -> int:
-        """A packed pass is filled up to a multiple of this, with a document that has no target."""
+        """A packed micro-batch is padded to a multiple of this, with a dummy sequence that has no target."""
         return _GRAPH_TOKENS if self.cuda_graphs else fp8.MULTIPLE if self.fp8 else 1
 
 
@@ -49,15 +49,15 @@ class Switch:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.kernels = Kernels()
-        self._own_attention = model.config._attn_implementation
-        self._own_experts = model.config._experts_implementation
+        self._default_attention = model.config._attn_implementation
+        self._default_experts = model.config._experts_implementation
         self._compiled: dict[tuple[bool, bool], Callable[..., Any]] = {}
-        self._stand_ins: list[tuple[nn.Module, Callable[..., Any]]] = []
-        self._in_fp8: list[nn.Linear] = []
+        self._patched: list[tuple[nn.Module, Callable[..., Any]]] = []
+        self._fp8_layers: list[nn.Linear] = []
 
     @property
     def has_experts(self) -> bool:
-        return self._own_experts != "eager"
+        return self._default_experts != "eager"
 
     def use(self, kernels: Kernels) -> None:
         if kernels.form == "packed":
@@ -65,11 +65,11 @@ class Switch:
             activate(kernels.attention)
         else:  # transformers' SDPA has no soft cap
             capped = getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None)
-            attention = self._own_attention if kernels.form == "padded" and not capped else "eager"
+            attention = self._default_attention if kernels.form == "padded" and not capped else "eager"
         with quiet_libraries():
             self.model.set_attn_implementation(attention)
             if self.has_experts:
-                grouped = experts.NAME if kernels.triton_experts else self._own_experts
+                grouped = experts.NAME if kernels.triton_experts else self._default_experts
                 self.model.set_experts_implementation(grouped if kernels.grouped_experts else "eager")
         if kernels.form == "packed" and self.model.config._attn_implementation != attention:
             raise NotImplementedError("it has its own attention code")
@@ -77,34 +77,34 @@ class Switch:
         self.kernels = kernels
 
     def begin_pass(self) -> None:
-        """Before each forward pass of the model."""
+        """Call this before each forward pass of the model."""
         packed.document_multiple.set(_GRAPH_DOCUMENTS if self.kernels.cuda_graphs else 1)
         if self.kernels.cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()  # the last pass's memory may be used again
+            torch.compiler.cudagraph_mark_step_begin()  # the previous micro-batch's memory may be reused
 
     def for_blocks(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """`forward(block, ...)`, always the same function, as it runs in training."""
+        """Returns `forward(block, ...)`, compiled if the kernels ask for it. Every call must pass the same function."""
         if not self.kernels.compile:
             return forward
         merge, graphs = self.kernels.merge_products, self.kernels.cuda_graphs
-        if (merge, graphs) not in self._compiled:  # the block is an argument, so all share one graph
+        if (merge, graphs) not in self._compiled:  # the block is an argument, so all blocks share one graph
             self._compiled[merge, graphs] = for_any_length(forward, merge_products=merge, cuda_graphs=graphs)
         return self._compiled[merge, graphs]
 
     def _replace_layers(self, kernels: Kernels) -> None:
-        while self._stand_ins:
-            module, forward = self._stand_ins.pop()
+        while self._patched:
+            module, forward = self._patched.pop()
             if vars(module).get("forward") is forward:
                 del module.forward
-        found = [] if kernels.layers == "plain" else list(layers.fused(self.model, kernels.layers))
-        if kernels.layers == "liger" and not found:
+        replacements = [] if kernels.layers == "plain" else list(layers.fused(self.model, kernels.layers))
+        if kernels.layers == "liger" and not replacements:
             raise NotImplementedError("it has a kernel for none of this model's layers")
-        for layer in self._in_fp8:
+        for layer in self._fp8_layers:
             layer.__class__ = nn.Linear
-        self._in_fp8 = layers.fp8_layers(self.model) if kernels.fp8 else []
-        if self._in_fp8:
-            layers.to_fp8(self._in_fp8)
-        for module, forward in found:
-            if "forward" not in vars(module):  # else another part of the layout has replaced it
+        self._fp8_layers = layers.fp8_layers(self.model) if kernels.fp8 else []
+        if self._fp8_layers:
+            layers.to_fp8(self._fp8_layers)
+        for module, forward in replacements:
+            if "forward" not in vars(module):  # otherwise a parallel axis has already replaced it
                 module.forward = forward
-                self._stand_ins.append((module, forward))
+                self._patched.append((module, forward))

@@ -1,6 +1,6 @@
-"""Faster code for the layers of an unmodified model, as stand-ins for their `forward`.
+"""Faster replacements for the `forward` methods of an unmodified model's layers.
 
-A layer is known by what it does to test numbers, since families give one name to different formulas.
+A layer is recognized by its output on test values, because model families use one name for different formulas.
 """
 
 import copy
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from samestep.kernels import fp8, norm_rope
 from samestep.models.structure import blocks
 
-StandIns = Iterator[tuple[nn.Module, Callable[..., Any]]]
+_Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
 _ROPE = "apply_rotary_pos_emb"
 
 
@@ -29,20 +29,20 @@ class Library:
     swiglu: Callable[[Tensor, Tensor], Tensor] | None = None
 
 
-def fused(model: nn.Module, source: str) -> StandIns:
-    """Norms, RoPE and gated MLPs from `source`, lean or liger. The loss is never Liger's, so the objective stays."""
+def fused(model: nn.Module, source: str) -> _Replacements:
+    """Yields modules with their fused `forward` from `source`, lean or liger. Liger's loss is never used."""
     library = LIBRARIES[source]()
     for module in model.modules():
         if (eps := _rms_epsilon(module)) is not None:
             yield module, partial(_normalize, library.rms_norm, module, eps)
         elif library.swiglu and _is_swiglu(module):
-            yield module, partial(_gate, library.swiglu, module)
+            yield module, partial(_gated_mlp, library.swiglu, module)
         elif forward := _with_rope(type(module).forward, library.rope):
             yield module, MethodType(forward, module)
 
 
 def to_fp8(layers: list[nn.Linear]) -> None:
-    """Changes their class. With a `forward` of its own in each layer, every block would be compiled apart."""
+    """Changes the layers' class. With a separate `forward` per layer, each block would be compiled separately."""
     multiply = fp8.product(emulate=any(layer.weight.is_cpu for layer in layers))
 
     class Fp8Linear(nn.Linear):
@@ -54,7 +54,7 @@ def to_fp8(layers: list[nn.Linear]) -> None:
 
 
 def fp8_layers(model: nn.Module) -> list[nn.Linear]:
-    """The blocks' linear layers. Routers and adapters are too small to gain, and too touchy."""
+    """Returns the blocks' linear layers, except routers and adapters, which are small and sensitive to rounding."""
     return [
         module
         for block in blocks(model).values()
@@ -85,12 +85,12 @@ def _normalize(kernel: Callable[..., Tensor], norm: Any, eps: float, hidden_stat
     return kernel(hidden_states, norm.weight, eps)
 
 
-def _gate(kernel: Callable[..., Tensor], mlp: Any, hidden: Tensor) -> Tensor:
+def _gated_mlp(kernel: Callable[..., Tensor], mlp: Any, hidden: Tensor) -> Tensor:
     return mlp.down_proj(kernel(mlp.gate_proj(hidden), mlp.up_proj(hidden)))
 
 
 def _project(multiply: Callable[..., Tensor], layer: nn.Linear, hidden: Tensor) -> Tensor:
-    if not torch.is_grad_enabled() or not hidden.numel():  # evaluation judges the model as it will be exported
+    if not torch.is_grad_enabled() or not hidden.numel():  # evaluation measures the model as it will be exported
         return F.linear(hidden, layer.weight, layer.bias)
     result = multiply(hidden, layer.weight)
     return result if layer.bias is None else result + layer.bias
@@ -103,9 +103,9 @@ def _rms_epsilon(module: Any) -> float | None:
     if not isinstance(eps, float) or [(name, p.ndim) for name, p in module.named_parameters()] != [("weight", 1)]:
         return None
     width = len(module.weight)
-    weight, hidden = _numbers(width), _numbers(1, 2, width) * torch.tensor([[eps**0.5], [30.0]], device="cpu")
-    twin = _twin(module, _parameters={"weight": weight})
-    return eps if _gives(lambda: twin(hidden), F.rms_norm(hidden, (width,), weight, eps)) else None
+    weight, hidden = _test_values(width), _test_values(1, 2, width) * torch.tensor([[eps**0.5], [30.0]], device="cpu")
+    clone = _forward_with(module, _parameters={"weight": weight})
+    return eps if _matches(lambda: clone(hidden), F.rms_norm(hidden, (width,), weight, eps)) else None
 
 
 def _is_swiglu(module: Any) -> bool:
@@ -113,66 +113,68 @@ def _is_swiglu(module: Any) -> bool:
     if set(module._modules) - {"act_fn"} != names or module._parameters or not _takes_one_tensor(module):
         return False
     projections = {"gate_proj": lambda x: x * 2, "up_proj": lambda x: x.flip(-1), "down_proj": lambda x: x + 1}
-    twin, hidden = _twin(module, _modules=module._modules | projections), _numbers(1, 2, 64) ** 5 * 30
-    return _gives(lambda: twin(hidden), F.silu(hidden * 2) * hidden.flip(-1) + 1)
+    clone, hidden = _forward_with(module, _modules=module._modules | projections), _test_values(1, 2, 64) ** 5 * 30
+    return _matches(lambda: clone(hidden), F.silu(hidden * 2) * hidden.flip(-1) + 1)
 
 
 def _with_rope(forward: Any, kernel: Callable[..., Any]) -> Callable[..., Any] | None:
-    """A copy of `forward` that finds `kernel` under the name of its file's RoPE. The file is left as it is."""
+    """Returns a copy of `forward` whose global RoPE function is `kernel`. transformers' module is not patched."""
     if not isinstance(forward, FunctionType):
         return None
-    if inner := getattr(forward, "__wrapped__", None):  # a decorator, which is copied to hold the copy
+    if inner := getattr(forward, "__wrapped__", None):  # a decorated method: copy the wrapper around the new copy
         if not (changed := _with_rope(inner, kernel)):
             return None
         cells = [CellType(changed) if cell.cell_contents is inner else cell for cell in forward.__closure__ or ()]
-        return _copied(forward, forward.__globals__, tuple(cells))
-    own = forward.__globals__.get(_ROPE)
-    if own is None or _ROPE not in forward.__code__.co_names:
+        return _copy_function(forward, forward.__globals__, tuple(cells))
+    original = forward.__globals__.get(_ROPE)
+    if original is None or _ROPE not in forward.__code__.co_names:
         return None
-    angles = _numbers(1, 3, 4).repeat(1, 1, 2)
-    example = _numbers(1, 2, 3, 8), _numbers(1, 1, 3, 8), angles.cos(), angles.sin()
-    if not _gives(lambda: torch.cat(own(*example), dim=1), torch.cat(norm_rope.rope(*example), dim=1)):
+    angles = _test_values(1, 3, 4).repeat(1, 1, 2)
+    example = _test_values(1, 2, 3, 8), _test_values(1, 1, 3, 8), angles.cos(), angles.sin()
+    if not _matches(lambda: torch.cat(original(*example), dim=1), torch.cat(norm_rope.rope(*example), dim=1)):
         return None
 
     def rope(*arguments: Any, **options: Any) -> Any:
-        return kernel(*arguments) if not options and _is_whole_rotation(*arguments) else own(*arguments, **options)
+        return (
+            kernel(*arguments) if not options and _rotates_full_heads(*arguments) else original(*arguments, **options)
+        )
 
-    return _copied(forward, forward.__globals__ | {_ROPE: rope}, forward.__closure__)
-
-
-def _copied(function: FunctionType, names: dict[str, Any], cells: tuple[CellType, ...] | None) -> FunctionType:
-    twin = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    return _copy_function(forward, forward.__globals__ | {_ROPE: rope}, forward.__closure__)
 
 
-def _is_whole_rotation(*arguments: Any) -> bool:
+def _copy_function(function: FunctionType, names: dict[str, Any], cells: tuple[CellType, ...] | None) -> FunctionType:
+    clone = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return clone
+
+
+def _rotates_full_heads(*arguments: Any) -> bool:
     if len(arguments) != 4:
         return False
     query, key, cos, _ = arguments
-    alike = query.dtype == key.dtype == cos.dtype and query.shape[-1] == key.shape[-1] == cos.shape[-1]
-    return alike and (query.ndim, key.ndim, cos.ndim) == (4, 4, 3) and not cos.requires_grad
+    same_layout = query.dtype == key.dtype == cos.dtype and query.shape[-1] == key.shape[-1] == cos.shape[-1]
+    return same_layout and (query.ndim, key.ndim, cos.ndim) == (4, 4, 3) and not cos.requires_grad
 
 
 def _takes_one_tensor(module: nn.Module) -> bool:
     return len(inspect.signature(type(module).forward).parameters) == 2
 
 
-def _twin(module: nn.Module, **parts: Any) -> Callable[[Tensor], Tensor]:
-    """The module's own code, in training, with other parts and without its hooks."""
-    twin = copy.copy(module)
-    vars(twin).update(parts, training=True)
-    return partial(type(module).forward, twin)
+def _forward_with(module: nn.Module, **parts: Any) -> Callable[[Tensor], Tensor]:
+    """Returns the module's own forward, in training mode, with `parts` replaced and without hooks."""
+    clone = copy.copy(module)
+    vars(clone).update(parts, training=True)
+    return partial(type(module).forward, clone)
 
 
-def _numbers(*shape: int) -> Tensor:
+def _test_values(*shape: int) -> Tensor:
     return torch.arange(1.0, 1 + torch.Size(shape).numel(), dtype=torch.float32, device="cpu").sin().view(shape)
 
 
-def _gives(run: Callable[[], Tensor], expected: Tensor) -> bool:
+def _matches(run: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
-            found = run()
-            return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-5, atol=1e-6)
-    except Exception:  # it wants other arguments, so it is another layer
+            actual = run()
+            return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-5, atol=1e-6)
+    except Exception:  # it expects other arguments, so it is a different kind of layer
         return False

@@ -1,7 +1,7 @@
 """LoRA: peft's layers inside the transformers model, and adapters as peft reads them.
 
-There is no PeftModel around the model, so every module keeps its path. The embeddings and the
-output layer get no adapter and stay plain modules, which tying and the chunked loss rely on.
+The model is not wrapped in a PeftModel, so every module keeps its path. The embeddings and the output layer get no
+adapter and stay plain modules, which weight tying and the chunked loss rely on.
 """
 
 import fnmatch
@@ -33,7 +33,7 @@ def adapted_layers(names: Iterable[str]) -> list[str]:
 
 
 def targets(model: Any, spec: Lora) -> list[str]:
-    """The paths of the layers that `spec.targets` names."""
+    """Returns the paths of the layers that `spec.targets` names."""
     tied = aliases(model)
     shared = {*tied, *tied.values()}  # merging into one of these would change the other
     linear = [
@@ -46,21 +46,21 @@ def targets(model: Any, spec: Lora) -> list[str]:
     ]
     chosen = set()
     for target in spec.targets:
-        found = [p for p in linear if target == "all-linear" or fnmatch.filter([f".{p}"], f"*.{target}")]
-        if not found:
+        matches = [p for p in linear if target == "all-linear" or fnmatch.filter([f".{p}"], f"*.{target}")]
+        if not matches:
             leaves = list(dict.fromkeys(path.rpartition(".")[2] for path in linear))
             raise InputError(
                 f"model.lora.targets: {target!r} matches no layer that can have an adapter"
                 + (did_you_mean(target, [*leaves, "all-linear"]) or f"; those are {some(leaves, 12)}")
-                + ("" if "embed" not in target and "head" not in target else ". model.keep_trainable trains one whole")
+                + (". model.keep_trainable trains one in full" if "embed" in target or "head" in target else "")
             )
-        chosen.update(found)
+        chosen.update(matches)
     return [path for path in linear if path in chosen]
 
 
 def inject(model: Any, spec: Lora, layers: list[str]) -> None:
-    """Into a skeleton. Afterwards only the adapters train."""
-    from peft import inject_adapter_in_model  # takes seconds
+    """Adds adapters to a meta-device model, and freezes all other weights."""
+    from peft import inject_adapter_in_model  # a slow import
     from peft.tuners.lora import Linear
 
     from samestep.models.lora_layer import LoraLinear
@@ -70,16 +70,18 @@ def inject(model: Any, spec: Lora, layers: list[str]) -> None:
             inject_adapter_in_model(_peft_config(model, spec, layers), model, low_cpu_mem_usage=True)
     except ValueError as error:
         raise InputError(f"model.lora.targets: {first_line(error)}") from None
-    trains = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if odd := trains ^ {layer + end for layer in layers for end in (_A, _B)}:
-        raise InputError(f"model.lora.targets: peft does not adapt {some(sorted(odd))} as asked; name other layers")
+    trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if unexpected := trainable ^ {layer + suffix for layer in layers for suffix in (_A, _B)}:
+        raise InputError(
+            f"model.lora.targets: peft does not adapt {some(sorted(unexpected))} as asked; name other layers"
+        )
     for layer in map(model.get_submodule, layers):
         if type(layer) is Linear:
             layer.__class__ = LoraLinear
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """peft's distribution, from a generator that depends on the seed and the name only."""
+    """Draws from peft's distribution, with a generator that depends only on the seed and the name."""
     if name.endswith(_B):
         return torch.zeros(shape)
     bound, generator = shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
@@ -87,33 +89,36 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
 
 
 def merged(base: Any, name: str, weight: Tensor, adapters: Mapping[str, Tensor], spec: Lora) -> Tensor:
-    """The tensor `name` of the model `base`, with its adapter added if it has one."""
+    """Returns the tensor `name` of the model `base`, with its adapter added if it has one."""
     layer, _, attribute = name.rpartition(".")
     if attribute != "weight" or layer + _A not in adapters:
         return weight
-    change = adapters[layer + _B].float() @ adapters[layer + _A].float() * (spec.alpha / spec.rank)
-    return weight.float() + (change.T if isinstance(base.get_submodule(layer), Conv1D) else change)
+    delta = adapters[layer + _B].float() @ adapters[layer + _A].float() * (spec.alpha / spec.rank)
+    return weight.float() + (delta.T if isinstance(base.get_submodule(layer), Conv1D) else delta)
 
 
 def write_adapter(
     base: Any, base_name: str, spec: Lora, trained: Mapping[str, Tensor], folder: Path, name_class: bool = False
 ) -> None:
-    """Weights that trained whole go into the same file, and peft loads them over the base model's.
+    """Writes a PEFT adapter. Fully trained weights go into the same file, and peft loads them over the base's.
 
-    `name_class` is for a `base` that is not what AutoModelForCausalLM loads: peft's Auto classes then load its class.
+    Set `name_class` if AutoModelForCausalLM does not load `base`'s class. peft's Auto classes then load the right one.
     """
     layers = adapted_layers(trained)
     config = _peft_config(base, spec, layers)
     if name_class:
         config.task_type = None
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-    # Short names would also match in the other class, where peft then finds none of the weights and only warns.
-    config.target_modules = sorted(layers if name_class else _shortest(base, layers))
+    # Short names would also match in the causal LM class, where peft finds none of the weights and only warns.
+    config.target_modules = sorted(layers if name_class else _short_names(base, layers))
     config.base_model_name_or_path, config.inference_mode = base_name, True
     config.save_pretrained(str(folder))
     # transformers' own adapter loader unties weights, so a tied one goes under each of its names.
     named = {**trained, **{other: trained[first].clone() for other, first in aliases(base).items() if first in trained}}
-    tensors = {f"base_model.model.{name.replace('.default.weight', '.weight')}": t for name, t in named.items()}
+    save_weights({f"base_model.model.{n.replace('.default.weight', '.weight')}": t for n, t in named.items()}, folder)
+
+
+def save_weights(tensors: dict[str, Tensor], folder: Path) -> None:
     save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
     (folder / WEIGHTS_FILE).chmod((folder / CONFIG_FILE).stat().st_mode)  # safetensors makes its files private
 
@@ -132,8 +137,8 @@ def _peft_config(model: Any, spec: Lora, layers: list[str]) -> Any:
     )
 
 
-def _shortest(model: Any, layers: Collection[str]) -> set[str]:
-    """Servers expect names like q_proj. Those do if they select the same layers, and no fused experts."""
+def _short_names(model: Any, layers: Collection[str]) -> set[str]:
+    """Inference servers expect names like q_proj. Use those if they select the same layers and no fused experts."""
     leaves = {layer.rpartition(".")[2] for layer in layers}
     paths = [*dict(model.named_modules()), *dict(model.named_parameters())]
     same = {path for path in paths if path.rpartition(".")[2] in leaves} == set(layers)

@@ -1,4 +1,4 @@
-"""peft's LoRA layer with a forward pass that makes fewer passes over memory. Importing peft takes seconds."""
+"""peft's LoRA layer with a forward method that moves less memory. It is a separate module as peft imports slowly."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from samestep.models.activations import products_are_saved
 
 
 class LoraLinear(Linear):
-    """For the one plain adapter that `samestep.models.lora.inject` adds.
+    """Supports only the single plain adapter that `samestep.models.lora.inject` adds.
 
     peft scales B's output and then adds it to the base layer's, and both are as wide as the layer.
     Here the scale goes on A's narrow output, and B's product accumulates into the base layer's output.
@@ -22,12 +22,12 @@ class LoraLinear(Linear):
         base, a, b = self.base_layer, self.lora_A["default"], self.lora_B["default"]
         assert isinstance(a, nn.Linear) and isinstance(b, nn.Linear)
         cast = x if x.dtype == a.weight.dtype else x.to(a.weight.dtype)
-        narrow = a(self.lora_dropout["default"](cast)) * self.scaling["default"]
-        # The compiler fuses the sum into whatever reads it. Other kinds of layer have products of their own.
+        low_rank = a(self.lora_dropout["default"](cast)) * self.scaling["default"]
+        # The in-place addition is useless under the compiler, and wrong for a saved product or another layer class.
         if torch.compiler.is_compiling() or products_are_saved.get() or not (type(base) is type(b) is nn.Linear):
             output = base(x)
-            return (output + b(narrow)).to(output.dtype)
-        # In two dimensions the output is no view, whose backward pass would copy the gradient.
+            return (output + b(low_rank)).to(output.dtype)
+        # A 2-D output is not a view. Writing into a view would make the backward pass copy the gradient.
         output = base(x.reshape(-1, x.shape[-1]))
-        output.addmm_(narrow.reshape(-1, narrow.shape[-1]).to(output.dtype), b.weight.T.to(output.dtype))
+        output.addmm_(low_rank.reshape(-1, low_rank.shape[-1]).to(output.dtype), b.weight.T.to(output.dtype))
         return output.view(*x.shape[:-1], output.shape[-1])

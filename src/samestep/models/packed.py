@@ -1,8 +1,8 @@
 """Packed attention for unmodified models, through transformers' attention and mask registries.
 
-The mask function returns no mask but a `AttentionMask`: the pass's boundaries, with the window or
-chunk of that kind of layer. The model hands it to each layer as it would a mask, so it reaches
-models that pass on no keyword arguments, and those that keep their window in the mask only.
+The registered mask function returns an `AttentionMask` instead of a tensor: the document boundaries, with the sliding
+window or chunk size of that kind of layer. The model passes it to each layer like a mask, so it also reaches models
+that forward no keyword arguments, and those that keep their window only in the mask.
 """
 
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ KERNELS: dict[str, Callable[..., Tensor]] = {
     "efficient": attention.efficient,
     "per_document": attention.per_document,
 }
-#: Empty documents are added on the device until the boundaries number a multiple of this.
+#: Empty documents are appended on the device until the number of boundaries is a multiple of this.
 document_multiple: ContextVar[int] = ContextVar("document_multiple", default=1)
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -36,16 +36,16 @@ _documents: ContextVar[AttentionMask] = ContextVar("documents")
 
 
 def registered_as(name: str) -> str:
-    """transformers takes a name with "flash" or "flex" in it for a request for its own kernels."""
+    """Returns a kernel's name in transformers' registries, which treat "flash" or "flex" as their own kernels."""
     return "samestep_" + {"flex": "block_sparse"}.get(name, "varlen" if name.startswith("flash") else name)
 
 
 @contextmanager
-def packed_documents(visibility: AttentionMask) -> Iterator[None]:
-    bounds = visibility.boundaries
-    if extra := -len(bounds) % document_multiple.get():
-        visibility = replace(visibility, boundaries=torch.cat([bounds, bounds[-1:].expand(extra)]))
-    token = _documents.set(visibility)
+def packed_documents(mask: AttentionMask) -> Iterator[None]:
+    boundaries = mask.boundaries
+    if extra := -len(boundaries) % document_multiple.get():
+        mask = replace(mask, boundaries=torch.cat([boundaries, boundaries[-1:].expand(extra)]))
+    token = _documents.set(mask)
     try:
         yield
     finally:
@@ -53,10 +53,10 @@ def packed_documents(visibility: AttentionMask) -> Iterator[None]:
 
 
 def known_obstacle(model: Any) -> str | None:
-    """A reason not to pack that a probe could miss, because it needs long rows or trained weights."""
+    """Returns a reason not to pack that the start-up probe could miss, as it needs long rows or trained weights."""
     config = model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        return f"it has {' and '.join(sorted(others))} layers"
+    if unsupported := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        return f"it has {' and '.join(sorted(unsupported))} layers"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales its queries by their place in the row"
     return None
@@ -84,11 +84,11 @@ def _adapted(kernel: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, None]
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
-        **others: Any,
+        **extras: Any,
     ) -> tuple[Tensor, None]:
         if not isinstance(attention_mask, AttentionMask):
             raise NotImplementedError("it builds its own attention mask")
-        if others.get("position_bias") is not None:
+        if extras.get("position_bias") is not None:
             raise NotImplementedError("it adds a bias to its attention scores")
         arguments = query, key, value, attention_mask, ScoreMod(scaling, dropout, softcap, s_aux)
         exchange = attention_mask.exchange

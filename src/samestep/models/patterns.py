@@ -1,4 +1,4 @@
-"""Naming parameters in a config: globs, and shorthands that mean the same in every family."""
+"""Selecting parameters in a config, by glob or by shorthands that mean the same in every model family."""
 
 import fnmatch
 import re
@@ -8,26 +8,26 @@ from typing import Any
 from torch import nn
 
 from samestep.errors import InputError, did_you_mean
-from samestep.models.structure import blocks, plain_name
+from samestep.models.structure import blocks, decoder_blocks, plain_name
 
 _LAYERS = re.compile(r"layers? (\d+)(?:-(\d+))?|last (\d+) layers?")
 _TOWERS = {"vision": "image", "audio": "audio"}
 
 
 def matching(model: Any, patterns: Sequence[str], key: str) -> set[str]:
-    """The parameters that `patterns` name, a tied one by its first name. `key` is where the config has them."""
-    everyone = dict(model.named_parameters(remove_duplicate=False))
+    """Returns the names of the matching parameters, tied ones by their first name. `key` is for error messages."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
     chosen: set[int] = set()
     for pattern in patterns:
         modules = _shorthand(model, pattern, key) if hasattr(model, "get_output_embeddings") else None
-        found: Iterable[nn.Parameter]
+        matches: Iterable[nn.Parameter]
         if modules is None:
-            found = (p for name, p in everyone.items() if fnmatch.filter({name, plain_name(name)}, pattern))
+            matches = (p for name, p in parameters.items() if fnmatch.filter({name, plain_name(name)}, pattern))
         else:
-            found = (p for module in modules if module is not None for p in module.parameters())
-        if not (ids := set(map(id, found))):
-            hint = did_you_mean(pattern, [*everyone, "embeddings", "head"])
-            if fnmatch.filter(everyone, f"*{pattern}*"):
+            matches = (p for module in modules if module is not None for p in module.parameters())
+        if not (ids := set(map(id, matches))):
+            hint = did_you_mean(pattern, [*parameters, "embeddings", "head"])
+            if fnmatch.filter(parameters, f"*{pattern}*"):
                 hint = f"; did you mean '*{pattern}*'?"
             raise InputError(f"{key}: {pattern!r} matches no parameter{hint}")
         chosen |= ids
@@ -35,7 +35,7 @@ def matching(model: Any, patterns: Sequence[str], key: str) -> set[str]:
 
 
 def _shorthand(model: Any, pattern: str, key: str) -> list[Any] | None:
-    if pattern == "embeddings":  # of tokens, and of positions if they are learnt
+    if pattern == "embeddings":  # token embeddings, and learned position embeddings
         return [model.get_input_embeddings(), *(m for m in model.modules() if isinstance(m, nn.Embedding))]
     if pattern == "head":
         return [model.get_output_embeddings()]
@@ -44,8 +44,7 @@ def _shorthand(model: Any, pattern: str, key: str) -> list[Any] | None:
         return None if tower in (model, model.base_model) else [tower]
     if not (match := _LAYERS.fullmatch(pattern)):
         return None
-    decoder = set(model.get_decoder().modules())  # a vision tower has layers too
-    layers = [block for block in blocks(model).values() if block in decoder] or list(blocks(model).values())
+    layers = decoder_blocks(model) or list(blocks(model).values())
     first = len(layers) - int(match[3]) if match[3] else int(match[1])
     last = len(layers) - 1 if match[3] else int(match[2] or first)
     if not 0 <= first <= last < len(layers):

@@ -1,4 +1,4 @@
-"""Stored weights, read one unit at a time so that no rank holds the whole model."""
+"""Reads pretrained weights one unit (a block) at a time, so that no rank holds the full model."""
 
 import json
 import logging
@@ -21,29 +21,29 @@ log = logging.getLogger(__name__)
 
 
 def pretrained_weights(meta_model: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Each stored tensor of `skeleton`, whole and in fp32, unit by unit in the model's order."""
-    stored, found = StoredWeights(meta_model, name), set[str]()
+    """Yields each stored tensor of `meta_model`, in full and in fp32, unit by unit in the model's order."""
+    stored, loaded = StoredWeights(meta_model, name), set[str]()
     for unit in stored.units:
         tensors = stored.read(unit)
-        found.update(tensors)
+        loaded.update(tensors)
         while tensors:
             yield tensors.popitem()
-    stored.check_complete(found)
+    stored.check_complete(loaded)
 
 
 class StoredWeights:
-    """The weights files of the model `name`, under the names that `skeleton` has for their tensors."""
+    """The weights files of the model `name`, with tensors named as in `meta_model`."""
 
     def __init__(self, meta_model: Any, name: str) -> None:
         self._name, self._converter, self._tied = name, Converter(meta_model), aliases(meta_model)
         self._parameters = dict(meta_model.named_parameters()).keys()
-        #: The skeleton's own tensors, for their shapes and types.
+        #: The meta-device tensors, for their shapes and dtypes.
         self.expected = stored_tensors(meta_model)
         entries = {key: (file, shape) for file in _weights_files(name) for key, shape in tensor_shapes(file).items()}
-        self._homes = {key: file for key, (file, _) in entries.items()}
+        self._file_of = {key: file for key, (file, _) in entries.items()}
         self._keys: dict[str, list[str]] = {}
         self._unused: set[str] = set()
-        #: The tensors that a file holds just as the model does, so that any part of them can be read alone.
+        #: The tensors that need no conversion, so that a slice of them can be read on its own.
         self.sliceable: set[str] = set()
         for key, (target, only_renamed) in self._converter.names_in_model(list(entries)).items():
             if (target := self._tied.get(target, target)) not in self.expected:
@@ -54,11 +54,11 @@ class StoredWeights:
             else:
                 self.sliceable.discard(target)
             self._keys.setdefault(target, []).append(key)
-        #: Where one stored tensor is split into several of the model's, the first name stands for them all.
+        #: If a stored tensor is split into several of the model's, only the first of their names is listed.
         self.units = list(units(meta_model, filter(self._keys.__contains__, self.expected)).values())
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
-        """Whole tensors, for names of one unit."""
+        """Reads full tensors. All `names` belong to one unit."""
         with self._opened([key for name in names for key in self._keys[name]]) as stored:
             tensors = self._converter.convert(stored)
         for alias in tensors.keys() & self._tied.keys():
@@ -71,38 +71,38 @@ class StoredWeights:
         return tensors
 
     def read_slices(self, slices: Mapping[str, tuple[slice, ...]]) -> Iterator[tuple[str, Tensor]]:
-        """Parts of `sliceable` tensors. The files are mapped, so only the pages that hold those parts are read."""
+        """Reads slices of `sliceable` tensors. The files are memory-mapped, so only the needed pages are read."""
         with self._opened([self._keys[name][0] for name in slices]) as stored:
-            for name, place in slices.items():
-                yield name, stored[self._keys[name][0]][place].to(self.expected[name].dtype)
+            for name, index in slices.items():
+                yield name, stored[self._keys[name][0]][index].to(self.expected[name].dtype)
 
-    def check_complete(self, found: Set[str]) -> None:
-        missing = self.expected.keys() - found
-        if lacking := self._converter.that_matter(missing, set())[0] or sorted(missing & self._parameters):
+    def check_complete(self, loaded: Set[str]) -> None:
+        missing = self.expected.keys() - loaded
+        if required := self._converter.without_ignorable(missing, set())[0] or sorted(missing & self._parameters):
             raise InputError(
-                f"{self._name} has no weights for {some(lacking)}; set model.init=random to start without any"
+                f"{self._name} has no weights for {some(required)}; set model.init=random to start without any"
             )
-        if spare := self._converter.that_matter(set(), self._unused)[1]:
-            log.warning("%s holds weights that this model has no place for: %s", self._name, some(spare))
+        if unused := self._converter.without_ignorable(set(), self._unused)[1]:
+            log.warning("%s holds weights that this model has no place for: %s", self._name, some(unused))
 
     @contextmanager
     def _opened(self, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Files are closed after each unit, so that its pages stop counting as this process's."""
+        """Files are closed after each unit, so that their pages stop counting toward this process's memory."""
         with ExitStack() as stack:
-            files = {file: _open(file, stack) for file in {self._homes[key] for key in keys}}
-            yield {key: files[self._homes[key]](key) for key in keys}
+            files = {file: _open(file, stack) for file in {self._file_of[key] for key in keys}}
+            yield {key: files[self._file_of[key]](key) for key in keys}
 
 
-def with_new_tokens(per_token: Tensor, size: int) -> Tensor:
-    """An added token starts as the mean of the others, so it takes next to no probability from them."""
-    mean = per_token.mean(dim=0, keepdim=True)
-    return torch.cat([per_token, mean.expand(size - len(per_token), *per_token.shape[1:])])
+def with_new_tokens(embedding: Tensor, size: int) -> Tensor:
+    """Adds rows for new tokens. Each is the mean of the others, so it takes almost no probability from them."""
+    mean = embedding.mean(dim=0, keepdim=True)
+    return torch.cat([embedding, mean.expand(size - len(embedding), *embedding.shape[1:])])
 
 
 def _weights_files(name: str) -> list[Path]:
     for file in ("model.safetensors", "pytorch_model.bin"):
-        if whole := find_file(name, file):
-            return [whole]
+        if single_file := find_file(name, file):
+            return [single_file]
         if index := find_file(name, f"{file}.index.json"):
             shards = {
                 shard: find_file(name, shard) for shard in set(json.loads(index.read_text())["weight_map"].values())
@@ -114,7 +114,7 @@ def _weights_files(name: str) -> list[Path]:
 
 
 def _load_archive(file: Path) -> dict[str, Tensor]:
-    """`weights_only` admits tensors and nothing that could run."""
+    """Loads a pickled checkpoint. `weights_only` admits tensors and no code."""
     with file.open("rb") as stream:
         zipped = stream.read(2) == b"PK"  # only the newer format can be mapped
     return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
@@ -137,7 +137,7 @@ def _open(file: Path, stack: ExitStack) -> Any:
 
 
 def read_tensors(file: Path, keys: list[str]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names and in the types that the file has."""
+    """Yields tensors with the names and dtypes that the file has."""
     if file.suffix != ".safetensors":
         archive = _load_archive(file)
         yield from ((key, archive[key].clone()) for key in keys)  # tensors of an archive may share memory

@@ -19,18 +19,18 @@ from samestep.models.hub import find_file
 from samestep.models.tokenizer import read_template
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
-_PARTS = ("image_processor", "feature_extractor", "audio_processor")
+_COMPONENTS = ("image_processor", "feature_extractor", "audio_processor")
 _WHISPER_OPTIONS = ("language", "task")
 _NOT_PER_TOKEN = ("pixel", "image_", "input_features", "feature_", "aspect_")
 
 
 @dataclass(frozen=True)
 class Processor:
-    own: Any  # transformers'
+    own: Any  # transformers' processor object
 
     @classmethod
     def load(cls, spec: Model) -> "Processor":
-        """`model.processor` becomes part of it, and so of the export."""
+        """Loads the processor with the options of `model.processor`, which the export therefore keeps."""
         name, options = str(spec.tokenizer or spec.name), dict(spec.processor)
         if name == "bytes" or not has_processor(name):
             raise InputError(f"{name} has no processor ({' or '.join(_FILES)}); set model.tokenizer to one that has")
@@ -60,7 +60,7 @@ class Processor:
 
     @property
     def has_log_mel(self) -> bool:
-        """Whether its `input_features` are (clips, bins, frames), of a fixed length."""
+        """Whether `input_features` has the shape (clips, mel bins, frames), with a fixed number of frames."""
         return isinstance(self.extractor, transformers.WhisperFeatureExtractor)
 
     @property
@@ -69,7 +69,7 @@ class Processor:
 
     @property
     def longest_seconds(self) -> float | None:
-        """Beyond which the feature extractor would cut a clip without a word."""
+        """The length beyond which the feature extractor would silently truncate a clip."""
         samples = getattr(self.extractor, "n_samples", None)
         return samples / self.rate if samples else None
 
@@ -78,31 +78,28 @@ class Processor:
 
     @cached_property
     def placeholders(self) -> set[int]:
-        """The tokens that stand for an image or a clip. Gemma 3's processor names only the first of an image's."""
+        """The ids of image and audio placeholder tokens. Gemma 3's processor names only an image's first token."""
         tokens = [getattr(self.own, f"{name}_token", None) for name in ("image", "boi", "audio")]
         tokens.append(getattr(self.tokenizer, "image_token", None))
         return {self.tokenizer.convert_tokens_to_ids(str(token)) for token in tokens if token}
 
     @property
     def fingerprint(self) -> str:
-        settings = [part.to_json_string() for part in self._parts()]
+        settings = [part.to_json_string() for part in self._components()]
         return hashlib.sha256(repr((transformers.__version__, settings)).encode()).hexdigest()
 
     def __call__(self, texts: Sequence[str], images: Sequence[list[Any]], clips: Sequence[Any]) -> dict[str, Tensor]:
-        """Padded on the right. `images` are by row, and `clips` are all rows' samples. Whisper's has no text."""
+        """Returns right-padded inputs. `images` has a list per row, and `clips` is flat. Whisper ignores `texts`."""
         if self.is_whisper:
-            return {
-                "input_features": self.own(
-                    audio=list(clips), sampling_rate=self.rate, return_tensors="pt"
-                ).input_features
-            }
+            features = self.own(audio=list(clips), sampling_rate=self.rate, return_tensors="pt").input_features
+            return {"input_features": features}
         media: dict[str, Any] = {"images": list(images)} if any(images) else {}
         if clips:
             media |= {"audio": list(clips), "sampling_rate": self.rate}
-        how: dict[str, Any] = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
-        if (bos := self.tokenizer.bos_token) and texts[0].startswith(bos):  # as apply_chat_template has it
-            how["add_special_tokens"] = False
-        return dict(self.own(text=list(texts), **media, text_kwargs=how, return_tensors="pt"))
+        text_options: dict[str, Any] = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
+        if (bos := self.tokenizer.bos_token) and texts[0].startswith(bos):  # apply_chat_template does the same
+            text_options["add_special_tokens"] = False
+        return dict(self.own(text=list(texts), **media, text_kwargs=text_options, return_tensors="pt"))
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
@@ -111,32 +108,32 @@ class Processor:
         with quiet_libraries():
             self.own.save_pretrained(folder)
 
-    def _parts(self) -> list[Any]:
-        return [self.own, *filter(None, (getattr(self.own, name, None) for name in _PARTS))]
+    def _components(self) -> list[Any]:
+        return [self.own, *filter(None, (getattr(self.own, name, None) for name in _COMPONENTS))]
 
     def _options(self) -> set[str]:
         names = set(_WHISPER_OPTIONS if self.is_whisper else ())
-        for part in self._parts():
+        for part in self._components():
             names |= part.to_dict().keys() | getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}).keys()
         fixed = (*self.own.get_attributes(), "chat_template", "return_tensors", "device", "n_samples", "nb_max_frames")
         return {name for name in names if name not in fixed and not name.endswith(("_type", "_class"))}
 
-    def set_prefix(self, asked: dict[str, Any]) -> None:
-        """The language and the task, whose tokens begin each of Whisper's transcripts."""
-        language = asked.get("language") or self.tokenizer.language
-        task = asked.get("task") or self.tokenizer.task or (language and "transcribe")
+    def set_prefix(self, options: dict[str, Any]) -> None:
+        """Sets the language and the task, whose tokens begin each of Whisper's transcripts."""
+        language = options.get("language") or self.tokenizer.language
+        task = options.get("task") or self.tokenizer.task or (language and "transcribe")
         if task and not language:
             raise InputError("model.processor.task needs a model.processor.language, such as en")
         try:
             self.tokenizer.set_prefix_tokens(language, task, predict_timestamps=False)
         except (ValueError, AttributeError, TypeError) as error:
-            raise InputError(f"model.processor = {brief(asked)}: {first_line(error)[:200]}") from None
-        self.tokenizer.init_kwargs |= {"language": self.tokenizer.language, "task": task}  # which is what is saved
+            raise InputError(f"model.processor = {brief(options)}: {first_line(error)[:200]}") from None
+        self.tokenizer.init_kwargs |= {"language": self.tokenizer.language, "task": task}  # saving reads these
 
     def _set_template(self, file: str | None) -> None:
         if file and (self.is_whisper or file == "chatml"):
-            why = "Whisper has no chats" if self.is_whisper else "chatml has no place for images or audio"
-            raise InputError(f"model.chat_template = {file} is not possible, since {why}; leave it out")
+            reason = "Whisper has no chats" if self.is_whisper else "chatml has no place for images or audio"
+            raise InputError(f"model.chat_template = {file} is not possible, since {reason}; leave it out")
         if not self.is_whisper:
             template = read_template(Path(file)) if file else self.own.chat_template or self.tokenizer.chat_template
             self.own.chat_template = self.tokenizer.chat_template = template
@@ -149,14 +146,14 @@ def has_processor(name: str) -> bool:
 
 
 def per_token(inputs: dict[str, Tensor]) -> list[str]:
-    """Those of a processor's outputs that have an entry for each token."""
+    """Names the processor outputs that have an entry for each token."""
     shape = inputs["input_ids"].shape
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
     return [name for name, value in tensors.items() if value.shape[:2] == shape and not name.startswith(_NOT_PER_TOKEN)]
 
 
 def offer_pillow_processors() -> None:
-    """transformers 5.17 withholds these without torchvision, only because a comment in their files names it."""
+    """transformers 5.17 hides these classes without torchvision, only because a comment in their files names it."""
     for family in ("Idefics2", "Idefics3") if is_vision_available() else ():
         package, name = import_module(f"transformers.models.{family.lower()}"), f"{family}ImageProcessorPil"
         if getattr(getattr(package, name, None), "is_dummy", False):
@@ -168,14 +165,14 @@ def _read(name: str, options: dict[str, Any]) -> Any:
     try:
         with quiet_libraries():
             offer_pillow_processors()
-            found = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
-    except Exception as error:  # its parts' errors share no narrower class
+            processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the components' errors share no narrower class
         if "torchvision" in str(error).lower() and not is_torchvision_available():
             raise InputError(
                 f"transformers needs a package for the processor of {name}: pip install torchvision"
             ) from None
         title = f"{name}, with model.processor" if options else name
         raise InputError(f"cannot load the processor of {title}: {first_line(error)}") from None
-    if not hasattr(found, "tokenizer"):
-        raise InputError(f"{name} has a {type(found).__name__}, and no processor with a tokenizer")
-    return found
+    if not hasattr(processor, "tokenizer"):
+        raise InputError(f"{name} has a {type(processor).__name__}, and no processor with a tokenizer")
+    return processor

@@ -1,4 +1,4 @@
-"""What can be read off a model without running it."""
+"""Functions that inspect a model's structure without running it."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,56 +13,76 @@ _RANDOM_SETTINGS = ("dropout", "pdrop", "layerdrop", "jitter_noise", "drop_path_
 
 
 def blocks(model: Any) -> dict[str, nn.Module]:
-    """The repeated layers, which are sharded, compiled and recomputed one by one.
+    """Returns the repeated layers, which are the units of sharding, compilation and activation checkpointing.
 
-    A layer that shares a weight with another is left out, and so stays with the rest of the model.
+    A layer that shares a weight with another is left out, so it is treated with the rest of the model.
     """
-    kinds = set(model._no_split_modules or ())
-    found: dict[str, nn.Module] = {}
+    block_classes = set(model._no_split_modules or ())
+    layers: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{outer}." for outer in found)):
+        if isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{outer}." for outer in layers)):
             for index, child in module.named_children():
-                if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in kinds:
-                    found[f"{name}.{index}"] = child
+                if isinstance(child, GradientCheckpointingLayer) or type(child).__name__ in block_classes:
+                    layers[f"{name}.{index}"] = child
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
-    return {name: block for name, block in found.items() if all(uses[id(p)] == 1 for p in block.parameters())}
+    return {name: block for name, block in layers.items() if all(uses[id(p)] == 1 for p in block.parameters())}
+
+
+def decoder_blocks(model: Any) -> list[nn.Module]:
+    """Returns the text decoder's blocks, without those of a vision or audio tower."""
+    in_decoder = set(model.get_decoder().modules())
+    return [block for block in blocks(model).values() if block in in_decoder]
+
+
+def decoder_layers(model: Any) -> str | None:
+    """Returns the name of the ModuleList that holds exactly the text decoder's blocks, if there is one."""
+    all_blocks, in_decoder = blocks(model), decoder_blocks(model)
+    lists = {name.rpartition(".")[0] for name, block in all_blocks.items() if block in in_decoder}
+    only_blocks = [name for name in lists if set(model.get_submodule(name)) <= set(all_blocks.values())]
+    return only_blocks[0] if len(only_blocks) == len(lists) == 1 else None
+
+
+def experts_in(module: nn.Module) -> list[Any]:
+    """Returns the submodules with transformers' experts interface. Each stacks the weights of a layer's experts."""
+    gated = (part for part in module.modules() if hasattr(part, "has_gate"))
+    return [part for part in gated if all(len(w) == part.num_experts for w in part.parameters(recurse=False))]
 
 
 def aliases(model: nn.Module) -> dict[str, str]:
-    """Each further name of a tied weight, and the first name, under which it is stored."""
+    """Maps each additional name of a tied weight to its first name, under which it is stored."""
     first = {id(parameter): name for name, parameter in model.named_parameters()}
-    everyone = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(parameter)] for name, parameter in everyone if first[id(parameter)] != name}
+    all_names = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(parameter)] for name, parameter in all_names if first[id(parameter)] != name}
 
 
 def hidden_matrices(model: Any) -> set[str]:
-    """The weights of linear layers other than the output layer, and the stacks of experts' matrices."""
-    tables = set()
-    for end in ("get_input_embeddings", "get_output_embeddings"):
-        with suppress(AttributeError, NotImplementedError):  # a model may lack it, or have one that is no table
-            tables.add(id(getattr(model, end)().weight))
-    found = set()
+    """Names the weights of linear layers other than the output layer, and the stacked matrices of experts."""
+    embeddings = set()
+    for getter in ("get_input_embeddings", "get_output_embeddings"):
+        with suppress(AttributeError, NotImplementedError):  # the layer may be missing, or have no weight
+            embeddings.add(id(getattr(model, getter)().weight))
+    names = set()
     for path, module in model.named_modules():
         linear, experts = isinstance(module, nn.Linear | Conv1D), hasattr(module, "num_experts")
         for name, weight in module.named_parameters(path, recurse=False):
-            if id(weight) not in tables and ((linear and weight.ndim == 2) or (experts and weight.ndim == 3)):
-                found.add(name)
-    return found
+            if id(weight) not in embeddings and ((linear and weight.ndim == 2) or (experts and weight.ndim == 3)):
+                names.add(name)
+    return names
 
 
 def plain_name(name: str) -> str:
-    """What a tensor is called in the model without adapters."""
+    """Returns the name that a tensor has in the model without adapters."""
     return name.replace(".base_layer.", ".")
 
 
 def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """What a weights file holds: each parameter once, and the persistent buffers."""
+    """Returns what a weights file holds: each parameter once, and the persistent buffers."""
     tied = aliases(model)
     return {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in tied}
 
 
 def units(model: nn.Module, names: Iterable[str]) -> dict[str, list[str]]:
-    """Tensor names, grouped by block, or by module outside the blocks. A rank holds one unit at a time."""
+    """Groups tensor names into the units that are loaded together: a block, or a module outside the blocks."""
     prefixes = tuple(blocks(model))
     grouped: dict[str, list[str]] = {}
     for name in names:
@@ -76,27 +96,27 @@ def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, tensor)
 
 
-def adopt_tables(model: nn.Module, built_in_run_precision: nn.Module) -> None:
-    """Buffers that are computed and not stored take the type that the model gives them: RoPE's stay fp32."""
+def adopt_tables(model: nn.Module, model_in_run_precision: nn.Module) -> None:
+    """Copies non-persistent buffers over, so that they have the dtype that transformers gives them (RoPE's is fp32)."""
     stored = model.state_dict().keys()
-    for name, buffer in built_in_run_precision.named_buffers(remove_duplicate=False):
+    for name, buffer in model_in_run_precision.named_buffers(remove_duplicate=False):
         if name not in stored:
             set_tensor(model, name, buffer)
 
 
 def random_settings(model: Any) -> list[str]:
-    """What makes a training pass differ from an evaluation of the same batch: dropout and its kin."""
+    """Names the settings that make training mode differ from evaluation mode, such as dropout."""
     settings = model.config.get_text_config().to_dict()
-    found = [
+    active = [
         key
         for key, value in settings.items()
         if any(word in key for word in _RANDOM_SETTINGS)
-        and not key.startswith(("summary_", "classifier_"))  # of heads that a language model lacks
+        and not key.startswith(("summary_", "classifier_"))  # these belong to heads that a language model lacks
         and isinstance(value, float)
         and value > 0
     ]
-    if not found and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
-        found.append("dropout")
+    if not active and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
+        active.append("dropout")
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
-        found.append("BatchNorm")
-    return found
+        active.append("BatchNorm")
+    return active

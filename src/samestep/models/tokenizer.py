@@ -18,9 +18,8 @@ from samestep.models.hub import find_file
 
 log = logging.getLogger(__name__)
 
-# Given none of these, transformers makes up a tokenizer with an empty vocabulary.
+# Without any of these files, transformers creates a tokenizer with an empty vocabulary.
 _FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
-
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _CHATML = """\
@@ -39,10 +38,10 @@ _CHATML = """\
 
 @dataclass(frozen=True)
 class Vocabulary:
-    tokenizer: Any | None = None  # token ids need none
-    added: int = 0  # tokens at its end that the model has never seen
+    tokenizer: Any | None = None  # None if the data is already token ids and the model has no tokenizer
+    added: int = 0  # the number of tokens appended that the model has never seen
     has_new_template: bool = False  # whether its chat template is not the model's own
-    stop_tokens: tuple[int, ...] = ()  # that end a turn in such a template
+    stop_tokens: tuple[int, ...] = ()  # the tokens that end a turn in the new template
 
 
 def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
@@ -51,15 +50,15 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
     tokenizer = make() if make else read_tokenizer(name) if name else None
     if tokenizer is None:
         if spec.tokenizer or spec.chat_template:
-            whose = name or "the config"
-            raise InputError(f"{whose} has no tokenizer; set model.tokenizer to a model that has, or to bytes")
+            source = name or "the config"
+            raise InputError(f"{source} has no tokenizer; set model.tokenizer to a model that has, or to bytes")
         return Vocabulary()
     added = 0
     if spec.chat_template == "chatml" or (not spec.chat_template and not tokenizer.chat_template and has_chats()):
         size = len(tokenizer)
         tokenizer.add_tokens([_TURN_START, _TURN_END], special_tokens=True)
-        begins_texts = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-        tokenizer.chat_template, added = "{{- bos_token }}" * begins_texts + _CHATML, len(tokenizer) - size
+        adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
+        tokenizer.chat_template, added = "{{- bos_token }}" * adds_bos + _CHATML, len(tokenizer) - size
         log.info(f"Chats are written in ChatML, and the export gets that template; {added} tokens are added for it")
     elif spec.chat_template:
         tokenizer.chat_template = read_template(Path(spec.chat_template))
@@ -79,11 +78,11 @@ def read_tokenizer(name: str) -> Any | None:
 
 
 def byte_tokenizer() -> Any:
-    """Ids 0 to 255 are the bytes of UTF-8, 256 begins a text and 257 ends it. Plain transformers loads it."""
+    """Ids 0 to 255 are UTF-8 bytes, 256 is BOS and 257 is EOS. Plain transformers can load it."""
     # ByteLevel writes a printable byte as itself, and the others as the characters from U+0100 on.
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(character for character in alphabet if ord(character) > 255)
-    vocabulary = {chr(byte) if chr(byte) in alphabet else next(stand_ins): byte for byte in range(256)}
+    substitutes = iter(character for character in alphabet if ord(character) > 255)
+    vocabulary = {chr(byte) if chr(byte) in alphabet else next(substitutes): byte for byte in range(256)}
     core = Tokenizer(models.BPE(vocabulary, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     core.decoder = decoders.ByteLevel()

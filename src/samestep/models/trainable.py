@@ -1,4 +1,4 @@
-"""Which of a skeleton's weights train."""
+"""Chooses which weights of a meta-device model are trained."""
 
 import logging
 from typing import Any
@@ -13,16 +13,18 @@ log = logging.getLogger(__name__)
 
 
 def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
-    """Freeze, and add adapters. `new_tokens`: the data has tokens that the base model never learnt."""
+    """Freezes weights and adds adapters. `new_tokens` says that the data has tokens the base model never learned."""
     kept = matching(model, spec.keep_trainable, "model.keep_trainable")
     frozen = matching(model, spec.freeze, "model.freeze") - kept
-    parameters, tables = dict(model.named_parameters()), set()
+    parameters, embeddings = dict(model.named_parameters()), set()
     if new_tokens:
-        ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-        theirs = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
-        tables = {name for name, parameter in parameters.items() if id(parameter) in theirs}
-    if tables & frozen:
-        log.warning(f"model.freeze holds {some(sorted(tables & frozen))}, so the chat template's tokens are not learnt")
+        in_and_out = [model.get_input_embeddings(), model.get_output_embeddings()]
+        embedding_ids = {id(parameter) for layer in in_and_out if layer is not None for parameter in layer.parameters()}
+        embeddings = {name for name, parameter in parameters.items() if id(parameter) in embedding_ids}
+    if embeddings & frozen:
+        log.warning(
+            f"model.freeze holds {some(sorted(embeddings & frozen))}, so the chat template's tokens are not learnt"
+        )
     if tied := [f"{first} and {other}" for other, first in aliases(model).items() if first in frozen]:
         log.info(f"Tied, and so frozen together: {some(tied)}")
 
@@ -33,17 +35,17 @@ def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
             raise InputError("model.freeze leaves no parameter to train")
         return
 
-    whole = kept | (tables - frozen)
-    layers = [layer for layer in lora.targets(model, spec.lora) if f"{layer}.weight" not in frozen | whole]
+    fully_trained = kept | (embeddings - frozen)
+    layers = [layer for layer in lora.targets(model, spec.lora) if f"{layer}.weight" not in frozen | fully_trained]
     if not layers:
         raise InputError("model.lora has no layer to adapt: model.freeze or model.keep_trainable names each target")
     lora.inject(model, spec.lora, layers)
     for name, parameter in model.named_parameters():
-        if plain_name(name) in whole:
+        if plain_name(name) in fully_trained:
             parameter.requires_grad_(True)
     notes = [f"LoRA: rank {spec.lora.rank} on {len(layers)} layers"]
-    if whole - kept:
-        notes.append("the embeddings and the output layer train whole, to learn the chat template's tokens")
-    if any(weight.ndim == 3 and "experts" in name and name not in whole for name, weight in parameters.items()):
+    if fully_trained - kept:
+        notes.append("the embeddings and the output layer train in full, to learn the chat template's tokens")
+    if any(weight.ndim == 3 and "experts" in name and name not in fully_trained for name, weight in parameters.items()):
         notes.append("the routed experts get no adapters")
     log.info("; ".join(notes))

@@ -15,8 +15,7 @@ from samestep.modalities.datasets import _DEFAULT_SEQ_LEN
 from samestep.modalities.speech.skeleton import add_speech_layers
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
-from samestep.models.stack import experts_in
-from samestep.models.structure import blocks
+from samestep.models.structure import blocks, experts_in
 from samestep.models.trainable import choose_trainable
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.tensor_plan import is_attention

@@ -37,10 +37,10 @@ def write(metadata: Mapping[str, Any], run: Place, folder: Path, to: Place, task
     library = "peft" if adapter else "transformers" if (folder / "config.json").exists() else None
     text = "\n".join(_lines(metadata, _last_records(run, metadata["state"]["step"]), library, task)) + "\n\n"
     (folder / NAME).write_bytes(_sealed(text.encode(errors="backslashreplace")))
-    on_oom(folder, to)
+    keep_edited_card(folder, to)
 
 
-def on_oom(folder: Path, to: Place) -> None:
+def keep_edited_card(folder: Path, to: Place) -> None:
     """Renames the card in `folder` if `to` has a README.md with someone's own words."""
     if (folder / NAME).exists() and (to / NAME).exists():
         with (to / NAME).open("rb") as stream:
