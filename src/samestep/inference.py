@@ -17,7 +17,9 @@ from samestep.console import quiet_libraries
 from samestep.data.template import single_tokens
 from samestep.distributed import device_kind
 from samestep.errors import InputError, first_line
+from samestep.export.base_files import BaseFiles, read_json
 from samestep.export.convert import export_checkpoint
+from samestep.export.plan import named_class
 from samestep.modalities.images import check_installed
 from samestep.modalities.model_spec import model_of
 from samestep.modalities.processor.answers import answers, first_tokens, prompt_for
@@ -26,8 +28,6 @@ from samestep.modalities.prompt_format import PromptFormat, until_stop
 from samestep.modalities.speech import export as speech
 from samestep.models import lora
 from samestep.models.architecture import Architecture, media_of
-from samestep.models.base_files import BaseFiles, read_json
-from samestep.models.export_plan import named_class
 from samestep.models.hub import find_file
 from samestep.models.processor import Processor, has_processor
 from samestep.models.tokenizer import read_tokenizer

@@ -25,7 +25,7 @@ from samestep.checkpoint.saver import Saver, Target
 from samestep.checkpoint.store import CheckpointStore
 from samestep.data.locations import File
 from samestep.distributed import World
-from samestep.export import publish as delivery
+from samestep.export import publish
 
 import jobs
 import plain
@@ -153,12 +153,12 @@ def test_an_export_at_a_url_replaces_the_earlier_one_and_nothing_else(monkeypatc
         mark_export(to, 2)
         return to
 
-    monkeypatch.setattr(delivery, "export_checkpoint", adapter)
+    monkeypatch.setattr(publish, "export_checkpoint", adapter)
     to, users = storage.place(f"memory://{uuid.uuid4().hex}"), {"model-q4.safetensors", "models/a.safetensors"}
     for name in (*users, "config.json", "model-00001-of-00002.safetensors"):
         (to / name).write_text("")
     mark_export(to, 1)
-    delivery.deliver(None, to)
+    publish.publish_export(None, to)
     assert to.files().keys() == users | {"adapter_model.safetensors", "samestep.json"}
 
 

@@ -18,10 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from samestep import Trainer
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.errors import RunError
+from samestep.export.base_files import BaseFiles
+from samestep.export.check import differences
 from samestep.export.convert import export_checkpoint
 from samestep.inference import sample
-from samestep.models.base_files import BaseFiles
-from samestep.models.export_check import differences
 
 import families
 import jobs

@@ -103,7 +103,7 @@ def test_a_half_precision_export_keeps_what_the_model_wants_in_fp32(setup, monke
 
 def test_sharded_files_in_and_out(setup, model_of, tmp_path, monkeypatch):
     plain.load(model_of("qwen2_moe")).save_pretrained(tmp_path / "shards", max_shard_size="20KB")
-    monkeypatch.setattr("samestep.models.export.SHARD_BYTES", 20_000)
+    monkeypatch.setattr("samestep.export.weights.SHARD_BYTES", 20_000)
     config = setup(DOCUMENTS, model__name=str(tmp_path / "shards"), **UNTRAINED)
     jobs.fit(config)
     assert len(list(Path(config["output"], "model").glob("model-*.safetensors"))) > 1

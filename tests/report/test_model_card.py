@@ -8,7 +8,7 @@ from markdown_it import MarkdownIt
 
 from samestep import Trainer, storage
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.export.publish import deliver
+from samestep.export.publish import publish_export
 from samestep.report import card
 
 import jobs
@@ -40,7 +40,7 @@ def test_the_card_has_the_recipe_and_the_metrics_of_its_own_step(setup, write, t
     config["optimizer"]["clip"] = None
     jobs.fit(config)
     folder = RunFolder(config["output"])
-    early = deliver(folder.checkpoint(2), tmp_path / "early")
+    early = publish_export(folder.checkpoint(2), tmp_path / "early")
     for export, step in ((folder.model, 4), (early, 2)):
         header, rows, recipe = parsed(export)
         assert header == {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["samestep"]}
@@ -93,10 +93,10 @@ def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
 def test_a_later_export_replaces_the_card_unless_it_was_edited(at_url, tmp_path):
     run = RunFolder(shutil.copytree(Path(__file__).parents[1] / "format1" / "run", tmp_path / "run"))
     to = storage.place(f"memory://{uuid.uuid4().hex}" if at_url else tmp_path / "export")
-    assert "4.61469" in (deliver(run.checkpoint(), to) / "README.md").read_text()
+    assert "4.61469" in (publish_export(run.checkpoint(), to) / "README.md").read_text()
     run.metrics.unlink()
-    new = (deliver(run.checkpoint(), to) / "README.md").read_text()
+    new = (publish_export(run.checkpoint(), to) / "README.md").read_text()
     assert "has no records" in new and not (to / card.BESIDE).exists()
     storage.write_text(to / "README.md", edited := new.replace("A trained model", "Mine"))
-    deliver(run.checkpoint(), to)
+    publish_export(run.checkpoint(), to)
     assert [(to / name).read_text() for name in ("README.md", card.BESIDE)] == [edited, new]

@@ -36,7 +36,7 @@ def command(
     with messages():
         checkpoint = RunFolder(run).checkpoint(step, best)
 
-        from samestep.export.publish import deliver
+        from samestep.export.publish import publish_export
 
-        folder = deliver(checkpoint, storage.place(to), _DTYPES.get(dtype or ""), merge)
+        folder = publish_export(checkpoint, storage.place(to), _DTYPES.get(dtype or ""), merge)
     print(f"Exported step {checkpoint.metadata['state']['step']} to {folder}", file=sys.stderr)

@@ -15,13 +15,13 @@ from samestep.checkpoint.store import Checkpoint
 from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.errors import InputError
+from samestep.export import files as export_files
+from samestep.export.base_files import BaseFiles, files_in, read_json
+from samestep.export.check import check_export
+from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.export.plan import ExportPlan, plan_export
 from samestep.modalities.model_spec import model_of
-from samestep.models import export_files
 from samestep.models.architecture import Architecture
-from samestep.models.base_files import BaseFiles, files_in, read_json
-from samestep.models.export_check import check_export
-from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
-from samestep.models.export_plan import ExportPlan, plan_export
 
 log = logging.getLogger(__name__)
 

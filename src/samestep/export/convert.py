@@ -19,17 +19,17 @@ from samestep.config.schema import Model
 from samestep.engine.hardware import DTYPES
 from samestep.errors import InputError, RunError, some, why_unwritten
 from samestep.export.base import ExportBase
+from samestep.export.base_files import files_in
+from samestep.export.config import write_config
+from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.export.plan import ExportPlan, custom_meta_model, multimodal_model, name_in_multimodal
+from samestep.export.weights import write_weights
 from samestep.modalities import prompt_format
 from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of
 from samestep.modalities.speech import export as speech
 from samestep.models import custom_adapter, lora
 from samestep.models.architecture import Architecture, media_of
-from samestep.models.base_files import files_in
 from samestep.models.base_weights import base_weights, checksummed
-from samestep.models.export import write_weights
-from samestep.models.export_config import write_config
-from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
-from samestep.models.export_plan import ExportPlan, custom_meta_model, multimodal_model, name_in_multimodal
 from samestep.models.pretrained import with_new_tokens
 from samestep.models.structure import plain_name
 from samestep.report import card

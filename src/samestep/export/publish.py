@@ -12,7 +12,7 @@ from samestep.report import card
 from samestep.storage import Place
 
 
-def deliver(checkpoint: Checkpoint, to: Place, precision: str | None = None, merge: bool = False) -> Place:
+def publish_export(checkpoint: Checkpoint, to: Place, precision: str | None = None, merge: bool = False) -> Place:
     """At a URL, the marker file says that the export is outdated until its last file has been uploaded."""
     if isinstance(to, Path):
         return export_checkpoint(checkpoint, to, precision, merge)

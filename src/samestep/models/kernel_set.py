@@ -45,7 +45,7 @@ class Kernels:
         return _GRAPH_TOKENS if self.cuda_graphs else fp8.MULTIPLE if self.fp8 else 1
 
 
-class Switch:
+class KernelSwitch:
     def __init__(self, model: Any) -> None:
         self.model = model
         self.kernels = Kernels()

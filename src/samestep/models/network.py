@@ -14,7 +14,7 @@ from samestep.kernels.attention import AttentionMask
 from samestep.models import packed
 from samestep.models.activations import ActivationPolicy
 from samestep.models.heads import ChunkedHead, FullHead
-from samestep.models.kernel_set import Kernels, Switch
+from samestep.models.kernel_set import Kernels, KernelSwitch
 from samestep.models.routing import Routing
 from samestep.models.structure import blocks
 from samestep.types import Batch, Head, SequenceSharding, StageOutput
@@ -31,7 +31,7 @@ class Network(nn.Module):
         """`embedded` may change the token embedding's output. What the model then adds or scales, it still does."""
         super().__init__()
         self.model, self._embedded = model, embedded
-        self.switch = Switch(model)
+        self.switch = KernelSwitch(model)
         self.longest_document = longest_document
         self.blocks = list(blocks(model).values())
         self.activation_policy, self.spread, self.routing = (

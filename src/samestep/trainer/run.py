@@ -21,7 +21,7 @@ from samestep.data.randomness import own_randomness
 from samestep.distributed import World
 from samestep.engine import hardware
 from samestep.errors import Interrupted, RunError
-from samestep.export.publish import deliver
+from samestep.export.publish import publish_export
 from samestep.modalities.base import Rig, Subject
 from samestep.storage import Place
 from samestep.trainer import arguments, resume, summary
@@ -183,7 +183,7 @@ class Training:
             log.info(f"The export is step {step}, the best by {rule}")
         if outdated := exported_step(self.folder.model) != step:
             store = self.folder.holding(step)
-            deliver(store.at(step) if step == self.state.step else store.whole(step), self.folder.model)
+            publish_export(store.at(step) if step == self.state.step else store.whole(step), self.folder.model)
         if outdated or not was_finished:
             last = self.folder.checkpoints.at(self.state.step).path
             self._programs.start("end", self.state, checkpoint=last, model=self.folder.model)

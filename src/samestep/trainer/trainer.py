@@ -20,7 +20,7 @@ from samestep.console import messages
 from samestep.distributed import World, launched_as
 from samestep.engine import hardware
 from samestep.errors import InputError
-from samestep.export.publish import deliver
+from samestep.export.publish import publish_export
 from samestep.modalities.base import evaluation
 from samestep.storage import Place
 from samestep.trainer import arguments
@@ -106,7 +106,7 @@ class Trainer:
 
         def write() -> Place:
             checkpoint = newest if best is None else RunFolder(str(self.config.output)).checkpoint(best=best)
-            return deliver(checkpoint, storage.place(path), merge=merge)
+            return publish_export(checkpoint, storage.place(path), merge=merge)
 
         return self._world().on_rank0(write)
 

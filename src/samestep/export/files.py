@@ -15,7 +15,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_relative_imports
 
 from samestep.errors import InputError
-from samestep.models.base_files import TEMPLATES_FOLDER, BaseFiles, files_in, read_json, write_json
+from samestep.export.base_files import TEMPLATES_FOLDER, BaseFiles, files_in, read_json, write_json
 from samestep.models.tokenizer import read_tokenizer
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 
 from samestep.errors import some
-from samestep.models.base_files import BaseFiles, read_json
-from samestep.models.export_files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.export.base_files import BaseFiles, read_json
+from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, some
-from samestep.models.base_files import BaseFiles, read_config
+from samestep.export.base_files import BaseFiles, read_config
 from samestep.models.conversion import Converter
 from samestep.models.structure import stored_tensors
 

@@ -11,8 +11,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from samestep.export.plan import ExportPlan
 from samestep.models.conversion import FileNames
-from samestep.models.export_plan import ExportPlan
 from samestep.models.structure import stored_tensors, units
 
 SHARD_BYTES = 2 << 30

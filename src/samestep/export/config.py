@@ -14,9 +14,9 @@ import torch
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, some
+from samestep.export.base_files import read_config, read_json, write_json
+from samestep.export.plan import ExportPlan
 from samestep.models.architecture import with_overrides
-from samestep.models.base_files import read_config, read_json, write_json
-from samestep.models.export_plan import ExportPlan
 
 log = logging.getLogger(__name__)
 
