@@ -1,4 +1,4 @@
-"""Running samestep on real processes, and reading what a run left."""
+"""Runs samestep on real processes, and reads what a run has written."""
 
 import json
 import multiprocessing
@@ -90,7 +90,7 @@ def _rank(rank, ranks, backend, folder, environment, function, arguments):
 
 
 class Job:
-    """Ranks that run on while the caller watches or kills them. No launcher is above them."""
+    """Ranks that run in the background, without a launcher, while the test watches or kills them."""
 
     def __init__(self, ranks, function, *arguments, variables=None):
         self._folder = tempfile.TemporaryDirectory()
@@ -110,7 +110,7 @@ class Job:
             time.sleep(0.002)
 
     def statuses(self, seconds=120):
-        """Once each has ended by itself."""
+        """Wait for each rank to exit, and return the exit statuses."""
         for rank in self.ranks:
             rank.join(seconds)
             assert not rank.is_alive(), f"the job hangs\n{self.said()}"
@@ -198,7 +198,7 @@ def records(config, kind="train"):
 
 
 def results(config, any_layout=False):
-    """The steps' records without what differs from run to run, and if asked without what differs by layout."""
+    """The train records without timings, and with `any_layout` also without the fields that depend on the layout."""
     left_out = MEASURED | BY_RANK if any_layout else MEASURED
     return [{name: value for name, value in record.items() if name not in left_out} for record in records(config)]
 
@@ -208,7 +208,7 @@ def column(config, name, kind="train"):
 
 
 def last_step(config):
-    """In the metrics.jsonl of a job that may be writing it."""
+    """The last step in metrics.jsonl, which a job may be writing."""
     file = Path(config["output"], "metrics.jsonl")
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return json.loads(lines[-1])["step"] if lines else 0
@@ -234,7 +234,7 @@ def stored(config, prefix="", suffix="", step=None, kind="checkpoints"):
 
 
 def gradients(config):
-    """Of a run with KEEP_GRADIENTS."""
+    """The gradients of a run that was made with KEEP_GRADIENTS."""
     return stored(config, "optimizer/", "/momentum_buffer")
 
 

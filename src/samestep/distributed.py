@@ -1,4 +1,4 @@
-"""The processes of a job: their devices, their named axes, and how they agree."""
+"""The processes of a job: joining the process group, choosing each rank's device, and collectives on host values."""
 
 import os
 import time
@@ -19,26 +19,26 @@ from samestep.timers import phase
 
 T = TypeVar("T")
 
-# Ranks wait for one another while one of them prepares data, downloads a model or exports.
+# This is long because ranks wait while one of them prepares data, downloads a model or exports.
 START_SECONDS = 7200
-_MARGIN_SECONDS = 120  # so that the watchdog, which can name the rank at fault, speaks before torch does
+_MARGIN_SECONDS = 120  # Added to torch's timeouts, so that the watchdog fires first and names the rank at fault.
 
-#: The types that MPS lacks, and the nearest that it has.
+#: The dtypes that MPS lacks, and their replacements.
 NARROWED_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 def launched_as() -> tuple[int, int]:
-    """This process's rank and the job's size, which are known before the job is joined."""
+    """This process's rank and the world size. It works before the process group exists."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
 def device_kind(asked: str, processes: int = 1) -> str:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if asked == "auto":
-        return next(kind for kind in present if present[kind] and (kind != "mps" or processes == 1))
-    if not present[asked]:
+        return next(kind for kind in available if available[kind] and (kind != "mps" or processes == 1))
+    if not available[asked]:
         raise InputError(f"layout.device is {asked}, but PyTorch finds no such device")
     if asked == "mps" and processes > 1:
         raise InputError("layout.device is mps, which runs in one process only")
@@ -50,20 +50,20 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    local_size: int = 1  # the ranks on this machine
-    group: Any = None  # torch's default one
-    backend: str | None = None  # for new groups, where they cannot inherit the default group's
+    local_size: int = 1  # The number of ranks on this machine.
+    group: Any = None  # None stands for torch's default process group.
+    backend: str | None = None  # The backend of new groups, if the default group's cannot be used.
 
     @classmethod
     def join(cls, asked_device: str, timeout_s: float = START_SECONDS) -> "World":
-        """Join the launcher's job, if there is one. One process needs no process group."""
+        """Choose this rank's device and, unless this is the only process, initialize the process group."""
         rank, size = launched_as()
         device = torch.device(device_kind(asked_device, size))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         if device.type == "cuda":
             gpus, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
             if gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-                index = 0  # each task is shown its own GPU only
+                index = 0  # Slurm shows each task only its own GPU.
             elif max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus:
                 raise InputError(
                     f"{local_size} processes need as many GPUs, and this machine has {gpus}; "
@@ -71,21 +71,21 @@ class World:
                 )
             device = torch.device("cuda", index)
             torch.cuda.set_device(device)
-        # Gloo carries what the hosts say to each other, so that agreeing never waits for a GPU.
+        # Host values go over Gloo, so that exchanging them never waits for a GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
         if size > 1 and not dist.is_initialized():
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
-            store = dist.PrefixStore(_name_of_attempt(store, rank, size, timeout_s), store)
+            store = dist.PrefixStore(_agree_on_prefix(store, rank, size, timeout_s), store)
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-            # The groups of a mesh do not inherit it, and torch's own 10 or 30 minutes would end a long compile.
+            # A mesh's groups do not inherit the timeout, and torch's default would expire during a long compilation.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
-        if dist.is_initialized() and "cpu:" not in dist.get_backend_config():  # the caller's own, such as "nccl"
-            return cls(device, rank, size, local_size, _group_beside(dist.group.WORLD, backend, timeout), backend)
+        if dist.is_initialized() and "cpu:" not in dist.get_backend_config():  # The caller's group is NCCL only.
+            return cls(device, rank, size, local_size, _cached_group(dist.group.WORLD, backend, timeout), backend)
         return cls(device, rank, size, local_size)
 
     def new_group(self, timeout_s: float) -> "World":
-        """The same ranks on a line of their own, for another thread. Called by every rank, as is `leave`."""
+        """Create a separate Gloo group, so that a background thread's collectives cannot interleave with training's."""
         if self.size == 1:
             return self
         timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
@@ -110,14 +110,14 @@ class World:
         return tensor
 
     def all_reduce_max(self, values: Sequence[int]) -> list[int]:
-        """Each value's maximum over all ranks. A flag is set if any rank sets it."""
-        return self._maxima(values, torch.int64)
+        """Each value's maximum over all ranks. For a flag, that is whether any rank has set it."""
+        return self._all_reduce_max(values, torch.int64)
 
     def all_reduce_max_float(self, values: Sequence[float]) -> list[float]:
-        """The same for figures, none of which may be NaN."""
-        return self._maxima(values, torch.float64)
+        """The same for floats, none of which may be NaN."""
+        return self._all_reduce_max(values, torch.float64)
 
-    def _maxima(self, values: Sequence[T], dtype: torch.dtype) -> list[T]:
+    def _all_reduce_max(self, values: Sequence[T], dtype: torch.dtype) -> list[T]:
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=dtype, device="cpu")
@@ -141,7 +141,7 @@ class World:
         return outcome[0]
 
     def on_all_ranks(self, work: Callable[[], T]) -> T:
-        """Each rank gets its own result. If any fails, all get the error of the first that did."""
+        """Run `work` on every rank. If it fails on any, all ranks raise the error of the lowest such rank."""
         result: Any = None
         failure = None
         try:
@@ -149,8 +149,7 @@ class World:
         except (InputError, RunError) as error:
             failure = error
         if self.all_reduce_max([failure is not None])[0]:
-            failures = self.gather(failure)
-            self.on_rank0(lambda: _raise_first(failures))
+            raise next(error for error in self.all_gather(failure) if error is not None)
         return result
 
     def gather(self, value: T) -> list[T]:
@@ -181,36 +180,32 @@ class World:
         return received[0]
 
 
-@lru_cache(maxsize=1)  # each call of a Trainer joins the job again
-def _group_beside(default: Any, backend: str, timeout: timedelta) -> Any:
+@lru_cache(maxsize=1)  # Every method of a Trainer joins again, and should reuse the group.
+def _cached_group(default: Any, backend: str, timeout: timedelta) -> Any:
     return dist.new_group(backend=backend, timeout=timeout)
 
 
-def _raise_first(failures: Sequence[Exception | None]) -> None:
-    raise next(failure for failure in failures if failure is not None)
+def _agree_on_prefix(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
+    """Agree on a new key prefix for this start of the job.
 
-
-def _name_of_attempt(store: dist.Store, rank: int, size: int, timeout_s: float) -> str:
-    """A new name that the living ranks agree on.
-
-    torchrun keeps its store when it restarts the ranks, with the addresses of the dead ones in it, and
-    its count of restarts differs between machines. So each rank asks rank 0 under a key that is new.
+    When torchrun restarts the ranks it keeps its store, which still holds the addresses of the dead ones, and its
+    restart count differs between machines. So each rank asks rank 0 for the prefix under a random key.
     """
-    mine = uuid.uuid4().hex
+    token = uuid.uuid4().hex
     if rank > 0:
-        store.set(f"samestep/asks/{rank}", mine)
-        name = store.get(f"samestep/answer/{mine}").decode()
+        store.set(f"samestep/asks/{rank}", token)
+        name = store.get(f"samestep/answer/{token}").decode()
         store.set(f"{name}/heard/{rank}", "")
         return name
     absent, deadline = list(range(1, size)), time.monotonic() + timeout_s
-    while absent := [other for other in absent if not store.check([f"{mine}/heard/{other}"])]:
+    while absent := [other for other in absent if not store.check([f"{token}/heard/{other}"])]:
         if time.monotonic() > deadline:
             raise RunError(f"rank {some(map(str, absent))} did not join in {timeout_s:g} s (timeout.start_s)")
         for other in absent:
             if store.check([f"samestep/asks/{other}"]):
-                store.set(f"samestep/answer/{store.get(f'samestep/asks/{other}').decode()}", mine)
+                store.set(f"samestep/answer/{store.get(f'samestep/asks/{other}').decode()}", token)
         time.sleep(0.02)
-    return mine
+    return token
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
@@ -218,8 +213,8 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def fill(target: torch.Tensor, whole: torch.Tensor) -> None:
-    """Copy this rank's part of `whole`, which every rank has, into `target`. Nothing is sent."""
+def fill(target: torch.Tensor, full: torch.Tensor) -> None:
+    """Copy this rank's shard of `full`, which every rank has, into `target`. It needs no communication."""
     if isinstance(target, DTensor):
-        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-    local_part(target).copy_(local_part(whole))
+        full = distribute_tensor(full, target.device_mesh, target.placements, src_data_rank=None)
+    local_part(target).copy_(local_part(full))

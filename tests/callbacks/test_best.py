@@ -23,13 +23,13 @@ def test_rules_follow_their_metric_sets_threshold_and_patience():
     callback, state, seen = BestRules(rules, ["a", "b"]), State(total_steps=100), []
     callback.adopt(state, [])
     # The mean loss is 3, 2.875, 2.5, unknown, 2.5, 2.375, 3.
-    figures = [(2, 4, 0.1), (2, 3.75, 0.1), (1, 4, 0.1), (None, 1, 0.2), (3, 2, 0.2), (2, 2.75, 0.1), (3, 3, None)]
-    for state.step, (a, b, hits) in enumerate(figures, start=1):
-        asked = Requests()
+    metrics = [(2, 4, 0.1), (2, 3.75, 0.1), (1, 4, 0.1), (None, 1, 0.2), (3, 2, 0.2), (2, 2.75, 0.1), (3, 3, None)]
+    for state.step, (a, b, hits) in enumerate(metrics, start=1):
+        requests = Requests()
         callback.on_evaluate(
-            state, [{"set": "a", "loss": a, "accuracy": 1}, {"set": "b", "loss": b, "accuracy": hits}], asked
+            state, [{"set": "a", "loss": a, "accuracy": 1}, {"set": "b", "loss": b, "accuracy": hits}], requests
         )
-        seen.append((asked.save, *(state.best[name]["patience_left"] for name in rules), state.finished))
+        seen.append((requests.save, *(state.best[name]["patience_left"] for name in rules), state.finished))
     assert seen == [
         (True, 2, 3, False), (False, 1, 2, False), (True, 2, 1, False), (True, 1, 3, False),
         (False, 0, 2, False), (False, 0, 1, False), (False, 0, 0, True),
@@ -42,7 +42,7 @@ def test_rules_follow_their_metric_sets_threshold_and_patience():
     assert (state.best["hits"]["step"], state.finished) == (None, False)
 
 
-def test_f16_the_best_and_the_newest_both_stay(setup, write, tmp_path):
+def test_the_best_and_the_newest_checkpoint_are_both_kept(setup, write, tmp_path):
     settings = {"checkpoint": {"every": 3, "keep": 1}, "eval": {"every": 2, "best": {"low": {}}}}
     config = setup(TRAIN, data__eval=write("held.jsonl", HELD_OUT), train__length=10, **settings)
     jobs.fit(config, 2, stop_at=5)

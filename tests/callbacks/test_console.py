@@ -75,7 +75,7 @@ def test_a_notebook_gets_one_bar_that_is_replaced_in_place(setup, monkeypatch, c
     assert "step 3/3" not in capsys.readouterr().err
 
 
-def test_the_opening_names_each_auto_as_an_override_that_gives_the_same_run(setup):
+def test_the_startup_summary_lists_each_auto_as_an_override_that_gives_the_same_run(setup):
     config = setup(DOCUMENTS, optimizer__kind="sgd", optimizer__lr="auto", train__precision="auto")
     config["data"] = {"train": config["data"]["train"]}
     jobs.fit(config)
@@ -94,7 +94,7 @@ def test_the_opening_names_each_auto_as_an_override_that_gives_the_same_run(setu
 @pytest.mark.parametrize(
     ("inputs", "prompts"), [({}, ['"Hello"']), ({"transcribed": True}, ["recording.wav"]), ({"transcribed": False}, [])]
 )
-def test_the_closing_offers_only_a_prompt_that_the_model_takes(setup, capsys, inputs, prompts):
+def test_the_final_summary_suggests_only_a_prompt_that_the_model_accepts(setup, capsys, inputs, prompts):
     subject = Language(load_config(setup(DOCUMENTS)))
     subject.inputs = SimpleNamespace(tokenizer=object(), **inputs)
     with console.messages():
@@ -103,7 +103,7 @@ def test_the_closing_offers_only_a_prompt_that_the_model_takes(setup, capsys, in
 
 
 @pytest.fixture
-def heard(monkeypatch):
+def library_output(monkeypatch):
     """What the libraries' own handlers show."""
     stream = io.StringIO()
     for name, variable in (("transformers", "TRANSFORMERS_VERBOSITY"), ("huggingface_hub", "HF_HUB_VERBOSITY")):
@@ -116,16 +116,16 @@ def warn(text, library="transformers"):
     logging.getLogger(library).handle(logging.makeLogRecord({"name": library, "levelno": logging.WARNING, "msg": text}))
 
 
-def test_without_a_log_no_warning_is_lost_and_the_hubs_waits_show_at_once(heard, capsys):
+def test_without_a_log_no_warning_is_lost_and_the_hubs_waits_show_at_once(library_output, capsys):
     with console.messages():
         warn("some advice")
         warn("some advice")
         warn("Rate limited. Waiting 300s", "huggingface_hub")
-        assert heard.getvalue() == "Rate limited. Waiting 300s\n"
+        assert library_output.getvalue() == "Rate limited. Waiting 300s\n"
     assert capsys.readouterr().err == "transformers: some advice\n"
 
 
-def test_a_librarys_warnings_go_to_the_log_and_the_console_says_so(setup, heard, capsys):
+def test_a_librarys_warnings_go_to_the_log_and_the_console_says_so(setup, library_output, capsys):
     class Noisy(Callback):
         def on_start(self, state):
             warn("some advice")
@@ -133,7 +133,7 @@ def test_a_librarys_warnings_go_to_the_log_and_the_console_says_so(setup, heard,
     config = setup(DOCUMENTS, train__length=1)
     jobs.fit(config, callbacks=[Noisy()])
     warn("afterwards")
-    assert heard.getvalue() == "afterwards\n" and "transformers: some advice" in jobs.said(config)
+    assert library_output.getvalue() == "afterwards\n" and "transformers: some advice" in jobs.said(config)
     shown = capsys.readouterr().err
     assert "some advice" not in shown and shown.count("transformers has more to say in train.log") == 1
 

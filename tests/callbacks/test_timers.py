@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from samestep import Callback, RunError, Trainer, timers
-from samestep.callbacks.time_split import summarise
+from samestep.callbacks.time_split import summarize
 from samestep.distributed import World
 from samestep.engine.recorder import Recorder, Work
 from samestep.metrics import MetricSums
@@ -80,8 +80,8 @@ def test_ranks_that_keep_pace_have_no_straggler():
         return {"rank": number, "host": "here", "seconds": dict.fromkeys(PHASES, 0) | seconds}
 
     even = [rank(0, forward=30, backward=70), rank(1, forward=32, backward=68), rank(2, forward=31, waiting=69)]
-    assert summarise(even)["straggler"] is None
-    found = summarise([*even, rank(3, data=20, forward=31, backward=49)])
+    assert summarize(even)["straggler"] is None
+    found = summarize([*even, rank(3, data=20, forward=31, backward=49)])
     assert found["straggler"] == {"rank": 3, "host": "here", "phase": "data", "behind_s": 20}
     assert found["phases"]["data"] == {"mean_s": 5, "min_s": 0, "max_s": 20, "slowest_rank": 3}
 
@@ -175,7 +175,7 @@ def test_running_out_of_memory_leaves_a_snapshot_of_that_moment_and_a_layout_eve
     ]
 
 
-def test_a_module_of_ones_own_that_runs_out_of_memory_leaves_a_snapshot(tmp_path):
+def test_a_custom_module_that_runs_out_of_memory_leaves_a_snapshot(tmp_path):
     def loss(model, batch):
         return torch.empty(1 << 60, dtype=torch.uint8), 1
 

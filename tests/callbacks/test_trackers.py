@@ -65,7 +65,7 @@ def test_tensorboard_has_each_step_once_and_the_hyperparameters(setup):
 
 
 @pytest.mark.usefixtures("no_recovery")
-def test_mlflow_goes_on_with_the_same_run(setup):
+def test_mlflow_resumes_the_same_run(setup):
     mlflow = pytest.importorskip("mlflow")
     config, losses = run_in_two_starts(setup, "mlflow")
     client = mlflow.MlflowClient(Path(config["output"], "mlflow").as_uri())
@@ -90,7 +90,7 @@ def wandb_records(file):
 
 
 @pytest.mark.usefixtures("no_recovery")
-def test_wandb_goes_on_with_the_same_run(setup, monkeypatch):
+def test_wandb_resumes_the_same_run(setup, monkeypatch):
     wandb, limits = pytest.importorskip("wandb"), []
     finish = wandb.Run.finish
 
@@ -143,10 +143,10 @@ def test_hyperparameters_have_no_credentials():
 def test_trackers_that_are_missing_fail_or_hang_stop_no_run_and_say_so(setup, monkeypatch):
     answer, write = threading.Event(), TensorBoard.write
 
-    def unsteady(self, step, figures):
+    def unsteady(self, step, metrics):
         if step in (1, 2):
             raise ValueError("refused by https://me:hunter2@board.invalid")
-        write(self, step, figures)
+        write(self, step, metrics)
 
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr(TensorBoard, "write", unsteady)
@@ -160,9 +160,9 @@ def test_trackers_that_are_missing_fail_or_hang_stop_no_run_and_say_so(setup, mo
         answer.set()
     assert [line for line in jobs.said(config).splitlines() if line.startswith("warning")] == [
         "warning: Training without Weights & Biases: it needs a package: pip install wandb",
-        "warning: TensorBoard misses figures, and training goes on: refused by https://board.invalid",
-        "warning: TensorBoard failed 2 times. metrics.jsonl has all the figures",
-        "warning: MLflow does not answer, so it lacks figures. metrics.jsonl has them all",
+        "warning: TensorBoard misses some metrics, but training continues: refused by https://board.invalid",
+        "warning: TensorBoard failed 2 times. metrics.jsonl has all the metrics",
+        "warning: MLflow does not answer, so it lacks metrics. metrics.jsonl has them all",
     ]
     assert [e.step for e in EventAccumulator(f"{config['output']}/tensorboard").Reload().Scalars("train/loss")] == [3]
 
@@ -184,7 +184,7 @@ def test_mlflow_with_a_store_that_cannot_be_opened_stops_no_run(setup, write, mo
         (1, "llama", {"train__precision": "fp16"}),  # whose gradients are scaled
     ],
 )
-def test_histograms_are_those_of_the_whole_tensors(setup, model_of, ranks, family, settings):
+def test_histograms_match_those_of_the_full_tensors_on_any_layout(setup, model_of, ranks, family, settings):
     config = setup(DOCUMENTS, family, log__to="tensorboard", log__histograms_every=1, **jobs.KEEP_GRADIENTS, **settings)
     jobs.fit(config, ranks)
     tensors = {f"weights/{name}": weight.detach() for name, weight in plain.load(model_of(family)).named_parameters()}

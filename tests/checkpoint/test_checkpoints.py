@@ -1,4 +1,4 @@
-"""Checkpoint files: written behind the run's back, damaged, on a full disk, and kept or removed."""
+"""Checkpoints: background saves, damage, a full disk, and which ones are kept."""
 
 import hashlib
 import json
@@ -38,32 +38,32 @@ def flip(file, position=None, bit=0):
     file.write_bytes(content)
 
 
-def test_training_goes_on_while_a_save_is_written_and_the_save_has_its_own_step(setup, monkeypatch):
+def test_training_continues_during_a_background_save_which_holds_the_step_it_began_at(setup, monkeypatch):
     settings = {**RUN, "checkpoint__every": 4, "checkpoint__keep": None}
-    blocking, behind = (
+    blocking, background = (
         setup(DOCUMENTS, output="blocking", **settings, checkpoint__background=False),
         setup(DOCUMENTS, **settings),
     )
     jobs.fit(blocking)
-    three_steps_later, begin, heard = threading.Event(), RunFolder(".").checkpoints.begin.__func__, []
+    three_steps_later, begin, announced = threading.Event(), RunFolder(".").checkpoints.begin.__func__, []
 
     class Watch(Callback):
         def on_step_end(self, state, requests):
             if state.step == 7:
-                assert jobs.saved_steps(behind) == heard == []
+                assert jobs.saved_steps(background) == announced == []
                 three_steps_later.set()
 
         def on_save(self, state, path):
-            heard.append((state.step, path))
+            announced.append((state.step, path))
 
     monkeypatch.setattr(
         "samestep.checkpoint.store.CheckpointStore.begin", lambda *to: three_steps_later.wait(60) and begin(*to)
     )
-    jobs.fit(behind, callbacks=[Watch()])
-    assert heard == [(step, checkpoint(behind, step)) for step in (4, 8)]
-    jobs.assert_identical(jobs.stored(behind, step=4), jobs.stored(blocking, step=4))
+    jobs.fit(background, callbacks=[Watch()])
+    assert announced == [(step, checkpoint(background, step)) for step in (4, 8)]
+    jobs.assert_identical(jobs.stored(background, step=4), jobs.stored(blocking, step=4))
 
-    folder = checkpoint(behind, 4)
+    folder = checkpoint(background, 4)
     files = {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
     listed = json.loads(files.pop("manifest.json"))["files"]
     assert listed == {name: {"bytes": len(c), "sha256": hashlib.sha256(c).hexdigest()} for name, c in files.items()}
@@ -72,29 +72,29 @@ def test_training_goes_on_while_a_save_is_written_and_the_save_has_its_own_step(
 def save_odd_tensors(folder):
     world, rank = World.join("cpu"), dist.get_rank()
     grid, pair = world.mesh(a=2, b=2), DeviceMesh("cpu", [2, 3])
-    whole = {
+    full = {
         name: torch.arange(rows * 3.0).view(rows, 3) + rows
         for name, rows in {"nested": 3, "both": 5, "half": 1, "pair": 7, "alone": 2, "all": 4, "none": 0}.items()
     }
     placements = {"nested": [Shard(0), Shard(0)], "both": [Shard(1), Shard(0)], "half": [Replicate(), Shard(0)]}
-    held = {name: distribute_tensor(whole[name], grid, where, src_data_rank=None) for name, where in placements.items()}
-    held |= {name: whole[name].clone() for name in (["alone"] if rank == 1 else []) + ["all", "none"]}
+    held = {name: distribute_tensor(full[name], grid, where, src_data_rank=None) for name, where in placements.items()}
+    held |= {name: full[name].clone() for name in (["alone"] if rank == 1 else []) + ["all", "none"]}
     if rank >= 2:
-        held["pair"] = distribute_tensor(whole["pair"], pair, [Shard(0)], src_data_rank=None)
+        held["pair"] = distribute_tensor(full["pair"], pair, [Shard(0)], src_data_rank=None)
     saver, store = Saver(world, 60), RunFolder(folder).checkpoints
     for step in (1, 2):
         saver.start(step, held, {}, {}, [Target(store, held.keys())], background=step == 1)
     saver.close()
-    return whole
+    return full
 
 
-def test_ranks_may_hold_any_names_and_pieces(tmp_path):
-    whole = jobs.on_ranks(4, save_odd_tensors, tmp_path)[0]
+def test_ranks_may_hold_different_tensors_and_uneven_shards(tmp_path):
+    full = jobs.on_ranks(4, save_odd_tensors, tmp_path)[0]
     for step in (1, 2):
-        jobs.assert_identical(jobs.stored({"output": tmp_path}, step=step), whole)
+        jobs.assert_identical(jobs.stored({"output": tmp_path}, step=step), full)
 
 
-def save_on_a_disk_of_ones_own(folder):
+def save_to_a_folder_per_rank(folder):
     world, tensors = World.join("cpu"), {f"of/{dist.get_rank()}": torch.ones(2)}
     saver, store = Saver(world, 60), RunFolder(folder / str(world.rank)).checkpoints
     with pytest.raises(RunError, match=r"does not find tensors/__1_0.distcp.*Every machine must see"):
@@ -103,10 +103,10 @@ def save_on_a_disk_of_ones_own(folder):
 
 
 def test_a_save_to_a_folder_that_is_not_shared_fails(tmp_path):
-    assert jobs.on_ranks(2, save_on_a_disk_of_ones_own, tmp_path) == [[], []]
+    assert jobs.on_ranks(2, save_to_a_folder_per_rank, tmp_path) == [[], []]
 
 
-def test_checkpoints_that_are_out_of_reach_are_not_taken_for_none(tmp_path):
+def test_an_unreachable_checkpoint_folder_is_not_treated_as_empty(tmp_path):
     store = RunFolder(tmp_path).checkpoints
     assert store.newest() is None
     store.folder.symlink_to(tmp_path / "scratch")  # which is not mounted
@@ -114,12 +114,12 @@ def test_checkpoints_that_are_out_of_reach_are_not_taken_for_none(tmp_path):
         store.newest()
     (tmp_path / "scratch").mkdir()
     store.at(2).path.symlink_to(tmp_path / "archive")
-    with pytest.raises(RunError, match="no checkpoint is whole"):
+    with pytest.raises(RunError, match="every checkpoint is damaged"):
         store.newest()
 
 
-def test_f14_any_damage_to_any_file_is_named(setup):
-    config, draw = setup(DOCUMENTS, **RUN), random.Random(0)
+def test_any_damage_to_any_file_is_detected_and_the_file_is_named(setup):
+    config, rng = setup(DOCUMENTS, **RUN), random.Random(0)
     jobs.fit(config, 2, stop_at=2)
     folder, saved = checkpoint(config, 2), RunFolder(config["output"]).checkpoints.at(2)
     files = [file for file in folder.rglob("*") if file.is_file()]
@@ -127,7 +127,7 @@ def test_f14_any_damage_to_any_file_is_named(setup):
     for file in files:
         content, name = file.read_bytes(), file.name
         for _ in range(30):
-            flip(file, draw.randrange(len(content)), draw.randrange(8))
+            flip(file, rng.randrange(len(content)), rng.randrange(8))
             damage = saved.damage()
             assert (
                 (damage or json.loads(file.read_bytes()) == json.loads(content))
@@ -135,14 +135,14 @@ def test_f14_any_damage_to_any_file_is_named(setup):
                 else name in damage
             )
             file.write_bytes(content)
-        os.truncate(file, draw.randrange(len(content)))
+        os.truncate(file, rng.randrange(len(content)))
         assert name in saved.damage()
         file.unlink()
         assert name in saved.damage()
         file.write_bytes(content)
 
 
-def test_f14_a_run_falls_back_and_deletes_nothing(setup):
+def test_a_run_falls_back_past_damaged_checkpoints_and_deletes_none(setup):
     config, ranks = setup(DOCUMENTS, **RUN), 2
     jobs.fit(config, ranks)
     losses, tensors = jobs.column(config, "loss"), jobs.stored(config)
@@ -169,13 +169,13 @@ class Payload:
         return os.mkdir, (self.path,)
 
 
-def test_without_a_whole_checkpoint_the_run_stops_and_runs_no_code(setup, tmp_path):
+def test_without_an_intact_checkpoint_the_run_stops_and_a_forged_index_runs_no_code(setup, tmp_path):
     config = setup(DOCUMENTS, **RUN)
     jobs.fit(config, stop_at=4)
     for step in (2, 4):
         flip(checkpoint(config, step) / "state.json")
     for _ in range(2):
-        with pytest.raises(RunError, match=r"(?s)no checkpoint is whole.*step-000004.*step-000002"):
+        with pytest.raises(RunError, match=r"(?s)every checkpoint is damaged.*step-000004.*step-000002"):
             jobs.fit(config)
 
     def forge(name, content):
@@ -212,7 +212,7 @@ def fit_on_a_full_disk(config, rank, suffix):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 @pytest.mark.parametrize(("background", "rank", "suffix"), [(True, 1, ".distcp"), (False, 0, ".metadata")])
-def test_f15_a_full_disk_is_named_on_all_ranks_and_the_older_checkpoint_survives(setup, background, rank, suffix):
+def test_a_full_disk_is_named_on_all_ranks_and_the_older_checkpoint_survives(setup, background, rank, suffix):
     config = setup(DOCUMENTS, **RUN, checkpoint__keep=1, checkpoint__background=background)
     jobs.fit(config, stop_at=2)
     (message,) = set(jobs.on_ranks(2, fit_on_a_full_disk, config, rank, suffix))
@@ -235,14 +235,14 @@ def failure_of(config, callbacks):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs Linux")
-def test_f15_records_that_cannot_be_written_stop_all_ranks(setup):
+def test_records_that_cannot_be_written_stop_all_ranks(setup):
     config = setup(DOCUMENTS, **RUN | {"checkpoint__every": 4})
     (message,) = set(jobs.on_ranks(2, failure_of, config, [MetricsFillTheDisk()]))
     assert "metrics.jsonl: the disk is full" in message and jobs.saved_steps(config) == [4]
 
 
 @pytest.mark.parametrize(("ranks", "every"), [(1, 1), (2, 500)])
-def test_f6_a_huge_rate_fails_and_saves_no_nan(setup, ranks, every):
+def test_a_huge_learning_rate_fails_the_run_and_saves_no_nan(setup, ranks, every):
     config = setup(DOCUMENTS, optimizer__lr=1e12, train__length=60, checkpoint__every=every, checkpoint__keep=None)
     (message,) = set(jobs.on_ranks(ranks, failure_of, config, []))
     assert "the run has diverged" in message

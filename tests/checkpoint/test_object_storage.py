@@ -1,4 +1,4 @@
-"""Run folders and data at URLs: on a file system in memory that fails on cue, and on a real S3 server."""
+"""Run folders and data at URLs: on an in-memory file system with injected failures, and on a real S3 server."""
 
 import json
 import os
@@ -42,13 +42,13 @@ def download(url, folder):
 
 
 @pytest.fixture
-def shaky(monkeypatch):
+def flaky_url(monkeypatch):
     """The URL of a folder where every fifth call fails, and nothing can be renamed."""
-    draw, failures = random.Random(0), []
+    rng, failures = random.Random(0), []
 
     def failing(real):
         def call(*arguments, **options):
-            if draw.random() < 0.2 and len(failures) < 300:
+            if rng.random() < 0.2 and len(failures) < 300:
                 failures.append(real.__name__)
                 raise ConnectionResetError("the line is down")
             return real(*arguments, **options)
@@ -64,15 +64,15 @@ def shaky(monkeypatch):
     assert failures
 
 
-def test_a_run_at_a_url_outlasts_failing_calls_and_damage(setup, shaky, tmp_path, monkeypatch):
+def test_a_run_at_a_url_outlasts_failing_calls_and_damage(setup, flaky_url, tmp_path, monkeypatch):
     local = setup(DOCUMENTS, **RUN)
     jobs.fit(local)
-    config = local | {"output": shaky}
+    config = local | {"output": flaky_url}
     jobs.fit(config, stop_at=6)
-    (storage.place(shaky) / "checkpoints/step-000006/tensors/__0_0.distcp").write_text("cut")
+    (storage.place(flaky_url) / "checkpoints/step-000006/tensors/__0_0.distcp").write_text("cut")
     assert jobs.fit(config).finished
     monkeypatch.undo()
-    copy = download(shaky, tmp_path / "copy")
+    copy = download(flaky_url, tmp_path / "copy")
     assert "__0_0.distcp has 3 bytes" in jobs.said(copy) and "Finished after 8 steps" in jobs.said(copy)
     assert (tmp_path / "copy/set-aside/checkpoints-step-000006/tensors/__0_0.distcp").read_text() == "cut"
     assert {file.parent.name for file in tmp_path.glob("copy/checkpoints/*/*.json")} == {"step-000006", "step-000008"}
@@ -80,16 +80,16 @@ def test_a_run_at_a_url_outlasts_failing_calls_and_damage(setup, shaky, tmp_path
     jobs.assert_identical(dict(plain.load(tmp_path / "copy/model").named_parameters()), jobs.stored(local, "model/"))
 
 
-def test_a_read_goes_on_where_it_broke(shaky):
+def test_a_read_resumes_where_the_connection_broke(flaky_url):
     content = random.Random(0).randbytes(3 << 20)
-    storage.create(storage.place(shaky) / "data.bin", lambda stream: stream.write(content))
-    with File(f"{shaky}/data.bin").open() as stream:
+    storage.create(storage.place(flaky_url) / "data.bin", lambda stream: stream.write(content))
+    with File(f"{flaky_url}/data.bin").open() as stream:
         assert b"".join(iter(lambda: stream.read(50_000), b"")) == content
         stream.seek(-5, os.SEEK_END)
         assert stream.read() == content[-5:]
 
 
-def test_a_store_that_is_down_is_not_taken_for_empty(monkeypatch):
+def test_a_store_that_is_down_is_not_treated_as_empty(monkeypatch):
     def down(*arguments, **options):
         raise ConnectionResetError("the line is down")
 
@@ -99,8 +99,8 @@ def test_a_store_that_is_down_is_not_taken_for_empty(monkeypatch):
         RunFolder("memory://down").checkpoints.newest()
 
 
-def test_a_lease_keeps_others_out_until_its_holder_falls_silent(monkeypatch):
-    monkeypatch.setattr(lease, "_BEAT_SECONDS", 0.1)
+def test_a_lease_keeps_other_jobs_out_until_its_heartbeat_stops(monkeypatch):
+    monkeypatch.setattr(lease, "_HEARTBEAT_SECONDS", 0.1)
     url = f"memory://{uuid.uuid4().hex}"
     first, second = RunFolder(url), RunFolder(url)
     first.claim()
@@ -109,7 +109,7 @@ def test_a_lease_keeps_others_out_until_its_holder_falls_silent(monkeypatch):
     second.release()
     first.upload()
     first._lock._released.set()  # as if its machine were suspended
-    first._lock._heart.join()
+    first._lock._thread.join()
     second.claim()
     with pytest.raises(RunError, match="another job has taken over"):
         first.upload()
@@ -225,8 +225,8 @@ def die_before_the_manifest(config):
     Trainer(config).fit()
 
 
-def impatiently(*words):
-    lease._BEAT_SECONDS = 0.2
+def command_with_a_short_lease(*words):
+    lease._HEARTBEAT_SECONDS = 0.2
     jobs.command_line(*words)
 
 
@@ -241,7 +241,7 @@ def test_a_run_and_its_data_on_s3(setup, write, bucket, tmp_path):
     assert system.exists("runs/first/checkpoints/step-000006/tensors/__1_0.distcp")
 
     config["log"] = {"to": ["tensorboard"]}
-    with jobs.Job(1, impatiently, "train", write("config.yaml", yaml.dump(config))) as job:
+    with jobs.Job(1, command_with_a_short_lease, "train", write("config.yaml", yaml.dump(config))) as job:
         assert job.statuses() == [0] and "Resuming at step 4" in job.said(), job.said()
     with jobs.Job(1, jobs.command_line, "export", config["output"], "--step", 6, "--to", f"{bucket}/early") as job:
         assert job.statuses() == [0], job.said()

@@ -17,41 +17,41 @@ CPU, GIB = torch.device("cpu"), 2**30
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_any_tensors_come_back_from_blocks_that_torch_does_not_round_up(monkeypatch, seed):
+def test_random_tensors_survive_the_copy_through_power_of_two_blocks(monkeypatch, seed):
     monkeypatch.setattr(staging, "_BLOCK_BYTES", 64)
-    draw, area, most = random.Random(seed), staging.Staging(CPU), 0
+    rng, buffer, largest = random.Random(seed), staging.Staging(CPU), 0
     for _ in range(6):
         tensors = {}
-        for name in range(draw.randrange(8)):
-            shape = [draw.randrange(7) for _ in range(draw.randrange(3))]
-            tensor = torch.randn(shape).mul(9).to(draw.choice([torch.bool, torch.int8, torch.bfloat16, torch.float64]))
-            tensors[name] = tensor.mT if tensor.ndim == 2 and draw.random() < 0.5 else tensor
-        expected, copies = {name: tensor.clone() for name, tensor in tensors.items()}, area.copy(tensors)
+        for name in range(rng.randrange(8)):
+            shape = [rng.randrange(7) for _ in range(rng.randrange(3))]
+            tensor = torch.randn(shape).mul(9).to(rng.choice([torch.bool, torch.int8, torch.bfloat16, torch.float64]))
+            tensors[name] = tensor.mT if tensor.ndim == 2 and rng.random() < 0.5 else tensor
+        expected, copies = {name: tensor.clone() for name, tensor in tensors.items()}, buffer.copy(tensors)
         for tensor in tensors.values():
             tensor.zero_()
         jobs.assert_identical({name: fetch() for name, fetch in copies.items()}, expected)
-        most, sizes = max(most, sum(t.nbytes for t in tensors.values())), list(map(len, area._blocks))
-        assert sum(sizes) == most and all(size.bit_count() == 1 for size in sizes)
-        assert area.bytes_lacking(list(tensors.values())) == 0
+        largest, sizes = max(largest, sum(t.nbytes for t in tensors.values())), list(map(len, buffer._blocks))
+        assert sum(sizes) == largest and all(size.bit_count() == 1 for size in sizes)
+        assert buffer.bytes_to_allocate(list(tensors.values())) == 0
 
 
 def save_with_little_memory(folder):
     """Either rank's copy would fit alone, but they are on one machine."""
-    world, threads, said = World.join("cpu"), [], []
+    world, threads, warnings = World.join("cpu"), [], []
     tensors = {f"{world.rank}/{at}": torch.full((250,), float(at)) for at in range(9)}
     saver = Saver(world, 60, lambda: threads.append(threading.current_thread().name))
     host_memory.psutil.virtual_memory = lambda: type("Memory", (), {"available": free})
-    pytest.MonkeyPatch().setattr("samestep.checkpoint.saver.log.warning", said.append)
+    pytest.MonkeyPatch().setattr("samestep.checkpoint.saver.log.warning", warnings.append)
     for step, free in enumerate([20_000, 20_000, 30_000, 0], 1):  # noqa: B007
         saver.start(step, tensors, {}, {}, [Target(RunFolder(folder).checkpoints, tensors.keys())], background=True)
     saver.close()
-    return threads, said
+    return threads, warnings
 
 
 def test_a_host_that_is_short_of_memory_saves_in_the_foreground_and_says_so_once(tmp_path):
-    (threads, (said,)), _ = jobs.on_ranks(2, save_with_little_memory, tmp_path)
-    assert threads == ["MainThread"] * 2 + ["samestep-saver"] * 2  # the last has its memory from the one before
-    assert said.startswith("Saving in the foreground") and "the machine leaves" in said
+    (threads, (warnings,)), _ = jobs.on_ranks(2, save_with_little_memory, tmp_path)
+    assert threads == ["MainThread"] * 2 + ["samestep-saver"] * 2  # The last save reuses the buffer.
+    assert warnings.startswith("Saving in the foreground") and "the machine leaves" in warnings
     jobs.assert_identical(jobs.stored({"output": tmp_path}, step=1), jobs.stored({"output": tmp_path}, step=4))
 
 

@@ -45,7 +45,7 @@ def die_before_publishing(config):
     Trainer(config).fit()
 
 
-def test_f13_a_kill_during_a_save_loses_only_that_save(setup):
+def test_a_kill_during_a_save_loses_only_that_save(setup):
     config, unbroken = (setup(DOCUMENTS, output=name, **RUN, checkpoint__keep=1) for name in ("run", "unbroken"))
     with jobs.Job(1, die_before_publishing, config) as job:
         assert job.statuses() == [-9]
@@ -94,7 +94,7 @@ def fit_with_a_signal_in_evaluation(config, at_call):
         Trainer(config).fit()
 
 
-def test_f17_a_signal_breaks_an_evaluation_off_and_it_is_made_up_for(setup, write):
+def test_a_signal_interrupts_an_evaluation_which_is_rerun_on_resume(setup, write):
     sets = [write("a.jsonl", DOCUMENTS[:2]), write("b.jsonl", DOCUMENTS[2:])]
     settings = {**RUN, "data__eval": sets, "eval": {"every": 4, "best": {"low": {}}}, "checkpoint__keep": 1}
     config, unbroken = (setup(DOCUMENTS, output=name, **settings) for name in ("run", "unbroken"))
@@ -135,7 +135,7 @@ def fit_into_trouble(config, how):
 
 
 @pytest.mark.parametrize("how", ["stuck", "frozen"])
-def test_a_hang_names_the_rank_and_where_it_stood(setup, tmp_path, monkeypatch, how):
+def test_a_hang_report_names_the_rank_and_its_location(setup, tmp_path, monkeypatch, how):
     config = setup(DOCUMENTS, **RUN | {"checkpoint__background": False}, timeout__step_s=1)
     monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "error.json"))
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "100")

@@ -1,4 +1,4 @@
-"""The second promise: the same command goes on, on any number of processes."""
+"""The same command resumes a run, on any number of processes."""
 
 import json
 import os
@@ -45,7 +45,7 @@ class Counter(Callback):
 
 
 @pytest.mark.parametrize(("ranks", "precision"), [(1, "fp32"), jobs.slow(2, "fp32"), (1, "fp16"), (2, "bf16")])
-def test_f8_resuming_with_dropout_is_bit_identical(setup, ranks, precision):
+def test_resuming_with_dropout_is_bit_identical(setup, ranks, precision):
     settings = {**RUN, "model__overrides": DROPOUT, "train__precision": precision, "layout__micro_batch_tokens": 48}
     unbroken, broken = (setup(DOCUMENTS, "gpt2", output, **settings) for output in ("unbroken", "broken"))
     jobs.fit(unbroken, ranks)
@@ -65,7 +65,7 @@ def test_dropout_differs_from_step_to_step(setup):
 
 
 @pytest.mark.parametrize("family", ["llama", jobs.slow("mixtral")])
-def test_f9_a_run_goes_on_with_other_processes(setup, family):
+def test_a_run_resumes_on_other_numbers_of_processes(setup, family):
     unbroken, moved = (setup(DOCUMENTS, family, name, **RUN, optimizer__eps=1e-4) for name in ("unbroken", "moved"))
     jobs.fit(unbroken)
     for ranks, stop_at in [(2, 2), (1, 3), (3, 6), (4, None)]:
@@ -78,7 +78,7 @@ def test_f9_a_run_goes_on_with_other_processes(setup, family):
 
 
 @pytest.mark.slow
-def test_f11_a_checkpoint_goes_into_a_pipeline_and_out_of_it(setup):
+def test_a_run_resumes_into_a_pipeline_layout_and_out_of_it(setup):
     settings = {**RUN, "train__length": 4, "optimizer__eps": 1e-4, "checkpoint__every": 1}
     unbroken, moved = (setup(DOCUMENTS, "deep", name, **settings) for name in ("unbroken", "moved"))
     jobs.fit(unbroken)
@@ -89,7 +89,7 @@ def test_f11_a_checkpoint_goes_into_a_pipeline_and_out_of_it(setup):
     assert jobs.column(moved, "loss") == pytest.approx(jobs.column(unbroken, "loss"), rel=2e-5)
 
 
-def test_f7_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypatch):
+def test_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypatch):
     asked, take = [], Indexed.take
     monkeypatch.setattr(Indexed, "take", lambda self, *where: asked.append(where[:2]) or take(self, *where))
     for step in (10, 10_000_000):
@@ -121,7 +121,7 @@ def test_after_a_crash_each_step_is_recorded_once(setup):
     assert jobs.records(crashed, "eval") == jobs.records(unbroken, "eval")
 
 
-def test_a_finished_run_says_so_and_makes_up_for_a_lost_export(setup):
+def test_a_finished_run_says_so_and_rewrites_a_missing_export(setup):
     config = setup(DOCUMENTS, **RUN)
     jobs.fit(config)
     before = jobs.records(config)
@@ -143,7 +143,7 @@ def test_a_step_that_is_trained_again_is_exported_again(setup):
     jobs.assert_identical(weights, jobs.stored(config, "model/"))
 
 
-def test_the_saved_config_goes_on_with_the_run(setup):
+def test_the_saved_config_resumes_the_run(setup):
     config = setup(DOCUMENTS, **RUN)
     jobs.fit(config, stop_at=3)
     saved = Path(config["output"], "config.yaml")
@@ -151,7 +151,7 @@ def test_the_saved_config_goes_on_with_the_run(setup):
     assert Trainer(saved).fit().step == 8
 
 
-def test_f12_a_changed_recipe_is_refused_or_recorded(setup, write):
+def test_a_changed_recipe_is_refused_or_recorded(setup, write):
     config = setup(DOCUMENTS, **RUN)
     jobs.fit(config)
     config["data"]["train"] = write("moved.json", json.dumps(DOCUMENTS))  # the same data
@@ -232,7 +232,7 @@ def test_going_back_to_a_step_happens_once_and_deletes_nothing(setup):
     jobs.assert_identical(jobs.stored(config), weights)
 
 
-def test_f16_a_run_starts_from_another_and_leaves_it_alone(setup, tmp_path):
+def test_a_run_starts_from_another_and_leaves_it_alone(setup, tmp_path):
     source = setup(DOCUMENTS, output="source", **RUN, checkpoint__every=4, checkpoint__weights_every=3)
     jobs.fit(source)
 

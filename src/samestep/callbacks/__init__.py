@@ -1,1 +1,1 @@
-"""Callbacks observe a run and ask for things. None changes the mathematics."""
+"""Callbacks observe a run, and request logs, evaluations, saves and stops. None changes a step's result."""

@@ -1,4 +1,4 @@
-"""transformers' TrainerCallbacks, with the state and the control that its Trainer would give them."""
+"""Runs transformers' TrainerCallbacks, with the arguments that transformers' Trainer would give them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -29,26 +29,27 @@ _REQUESTS = {
 
 
 class TransformersCallbacks(Callback):
-    """All of a run's together, since they share one state. `parts` are the keyword arguments of their hooks."""
+    """Wraps all of a run's TrainerCallbacks, which share one TrainerState. `hook_kwargs` goes to every hook."""
 
     def __init__(
         self,
-        members: Sequence[Any],
+        callbacks: Sequence[Any],
         config: Config,
         timeline: Timeline,
         world: World,
         sets: Sequence[str],
-        parts: Mapping[str, Any],
+        hook_kwargs: Mapping[str, Any],
     ) -> None:
-        self._members, self._epoch_rows, self._sets = members, timeline.course.epoch_rows, sets
-        self._parts = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader")) | dict(parts)
+        self._callbacks, self._epoch_rows, self._sets = callbacks, timeline.course.epoch_rows, sets
+        unavailable = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
+        self._hook_kwargs = unavailable | dict(hook_kwargs)
         self._rule = rule = next(iter(config.eval.best.values()), schema.Best())
-        self._metric = self._key(rule.sets[0], rule.metric) if len(rule.sets) == 1 else f"eval_{rule.metric}"
+        self._metric = self._metric_name(rule.sets[0], rule.metric) if len(rule.sets) == 1 else f"eval_{rule.metric}"
 
         def steps(interval: Duration | None) -> int:
             return timeline.steps(interval) if interval and interval.unit in ("steps", "percent") else 0
 
-        known: dict[str, Any] = {
+        shared: dict[str, Any] = {
             "logging_steps": steps(config.log.every),
             "eval_steps": steps(config.eval.every),
             "save_steps": steps(config.checkpoint.every),
@@ -58,10 +59,11 @@ class TransformersCallbacks(Callback):
         }
         local_rank = world.rank % world.local_size
         self.control = TrainerControl()
-        self.state = TrainerState(**known, is_world_process_zero=world.rank == 0, is_local_process_zero=local_rank == 0)
-        # A real TrainingArguments would set up devices and a process group of its own.
+        ranks = {"is_world_process_zero": world.rank == 0, "is_local_process_zero": local_rank == 0}
+        self.state = TrainerState(**shared, **ranks)
+        # A real TrainingArguments would set up devices and another process group.
         defaults = {f.name: None if f.default is MISSING else f.default for f in fields(TrainingArguments)}
-        self.args = SimpleNamespace(**defaults | known | {
+        self.args = SimpleNamespace(**defaults | shared | {
             "output_dir": config.output, "seed": config.seed, "device": world.device, "report_to": [],
             "world_size": world.size, "process_index": world.rank, "local_process_index": local_rank,
             "should_log": world.rank == 0, "should_save": world.rank == 0,
@@ -77,7 +79,7 @@ class TransformersCallbacks(Callback):
     def on_start(self, state: State) -> None:
         self._call("on_init_end", state)
         self._call("on_train_begin", state)
-        if state.epoch_step:  # as their Trainer does when it resumes
+        if state.epoch_step:  # transformers' Trainer does this when it resumes within an epoch.
             self._call("on_epoch_begin", state)
 
     def on_epoch_start(self, state: State) -> None:
@@ -101,7 +103,7 @@ class TransformersCallbacks(Callback):
             logs = {"loss": record["loss"], "grad_norm": record["grad_norm"], "learning_rate": record["lr"]}
         elif not (logs := self._metrics([record] if record["kind"] == "eval" else [])):
             return
-        self._follow(state)
+        self._update_progress(state)
         logs["epoch"] = self.state.epoch
         self.state.log_history.append(logs | {"step": record["step"]})
         self._call("on_log", state, logs=logs)
@@ -109,7 +111,7 @@ class TransformersCallbacks(Callback):
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
         metrics, sets = self._metrics(records), self._rule.sets or self._sets
         values = [record.get(self._rule.metric) for record in records if record["set"] in sets]
-        if None not in values:  # of several sets, the mean
+        if None not in values:  # Several sets are averaged.
             metrics[self._metric] = sum(filter(None, values)) / len(values)
         self._call("on_evaluate", state, requests, metrics=metrics)
         value, best = metrics.get(self._metric), self.state.best_metric
@@ -126,44 +128,45 @@ class TransformersCallbacks(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         kept = ("log_history", "best_metric", "best_global_step", "best_model_checkpoint")
-        own = {key: member.state().get("attributes", {}) for key, member in self._exportable().items()}
-        return {"state": {key: getattr(self.state, key) for key in kept}, "control": asdict(self.control), "own": own}
+        state = {key: getattr(self.state, key) for key in kept}
+        attributes = {key: callback.state().get("attributes", {}) for key, callback in self._exportable().items()}
+        return {"state": state, "control": asdict(self.control), "own": attributes}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self.state).update(saved["state"])
         vars(self.control).update(saved["control"])
-        for key, member in self._exportable().items():
-            vars(member).update(saved["own"].get(key, {}))
+        for key, callback in self._exportable().items():
+            vars(callback).update(saved["own"].get(key, {}))
 
     def _exportable(self) -> dict[str, Any]:
-        numbered = enumerate(member for member in self._members if isinstance(member, ExportableState))
-        return {f"{at}-{type(member).__name__}": member for at, member in numbered}
+        numbered = enumerate(callback for callback in self._callbacks if isinstance(callback, ExportableState))
+        return {f"{index}-{type(callback).__name__}": callback for index, callback in numbered}
 
-    def _key(self, name: str, metric: str) -> str:
+    def _metric_name(self, name: str, metric: str) -> str:
         return f"eval_{metric}" if name == "eval" else f"eval_{name}_{metric}"
 
     def _metrics(self, records: Sequence[Record]) -> dict[str, Any]:
         return {
-            self._key(record["set"], name): value
+            self._metric_name(record["set"], name): value
             for record in records
             for name, value in record.items()
             if name not in ("kind", "step", "set")
         }
 
-    def _follow(self, state: State) -> None:
+    def _update_progress(self, state: State) -> None:
         self.state.global_step, self.state.max_steps = state.step, state.total_steps
         self.state.epoch = state.rows / self._epoch_rows if self._epoch_rows else float(state.epoch)
         self.state.num_input_tokens_seen = state.tokens
 
     def _call(
-        self, hook: str, state: State, requests: Requests | None = None, progress: bool = True, **more: Any
+        self, hook: str, state: State, requests: Requests | None = None, progress: bool = True, **kwargs: Any
     ) -> None:
-        """What is asked for in a hook that takes no requests is passed on by the next one that does."""
+        """A flag that is set in a hook without `requests` stays set until the next hook that has them."""
         if progress:
-            self._follow(state)
-        for member in self._members:
-            answer = getattr(member, hook)(self.args, self.state, self.control, **self._parts, **more)
-            self.control = self.control if answer is None else answer
+            self._update_progress(state)
+        for callback in self._callbacks:
+            control = getattr(callback, hook)(self.args, self.state, self.control, **self._hook_kwargs, **kwargs)
+            self.control = self.control if control is None else control
         if self.control.should_epoch_stop:
             raise RunError("a TrainerCallback set should_epoch_stop, but a run cannot skip the rest of an epoch")
         if requests is not None:

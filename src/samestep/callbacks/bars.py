@@ -1,4 +1,4 @@
-"""The one live line of a run, on a terminal or in a notebook."""
+"""The progress bar, for a terminal or a notebook."""
 
 import html
 import math
@@ -14,18 +14,18 @@ _REDRAW_SECONDS = 0.5
 
 
 class Bar:
-    """Draws nothing, as in a log file."""
+    """The base class draws nothing, which suits output to a file."""
 
     is_drawn = False
 
-    def show(self, step: int, total: int, figures: str) -> None:
-        """The first call starts it."""
+    def show(self, step: int, total: int, summary: str) -> None:
+        """Update the bar. The first call starts it."""
 
     def close(self) -> None:
-        """Its last state stays in sight."""
+        """Stop updating, and leave the bar on the screen."""
 
 
-def best_bar() -> Bar:
+def make_bar() -> Bar:
     return _NotebookBar() if in_notebook() else _TerminalBar() if is_live() else Bar()
 
 
@@ -36,15 +36,15 @@ class _TerminalBar(Bar):
         self._progress = Progress(
             TextColumn("{task.completed}/{task.total}"),
             BarColumn(bar_width=None, table_column=Column(ratio=1)),
-            TextColumn("{task.fields[figures]}", markup=False),
+            TextColumn("{task.fields[summary]}", markup=False),
             console=terminal,
             expand=True,
             refresh_per_second=1 / _REDRAW_SECONDS,
         )
-        self._task = self._progress.add_task("", figures="")
+        self._task = self._progress.add_task("", summary="")
 
-    def show(self, step: int, total: int, figures: str) -> None:
-        self._progress.update(self._task, completed=step, total=total, figures=figures)
+    def show(self, step: int, total: int, summary: str) -> None:
+        self._progress.update(self._task, completed=step, total=total, summary=summary)
         self._progress.start()
 
     def close(self) -> None:
@@ -52,17 +52,17 @@ class _TerminalBar(Bar):
 
 
 class _NotebookBar(Bar):
-    """Plain HTML that is replaced in place. It needs no widgets, and is still there when the notebook is reopened."""
+    """Plain HTML that is updated in place. It needs no widgets, and survives reopening the notebook."""
 
     is_drawn = True
 
     def __init__(self) -> None:
         self._handle: Any = None
-        self._shown: tuple[int, int, str] | None = None
+        self._latest: tuple[int, int, str] | None = None
         self._drawn_at = -math.inf
 
-    def show(self, step: int, total: int, figures: str) -> None:
-        self._shown = step, total, figures
+    def show(self, step: int, total: int, summary: str) -> None:
+        self._latest = step, total, summary
         if time.monotonic() - self._drawn_at >= _REDRAW_SECONDS:
             self._draw()
 
@@ -72,14 +72,14 @@ class _NotebookBar(Bar):
     def _draw(self) -> None:
         from IPython.display import display
 
-        if self._shown is None:
+        if self._latest is None:
             return
-        step, total, figures = self._shown
-        text = f"{step}/{total}  {figures}"
+        step, total, summary = self._latest
+        text = f"{step}/{total}  {summary}"
         bar = f'<progress value="{step}" max="{total}" style="width: 20em; vertical-align: middle"></progress>'
-        forms = {"text/plain": text, "text/html": f'{bar} <span style="white-space: pre">{html.escape(text)}</span>'}
+        bundle = {"text/plain": text, "text/html": f'{bar} <span style="white-space: pre">{html.escape(text)}</span>'}
         if self._handle is None:
-            self._handle = display(forms, raw=True, display_id=True)
+            self._handle = display(bundle, raw=True, display_id=True)
         else:
-            self._handle.update(forms, raw=True)
+            self._handle.update(bundle, raw=True)
         self._drawn_at = time.monotonic()

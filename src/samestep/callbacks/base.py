@@ -1,4 +1,4 @@
-"""The callback interface, and the group that the loop talks to."""
+"""The callback interface, and the list of callbacks that the training loop calls."""
 
 import math
 import uuid
@@ -16,8 +16,8 @@ from samestep.storage import Place
 from samestep.timers import phase
 from samestep.types import Progress, Record
 
-#: Fields of a record that give way to a callback's metric of the same name.
-_YIELDING = (MEASURED - {"tokens_per_s", "rows_per_s", "mfu"}) | BY_RANK | AVERAGES | {"tokens_seen", "skipped_steps"}
+#: A callback's metric may replace these fields of a record.
+_REPLACEABLE = {*MEASURED, *BY_RANK, *AVERAGES, "tokens_seen", "skipped_steps"} - {"tokens_per_s", "rows_per_s", "mfu"}
 
 HOOKS_BEFORE_UPDATE = "on_epoch_start", "on_step_start", "on_before_update"
 HOOKS_AFTER_UPDATE = "on_step_end", "add_metrics", "on_metrics", "on_log", "on_epoch_end"
@@ -26,30 +26,30 @@ _HOOKS_IN_LOOP = (*HOOKS_BEFORE_UPDATE, *HOOKS_AFTER_UPDATE, "on_evaluate", "on_
 
 @dataclass
 class State:
-    """Where a run stands. The same on every rank; callbacks read it and do not write it."""
+    """The run's progress. It is the same on every rank. Callbacks read it, and must not write it."""
 
     step: int = 0  # steps done
     rows: int = 0
     tokens: int = 0
-    epoch: int = 0  # whole epochs done
+    epoch: int = 0  # completed epochs
     stage: int = 0  # of the next step, from 0
     files: int = 0  # source files finished
-    places: dict[str, Any] = field(default_factory=dict, repr=False)  # the data's own business
+    places: dict[str, Any] = field(default_factory=dict, repr=False)  # the positions in each stage, source and stream
     total_steps: int = 0
     skipped_steps: int = 0
-    best: dict[str, dict[str, Any]] = field(default_factory=dict)  # by rule of eval.best
+    best: dict[str, dict[str, Any]] = field(default_factory=dict)  # the best result under each rule of eval.best
     stopped_early: bool = False
-    kept: list[int] = field(default_factory=list)  # the steps whose checkpoints stay for good
-    evaluation_due: str | None = None  # "eval" or "test", until it has run to its end
-    epoch_step: int = 0  # steps done in the epoch under way
+    kept: list[int] = field(default_factory=list)  # the steps whose checkpoints are never removed
+    evaluation_due: str | None = None  # "eval" or "test", until that evaluation has completed
+    epoch_step: int = 0  # steps done in the current epoch
     end_of_epoch: bool = False  # whether the last step ended one
-    epoch_loss: float | None = None  # the mean over the last step's epoch, of the steps that have a record
-    epoch_losses: list[int] = field(default_factory=lambda: [0, 0], repr=False)  # that epoch, and those steps
+    epoch_loss: float | None = None  # the mean loss so far of the last step's epoch
+    epoch_losses: list[int] = field(default_factory=lambda: [0, 0], repr=False)  # [that epoch, steps in the mean]
     evaluations: int = 0
     finish_asked: bool = False
-    steered: dict[str, Any] = field(default_factory=dict)  # what control files have changed
+    steered: dict[str, Any] = field(default_factory=dict)  # the config keys that control files have changed
     # These depend on the layout, or on where the run paused.
-    micro_step: int = field(default=0, compare=False)  # passes done, by the busiest rank
+    micro_step: int = field(default=0, compare=False)  # micro-batches done by the busiest rank
     checkpoints: int = field(default=0, compare=False)
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex[:12], compare=False)
 
@@ -69,14 +69,14 @@ class State:
         """JSON values."""
         return asdict(self) | {"last_step": self.last_step, "finished": self.finished}
 
-    def advance(self, progress: Progress, passes: int) -> None:
+    def advance(self, progress: Progress, micro_batches: int) -> None:
         self.end_of_epoch = progress.epoch > self.epoch
         self.epoch_step = 0 if self.end_of_epoch else self.epoch_step + 1
-        self.micro_step += passes
+        self.micro_step += micro_batches
         vars(self).update(vars(progress))
 
     def count(self, record: Record) -> None:
-        """Take in a step's record."""
+        """Add a step's record to the count of skipped steps and to the epoch's mean loss."""
         self.skipped_steps += record.get("skipped", False)
         if record["epoch"] != self.epoch_losses[0]:
             self.epoch_loss, self.epoch_losses = None, [record["epoch"], 0]
@@ -87,15 +87,15 @@ class State:
 
 @dataclass
 class Requests:
-    """What is to happen after this step. If any callback on any rank asks, all ranks do it."""
+    """Actions to take after this step. If any callback on any rank requests one, all ranks take it."""
 
     log: bool = False
     evaluate: bool = False
     save: bool = False
     stop: bool = False  # save, and pause the run
     keep: bool = False  # save, and never remove that checkpoint
-    snapshot: bool = False  # save the weights alone
-    finish: bool = False  # end the run for good, and export it
+    snapshot: bool = False  # save only the weights
+    finish: bool = False  # end the run early, and export it
 
     @property
     def flags(self) -> list[bool]:
@@ -103,7 +103,7 @@ class Requests:
 
 
 class Callback:
-    """Override what you need. Every rank calls every hook."""
+    """Override the hooks that you need. Every rank calls every hook."""
 
     @property
     def name(self) -> str:
@@ -114,35 +114,35 @@ class Callback:
         """Before the first step of this process, after `load_state_dict` if the run resumes."""
 
     def on_epoch_start(self, state: State) -> None:
-        """Before an epoch's first step. A run that resumes within one does not hear of it again."""
+        """Before an epoch's first step. It is not called again when a run resumes within the epoch."""
 
     def on_step_start(self, state: State) -> None:
-        """`state.step` does not count this step yet."""
+        """Before a step, which `state.step` does not count yet."""
 
     def on_before_update(self, state: State, gradients: Mapping[str, Tensor]) -> None:
-        """The whole step's gradients, to read: not clipped, DTensors if sharded, and under fp16 still scaled."""
+        """Read the step's gradients here. They are unclipped, DTensors if sharded, and still scaled under fp16."""
 
     def on_step_end(self, state: State, requests: Requests) -> None:
-        """Set fields of `requests` to True to ask. The step's figures may still be on the device."""
+        """Set fields of `requests` to True to request actions. The step's metrics may still be on the device."""
 
     def on_epoch_end(self, state: State, requests: Requests) -> None:
         """After the records of an epoch's last step, and before its evaluation and save."""
 
     def add_metrics(self, state: State, record: Record) -> Mapping[str, Any] | None:
-        """More figures for a step's or a set's record. Over the ranks, (sum, count) is added and a number averaged."""
+        """Extra metrics for a train or eval record. A number is averaged over ranks, and a (sum, count) is summed."""
         return None
 
     def on_metrics(self, state: State, record: Record) -> None:
-        """Every line of metrics.jsonl but `restart` and `layout`, in order. On a GPU, steps come several at a time."""
+        """Each record of metrics.jsonl in order, except `restart` and `layout`. On a GPU they arrive in groups."""
 
     def on_log(self, state: State, record: Record) -> None:
-        """The lines that `log.every` picks, and all evaluations."""
+        """The train records that `log.every` selects, and all evaluation records."""
 
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
-        """After an evaluation of all the sets of `data.eval`. A save or a stop that is asked for is of this step."""
+        """After all sets of `data.eval` are evaluated. A requested save or stop applies to this step."""
 
     def on_save(self, state: State, path: Place) -> None:
-        """The checkpoint at `path` is whole. `state` is the saved one, and training may be further by now."""
+        """The checkpoint at `path` is complete. `state` is the saved state; training may have moved on."""
 
     def on_error(self, state: State, error: BaseException) -> None:
         """On each rank that fails, before `on_end`. The other ranks may be gone."""
@@ -159,20 +159,20 @@ class Callback:
 
 
 class Callbacks:
-    """The users' callbacks come after the built-in ones, and within the loop they run inside `guard`."""
+    """Calls the built-in callbacks and then the user's. Within the loop, the user's run inside `guard`."""
 
     def __init__(self, built_in: Sequence[Callback], users: Sequence[Callback], state: State, world: World) -> None:
         self.members, self.state, self._world = [*built_in, *users], state, world
-        self.notes: list[Record] = []  # to be published after the step's own record
+        self.notes: list[Record] = []  # Records to publish after the step's train record.
         self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
-        # Most have few hooks, and a call that does nothing still costs each step.
+        # Only overridden hooks are called, because even an empty call adds to every step.
         hooks = (*_HOOKS_IN_LOOP, "on_start", "on_end")
-        self._built_in = {hook: _overriding(hook, built_in) for hook in hooks}
-        self._users = {hook: _overriding(hook, users) for hook in hooks}
+        self._built_in = {hook: _with_hook(hook, built_in) for hook in hooks}
+        self._users = {hook: _with_hook(hook, users) for hook in hooks}
         self.stateful = self._built_in["state_dict"] + self._users["state_dict"]
-        # A guard costs a collective, so the ranks agree whether anyone listens.
-        listening = world.all_reduce_max([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
-        self._guarded = {hook for hook, anyone in zip(_HOOKS_IN_LOOP, listening, strict=True) if anyone}
+        # A guard costs a collective, so it is used only for hooks that some rank's user callback overrides.
+        overridden = world.all_reduce_max([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
+        self._guarded = {hook for hook, on_any_rank in zip(_HOOKS_IN_LOOP, overridden, strict=True) if on_any_rank}
         self.wants_epoch_ends = self.users_listen("on_epoch_end")
 
     def users_listen(self, *hooks: str) -> bool:
@@ -183,16 +183,16 @@ class Callbacks:
         if record["kind"] not in ("train", "eval") or not self.users_listen("add_metrics"):
             return
         pairs = {}
-        taken = record.keys() - _YIELDING - ({"perplexity"} if record["kind"] == "train" else set())
+        reserved = record.keys() - _REPLACEABLE - ({"perplexity"} if record["kind"] == "train" else set())
         with self.guard():
             for member in self._users["add_metrics"]:
                 for name, value in (member.add_metrics(self.state, record) or {}).items():
-                    if name in taken or name in pairs:
+                    if name in reserved or name in pairs:
                         raise InputError(f"{member.name} adds the metric {name}, which the record has already")
-                    above, below = value if isinstance(value, tuple | list) else (value, 1)
-                    pairs[name] = float(above), float(below)
+                    total, count = value if isinstance(value, tuple | list) else (value, 1)
+                    pairs[name] = float(total), float(count)
         summed = summed_over_ranks(pairs, self._world)
-        record.update(strict({name: above / (below or math.nan) for name, (above, below) in summed.items()}))
+        record.update(strict({name: total / (count or math.nan) for name, (total, count) in summed.items()}))
 
     def tell(self, hook: str, *arguments: Any, state: State | None = None) -> None:
         self.tell_built_in(hook, *arguments, state=state)
@@ -210,7 +210,7 @@ class Callbacks:
         return self.agree(Requests(*(now or before for now, before in zip(requests.flags, besides.flags, strict=True))))
 
     def agree(self, requests: Requests) -> Requests:
-        """What any rank has asked for."""
+        """Combine the requests of all ranks."""
         agreed = Requests(*map(bool, self._world.all_reduce_max(requests.flags)))
         if agreed.finish and not self.state.last_step:
             self.state.finish_asked = self.state.stopped_early = True
@@ -220,8 +220,8 @@ class Callbacks:
         with self._guard_for("state_dict"):
             states = [(member.name, state) for member in self.stateful if (state := member.state_dict())]
         names = [name for name, _ in states]
-        if twice := [name for name in names if names.count(name) > 1]:
-            raise InputError(f"two callbacks keep their state under the name {twice[0]}; give one another `name`")
+        if duplicates := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"two callbacks keep their state under the name {duplicates[0]}; give one another `name`")
         return dict(states)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -239,6 +239,6 @@ class Callbacks:
                     getattr(member, hook)(*arguments)
 
 
-def _overriding(hook: str, members: Sequence[Callback]) -> list[Callback]:
-    idle = getattr(Callback, hook)
-    return [member for member in members if getattr(getattr(member, hook), "__func__", None) is not idle]
+def _with_hook(hook: str, members: Sequence[Callback]) -> list[Callback]:
+    default = getattr(Callback, hook)
+    return [member for member in members if getattr(getattr(member, hook), "__func__", None) is not default]

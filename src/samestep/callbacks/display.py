@@ -1,8 +1,8 @@
-"""A run's progress: a bar where one can be drawn, and plain lines anywhere else."""
+"""Shows the run's progress: as a bar on a terminal or in a notebook, and otherwise as log lines."""
 
 import logging
 
-from samestep.callbacks.bars import best_bar
+from samestep.callbacks.bars import make_bar
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.console import clock
 from samestep.storage import Place
@@ -10,17 +10,17 @@ from samestep.types import Record
 
 log = logging.getLogger(__name__)
 
-_UNSAID = ("kind", "step", "set", "target_tokens")
+_HIDDEN_FIELDS = ("kind", "step", "set", "target_tokens")
 
 
 class Display(Callback):
     def __init__(self) -> None:
         self.last_step: Record | None = None
-        self._bar, self._figures = best_bar(), ""
+        self._bar, self._summary = make_bar(), ""
         self._warned_of_skipping = False
 
     def on_start(self, state: State) -> None:
-        self._bar.show(state.step, state.total_steps, self._figures)
+        self._bar.show(state.step, state.total_steps, self._summary)
 
     def on_step_end(self, state: State, requests: Requests) -> None:
         self.on_start(state)
@@ -29,21 +29,23 @@ class Display(Callback):
         if record["kind"] == "train":
             self.last_step = record
             if self._bar.is_drawn:
-                self._figures = _figures(record)
+                self._summary = _summarize(record)
                 self.on_start(state)
             if record.get("skipped") and not self._warned_of_skipping:
                 self._warned_of_skipping = True
                 cause = "a spike" if record.get("spike") else "not finite"
-                log.warning("Step %d is skipped: its gradient is %s. Such steps are counted", record["step"], cause)
+                log.warning(
+                    "Step %d is skipped: its gradient is %s. Later skips are only counted", record["step"], cause
+                )
 
     def on_log(self, state: State, record: Record) -> None:
         step = f"step {record['step']}/{state.total_steps}"
         if record["kind"] == "train":
             skipped = f"  {state.skipped_steps} skipped" if state.skipped_steps else ""
-            log.info("%s  %s%s", step, _figures(record), skipped, extra={"file_only": self._bar.is_drawn})
+            log.info("%s  %s%s", step, _summarize(record), skipped, extra={"file_only": self._bar.is_drawn})
         elif record["kind"] == "eval":
-            figures = (f"{name} {_shown(record[name], '.4f')}" for name in record if name not in _UNSAID)
-            log.info("%s  %s: %s", step, record["set"], "  ".join(figures))
+            metrics = (f"{name} {_format(record[name], '.4f')}" for name in record if name not in _HIDDEN_FIELDS)
+            log.info("%s  %s: %s", step, record["set"], "  ".join(metrics))
         elif record["kind"] == "sample":
             log.info("%s  %r -> %r", step, record["prompt"], record["text"])
 
@@ -54,11 +56,11 @@ class Display(Callback):
         self._bar.close()
 
 
-def _figures(record: Record) -> str:
+def _summarize(record: Record) -> str:
     unit = "tokens" if record["tokens"] else "rows"
-    parts = [f"loss {_shown(record['loss'], '.4f')}", f"{_shown(record[f'{unit}_per_s'], ',.0f')} {unit}/s"]
+    parts = [f"loss {_format(record['loss'], '.4f')}", f"{_format(record[f'{unit}_per_s'], ',.0f')} {unit}/s"]
     if record.get("reward_accuracy") is not None:
-        parts.insert(1, f"right {record['reward_accuracy']:.0%}")
+        parts.insert(1, f"reward accuracy {record['reward_accuracy']:.0%}")
     if record["mfu"] is not None:
         parts.append(f"MFU {record['mfu']:.0%}")
     if record["time_left_s"] is not None:
@@ -66,5 +68,5 @@ def _figures(record: Record) -> str:
     return "  ".join(parts)
 
 
-def _shown(value: float | None, style: str) -> str:
+def _format(value: float | None, style: str) -> str:
     return "n/a" if value is None else format(value, style)

@@ -1,4 +1,4 @@
-"""Garbage collection at agreed steps. Left to itself, a different rank would hold up the job each step."""
+"""Collects garbage at fixed steps. With automatic collection, a different rank would delay the job at each step."""
 
 import gc
 

@@ -1,4 +1,4 @@
-"""Asking for logs, evaluations and checkpoints at the configured intervals."""
+"""Callbacks that request logs, evaluations and checkpoints at the configured intervals."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +9,11 @@ from samestep.schedule import Timeline
 
 
 class Intervals(Callback):
-    """`every` maps a field of `Requests` to its interval. Only one rank should keep `wall_time`."""
+    """`every` maps fields of `Requests` to intervals. Only one rank should set `wall_time`, as clocks differ."""
 
     def __init__(self, every: Mapping[str, Duration | None], timeline: Timeline, wall_time: bool) -> None:
         self._wall_time = wall_time
-        self._last = dict.fromkeys(every, time.monotonic())
+        self._last_requested = dict.fromkeys(every, time.monotonic())
         self.change(every, timeline)
 
     def change(self, every: Mapping[str, Duration | None], timeline: Timeline) -> None:
@@ -21,27 +21,27 @@ class Intervals(Callback):
         self._timeline = timeline
 
     def on_start(self, state: State) -> None:
-        self._first, self._before = state.step + 1, state.progress
-        self._last = dict.fromkeys(self._last, time.monotonic())
+        self._first_step, self._previous = state.step + 1, state.progress
+        self._last_requested = dict.fromkeys(self._last_requested, time.monotonic())
 
     def on_step_end(self, state: State, requests: Requests) -> None:
         now = time.monotonic()
         for request, interval in self._every.items():
             if interval.unit == "seconds":
-                due = self._wall_time and now - self._last[request] >= interval.amount
+                due = self._wall_time and now - self._last_requested[request] >= interval.amount
             else:
-                due = self._timeline.due(interval, self._before, state.progress)
-            # The first and the last step are logged too: one shows that the run lives, one how it ended.
-            if due or (request == "log" and (state.step == self._first or state.finished)):
+                due = self._timeline.due(interval, self._previous, state.progress)
+            # The first step is logged to show that the run is alive, and the last to show how it ended.
+            if due or (request == "log" and (state.step == self._first_step or state.finished)):
                 setattr(requests, request, True)
-                self._last[request] = now
-        self._before = state.progress
+                self._last_requested[request] = now
+        self._previous = state.progress
 
 
 class SaveByClock(Callback):
-    """Asks for a checkpoint when another step would make the newest one too old. Only rank 0 has one.
+    """Requests a checkpoint when one more step would make the newest one too old. It runs on rank 0 only.
 
-    `settings` are the current ones, and `last_save` is when that save began, on the clock of time.monotonic().
+    `settings` returns the current settings, and `last_save` the time.monotonic() at which the last save began.
     """
 
     def __init__(self, settings: Callable[[], schema.Checkpoint], last_save: Callable[[], float]) -> None:
@@ -60,15 +60,15 @@ class SaveByClock(Callback):
 
 
 class Milestones(Callback):
-    """A checkpoint after each step that ends a stage, a source file or an epoch."""
+    """Requests a checkpoint after each step that ends a stage, a source file or an epoch."""
 
     def __init__(self, after: Sequence[str]) -> None:
         self._fields = [{"file": "files"}.get(name, name) for name in after]
 
     def on_start(self, state: State) -> None:
-        self._reached = [getattr(state, name) for name in self._fields]
+        self._counters = [getattr(state, name) for name in self._fields]
 
     def on_step_end(self, state: State, requests: Requests) -> None:
-        before = self._reached
+        before = self._counters
         self.on_start(state)
-        requests.save |= self._reached != before
+        requests.save |= self._counters != before

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Profiles(Callback):
-    """A trace begins where the step before ends, so it has all that the step's `step_s` counts."""
+    """A trace starts at the end of the previous step, so it covers the same time as the step's `step_s`."""
 
     def __init__(self, steps: Collection[int], timers: Timers, world: World, folder: Place) -> None:
         self._steps, self._timers, self._world, self._folder = steps, timers, world, folder
@@ -31,13 +31,13 @@ class Profiles(Callback):
 
     def on_start(self, state: State) -> None:
         if state.step + 1 in self._steps and not state.finished:
-            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop through the bar
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise Kineto prints over the progress bar.
             kinds = torch.profiler.ProfilerActivity
             activities = [kinds.CPU, kinds.CUDA] if self._world.device.type == "cuda" else [kinds.CPU]
             profiler = torch.profiler.profile(activities=activities, record_shapes=True)
             try:
                 with warnings.catch_warnings():
-                    # torch 2.11's. Its remedy would parse every event in Python, which a trace does not need.
+                    # torch 2.11 warns about this. Its suggested fix parses every event in Python, which is slow.
                     warnings.filterwarnings("ignore", ".*Profiler clears events")
                     profiler.start()
             except RuntimeError as error:
@@ -51,8 +51,8 @@ class Profiles(Callback):
             file = self._folder / f"step-{state.step:06d}-rank-{self._world.rank}.json.gz"
             try:
                 with tempfile.TemporaryDirectory() as scratch:
-                    profiler.export_chrome_trace(str(draft := Path(scratch, "trace.json")))
-                    content = gzip.compress(draft.read_bytes(), compresslevel=3)
+                    profiler.export_chrome_trace(str(trace := Path(scratch, "trace.json")))
+                    content = gzip.compress(trace.read_bytes(), compresslevel=3)
                 storage.create(file, lambda stream: stream.write(content))
                 log.info(f"The profile of step {state.step} is in {file}")
             except (OSError, RuntimeError) as error:

@@ -1,4 +1,4 @@
-"""The programs of the `hooks` section. They run one after the other, while training goes on."""
+"""Runs the commands of the `hooks` section one after another, while training continues."""
 
 import logging
 import os
@@ -19,15 +19,15 @@ from samestep.storage import Place
 
 log = logging.getLogger(__name__)
 
-# With these, a program that uses torch or samestep would take itself for one of this job's ranks.
-_OF_THE_JOB = (
+# These are removed, or a command that uses torch or samestep would try to join this job as a rank.
+_RANK_VARIABLES = (
     "RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT",
     "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "SLURM_PROCID",
 )  # fmt: skip
 
 
 class Programs(Callback):
-    """For one rank. Leaving the block waits for those that are still to run."""
+    """Only rank 0 runs commands. Leaving the context waits for those that are still queued."""
 
     def __init__(self, hooks: schema.Hooks, run: Place, output: Path) -> None:
         self._hooks, self._run, self._output = hooks, run, output
@@ -36,7 +36,7 @@ class Programs(Callback):
         self._process: subprocess.Popen[bytes] | None = None
 
     def steps_in_use(self) -> set[int]:
-        """Their checkpoints have to stay."""
+        """The steps whose commands have not finished, and whose checkpoints must therefore be kept."""
         self._started = [(step, future) for step, future in self._started if not future.done()]
         return {step for step, _ in self._started}
 
@@ -50,16 +50,10 @@ class Programs(Callback):
 
     def start(self, event: str, state: State, **paths: Place) -> None:
         if (command := getattr(self._hooks, event)) is not None:
-            metadata = {
-                "event": event,
-                "run_id": state.run_id,
-                "step": state.step,
-                "epoch": state.epoch,
-                "run": self._run,
-            }
-            variables = {name: value for name, value in os.environ.items() if name not in _OF_THE_JOB}
-            variables |= {f"SAMESTEP_{name.upper()}": str(value) for name, value in (metadata | paths).items()}
-            title = f"hooks.{event} of step {state.step}"
+            context = {"event": event, "run_id": state.run_id, "step": state.step, "epoch": state.epoch, **paths}
+            variables = {name: value for name, value in os.environ.items() if name not in _RANK_VARIABLES}
+            variables |= {f"SAMESTEP_{name.upper()}": str(value) for name, value in context.items()}
+            variables["SAMESTEP_RUN"], title = str(self._run), f"hooks.{event} of step {state.step}"
             self._started.append((state.step, self._thread.submit(self._execute, title, command, variables)))
 
     def __enter__(self) -> "Programs":

@@ -1,4 +1,4 @@
-"""Reasons to stop before the end: a step, a deadline, a signal, a run that has diverged."""
+"""Callbacks that stop a run before its end: at a step, at a time limit, on a signal, or when it has diverged."""
 
 import os
 import signal
@@ -14,13 +14,13 @@ from samestep.types import Record
 
 
 class Pause(Callback):
-    """`deadline` is on the clock of time.monotonic(). It leaves room for two saves: one may be under way."""
+    """`deadline` is a time.monotonic() value. Time for two saves is reserved, since one may be in progress."""
 
     def __init__(self, step: int | None, deadline: float | None, save_seconds: Callable[[], float]) -> None:
         self._step, self._deadline, self._save_seconds = step, deadline, save_seconds
 
     def too_late(self, seconds: float = 0.0) -> bool:
-        """Whether there is no time left for work of that length."""
+        """Whether work that takes `seconds` would leave too little time to save."""
         return self._deadline is not None and time.monotonic() + seconds + 2 * self._save_seconds() >= self._deadline
 
     def on_start(self, state: State) -> None:
@@ -36,16 +36,16 @@ class Pause(Callback):
 
 
 class Signals(Callback):
-    """SIGTERM, SIGUSR1 and Ctrl-C let the step end and save. A second Ctrl-C exits at once."""
+    """SIGTERM, SIGUSR1 and Ctrl-C finish the step, save and stop. A second Ctrl-C exits at once."""
 
     def __init__(self) -> None:
         self.received = 0
-        self._before: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
 
     def on_start(self, state: State) -> None:
-        if threading.current_thread() is threading.main_thread():  # no other may set handlers
+        if threading.current_thread() is threading.main_thread():  # Only the main thread can set handlers.
             numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-            self._before = {number: signal.signal(number, self._receive) for number in numbers}
+            self._previous_handlers = {number: signal.signal(number, self._receive) for number in numbers}
 
     def on_step_end(self, state: State, requests: Requests) -> None:
         requests.stop |= bool(self.received)
@@ -54,11 +54,11 @@ class Signals(Callback):
         self.on_step_end(state, requests)
 
     def on_end(self, state: State) -> None:
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, handler)
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
-        # Noted before anything is said, since the next signal may break into this handler.
+        # This is recorded before printing, because another signal can interrupt the handler.
         earlier, self.received = self.received, self.received or number
         if earlier and number == signal.SIGINT:
             raise KeyboardInterrupt
@@ -73,14 +73,14 @@ class Divergence(Callback):
     def on_metrics(self, state: State, record: Record) -> None:
         if record["kind"] == "train":
             self.in_a_row = self.in_a_row + 1 if record.get("skipped") else 0
-            # fp16 skips steps while it finds its scale, but their loss is finite.
-            ends_broken = (
+            # fp16 skips steps while it searches for its loss scale, but those steps have a finite loss.
+            ends_diverged = (
                 record["step"] == state.total_steps
                 and self.in_a_row >= min(2, state.total_steps)
                 and (not self._scaled or record["loss"] is None)
                 and not record.get("spike")
             )
-            if self._limit is not None and (self.in_a_row >= self._limit or ends_broken):
+            if self._limit is not None and (self.in_a_row >= self._limit or ends_diverged):
                 raise RunError(
                     f"the run has diverged: up to step {record['step']}, {self.in_a_row} steps in a row had a "
                     "gradient that is not finite, or a spike (train.max_skipped_steps); try a lower optimizer.lr"

@@ -1,4 +1,4 @@
-"""timers.json: where each rank's time went, and which rank holds up the others."""
+"""Writes timers.json: each rank's time per phase, and the straggler that delays the other ranks, if any."""
 
 import json
 import logging
@@ -20,24 +20,24 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 _EVERY_STEPS = 100
-_MOST_STARTS = 100
-# In the other phases the ranks wait for one another, so there the slowest does not stand out.
-_OWN_PACE = ("data", "forward", "callbacks")
-_LEAST_LAG = 0.05  # of all the time
+_MAX_STARTS = 100
+# In the other phases the ranks wait for each other, so a slow rank does not stand out there.
+_INDEPENDENT_PHASES = ("data", "forward", "callbacks")
+_MIN_LAG_FRACTION = 0.05  # of the total time
 
 
 class TimeSplit(Callback):
-    """Every rank has one. Only rank 0's has a `summary`, which is of this start."""
+    """Runs on every rank. Only rank 0 has a `summary`, which covers this start of the run."""
 
     def __init__(self, timers: Timers, world: World, file: Path) -> None:
         self.summary: dict[str, Any] | None = None
         self._timers, self._world, self._file = timers, world, file
-        self._earlier: dict[str, Any] | None = None  # None while nothing is to be written
+        self._history: dict[str, Any] | None = None  # Earlier starts, or None if this rank does not write the file.
 
     def on_start(self, state: State) -> None:
         self._first_step, self._last_step = state.step + 1, state.step
         if self._world.rank == 0:
-            self._earlier = self._read() if state.step else _NONE
+            self._history = self._read() if state.step else _NO_HISTORY
 
     def on_metrics(self, state: State, record: Record) -> None:
         if record["kind"] == "train":
@@ -49,44 +49,44 @@ class TimeSplit(Callback):
         self.write()
 
     def write(self) -> None:
-        """What the timers have settled so far. Every rank calls it."""
-        own = {"rank": self._world.rank, "host": socket.gethostname(), "seconds": dict(self._timers.seconds)}
-        if not (ranks := self._world.gather(own)):
+        """Write the times measured so far. A collective."""
+        local = {"rank": self._world.rank, "host": socket.gethostname(), "seconds": dict(self._timers.seconds)}
+        if not (ranks := self._world.gather(local)):
             return
-        self.summary = {"first_step": self._first_step, "last_step": self._last_step, **summarise(ranks)}
-        if (earlier := self._earlier) is None:
+        self.summary = {"first_step": self._first_step, "last_step": self._last_step, **summarize(ranks)}
+        if (history := self._history) is None:
             return
         phases = self.summary["phases"]
         content = {
             "format": FORMAT,
-            "seconds": {name: earlier["seconds"].get(name, 0) + phases[name]["mean_s"] for name in phases},
-            "starts": [*earlier["starts"], self.summary][-_MOST_STARTS:],
+            "seconds": {name: history["seconds"].get(name, 0) + phases[name]["mean_s"] for name in phases},
+            "starts": [*history["starts"], self.summary][-_MAX_STARTS:],
             "ranks": ranks,
         }
         try:
             storage.write_text(self._file, json.dumps(content))
         except OSError as error:
-            self._earlier = None
+            self._history = None
             log.warning(f"{self._file.name} is no longer written: {why_unwritten(error)}")
 
     def _read(self) -> dict[str, Any] | None:
         try:
-            found = json.loads(self._file.read_text())
-            if found["format"] != FORMAT:
-                log.warning(f"{self._file.name} has format {found['format']}, so it is left as it is")
+            saved = json.loads(self._file.read_text())
+            if saved["format"] != FORMAT:
+                log.warning(f"{self._file.name} has format {saved['format']}, so it is left as it is")
                 return None
-            return {"seconds": {name: float(s) for name, s in found["seconds"].items()}, "starts": [*found["starts"]]}
+            return {"seconds": {name: float(s) for name, s in saved["seconds"].items()}, "starts": [*saved["starts"]]}
         except FileNotFoundError:
             pass
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             log.warning(f"{self._file.name} cannot be read, so it starts afresh")
-        return _NONE
+        return _NO_HISTORY
 
 
-_NONE: dict[str, Any] = {"seconds": {}, "starts": []}
+_NO_HISTORY: dict[str, Any] = {"seconds": {}, "starts": []}
 
 
-def summarise(ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def summarize(ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
     phases = {}
     for name in PHASES:
         spent = [rank["seconds"][name] for rank in ranks]
@@ -96,16 +96,12 @@ def summarise(ranks: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _straggler(ranks: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    slowest = max(ranks, key=lambda rank: sum(rank["seconds"][name] for name in _OWN_PACE))
+    slowest = max(ranks, key=lambda rank: sum(rank["seconds"][name] for name in _INDEPENDENT_PHASES))
     others = [rank["seconds"] for rank in ranks if rank is not slowest]
     if not others:
         return None
-    lags = {name: slowest["seconds"][name] - median(other[name] for other in others) for name in _OWN_PACE}
-    if (behind := sum(lags.values())) <= _LEAST_LAG * sum(slowest["seconds"].values()):
+    lags = {name: slowest["seconds"][name] - median(other[name] for other in others) for name in _INDEPENDENT_PHASES}
+    if (behind := sum(lags.values())) <= _MIN_LAG_FRACTION * sum(slowest["seconds"].values()):
         return None
-    return {
-        "rank": slowest["rank"],
-        "host": slowest["host"],
-        "phase": max(lags, key=lags.__getitem__),
-        "behind_s": behind,
-    }
+    phase = max(lags, key=lags.__getitem__)
+    return {"rank": slowest["rank"], "host": slowest["host"], "phase": phase, "behind_s": behind}

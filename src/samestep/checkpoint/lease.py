@@ -1,7 +1,7 @@
-"""A lock on an object store, which has none that ends with its process.
+"""A lock for object stores, which have no lock that is released when its holder dies.
 
-Each job keeps rewriting a file of its own. One that stands still for a while is of a dead job, and
-is struck off. No two machines' clocks are compared, and no conditional write is needed.
+Each job keeps rewriting a heartbeat file. A job whose file stops changing is taken for dead, and its lease is revoked.
+This needs neither synchronized clocks nor conditional writes.
 """
 
 import itertools
@@ -16,60 +16,60 @@ from samestep.storage import Url
 
 log = logging.getLogger(__name__)
 
-_BEAT_SECONDS = 3.0
+_HEARTBEAT_SECONDS = 3.0
 _DEAD_AFTER_BEATS = 10
-_STRUCK = ".struck"
+_REVOKED = ".struck"
 
 
 class Lease:
     def __init__(self, folder: Url) -> None:
         self._folder, self._name = folder, uuid.uuid4().hex
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="samestep-lease", daemon=True)
+        self._thread = threading.Thread(target=self._send_heartbeats, name="samestep-lease", daemon=True)
 
     def acquire(self) -> bool:
-        """Writing comes before looking, so that of two jobs that start together at least one sees the other."""
+        """Write our file before listing the others, so that of two jobs that start together one sees the other."""
         (self._folder / self._name).write_text("0")
-        self._heart.start()
-        if not (first := self._others()):
+        self._thread.start()
+        if not (initial := self._other_heartbeats()):
             return True
         log.info("Checking whether the job that last wrote to %s is still alive", self._folder.parent)
         for _ in range(_DEAD_AFTER_BEATS):
-            time.sleep(_BEAT_SECONDS)
-            now = {name: beat for name, beat in self._others().items() if name in first}
-            if any(beat != first[name] for name, beat in now.items()):
+            time.sleep(_HEARTBEAT_SECONDS)
+            current = {name: beat for name, beat in self._other_heartbeats().items() if name in initial}
+            if any(beat != initial[name] for name, beat in current.items()):
                 self.release()
                 return False
-            if not now:
+            if not current:
                 break
-        for name in now:
-            (self._folder / (name + _STRUCK)).write_text("")
+        for name in current:
+            (self._folder / (name + _REVOKED)).write_text("")
             (self._folder / name).unlink()
         return True
 
     def check(self) -> None:
-        """A job that was only cut off or suspended must not write over its successor."""
-        if (self._folder / (self._name + _STRUCK)).exists():
+        """Raise if the lease was revoked. A job that was only suspended must not overwrite its successor's files."""
+        if (self._folder / (self._name + _REVOKED)).exists():
             raise RunError(f"another job has taken over {self._folder.parent}, since this one was silent for too long")
 
     def release(self) -> None:
-        if self._heart.is_alive():
+        if self._thread.is_alive():
             self._released.set()
-            self._heart.join()
-            with suppress(OSError):  # then it runs out
+            self._thread.join()
+            with suppress(OSError):  # The lease then expires.
                 (self._folder / self._name).unlink()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         for beat in itertools.count(1):
-            if self._released.wait(_BEAT_SECONDS):
+            if self._released.wait(_HEARTBEAT_SECONDS):
                 return
             with suppress(OSError):
                 (self._folder / self._name).write_text(str(beat))
 
-    def _others(self) -> dict[str, str]:
+    def _other_heartbeats(self) -> dict[str, str]:
         names, beats = self._folder.files(), {}
         for name in names:
-            if name != self._name and not name.endswith(_STRUCK) and name + _STRUCK not in names:
+            if name != self._name and not name.endswith(_REVOKED) and name + _REVOKED not in names:
                 with suppress(FileNotFoundError):
                     beats[name] = (self._folder / name).read_text()
         return beats

@@ -1,4 +1,4 @@
-"""The list of a checkpoint's files with their checksums. A checkpoint is whole once it has one."""
+"""The manifest lists a checkpoint's files and checksums. It is written last, so it marks the checkpoint complete."""
 
 import errno
 import hashlib
@@ -16,8 +16,8 @@ NAME = "manifest.json"
 Files = dict[str, dict[str, Any]]  # relative name -> bytes and sha256
 
 
-class Summing(io.RawIOBase):
-    """Takes the checksum of what passes, so that it is of the bytes that were meant and not of those on the disk."""
+class _HashingWriter(io.RawIOBase):
+    """Hashes the bytes on their way to the stream, so that corruption during the write is detected too."""
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream, self._digest, self._size = stream, hashlib.sha256(), 0
@@ -41,16 +41,16 @@ class Summing(io.RawIOBase):
 
 
 def write_file(folder: Place, name: str, fill: Callable[[Any], T]) -> tuple[Files, T]:
-    def summed(stream: BinaryIO) -> tuple[Files, T]:
-        summing = Summing(stream)
+    def write_and_hash(stream: BinaryIO) -> tuple[Files, T]:
+        writer = _HashingWriter(stream)
         try:
-            result = fill(summing)
+            result = fill(writer)
         finally:
-            if summing.failure is not None:  # torch.save would report it as a position that it did not expect
-                raise summing.failure
-        return {name: summing.entry()}, result
+            if writer.failure is not None:  # torch.save would hide the cause behind "unexpected pos".
+                raise writer.failure
+        return {name: writer.entry()}, result
 
-    return storage.create(folder / name, summed)
+    return storage.create(folder / name, write_and_hash)
 
 
 def write_bytes(folder: Place, name: str, content: bytes) -> Files:
@@ -62,7 +62,7 @@ def write(folder: Place, files: Files) -> None:
 
 
 def read(folder: Place) -> Files | None:
-    """None if there is none, and a ValueError if it is damaged."""
+    """Return None if the manifest is missing, and raise ValueError if it is damaged."""
     try:
         files = json.loads((folder / NAME).read_text(encoding="utf-8"))["files"]
         return {name: {"bytes": int(entry["bytes"]), "sha256": str(entry["sha256"])} for name, entry in files.items()}
@@ -72,8 +72,8 @@ def read(folder: Place) -> Files | None:
         raise ValueError(f"{NAME} is not readable") from None
 
 
-def fault(folder: Place, name: str, entry: Mapping[str, Any]) -> str | None:
-    """What is wrong with one file. An error that says nothing of the file, such as a lost connection, is raised."""
+def check_file(folder: Place, name: str, entry: Mapping[str, Any]) -> str | None:
+    """Describe the file's damage, or return None. Errors that do not show damage, such as a timeout, are raised."""
     digest, size = hashlib.sha256(), 0
     try:
         with (folder / name).open("rb") as stream:

@@ -1,4 +1,4 @@
-"""The folder that a run writes, and the claim that keeps others out of it."""
+"""The run folder: its paths, and the lock that gives one job at a time the right to write it."""
 
 import json
 import logging
@@ -19,13 +19,13 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 EXPORT_FORMAT = 1
 EXPORT_MARKER = "samestep.json"
-OUTDATED = -1  # in place of an export's step
-_LOCK_WAIT_SECONDS = 5  # the ranks of a job that was just killed take a moment to go
+OUTDATED = -1  # Replaces the step in the marker of an export that must be written again.
+_LOCK_WAIT_SECONDS = 5  # The ranks of a job that was just killed take a moment to exit.
 _METRICS, _LOG, _TIMERS, _TENSORBOARD = "metrics.jsonl", "train.log", "timers.json", "tensorboard"
 
 
 class RunFolder:
-    """An object store cannot append. So for a URL, the files that grow are kept here, and sent by `upload`."""
+    """Object stores cannot append, so for a URL the logs are written to a local folder, and `upload` copies them."""
 
     def __init__(self, path: str | Place) -> None:
         self.path = storage.place(path)
@@ -35,25 +35,18 @@ class RunFolder:
         self.profiles = self.path / "profiles"
         self.memory = self.path / "memory"
         self.aside = self.path / "set-aside"
-        self.checkpoints = CheckpointStore(self.path / "checkpoints", self.aside, self._check_held)
-        self.snapshots = CheckpointStore(self.path / "snapshots", self.aside, self._check_held)
+        self.checkpoints = CheckpointStore(self.path / "checkpoints", self.aside, self.check_owned)
+        self.snapshots = CheckpointStore(self.path / "snapshots", self.aside, self.check_owned)
         self._marker = self.path / "run.json"
         self._lock: BaseFileLock | Lease | None = None
-        self._here = self.path if isinstance(self.path, Path) else Path()  # until it is claimed
-        self._fetched = False
-        self._sent: dict[str, int] = {}
+        self._keep_logs_in(self.path if isinstance(self.path, Path) else Path())  # `claim` sets it for a URL.
+        self._logs_downloaded = False
+        self._uploaded_sizes: dict[str, int] = {}
 
-    @property
-    def metrics(self) -> Path:
-        return self._here / _METRICS
-
-    @property
-    def log(self) -> Path:
-        return self._here / _LOG
-
-    @property
-    def timers(self) -> Path:
-        return self._here / _TIMERS
+    def _keep_logs_in(self, folder: Path) -> None:
+        self._log_folder = folder
+        self.metrics, self.log = folder / _METRICS, folder / _LOG
+        self.timers, self.tensorboard = folder / _TIMERS, folder / _TENSORBOARD
 
     @property
     def name(self) -> str:
@@ -61,15 +54,11 @@ class RunFolder:
 
     @property
     def on_this_machine(self) -> Path:
-        """For other programs' files, which have to outlast a start and cannot be at a URL."""
+        """A local folder that outlasts the job, for trackers that cannot write to a URL."""
         return self.path if isinstance(self.path, Path) else Path.cwd()
 
-    @property
-    def tensorboard(self) -> Path:
-        return self._here / _TENSORBOARD
-
     def holding(self, step: int) -> CheckpointStore:
-        """The checkpoints, or else the snapshots, if they have that step."""
+        """The store that has this step: the checkpoints, or else the weights-only snapshots."""
         stores = [(store, store.steps()) for store in (self.checkpoints, self.snapshots)]
         for store, steps in stores:
             if step in steps:
@@ -81,7 +70,7 @@ class RunFolder:
         )
 
     def checkpoint(self, step: int | None = None, best: str | None = None) -> Checkpoint:
-        """A whole one: of that step, the best by that rule, or else the newest."""
+        """A verified checkpoint: the one of `step`, the best one by the rule `best`, or else the newest."""
         if step is None:
             if (newest := self.checkpoints.newest()) is None:
                 raise InputError(f"{self.path} is not a run folder with a checkpoint")
@@ -91,18 +80,20 @@ class RunFolder:
         return self.holding(step).whole(step)
 
     def _best_step(self, rule: str, newest: Checkpoint) -> int:
-        standings = newest.metadata["state"].get("best", {})
-        if standings.get(rule, {}).get("step") is None:
-            known = [name for name, standing in standings.items() if standing["step"] is not None]
+        results = newest.metadata["state"].get("best", {})
+        if results.get(rule, {}).get("step") is None:
+            known = [name for name, result in results.items() if result["step"] is not None]
             hint = did_you_mean(rule, known) or f"; it has {', '.join(known) or 'none'} (eval.best)"
             raise InputError(f"{self.path} has no best checkpoint called {rule}{hint}")
-        return standings[rule]["step"]
+        return results[rule]["step"]
 
     def claim(self) -> None:
-        """Make the folder this process's until `release`, or until the process dies."""
+        """Lock the folder until `release` is called or the process dies."""
         try:
-            self._check_is_ours()
-            if not (self._lease(self.path) if isinstance(self.path, Url) else self._lock_file(self.path)):
+            self._check_is_run_folder()
+            if not (
+                self._acquire_lease(self.path) if isinstance(self.path, Url) else self._acquire_file_lock(self.path)
+            ):
                 raise InputError(f"another job is training in {self.path}; wait for it, or set another output")
             if not self._marker.exists():
                 storage.write_text(self._marker, json.dumps({"format": FORMAT}))
@@ -110,35 +101,35 @@ class RunFolder:
             raise InputError(f"cannot write to the output {self.path}: {why_unwritten(error)}") from None
 
     def upload(self) -> None:
-        """Raises a RunError if the folder is no longer this job's."""
-        if isinstance(self._lock, Lease) and self._fetched:
+        """Copy the local logs to the folder's URL, if it has one. Raises RunError if another job has taken it over."""
+        if isinstance(self._lock, Lease) and self._logs_downloaded:
             self._lock.check()
-            for name, size in storage.files(self._here).items():
-                if name in (_METRICS, _TIMERS) or self._sent.get(name) != size:
-                    storage.copy(self._here / name, self.path / name)
-                    self._sent[name] = size
+            for name, size in storage.files(self._log_folder).items():
+                if name in (_METRICS, _TIMERS) or self._uploaded_sizes.get(name) != size:
+                    storage.copy(self._log_folder / name, self.path / name)
+                    self._uploaded_sizes[name] = size
 
     def release(self) -> None:
         if self._lock is not None:
             self._lock.release()
         if isinstance(self._lock, Lease):
-            shutil.rmtree(self._here, ignore_errors=True)
+            shutil.rmtree(self._log_folder, ignore_errors=True)
         self._lock = None
 
     def set_aside_after(self, step: int, *, snapshots: bool) -> None:
-        """What lies beyond the step that a run goes on from is moved, and never deleted."""
+        """Move the checkpoints after `step` to set-aside/. They are never deleted."""
         for store in (self.checkpoints, self.snapshots) if snapshots else (self.checkpoints,):
-            later = [each for each in store.steps() if each > step]
+            later = [saved for saved in store.steps() if saved > step]
             if later and store is self.checkpoints and self.metrics.exists():
                 storage.copy(self.metrics, unused(self.aside, _METRICS))
-            for each in reversed(later):
-                log.warning(f"{store.at(each).path} is set aside as {store.set_aside(each)}")
+            for later_step in reversed(later):
+                log.warning(f"{store.at(later_step).path} is set aside as {store.set_aside(later_step)}")
 
-    def _check_held(self) -> None:
+    def check_owned(self) -> None:
         if isinstance(self._lock, Lease):
             self._lock.check()
 
-    def _lock_file(self, path: Path) -> bool:
+    def _acquire_file_lock(self, path: Path) -> bool:
         path.mkdir(parents=True, exist_ok=True)
         self._lock = FileLock(path / ".lock")
         try:
@@ -147,24 +138,24 @@ class RunFolder:
             return False
         return True
 
-    def _lease(self, path: Url) -> bool:
-        self._here = Path(tempfile.mkdtemp(prefix="samestep-"))
+    def _acquire_lease(self, path: Url) -> bool:
+        self._keep_logs_in(Path(tempfile.mkdtemp(prefix="samestep-")))
         self._lock = Lease(path / ".lock")
         if not self._lock.acquire():
             return False
         for name in (_METRICS, _LOG, _TIMERS):
             if (path / name).exists():
-                storage.copy(path / name, self._here / name)
-        self._fetched = True
+                storage.copy(path / name, self._log_folder / name)
+        self._logs_downloaded = True
         return True
 
-    def _check_is_ours(self) -> None:
+    def _check_is_run_folder(self) -> None:
         if (version := _read_field(self._marker, "format")) is not None:
             if version != FORMAT:
                 raise InputError(f"{self.path} has format {version}, and this samestep reads {FORMAT}; upgrade it")
             if self.model.exists() and not self.checkpoints.steps():
                 raise InputError(
-                    f"{self.path} holds a trained model and no checkpoint to go on from; set another output"
+                    f"{self.path} holds a trained model and no checkpoint to resume from; set another output"
                 )
             return
         stores = self.checkpoints.folder, self.snapshots.folder
@@ -179,13 +170,13 @@ def mark_export(folder: Place, step: int) -> None:
 
 
 def mark_outdated(folder: Place) -> None:
-    """An export of ours that no checkpoint stands behind any more, whatever step a later one has."""
+    """Mark an export as stale, so that it is not mistaken for a later checkpoint with the same step."""
     if exported_step(folder) is not None:
         mark_export(folder, OUTDATED)
 
 
 def exported_step(folder: Place) -> int | None:
-    """The step whose weights `folder` holds, or None if it is no export of ours."""
+    """The step whose weights `folder` holds, or None if samestep did not export it."""
     return _read_field(folder / EXPORT_MARKER, "step")
 
 

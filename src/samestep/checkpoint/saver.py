@@ -1,4 +1,9 @@
-"""Saving, in the background or not. Every rank writes its pieces, and then rank 0 publishes the manifest."""
+"""Writes checkpoints in torch's distributed format: each rank writes its shards, then rank 0 publishes the manifest.
+
+`torch.distributed.checkpoint.async_save` is not used, because it computes no checksums, cannot be cancelled, and makes
+its host copy without checking that it fits. This writer also refuses weights that are not finite, retries a failed
+upload, and gives every rank the same error. torch's reader opens its files.
+"""
 
 import json
 import logging
@@ -7,15 +12,17 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from samestep.checkpoint import manifest
 from samestep.checkpoint.host_memory import shortage
-from samestep.checkpoint.shards import Pieces, Positions, ShardWriter, write_pieces
+from samestep.checkpoint.shards import Positions, Shards, ShardWriter, write_shards
 from samestep.checkpoint.staging import Staging
-from samestep.checkpoint.store import FACTS, FORMAT, CheckpointStore
+from samestep.checkpoint.store import FORMAT, METADATA, CheckpointStore
 from samestep.distributed import World
 from samestep.errors import RunError, SamestepError, some, why_unwritten
 from samestep.null_gpu import read_or_assume
@@ -26,10 +33,10 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Target:
     store: CheckpointStore
-    names: Collection[str]  # of this rank's tensors
-    newest: int | None = None  # how many checkpoints stay once this one is whole
+    names: Collection[str]  # The names of this rank's tensors to save.
+    newest: int | None = None  # How many of the newest checkpoints to keep afterwards.
     spared: Collection[int] = ()
-    replaced: int | None = None  # the step of a recovery checkpoint that this one makes needless
+    replaced: int | None = None  # The step of a recovery checkpoint that this one supersedes.
 
 
 def facts_file(metadata: Mapping[str, Any]) -> bytes:
@@ -37,21 +44,21 @@ def facts_file(metadata: Mapping[str, Any]) -> bytes:
 
 
 class Saver:
-    """One save at a time. Every rank makes the same calls, and all of them learn of a failure together.
+    """Runs one save at a time. Every rank makes the same calls, and a failure is raised on all of them.
 
-    Rank 0 calls `before_publishing` when all the files are written, and it may refuse by raising.
+    Rank 0 calls `before_publishing` once all files are written. If that raises, the checkpoint is not published.
     """
 
     def __init__(self, world: World, timeout_s: float, before_publishing: Callable[[], None] = lambda: None) -> None:
-        self.seconds = 0.0  # that the last save took
-        #: With a process group of its own. Whoever has called `wait` may use it until the next `start`.
+        self.seconds = 0.0  # The duration of the last save.
+        #: A separate process group for the writer thread. Others may use it between `wait` and the next `start`.
         self.world = world.new_group(timeout_s)
-        self._main_world, self._share, self._staging = world, ShardWriter(self.world), Staging(world.device)
-        self._was_short = False
+        self._main_world, self._writer, self._staging = world, ShardWriter(self.world), Staging(world.device)
+        self._warned_of_memory = False
         self._before_publishing = before_publishing
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._wanted = True
+        self._cancelled = False
 
     def start(
         self,
@@ -63,32 +70,33 @@ class Saver:
         *,
         background: bool,
     ) -> None:
-        """`tensors` may change once this returns. Only rank 0's `facts` and further `files` count."""
+        """The caller may modify `tensors` once this returns. Only rank 0's `metadata` and `files` are written."""
         self.wait()
-        began, pieces = time.monotonic(), self._share.of(tensors)
-        files = {**files, FACTS: facts_file(metadata)}
+        began, shards = time.monotonic(), self._writer.assign(tensors)
+        files = {**files, METADATA: facts_file(metadata)}
         weights = {name for name, tensor in tensors.items() if tensor.requires_grad}
 
-        def write(pieces: Pieces) -> None:
-            self.world.on_all_ranks(lambda: _refuse_non_finite(pieces, weights, step))
+        def write(shards: Shards) -> None:
+            self.world.on_all_ranks(lambda: _refuse_non_finite(shards, weights, step))
             for target in targets:
-                self._write(step, {at: piece for at, piece in pieces.items() if at.fqn in target.names}, files, target)
+                selected = {index: shard for index, shard in shards.items() if index.fqn in target.names}
+                self._write(step, selected, files, target)
             self.seconds = time.monotonic() - began
 
-        def write_behind(copies: Pieces) -> None:
+        def write_in_background(copies: Shards) -> None:
             try:
                 write(copies)
             except Exception as error:
                 self._failure = error
 
-        if not background or not self._has_room_for(list(pieces.values())):
-            return write({at: piece.cpu for at, piece in pieces.items()})
-        copies = self._staging.copy(pieces)
-        self._thread = threading.Thread(target=write_behind, args=(copies,), name="samestep-saver", daemon=True)
+        if not background or not self._has_room_for(list(shards.values())):
+            return write({index: shard.cpu for index, shard in shards.items()})
+        copies = self._staging.copy(shards)
+        self._thread = threading.Thread(target=write_in_background, args=(copies,), name="samestep-saver", daemon=True)
         self._thread.start()
 
     def done(self) -> bool:
-        """Whether the last save is whole, without waiting for it."""
+        """Whether the last save has finished on every rank. It does not wait."""
         if self._thread is not None and self._main_world.all_reduce_max([self._thread.is_alive()])[0]:
             return False
         self.wait()
@@ -106,22 +114,22 @@ class Saver:
         self.world.leave()
 
     def give_up(self, after_seconds: float) -> None:
-        """The run has failed. A save under way is worth a while, but may wait for a rank that waits for this one."""
+        """After a failure, give a running save some time and then cancel it: it may be waiting for a blocked rank."""
         try:
             if self._thread is not None:
                 self._thread.join(after_seconds)
         finally:
-            self._wanted = False
+            self._cancelled = True
 
-    def _has_room_for(self, pieces: Sequence[Tensor]) -> bool:
-        lacking = self._staging.bytes_lacking(pieces)
-        cause = shortage(self.world, lacking) if self.world.all_reduce_max([lacking])[0] else None
-        if cause and not self._was_short:
+    def _has_room_for(self, shards: Sequence[Tensor]) -> bool:
+        needed = self._staging.bytes_to_allocate(shards)
+        cause = shortage(self.world, needed) if self.world.all_reduce_max([needed])[0] else None
+        if cause and not self._warned_of_memory:
             log.warning(f"Saving in the foreground while training waits: a background save needs {cause}")
-        self._was_short = cause is not None
+        self._warned_of_memory = cause is not None
         return cause is None
 
-    def _write(self, step: int, pieces: Pieces, files: Mapping[str, bytes], target: Target) -> None:
+    def _write(self, step: int, shards: Shards, files: Mapping[str, bytes], target: Target) -> None:
         world, store, folder = self.world, target.store, target.store.staging(step)
         name = f"__{world.rank}_0.distcp"
 
@@ -139,29 +147,28 @@ class Saver:
                 ) from None
 
         @writing()
-        def write_mine() -> tuple[manifest.Files, Positions]:
-            return manifest.write_file(
-                folder, f"tensors/{name}", lambda stream: write_pieces(pieces, name, stream, lambda: self._wanted)
-            )
+        def write_own_shards() -> tuple[manifest.Files, Positions]:
+            fill = partial(write_shards, shards, name, lambda: self._cancelled)
+            return manifest.write_file(folder, f"tensors/{name}", fill)
 
         @writing()
         def publish(parts: list[tuple[manifest.Files, Positions]]) -> None:
-            listed = {name: entry for each, _ in parts for name, entry in each.items()}
-            index = self._share.index(positions for _, positions in parts)
-            for each, content in {**files, "tensors/.metadata": index}.items():
-                listed |= manifest.write_bytes(folder, each, content)
+            entries = {name: entry for written, _ in parts for name, entry in written.items()}
+            index = self._writer.index(positions for _, positions in parts)
+            for file, content in {**files, "tensors/.metadata": index}.items():
+                entries |= manifest.write_bytes(folder, file, content)
             self._before_publishing()
-            if not self._wanted:
-                raise InterruptedError("it was broken off")
-            store.publish(step, listed)
+            if self._cancelled:
+                raise InterruptedError("the save was cancelled")
+            store.publish(step, entries)
 
         try:
             world.on_rank0(writing()(lambda: store.begin(step)))
-            parts = world.gather(world.on_all_ranks(write_mine))
+            parts = world.gather(world.on_all_ranks(write_own_shards))
             world.on_rank0(lambda: publish(parts))
         except SamestepError:
-            if world.rank == 0 and self._wanted:
-                with suppress(OSError, RunError):  # on a full disk, the room is needed
+            if world.rank == 0 and not self._cancelled:
+                with suppress(OSError, RunError):  # Free the space, in case the disk is full.
                     store.clear_leftovers()
             raise
         world.on_rank0(lambda: prune(target, step))
@@ -175,15 +182,15 @@ def prune(target: Target, step: int) -> None:
         raise RunError(f"step {step} is saved, but an older checkpoint cannot be removed: {error}") from None
 
 
-def _refuse_non_finite(pieces: Pieces, weights: Collection[str], step: int) -> None:
-    """A finite gradient can still carry a weight past the largest number."""
-    broken = [
-        at.fqn.removeprefix("model/")
-        for at, fetch in pieces.items()
-        if at.fqn in weights and (piece := fetch()).numel() and not all(end.isfinite() for end in piece.aminmax())
+def _refuse_non_finite(shards: Shards, weights: Collection[str], step: int) -> None:
+    """A weight can overflow even when its gradient is finite."""
+    non_finite = [
+        index.fqn.removeprefix("model/")
+        for index, fetch in shards.items()
+        if index.fqn in weights and (shard := fetch()).numel() and not all(map(torch.isfinite, shard.aminmax()))
     ]
-    if read_or_assume(broken, []):
+    if read_or_assume(non_finite, []):
         raise RunError(
-            f"the run has diverged: after step {step} these weights are not finite, and are not saved: {some(broken)}; "
-            "try a lower optimizer.lr"
+            f"the run has diverged: after step {step} these weights are not finite, and are not saved: "
+            f"{some(non_finite)}; try a lower optimizer.lr"
         )

@@ -14,29 +14,29 @@ _BLOCK_BYTES = 1 << 26
 
 
 class Staging:
-    """Its memory is kept for the next save, since getting it costs more than the copy.
+    """The buffer is reused for the next save, because allocating it takes longer than the copy.
 
-    torch rounds each pinned allocation up to a power of two, which can nearly double a tensor's size. So the tensors'
-    bytes lie end to end in blocks of such a size, and the writer puts one tensor at a time together again.
+    torch rounds each pinned allocation up to a power of two, which can nearly double a tensor's size. So the tensors
+    are packed into blocks whose sizes are powers of two, and the writer reassembles one tensor at a time.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._blocks: list[Tensor] = []
-        self._starts = [0]  # of each block, and then the end of the last
+        self._starts = [0]  # The offset of each block, followed by the total size.
 
-    def bytes_lacking(self, tensors: Sequence[Tensor]) -> int:
-        """What `copy` and the writer would have to allocate. It is 0 once `copy` has run on such tensors."""
+    def bytes_to_allocate(self, tensors: Sequence[Tensor]) -> int:
+        """The memory that `copy` and the writer still need. It is 0 once `copy` has run on tensors of these sizes."""
         sizes = [tensor.nbytes for tensor in tensors]
-        lacking = sum(sizes) - self._starts[-1]
-        return lacking + max(sizes) if lacking > 0 else 0
+        missing = sum(sizes) - self._starts[-1]
+        return missing + max(sizes) if missing > 0 else 0
 
     def copy(self, tensors: Mapping[Key, Tensor]) -> dict[Key, Callable[[], Tensor]]:
-        """For each tensor, a function that returns its present value on the CPU, until the next `copy`."""
+        """Copy the tensors, and return a function for each that reads its copy. They are valid until the next call."""
         on_gpu = any(tensor.is_cuda for tensor in tensors.values())
         total = sum(tensor.nbytes for tensor in tensors.values())
-        while (lacking := total - self._starts[-1]) > 0:
-            size = min(_BLOCK_BYTES, 1 << (lacking.bit_length() - 1))
+        while (missing := total - self._starts[-1]) > 0:
+            size = min(_BLOCK_BYTES, 1 << (missing.bit_length() - 1))
             self._blocks.append(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=on_gpu))
             self._starts.append(self._starts[-1] + size)
         copies: dict[Key, Callable[[], Tensor]] = {}
@@ -45,7 +45,7 @@ class Staging:
             spans = self._spans(start, start := start + tensor.nbytes)
             for span, part in zip(spans, _split_bytes(tensor.contiguous(), spans), strict=True):
                 span.copy_(part, non_blocking=tensor.is_cuda)
-            copies[key] = partial(_assembled, spans, tensor.shape, tensor.dtype)
+            copies[key] = partial(_reassemble, spans, tensor.shape, tensor.dtype)
         if on_gpu:
             torch.cuda.synchronize(self._device)
         return copies
@@ -66,8 +66,8 @@ def _split_bytes(tensor: Tensor, like: Sequence[Tensor]) -> Sequence[Tensor]:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).split([len(span) for span in like])
 
 
-def _assembled(spans: Sequence[Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def _reassemble(spans: Sequence[Tensor], shape: torch.Size, dtype: torch.dtype) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     for span, part in zip(spans, _split_bytes(tensor, spans), strict=True):
-        part.numpy()[:] = span.numpy()  # torch's own copy would start a pool of threads beside training's
+        part.numpy()[:] = span.numpy()  # Tensor.copy_ would start a thread pool that competes with training.
     return tensor

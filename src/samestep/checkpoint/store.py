@@ -1,7 +1,7 @@
-"""A folder of checkpoints: which are there, which are whole, and how one comes and goes.
+"""A folder of checkpoints: listing, verifying, publishing and removing them.
 
-On a disk, a checkpoint is built under a hidden name and renamed. An object store cannot rename, so
-there one that is being written or removed carries a marker, and counts only if it has its manifest.
+On a disk, a checkpoint is built under a hidden name and then renamed. An object store cannot rename, so there a
+checkpoint has a marker file while it is written or removed, and is ignored if it has that marker and no manifest.
 """
 
 import itertools
@@ -31,10 +31,10 @@ from samestep.storage import Place, Url
 log = logging.getLogger(__name__)
 
 FORMAT = 2
-FACTS, LATER_FACTS = "state.json", "state.evaluated.json"
+METADATA, _AMENDED_METADATA = "state.json", "state.evaluated.json"
 _UNFINISHED = "unfinished"
 _STEP = re.compile(r"step-([0-9]{6}|[1-9][0-9]{6,})")
-_ALONE = World(torch.device("cpu"))
+_SINGLE_PROCESS = World(torch.device("cpu"))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Checkpoint:
     @cached_property
     def metadata(self) -> dict[str, Any]:
         try:
-            name = LATER_FACTS if LATER_FACTS in (manifest.read(self.path) or ()) else FACTS
+            name = _AMENDED_METADATA if _AMENDED_METADATA in (manifest.read(self.path) or ()) else METADATA
             metadata = json.loads((self.path / name).read_text(encoding="utf-8"))
             version = metadata["format"]
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -58,7 +58,7 @@ class Checkpoint:
 
     @cached_property
     def model_files(self) -> Path:
-        """The model's config and tokenizer, so that an export needs nothing else. Always on this machine."""
+        """A local folder with the model's config and tokenizer, which an export needs beside the weights."""
         folder = self.path / "model"
         if isinstance(folder, Path):
             return folder
@@ -69,22 +69,22 @@ class Checkpoint:
                 storage.copy(folder / name, copy / name)
         return copy
 
-    def damage(self, world: World = _ALONE) -> str | None:
-        """What is wrong with it, if anything. The ranks share the reading."""
+    def damage(self, world: World = _SINGLE_PROCESS) -> str | None:
+        """Describe the checkpoint's damage, or return None. The ranks divide its files among them."""
 
         def check(files: manifest.Files) -> list[str]:
-            mine = sorted(files, key=lambda name: -files[name]["bytes"])[world.rank :: world.size]
+            assigned = sorted(files, key=lambda name: -files[name]["bytes"])[world.rank :: world.size]
             with _reading(self.path):
-                return [fault for name in mine if (fault := manifest.fault(self.path, name, files[name]))]
+                return [fault for name in assigned if (fault := manifest.check_file(self.path, name, files[name]))]
 
-        listed = world.on_rank0(self._listed)
-        if isinstance(listed, str):
-            return listed
-        faults = world.gather(world.on_all_ranks(lambda: check(listed)))
+        files_or_damage = world.on_rank0(self._files_to_check)
+        if isinstance(files_or_damage, str):
+            return files_or_damage
+        faults = world.gather(world.on_all_ranks(lambda: check(files_or_damage)))
         return world.on_rank0(lambda: some(itertools.chain(*faults)) or None)
 
-    def _listed(self) -> manifest.Files | str:
-        """The files to check, or else what is wrong."""
+    def _files_to_check(self) -> manifest.Files | str:
+        """The manifest's entries, or a description of the damage if they cannot be read."""
         with _reading(self.path):
             try:
                 if (files := manifest.read(self.path)) is not None:
@@ -93,20 +93,20 @@ class Checkpoint:
             except ValueError as error:
                 problem = str(error)
             try:
-                version = json.loads((self.path / FACTS).read_text(encoding="utf-8"))["format"]
+                version = json.loads((self.path / METADATA).read_text(encoding="utf-8"))["format"]
             except (FileNotFoundError, ValueError, KeyError, TypeError):
-                return f"{FACTS} is missing or not readable"
+                return f"{METADATA} is missing or not readable"
             self._check_format(version)
-            return self._listed_in_format_1() if version == 1 else problem
+            return self._check_format_1() if version == 1 else problem
 
-    def _listed_in_format_1(self) -> manifest.Files | str:
-        """It has no checksums, so only a file that is missing or cut can be noticed."""
+    def _check_format_1(self) -> manifest.Files | str:
+        """Format 1 has no checksums, so only missing and truncated files can be detected."""
         try:
-            needed = self.tensors.least_sizes()
+            needed = self.tensors.minimum_file_sizes()
         except RunError:
             return "tensors/.metadata is missing or not readable"
-        found = storage.files(self.path / "tensors")
-        return some(f"tensors/{name} is missing or cut" for name in needed if found.get(name, -1) < needed[name]) or {}
+        sizes = storage.files(self.path / "tensors")
+        return some(f"tensors/{name} is missing or cut" for name in needed if sizes.get(name, -1) < needed[name]) or {}
 
     def _check_format(self, version: object) -> None:
         if version not in range(1, FORMAT + 1):
@@ -116,8 +116,8 @@ class Checkpoint:
 @dataclass(frozen=True)
 class CheckpointStore:
     folder: Place
-    aside: Place  # where checkpoints go that the run has no use for, and must not delete
-    check_held: Callable[[], None] = field(default=lambda: None, compare=False)  # raises if another job took over
+    aside: Place  # For checkpoints that the run no longer uses but must not delete.
+    check_owned: Callable[[], None] = field(compare=False)  # Raises if the job has lost the run folder.
 
     def steps(self) -> list[int]:
         with _reading(self.folder):
@@ -131,25 +131,25 @@ class CheckpointStore:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / f"step-{step:06d}")
 
-    def whole(self, step: int, world: World = _ALONE) -> Checkpoint:
+    def whole(self, step: int, world: World = _SINGLE_PROCESS) -> Checkpoint:
         checkpoint = self.at(step)
         if damage := checkpoint.damage(world):
             raise RunError(f"the checkpoint {checkpoint.path} is damaged: {damage}")
         return checkpoint
 
-    def newest(self, world: World = _ALONE) -> Checkpoint | None:
-        """The newest whole one. None only if there are none at all, so that a run never starts over unasked."""
+    def newest(self, world: World = _SINGLE_PROCESS) -> Checkpoint | None:
+        """The newest intact checkpoint. If all are damaged this raises, so that a run never starts over silently."""
         damaged: list[str] = []
         for step in reversed(world.on_rank0(self.steps)):
             checkpoint = self.at(step)
             if not (damage := checkpoint.damage(world)):
-                for each in damaged:
-                    log.warning(f"The checkpoint {each}. Falling back to step {step}")
+                for problem in damaged:
+                    log.warning(f"The checkpoint {problem}. Falling back to step {step}")
                 return checkpoint
             damaged.append(f"{checkpoint.path} is damaged: {damage}")
         if damaged:
-            listed = "".join(f"\n  {each}" for each in damaged)
-            raise RunError(f"no checkpoint is whole:{listed}\nRestore one, or set another output to start over.")
+            lines = "".join(f"\n  {problem}" for problem in damaged)
+            raise RunError(f"every checkpoint is damaged:{lines}\nRestore one, or set another output to start over.")
         return None
 
     def staging(self, step: int) -> Place:
@@ -157,24 +157,24 @@ class CheckpointStore:
         return storage.staging_path(path) if isinstance(path, Path) else path
 
     def begin(self, step: int) -> None:
-        """Clear away what a killed job left, and make room for a new checkpoint."""
+        """Remove the partial checkpoints of a killed job, and create the folder for a new one."""
         self.clear_leftovers()
         staging = self.staging(step)
         if isinstance(staging, Path):
             (staging / "tensors").mkdir(parents=True)
         else:
-            self._remove(staging)  # weights that a killed job saved after its last checkpoint
+            self._remove(staging)  # A killed job may have saved a snapshot after its last checkpoint.
             (staging / _UNFINISHED).write_text("")
 
     def publish(self, step: int, files: manifest.Files) -> None:
         staging = self.staging(step)
-        found = staging.files() if isinstance(staging, Url) else {name: _size(staging / name) for name in files}
-        if unseen := [name for name, entry in files.items() if found.get(name) != entry["bytes"]]:
+        sizes = staging.files() if isinstance(staging, Url) else {name: _size(staging / name) for name in files}
+        if missing := [name for name, entry in files.items() if sizes.get(name) != entry["bytes"]]:
             raise RunError(
-                f"the save of step {step} failed: rank 0 does not find {some(unseen)} in {self.folder} as written. "
+                f"the save of step {step} failed: rank 0 does not find {some(missing)} in {self.folder} as written. "
                 "Every machine must see the same output. Older checkpoints are untouched"
             )
-        self.check_held()
+        self.check_owned()
         manifest.write(staging, files)
         path = self.at(step).path
         if isinstance(path, Path):
@@ -183,19 +183,19 @@ class CheckpointStore:
             (path / _UNFINISHED).unlink()
 
     def amend(self, step: int, metadata: bytes) -> None:
-        """Newer facts for the same weights. Wherever this is killed, the manifest lists one complete file of facts."""
+        """Replace a checkpoint's metadata. A kill at any point leaves a manifest that lists one complete version."""
         path = self.at(step).path
         if (files := manifest.read(path)) is None:
             return
-        self.check_held()
-        others = {name: entry for name, entry in files.items() if name not in (FACTS, LATER_FACTS)}
-        later = {LATER_FACTS: files[LATER_FACTS]} if LATER_FACTS in files else None
-        manifest.write(path, others | (later or manifest.write_bytes(path, LATER_FACTS, metadata)))
-        manifest.write(path, others | manifest.write_bytes(path, FACTS, metadata))
-        (path / LATER_FACTS).unlink()
+        self.check_owned()
+        others = {name: entry for name, entry in files.items() if name not in (METADATA, _AMENDED_METADATA)}
+        amended = {_AMENDED_METADATA: files[_AMENDED_METADATA]} if _AMENDED_METADATA in files else None
+        manifest.write(path, others | (amended or manifest.write_bytes(path, _AMENDED_METADATA, metadata)))
+        manifest.write(path, others | manifest.write_bytes(path, METADATA, metadata))
+        (path / _AMENDED_METADATA).unlink()
 
     def prune(self, newest: int | None, spared: Collection[int], replaced: int | None = None) -> None:
-        """The `replaced` step goes in any case, and does not count among the `newest`."""
+        """Remove all but the `newest` and the `spared`. The step `replaced` is always removed, and is not counted."""
         if replaced is not None and replaced in self.steps():
             self._remove(self.at(replaced).path)
         for step in self.steps()[:-newest] if newest else ():
@@ -215,7 +215,7 @@ class CheckpointStore:
         return target
 
     def clear_leftovers(self) -> None:
-        self.check_held()  # or they are the successor's save under way
+        self.check_owned()  # Otherwise the partial checkpoint may be another job's save in progress.
         if isinstance(self.folder, Path):
             for leftover in self.folder.glob(".step-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -227,7 +227,7 @@ class CheckpointStore:
         if isinstance(path, Path):
             storage.remove(path)
         elif files := path.files():
-            self.check_held()
+            self.check_owned()
             (path / _UNFINISHED).write_text("")
             for name in (manifest.NAME, *(files.keys() - {manifest.NAME, _UNFINISHED}), _UNFINISHED):
                 (path / name).unlink()
@@ -236,20 +236,20 @@ class CheckpointStore:
 
 def unused(folder: Place, name: str) -> Place:
     names = itertools.chain([name], (f"{name}.{number}" for number in itertools.count(2)))
-    return next(folder / each for each in names if not (folder / each).exists())
+    return next(folder / name for name in names if not (folder / name).exists())
 
 
 def _folders_in(folder: Path) -> set[str]:
-    """pathlib's `glob` takes a folder that cannot be read for an empty one, and the run would start over."""
-    if not os.path.lexists(folder) and not folder.exists():  # only the second raises a disk's error
+    """`Path.glob` treats an unreadable folder as empty, which would make the run start over."""
+    if not os.path.lexists(folder) and not folder.exists():  # `exists` raises I/O errors, which `lexists` hides.
         return set()
     with os.scandir(folder) as entries:
-        return {entry.name for entry in entries if not entry.is_file()}  # a link that leads nowhere is damage
+        return {entry.name for entry in entries if not entry.is_file()}  # A broken link counts as damaged.
 
 
 def _size(file: Path) -> int | None:
     try:
-        with file.open("rb") as stream:  # opening makes a network file system ask its server
+        with file.open("rb") as stream:  # Opening the file bypasses a network file system's cached size.
             return stream.seek(0, os.SEEK_END)
     except FileNotFoundError:
         return None

@@ -1,8 +1,8 @@
-"""Reading torch's distributed checkpoint format, which any layout can write and any can read."""
+"""Reads torch's distributed checkpoint format. Any layout can read what any other has written."""
 
 import pickle
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,18 +26,18 @@ _INDEX_CLASSES = {
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """torch keeps the index as a pickle. A run folder may come from anyone, so admit plain data only."""
+    """torch stores the index as a pickle. A run folder may come from anyone, so only data classes are allowed."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] == "pathlib" and name.endswith("Path"):
             return Path
         if name not in _INDEX_CLASSES.get(module, ()):
-            raise pickle.UnpicklingError(f"its index asks for {module}.{name}, which has no place in one")
+            raise pickle.UnpicklingError(f"its index refers to {module}.{name}, which is not allowed")
         return super().find_class(module, name)
 
 
-class _Places:
-    """As much of a file system as torch's reader uses."""
+class _FileSystem:
+    """The two methods that torch's reader needs, for both paths and URLs."""
 
     def concat_path(self, folder: Place, name: str) -> Place:
         return folder / name
@@ -49,58 +49,48 @@ class _Places:
 class StoredTensors(dcp.FileSystemReader):
     def __init__(self, folder: Place) -> None:
         super().__init__(".")
-        vars(self).update(fs=_Places(), path=folder)
+        vars(self).update(fs=_FileSystem(), path=folder)
         self._folder = folder
         try:
             with (folder / ".metadata").open("rb") as stream:
                 self._index = _IndexUnpickler(stream).load()
             self.entries: dict[str, Any] = self._index.state_dict_metadata
-        except Exception as error:  # a damaged pickle fails in any way
+        except Exception as error:  # A damaged pickle can raise any exception.
             raise self._damaged(first_line(error)) from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
         return self._index
 
     def load_into(self, tensors: Mapping[str, Tensor]) -> None:
-        """Each rank reads the parts that it holds, without a word to the others."""
-        misfits = [
+        """Each rank reads the shards that it holds, without any communication."""
+        mismatched = [
             name for name, t in tensors.items() if name not in self.entries or self.entries[name].size != t.shape
         ]
-        if misfits:
-            raise InputError(f"{self._folder.parent} is of another model: {some(misfits)} do not fit")
-        if cause := _failure(lambda: dcp.load(_detached(tensors), storage_reader=self, no_dist=True)):
-            raise self._damaged(cause)
+        if mismatched:
+            raise InputError(f"{self._folder.parent} is from another model: {some(mismatched)} do not fit")
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
+                dcp.load({name: tensor.detach() for name, tensor in tensors.items()}, storage_reader=self, no_dist=True)
+        except CheckpointException as error:
+            cause, _ = next(iter(error.failures.values()))
+            raise self._damaged(first_line(cause)) from None
 
     def read(self, names: list[str]) -> dict[str, Tensor]:
-        """Whole tensors, on the CPU."""
+        """Full tensors, on the CPU."""
         stored = {name: self.entries[name] for name in names}
         tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in stored.items()}
         self.load_into(tensors)
         return tensors
 
-    def least_sizes(self) -> dict[str, int]:
-        """The bytes that each file must have for the index to be right."""
+    def minimum_file_sizes(self) -> dict[str, int]:
+        """The size that each file must have at least, according to the index."""
         sizes: dict[str, int] = {}
-        for piece in self._index.storage_data.values():
-            sizes[piece.relative_path] = max(sizes.get(piece.relative_path, 0), piece.offset + piece.length)
+        for shard in self._index.storage_data.values():
+            sizes[shard.relative_path] = max(sizes.get(shard.relative_path, 0), shard.offset + shard.length)
         return sizes
 
     def _damaged(self, cause: str) -> RunError:
         return RunError(
             f"cannot read the checkpoint {self._folder.parent}: {cause}; move it away to use an earlier one"
         )
-
-
-def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {name: tensor.detach() for name, tensor in tensors.items()}
-
-
-def _failure(work: Callable[[], object]) -> str | None:
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is (disabled|unavailable)")
-            work()
-    except CheckpointException as error:
-        cause, _ = next(iter(error.failures.values()))
-        return first_line(cause)
-    return None

@@ -11,22 +11,22 @@ import samestep
 from samestep.cli import data, eval, export, generate, init, plan, report, train, verify
 from samestep.errors import Interrupted, SamestepError
 
-_FIRST_RANK_HEAD_START_SECONDS = 5
+_RANK0_HEAD_START_SECONDS = 5
 
 app = typer.Typer(
     help="Pretrain and fine-tune language models, with the same step on any layout.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # rich's help takes longer to import than all the rest
+    rich_markup_mode=None,  # Importing rich's help formatter takes longer than everything else.
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in (init, train, eval, export, generate, data, verify, plan, report):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(requested: bool) -> None:
+    if requested:
         print(f"samestep {samestep.__version__}")
         raise typer.Exit
 
@@ -37,7 +37,7 @@ def _options(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    from samestep.console import quiet_imports  # rich, which --help and --version do without
+    from samestep.console import quiet_imports  # It imports rich, which --help and --version do not need.
 
     quiet_imports()
 
@@ -47,7 +47,7 @@ def main() -> None:
         app(prog_name="samestep")
     except SamestepError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            # Mostly all ranks have the same error. The first says it and exits, and the launcher ends the rest.
-            time.sleep(_FIRST_RANK_HEAD_START_SECONDS)
+            # All ranks usually have the same error. Let local rank 0 print it; the launcher then ends the others.
+            time.sleep(_RANK0_HEAD_START_SECONDS)
         print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         sys.exit(error.status)

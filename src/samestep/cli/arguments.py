@@ -18,7 +18,7 @@ Settings = Annotated[
 ]
 Processes = Annotated[
     int | None,
-    typer.Option("--nproc", min=1, metavar="N", help="Processes on this machine. Default: one per GPU, else 1."),
+    typer.Option("--nproc", min=1, metavar="N", help="Processes on this machine. Default: one per GPU, or 1."),
 ]
 
 

@@ -9,8 +9,8 @@ from samestep.errors import InputError
 
 def command(
     settings: Settings = None,
-    dump: Annotated[bool, typer.Option("--dump", help="Print each example's tokens and weights.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the counts.")] = False,
+    dump: Annotated[bool, typer.Option("--dump", help="Print each example's tokens and loss weights.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only the counts, as JSON.")] = False,
 ) -> None:
     """Prepare the data and show what would be trained on."""
     if dump and as_json:

@@ -5,23 +5,16 @@ import typer
 
 from samestep.errors import InputError, did_you_mean
 
-_DTYPES = {
-    "fp32": "fp32",
-    "bf16": "bf16",
-    "fp16": "fp16",
-    "float32": "fp32",
-    "bfloat16": "bf16",
-    "float16": "fp16",
-}
+_DTYPES = {"fp32": "fp32", "bf16": "bf16", "fp16": "fp16", "float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 
 
 def command(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or a URL.")],
     to: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder, or an earlier export.")],
     step: Annotated[int | None, typer.Option(metavar="N", help="Default: the newest checkpoint.")] = None,
-    best: Annotated[str | None, typer.Option(metavar="NAME", help="The best step by this rule of eval.best.")] = None,
+    best: Annotated[str | None, typer.Option(metavar="NAME", help="The best step under this eval.best rule.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="D", help="fp32, bf16 or fp16. Default: the run's.")] = None,
-    merge: Annotated[bool, typer.Option("--merge", help="Add a LoRA adapter into the base weights.")] = False,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into the base weights.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     if dtype is not None and dtype not in _DTYPES:

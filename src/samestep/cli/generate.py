@@ -11,13 +11,13 @@ def command(
     max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N")] = 128,
     temperature: Annotated[
         float | None,
-        typer.Option(min=0, metavar="T", help="0 takes the likeliest token. Default: 0 with audio, else 0.7."),
+        typer.Option(min=0, metavar="T", help="0 is greedy decoding. Default: 0 with audio, otherwise 0.7."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
     image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")] = None,
     audio: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A clip to ask about. Repeatable.")] = None,
 ) -> None:
-    """Sample from a model, in the form that it was trained on, or transcribe an audio file."""
+    """Generate text in the prompt format that the model was trained on, or transcribe an audio file."""
     from samestep.inference import sample
 
     print(sample(run_or_model, prompt, max_new_tokens, temperature, seed, image or (), audio or ()))

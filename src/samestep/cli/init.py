@@ -17,16 +17,16 @@ output: runs/first # checkpoints, metrics.jsonl, and at the end model/
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # a hub id or a folder
   # lora: {{rank: 16, alpha: 32}} # train an adapter, and leave the rest frozen
-  # init: random # pretrain
+  # init: random # pretrain from random weights
 
 data:
   train: chats.jsonl # chats or text: a file, folder, glob or URL
-  eval: 0.05 # a share of data.train to hold out, or files of its own
-  # columns: {{instruction: question, output: answer}} # if yours have other names
+  eval: 0.05 # the fraction of data.train to hold out, or separate files
+  # columns: {{instruction: question, output: answer}} # if your columns have other names
 
 train:
   length: 1 epoch # or 500 (steps), 2B tokens, 1e6 rows
-  batch_size: 16 # rows per step, over all devices
+  batch_size: 16 # the global batch size: rows per step over all devices
 
 optimizer:
   lr: auto # 2e-5 for pretrained weights, 2e-4 for LoRA, 3e-4 for random ones
@@ -50,27 +50,27 @@ def command(
     """Write a short commented config to start from, and a JSON Schema for editors."""
     from samestep.config.json_schema import TITLE, json_schema
 
-    described = json.dumps(json_schema(), indent=1)
+    schema_text = json.dumps(json_schema(), indent=1)
     if schema:
-        print(described)
+        print(schema_text)
         return
     if file.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"{file}: the name should end in .yaml")
-    beside = file.with_name(_SCHEMA_FILE)
+    schema_file = file.with_name(_SCHEMA_FILE)
     try:
         if file.exists() and (file.is_dir() or file.stat().st_size):
             raise InputError(f"{file} is there already; give another name, as in samestep init other.yaml")
-        if beside.exists() and TITLE.encode() not in beside.read_bytes():
-            raise InputError(f"{beside} is there already, and is not samestep's schema")
+        if schema_file.exists() and TITLE.encode() not in schema_file.read_bytes():
+            raise InputError(f"{schema_file} is there already, and is not samestep's schema")
         file.parent.mkdir(parents=True, exist_ok=True)
-        beside.write_text(described + "\n", encoding="utf-8")
+        schema_file.write_text(schema_text + "\n", encoding="utf-8")
         file.write_text(_CONFIG, encoding="utf-8")
     except OSError as error:
         raise InputError(f"cannot write {file}: {why_unwritten(error)}") from None
     print(_CONFIG, end="")
-    named = shlex.quote(str(file))
+    quoted = shlex.quote(str(file))
     print(
         f"\nWrote {file}, and {_SCHEMA_FILE} for your editor. Set data.train, and then:\n"
-        f"  samestep data {named}     # see what would be trained on\n  samestep train {named}",
+        f"  samestep data {quoted}     # see what would be trained on\n  samestep train {quoted}",
         file=sys.stderr,
     )

@@ -10,8 +10,8 @@ def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, finished or live: paths or URLs.")],
     to: Annotated[str, typer.Option(metavar="FILE.html", help="The page to write or replace.")] = "report.html",
 ) -> None:
-    """Write one self-contained page of curves, samples and where the time went."""
-    if not to.lower().endswith((".html", ".htm")):  # so that a slip cannot replace a run's own file
+    """Write a self-contained HTML page with the runs' curves, samples and time per phase."""
+    if not to.lower().endswith((".html", ".htm")):  # A typo must not overwrite one of the run's files.
         raise InputError(f"--to {to}: the name should end in .html")
 
     from samestep import storage

@@ -1,4 +1,4 @@
-"""The job that `srun` started, from its variables."""
+"""Reads a task's rank and the job's rendezvous address from the environment that `srun` sets."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from samestep.errors import InputError
 
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the batch script's, and salloc's shell
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Step ids from here on belong to the batch script and to salloc's shell.
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Task:
     port: int
 
     def variables(self) -> dict[str, str]:
-        """As torchrun would set them."""
+        """The environment variables that torchrun would set."""
         names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
         values = (self.rank, self.size, self.local_rank, self.local_size, self.address, self.port)
         return dict(zip(names, map(str, values), strict=True))
 
 
 def task(environment: Mapping[str, str]) -> Task | None:
-    """None unless this is one of several tasks. A batch script or a shell has the job's variables too, and is alone."""
+    """Return None unless this is one of several tasks. Batch scripts and shells have Slurm's variables too."""
 
     def first(*names: str, default: str = "") -> str:
         return next((environment[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in environment), default)
@@ -44,7 +44,7 @@ def task(environment: Mapping[str, str]) -> Task | None:
             local_size=counts[int(first("NODEID", default="0"))],
             nodes=len(counts),
             address=environment.get("MASTER_ADDR") or first_host(first("STEP_NODELIST", "JOB_NODELIST", "NODELIST")),
-            # Apart from other jobs and steps on the node, and below the ports that the kernel hands out.
+            # The port differs between jobs and steps, and is below the kernel's ephemeral range.
             port=int(environment.get("MASTER_PORT") or 20000 + (10 * int(first("JOB_ID", "JOBID")) + step) % 10000),
         )
     except (ValueError, IndexError) as error:
@@ -52,13 +52,13 @@ def task(environment: Mapping[str, str]) -> Task | None:
 
 
 def tasks_per_node(text: str) -> list[int]:
-    """`2(x3),1` is 2, 2, 2, 1."""
+    """Expand `2(x3),1` to [2, 2, 2, 1]."""
     parts = (part.removesuffix(")").partition("(x") for part in text.split(","))
     return [int(count) for count, _, times in parts for _ in range(int(times or 1))]
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `rack[1-2]-gpu[03,07-09],spare`."""
+    """The first host of a list such as `rack[1-2]-gpu[03,07-09],spare`."""
     if not (host := re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]):
         raise ValueError("there is no list of nodes")
     return host

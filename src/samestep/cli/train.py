@@ -14,10 +14,10 @@ def command(
     nproc: Processes = None,
     stop_at: Annotated[int | None, typer.Option(min=1, metavar="STEP", help="Save and pause after this step.")] = None,
     time_limit: Annotated[
-        str | None, typer.Option(metavar="3h50m", help="Save and pause once this much time has passed.")
+        str | None, typer.Option(metavar="3h50m", help="Save and pause before this much time has passed.")
     ] = None,
     accept_changes: Annotated[
-        bool, typer.Option("--accept-changes", help="Resume although the recipe has changed.")
+        bool, typer.Option("--accept-changes", help="Resume even if the model, data or training settings differ.")
     ] = False,
 ) -> None:
     """Start a run, resume it, or say that it is finished."""
@@ -31,5 +31,5 @@ def command(
     with as_rank(config, nproc):
         from samestep.trainer.trainer import Trainer
 
-        left = None if seconds is None else seconds - (time.monotonic() - began)
-        Trainer(config).fit(stop_at=stop_at, time_limit_s=left, accept_changes=accept_changes)
+        remaining = None if seconds is None else seconds - (time.monotonic() - began)
+        Trainer(config).fit(stop_at=stop_at, time_limit_s=remaining, accept_changes=accept_changes)

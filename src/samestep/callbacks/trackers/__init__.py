@@ -1,1 +1,1 @@
-"""Programs that draw a run's curves. None is worth a run, and metrics.jsonl has all their figures."""
+"""Experiment trackers. Their failures never stop a run, and metrics.jsonl has everything that they receive."""

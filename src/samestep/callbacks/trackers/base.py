@@ -1,4 +1,4 @@
-"""What all trackers are told, and the guard that keeps their failures and delays from the run."""
+"""The tracker interface, and the callback that keeps a tracker's failures and delays away from training."""
 
 import logging
 import queue
@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 Outcome = Literal["finished", "paused", "failed"]
 
 CLOSING_SECONDS = 60.0
-_MOST_WAITING = 10_000
-_PRIVATE_SECTIONS = ("hooks", "callbacks")  # commands and options of any kind, which may hold tokens
+_MAX_QUEUED = 10_000
+_PRIVATE_SECTIONS = ("hooks", "callbacks")  # Their free-form values may contain credentials.
 
 
 @dataclass(frozen=True)
@@ -39,47 +39,47 @@ class Tracker(Protocol):
     package: str
 
     def load(self) -> None:
-        """Import its library. This alone is called by the thread that trains."""
+        """Import the client library. For a remote tracker, only this method runs on the training thread."""
 
     def open(self, run: Run) -> str | None:
-        """Returns where its curves are to be seen, if that is news."""
+        """Start or resume the run. Returns where to see it, if the user needs to be told."""
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None: ...
+    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
 
     def flush(self) -> None: ...
 
     def close(self, outcome: Outcome) -> None: ...
 
 
-def hyperparameters(config: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """Dotted keys to numbers, truth values and text, with no credentials. `chosen` replaces each `auto`."""
+def hyperparameters(config: Mapping[str, Any], resolved: Mapping[str, Any]) -> dict[str, Any]:
+    """Flatten the config to dotted keys and scalars, without credentials. `resolved` replaces each `auto`."""
     flat: dict[str, Any] = {}
 
     def add(key: str, value: Any) -> None:
-        value = chosen.get(key, value)
-        if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        value = resolved.get(key, value)
+        if isinstance(value, list) and any(isinstance(item, dict) for item in value):
             value = dict(enumerate(value))
         if isinstance(value, dict):
-            for name, each in value.items():
+            for name, item in value.items():
                 if not is_secret_name(str(name)):
-                    add(f"{key}.{public(str(name))}", each)
+                    add(f"{key}.{redact(str(name))}", item)
         elif isinstance(value, list):
-            flat[key] = ", ".join(public(str(each)) for each in value)
+            flat[key] = ", ".join(redact(str(item)) for item in value)
         elif value is not None:
-            flat[key] = value if isinstance(value, int | float) else public(str(value))
+            flat[key] = value if isinstance(value, int | float) else redact(str(value))
 
     for section in (section for section in config if section not in _PRIVATE_SECTIONS):
         add(section, config[section])
     return flat
 
 
-def public(text: str) -> str:
-    """Without the users, passwords and queries of its URLs."""
+def redact(text: str) -> str:
+    """Remove the user names, passwords and queries from the URLs in `text`."""
     return re.sub(r"://\S+", lambda url: without_secrets(url[0]), text)
 
 
 class Tracking(Callback):
-    """A `remote` tracker gets a thread, so that a server that does not answer holds up no step."""
+    """A `remote` tracker runs on its own thread, so that an unresponsive server delays no step."""
 
     def __init__(self, tracker: Tracker, run: Run, remote: bool) -> None:
         self._tracker, self._run, self._remote = tracker, run, remote
@@ -93,7 +93,7 @@ class Tracking(Callback):
             self._tracker.load()
         except Exception as error:
             missing = isinstance(error, ModuleNotFoundError)
-            return self._give_up(f"it needs a package: pip install {self._tracker.package}" if missing else error)
+            return self._disable(f"it needs a package: pip install {self._tracker.package}" if missing else error)
         if self._remote:
             self._thread = threading.Thread(target=self._work, name="samestep-tracker", daemon=True)
             self._thread.start()
@@ -103,8 +103,8 @@ class Tracking(Callback):
         group = "/".join(filter(None, (record["kind"], record.get("set"))))
         numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
         if numbers:
-            figures = {f"{group}/{name}": float(value) for name, value in numbers.items()}
-            self.use(partial(self._tracker.write, record["step"], figures))
+            metrics = {f"{group}/{name}": float(value) for name, value in numbers.items()}
+            self.use(partial(self._tracker.write, record["step"], metrics))
 
     def on_save(self, state: State, path: Place) -> None:
         self.use(self._tracker.flush)
@@ -114,24 +114,24 @@ class Tracking(Callback):
 
     def on_end(self, state: State) -> None:
         outcome: Outcome = "failed" if self._error else "finished" if state.finished else "paused"
-        self._send(partial(self._guarded, partial(self._tracker.close, outcome)))
+        self._send(partial(self._call_if_open, partial(self._tracker.close, outcome)))
         if self._thread is not None:
             self._queue.put(None)
             self._thread.join(1 if isinstance(self._error, KeyboardInterrupt) else CLOSING_SECONDS)
             if self._thread.is_alive():
-                log.warning(f"{self._tracker.title} does not answer, so it lacks figures. metrics.jsonl has them all")
+                log.warning(f"{self._tracker.title} does not answer, so it lacks metrics. metrics.jsonl has them all")
                 with suppress(queue.Empty):
                     while self._queue.get_nowait():
                         pass
                 self._queue.put(None)
         if self._failures > 1:
-            log.warning(f"{self._tracker.title} failed {self._failures:,} times. metrics.jsonl has all the figures")
+            log.warning(f"{self._tracker.title} failed {self._failures:,} times. metrics.jsonl has all the metrics")
 
     def use(self, work: Callable[[], None]) -> None:
-        if self._queue.qsize() < _MOST_WAITING:
-            self._send(partial(self._guarded, work))
+        if self._queue.qsize() < _MAX_QUEUED:
+            self._send(partial(self._call_if_open, work))
         else:
-            self._note_failure("it does not keep up")
+            self._count_failure("it does not keep up")
 
     def _send(self, work: Callable[[], None]) -> None:
         if self._thread is None:
@@ -145,25 +145,25 @@ class Tracking(Callback):
 
     def _open(self) -> None:
         try:
-            place = self._tracker.open(self._run)
+            location = self._tracker.open(self._run)
         except Exception as error:
-            return self._give_up(error)
+            return self._disable(error)
         self._is_open = True
-        if place:
-            log.info(f"{self._tracker.title}: {public(place)}")
+        if location:
+            log.info(f"{self._tracker.title}: {redact(location)}")
 
-    def _guarded(self, work: Callable[[], None]) -> None:
+    def _call_if_open(self, work: Callable[[], None]) -> None:
         try:
             if self._is_open:
                 work()
-        except Exception as error:  # each client has errors of its own. The next call may work again
-            self._note_failure(why_unwritten(error))
+        except Exception as error:  # Each client has its own exception types. The next call may succeed.
+            self._count_failure(why_unwritten(error))
 
-    def _note_failure(self, cause: str) -> None:
+    def _count_failure(self, cause: str) -> None:
         self._failures += 1
         if self._failures == 1:
-            log.warning(f"{self._tracker.title} misses figures, and training goes on: {public(cause)}")
+            log.warning(f"{self._tracker.title} misses some metrics, but training continues: {redact(cause)}")
 
-    def _give_up(self, cause: Exception | str) -> None:
-        said = cause if isinstance(cause, str) else why_unwritten(cause)
-        log.warning(f"Training without {self._tracker.title}: {public(said)}")
+    def _disable(self, cause: Exception | str) -> None:
+        reason = cause if isinstance(cause, str) else why_unwritten(cause)
+        log.warning(f"Training without {self._tracker.title}: {redact(reason)}")

@@ -14,7 +14,7 @@ _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
 
 class MLflow:
-    """Through a client of its own, so that a run that the user has open stays theirs."""
+    """Uses a separate client, so that a run that the user has opened is not affected."""
 
     title, package = "MLflow", "mlflow-skinny"
 
@@ -31,39 +31,39 @@ class MLflow:
 
     def open(self, run: Run) -> str:
         mlflow = self._library
-        place = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else self._folder.resolve().as_uri()
-        self._client = client = mlflow.MlflowClient(place)
+        uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else self._folder.resolve().as_uri()
+        self._client = client = mlflow.MlflowClient(uri)
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", run.project)
-        found = client.get_experiment_by_name(name)
-        experiment = found.experiment_id if found else client.create_experiment(name)
+        existing = client.get_experiment_by_name(name)
+        experiment = existing.experiment_id if existing else client.create_experiment(name)
         earlier = client.search_runs([experiment], f"tags.{_TAG} = '{run.id}'", max_results=1)
-        ours = earlier[0] if earlier else client.create_run(experiment, tags={_TAG: run.id}, run_name=run.name)
-        self._id, before = ours.info.run_id, ours.data.params
+        mlflow_run = earlier[0] if earlier else client.create_run(experiment, tags={_TAG: run.id}, run_name=run.name)
+        self._id, logged_params = mlflow_run.info.run_id, mlflow_run.data.params
         client.update_run(self._id, status="RUNNING")
-        settings = {_allowed(key): str(value) for key, value in run.settings.items()}
-        # A parameter can never change, and a tag can.
-        new = [mlflow.entities.Param(key, value) for key, value in settings.items() if key not in before]
+        settings = {_sanitize(key): str(value) for key, value in run.settings.items()}
+        # MLflow's parameters are immutable, so a changed setting becomes a tag.
+        new = [mlflow.entities.Param(key, value) for key, value in settings.items() if key not in logged_params]
         changed = [
             mlflow.entities.RunTag(f"{key} from step {run.first_step}", value)
             for key, value in settings.items()
-            if before.get(key, value) != value
+            if logged_params.get(key, value) != value
         ]
         client.log_batch(self._id, params=new, tags=changed, synchronous=True)
-        return f"run {self._id} of {name}, at {place}"
+        return f"run {self._id} of {name}, at {uri}"
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
         metric, now = self._library.entities.Metric, int(time.time() * 1000)
-        metrics = [metric(_allowed(name), value, now, step) for name, value in figures.items()]
-        self._client.log_batch(self._id, metrics, synchronous=True)
+        batch = [metric(_sanitize(name), value, now, step) for name, value in metrics.items()]
+        self._client.log_batch(self._id, batch, synchronous=True)
 
     def flush(self) -> None:
-        """Each write is whole when it returns."""
+        """Writes are synchronous, so there is nothing to flush."""
 
     def close(self, outcome: Outcome) -> None:
         self._client.set_terminated(self._id, _STATUSES[outcome])
 
 
-def _allowed(name: str) -> str:
-    """It takes few characters, and no name that could be read as another path."""
+def _sanitize(name: str) -> str:
+    """MLflow allows few characters in a name, and no path components such as ".."."""
     parts = re.sub(r"[^\w. /-]", "_", name).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)[:200]

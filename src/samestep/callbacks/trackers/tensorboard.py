@@ -16,30 +16,29 @@ class TensorBoard:
 
     def load(self) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
-        from torch.utils import tensorboard  # slow to import, and not every run wants it
+        from torch.utils import tensorboard  # It is slow to import.
 
         self._library: Any = tensorboard
         self._summary: Any = Summary
 
     def open(self, run: Run) -> None:
         # purge_step hides what a killed run logged after its last checkpoint.
-        self._writer = self._library.SummaryWriter(
-            self._folder, purge_step=run.first_step, max_queue=1000, flush_secs=10
-        )
-        # add_hparams would put them into a run of their own, beside the one with the curves.
+        options = {"purge_step": run.first_step, "max_queue": 1000, "flush_secs": 10}
+        self._writer = self._library.SummaryWriter(self._folder, **options)
+        # add_hparams would log them as a separate run, apart from the curves.
         shown = dict.fromkeys(("train/loss", "eval/eval/loss"))
         experiment, start, _ = self._library.summary.hparams(dict(run.settings), shown)
         for summary in (experiment, start):
             self._writer.file_writer.add_summary(summary)
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        values = [{"tag": name, "simple_value": value} for name, value in figures.items()]
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._writer.file_writer.add_summary(self._summary(value=values), step)
 
     def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
-        for name, each in histograms.items():
-            moments = each.least, each.most, sum(each.counts), each.sum, each.sum_of_squares
-            self._writer.add_histogram_raw(name, *moments, each.limits, each.counts, step)
+        for name, histogram in histograms.items():
+            moments = histogram.min, histogram.max, sum(histogram.counts), histogram.sum, histogram.sum_of_squares
+            self._writer.add_histogram_raw(name, *moments, histogram.limits, histogram.counts, step)
 
     def flush(self) -> None:
         self._writer.flush()

@@ -1,4 +1,4 @@
-"""Weights & Biases. Its own variables (WANDB_MODE, WANDB_ENTITY, ...) say where the run goes."""
+"""Weights & Biases. Its environment variables (WANDB_MODE, WANDB_ENTITY, ...) decide where the run goes."""
 
 import os
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ class WeightsAndBiases:
     title, package = "Weights & Biases", "wandb"
 
     def __init__(self, parent: Path) -> None:
-        """It makes a folder called wandb in `parent`."""
+        """The client creates a folder called wandb in `parent`."""
         self._parent = parent
 
     def load(self) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        os.environ.setdefault("WANDB_SILENT", "true")  # which also makes a missing key an error, and not a prompt
+        os.environ.setdefault("WANDB_SILENT", "true")  # A missing API key is then an error instead of a prompt.
         import wandb
 
         self._library: Any = wandb
@@ -26,7 +26,7 @@ class WeightsAndBiases:
     def open(self, run: Run) -> str:
         # The command line, the console and a git remote may all hold credentials.
         settings = self._library.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
-        # Without a limit, its hook at exit keeps the process, and so the job's GPUs, until the server answers.
+        # Without a timeout, the client's exit hook holds the process and its GPUs until the server answers.
         if hasattr(settings, "finish_timeout") and "WANDB_FINISH_TIMEOUT" not in os.environ:
             settings.finish_timeout, settings.finish_timeout_raises = 0.9 * base.CLOSING_SECONDS, True
         self._run = self._library.init(
@@ -36,18 +36,18 @@ class WeightsAndBiases:
             dir=os.environ.get("WANDB_DIR", self._parent),
             config=dict(run.settings),
             resume="allow",
-            reinit="create_new",  # a run that the user has open stays theirs
+            reinit="create_new",  # Do not touch a run that the user has opened.
             settings=settings,
         )
-        # Its own step cannot go back, as a run does that was killed after its last checkpoint.
+        # The client's step counter cannot decrease, but ours does when a run resumes from an earlier checkpoint.
         self._run.define_metric("*", step_metric="step")
         return f"offline, in {self._run.settings.sync_dir}" if self._run.offline else self._run.url
 
-    def write(self, step: int, figures: Mapping[str, float]) -> None:
-        self._run.log({"step": step, **figures})
+    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({"step": step, **metrics})
 
     def flush(self) -> None:
-        """Its own process has all that was written."""
+        """The client's background process already has everything that was written."""
 
     def close(self, outcome: Outcome) -> None:
         self._run.finish(exit_code=int(outcome == "failed"))
