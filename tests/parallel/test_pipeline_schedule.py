@@ -9,10 +9,18 @@ import pytest
 
 from samestep.data.microbatch import deal
 from samestep.parallel.context import zigzag
-from samestep.parallel.pipeline_schedule import Messages, Shape, Work, balance, clock, in_flight, timetable
+from samestep.parallel.pipeline_schedule import (
+    Action,
+    Communication,
+    ScheduleConfig,
+    balance,
+    in_flight,
+    rank_schedule,
+    simulate,
+)
 
-SHAPES = [
-    Shape(ranks, chunks, batches, backward, defer)
+CONFIGS = [
+    ScheduleConfig(ranks, chunks, batches, backward, defer)
     for ranks, chunks in itertools.product((2, 3, 4, 6), (1, 2, 3))
     for batches in (1, ranks, 2 * ranks, 3 * ranks)
     for backward, defer in ((False, False), (True, False), (True, True))
@@ -20,44 +28,50 @@ SHAPES = [
 
 
 def test_no_rank_blocks_even_if_every_message_waits_for_its_peer():
-    for shape in SHAPES:
-        queues = [list(timetable(shape, rank)) for rank in range(shape.ranks)]
+    for config in CONFIGS:
+        queues = [list(rank_schedule(config, rank)) for rank in range(config.ranks)]
         posted, done = [set() for _ in queues], set()
         while any(queues):
             moved = False
             for rank, queue in enumerate(queues):
-                if queue and isinstance(event := queue[0], Messages):
-                    assert {work.needs for work in event.sends} <= done
+                if queue and isinstance(event := queue[0], Communication):
+                    assert {action.dependency for action in event.sends} <= done
                     moved |= not posted[rank] >= {*event.sends, *event.receives}
                     posted[rank] |= {*event.sends, *event.receives}
-                    peers = [(w, w.stage) for w in event.sends] + [(w, w.needs.stage) for w in event.receives]
-                    if not all(work in posted[stage % shape.ranks] for work, stage in peers):
+                    peers = [(w, w.stage) for w in event.sends] + [(w, w.dependency.stage) for w in event.receives]
+                    if not all(action in posted[stage % config.ranks] for action, stage in peers):
                         continue
                 elif queue:
-                    has_input = event.kind != "weights" and 0 <= event.needs.stage < shape.ranks * shape.chunks
+                    has_input = (
+                        event.kind != "backward_weight" and 0 <= event.dependency.stage < config.ranks * config.chunks
+                    )
                     assert not has_input or event in posted[rank]
-                    before = {"backward": "forward", "weights": "backward"}.get(event.kind)
+                    before = {"backward": "forward", "backward_weight": "backward"}.get(event.kind)
                     assert not before or event._replace(kind=before) in done
                     done.add(event)
                 if queue:
                     moved = bool(queue.pop(0))
-            assert moved, shape
-        assert len(done) == shape.ranks * shape.chunks * shape.batches * (1 + shape.backward + shape.defer_weights)
+            assert moved, config
+        assert len(done) == config.ranks * config.chunks * config.batches * (1 + config.backward + config.defer_weights)
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 8])
 def test_the_bubbles_and_the_activations_are_the_documented_ones(ranks):
     def idle(chunks, defer):
-        spans = clock(Shape(ranks, chunks, 4 * ranks, True, defer))
-        return (max(span.stop for span in spans.values()) - 3 * chunks * 4 * ranks) / (3 * chunks)  # in passes
+        spans = simulate(ScheduleConfig(ranks, chunks, 4 * ranks, True, defer))
+        return (max(span.stop for span in spans.values()) - 3 * chunks * 4 * ranks) / (3 * chunks)  # in micro-batches
 
     assert idle(1, False) == ranks - 1
     assert idle(2, False) == (ranks - 1) / 2
     assert idle(1, True) == (ranks - 1) / 3
     for chunks, defer, rank in itertools.product((1, 2), (False, True), range(ranks)):
-        order = [e for e in timetable(Shape(ranks, chunks, 4 * ranks, True, defer), rank) if isinstance(e, Work)]
+        order = [
+            e
+            for e in rank_schedule(ScheduleConfig(ranks, chunks, 4 * ranks, True, defer), rank)
+            if isinstance(e, Action)
+        ]
         held = itertools.accumulate(
-            {"forward": 1, "weights" if defer else "backward": -1}.get(w.kind, 0) for w in order
+            {"forward": 1, "backward_weight" if defer else "backward": -1}.get(w.kind, 0) for w in order
         )
         assert max(held) <= in_flight(ranks, chunks)
 
@@ -68,14 +82,14 @@ def test_stages_are_as_even_as_any_cut_makes_them():
         costs, head = [draw.randint(1, 9) for _ in range(draw.randint(1, 9))], draw.randint(0, 20)
         stages = draw.randint(1, len(costs))
 
-        def dearest(spans, costs=costs, head=head):
+        def costliest(spans, costs=costs, head=head):
             return max(sum(costs[i] for i in span) + head * (span.stop == len(costs)) for span in spans)
 
         cuts = itertools.combinations(range(1, len(costs)), stages - 1)
-        best = min(dearest([range(a, b) for a, b in itertools.pairwise([0, *cut, len(costs)])]) for cut in cuts)
+        best = min(costliest([range(a, b) for a, b in itertools.pairwise([0, *cut, len(costs)])]) for cut in cuts)
         spans = balance(costs, head, stages)
         assert ([i for span in spans for i in span], len(spans), all(spans)) == (list(range(len(costs))), stages, True)
-        assert dearest(spans) == best
+        assert costliest(spans) == best
 
 
 def test_zigzag_gives_each_rank_the_same_tokens_and_work():

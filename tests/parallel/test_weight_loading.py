@@ -131,7 +131,7 @@ def fail_on_one_rank():
         raise InputError("this block cannot be made")
 
     with pytest.raises(InputError, match="this block cannot be made"):
-        filling.fill_together({}, [filling.Task(2, dict), filling.Task(1, make)], World.join("cpu"))
+        filling.fill_together({}, [filling.LoadTask(2, dict), filling.LoadTask(1, make)], World.join("cpu"))
 
 
 def test_the_error_of_one_ranks_task_is_raised_on_all():

@@ -24,8 +24,8 @@ from samestep.models.structure import aliases, experts_in, stored_tensors
 from samestep.optim.norm import Norm, norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import DeferredWeightGradients
-from samestep.parallel.experts import spread_experts
-from samestep.parallel.fsdp import DataParallel, Policy
+from samestep.parallel.experts import shard_experts
+from samestep.parallel.fsdp import DataParallel, FSDPPolicy
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.pipeline_schedule import balance
@@ -35,8 +35,8 @@ from samestep.parallel.sharding import WeightSharder
 from samestep.parallel.single import SingleDevice
 from samestep.parallel.stages import Stages
 from samestep.parallel.tensor import TensorParallel
-from samestep.parallel.vocabulary import Vocabulary
-from samestep.parallel.weights import Copies, SplitWeights
+from samestep.parallel.vocabulary import VocabParallel
+from samestep.parallel.weights import ReplicatedWeights, SplitWeights
 from samestep.types import Batch, Placement, Runner
 
 log = logging.getLogger(__name__)
@@ -86,7 +86,7 @@ def place(
         costs = [block_flops(block, model) for block in layers]
         network.spread = _share_passes(model, divisible, asked, axes, dense, notes)
         for module in experts if layout.expert > 1 else ():
-            spread_experts(module, axes.expert, sparse)
+            shard_experts(module, axes.expert, sparse)
         if layout.pipeline > 1:
             spans = balance(costs, cost.flops_per_target, layout.pipeline * layout.pipeline_chunks)
             stages = Stages(model, layers, spans, axes.pipeline, dtype)
@@ -95,20 +95,23 @@ def place(
     own = set(model.modules())
     blocks, experts = ([module for module in modules if module in own] for modules in (network.blocks, experts))
     reduce_dtype = torch.float32 if asked.reduce_dtype == "fp32" else torch.bfloat16
-    policy = Policy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
+    policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
     sharded = DataParallel(network, model, blocks, experts, axes, policy)
-    cuts = {name: (cut, axes.dense.whole) for name, cut in dense.cuts.items()}
-    copies = [Copies([name for name in uncut if name not in cuts], axes.tensor)] if layout.tensor > 1 else []
-    cuts |= {name: (cut, axes.sparse.whole) for name, cut in sparse.cuts.items()}
+    cuts = {name: (cut, axes.dense.full) for name, cut in dense.shards.items()}
+    copies = [ReplicatedWeights([name for name in uncut if name not in cuts], axes.tensor)] if layout.tensor > 1 else []
+    cuts |= {name: (cut, axes.sparse.full) for name, cut in sparse.shards.items()}
     if stages:
-        copies += [Copies(stages.everywhere, axes.pipeline, some_idle=True), Copies(stages.tied, axes.ends)]
+        copies += [
+            ReplicatedWeights(stages.everywhere, axes.pipeline, some_idle=True),
+            ReplicatedWeights(stages.tied, axes.ends),
+        ]
     weights = SplitWeights(sharded, tied, cuts, copies)
     held = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
     after_passes: Callable[[], None] = weights.after_passes
     if asked.compiled_autograd:
-        sharded.hold_back()
+        sharded.defer_reductions()
         backward = _then(backward, sharded.after_compiled_backward)
-        after_passes = _then(partial(sharded.settle, last=True), after_passes)
+        after_passes = _then(partial(sharded.flush_gradients, last=True), after_passes)
     if stages is None:
         runner = _recovering(SequentialRunner(network, weights, after_passes, backward), sharded)
         return Placed(weights, _with_settings(runner, asked, layout, axes), held, total_norm, axes, notes)
@@ -118,12 +121,12 @@ def place(
         shape = rows, tokens // network.spread.sequence_shares(network.kernels.form), stages.width
         return torch.empty(shape, dtype=dtype, device=world.device)
 
-    axes.pipeline.reduce_(torch.zeros(1, device=world.device))  # NCCL wants all of a group in its first call
+    axes.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL wants all of a group in its first call
     deferred = DeferredWeightGradients(stages.blocks) if asked.pipeline_schedule == "zero_bubble" else None
     runner = _recovering(Pipeline(network, weights, stages, axes.pipeline, deferred, blank, backward), sharded)
     counted_elsewhere = {*stages.everywhere, *stages.tied} if axes.pipeline.rank else set()
     norm = partial(
-        norm_over_stages, counted_elsewhere, axes.pipeline.reduce_, "cpu" if layout.offload else world.device
+        norm_over_stages, counted_elsewhere, axes.pipeline.all_reduce_, "cpu" if layout.offload else world.device
     )
     return Placed(weights, _with_settings(runner, asked, layout, axes), held, norm, axes, notes)
 
@@ -135,7 +138,7 @@ def _share_passes(
     if axes.tensor.size > 1:
         assert divisible.plan is not None
         tensor = TensorParallel(model, model.get_submodule(divisible.layers), divisible.plan, axes.tensor, cutter)
-        vocabulary = Vocabulary(model, axes.tensor, cutter)
+        vocabulary = VocabParallel(model, axes.tensor, cutter)
         if asked.tensor_plan:
             notes.append("your own tensor_plan, which only `samestep verify` can check")
     if axes.context.size > 1:
@@ -180,7 +183,7 @@ def _recovering(runner: Runner, sharded: DataParallel) -> Runner:
         try:
             return runner(*args, **kwargs)
         except Exception:
-            sharded.abandon()
+            sharded.reset_after_error()
             raise
 
     return run

@@ -17,7 +17,7 @@ from samestep.models.base_weights import checksum_of
 from samestep.models.pretrained import StoredWeights, with_new_tokens
 from samestep.models.random_weights import draw_unit
 from samestep.models.structure import units
-from samestep.parallel.filling import Task, fill_together, slices_of
+from samestep.parallel.filling import LoadTask, fill_together, slices_of
 
 
 def load_base(
@@ -30,7 +30,7 @@ def load_base(
     meta_model = architecture.meta_model(seed)
     on_meta = dict(meta_model.named_parameters())
     tasks = [
-        Task(sum(on_meta[name].numel() for name in names), partial(draw_unit, meta_model, unit, names, seed))
+        LoadTask(sum(on_meta[name].numel() for name in names), partial(draw_unit, meta_model, unit, names, seed))
         for unit, names in units(meta_model, on_meta).items()
     ]
     fill_together(targets, tasks, world)
@@ -52,7 +52,7 @@ def _load_stored(targets: Mapping[str, Tensor], stored: StoredWeights, world: Wo
         return {name: with_new_tokens(full, grown[name]) if name in grown else full for name, full in tensors.items()}
 
     tasks = [
-        Task(sum(stored.expected[name].numel() for name in names), partial(read_full, names))
+        LoadTask(sum(stored.expected[name].numel() for name in names), partial(read_full, names))
         for unit in stored.units
         if (names := [name for name in unit if name not in sliced])
     ]

@@ -1,1 +1,1 @@
-"""The update: gradient norm, clipping, loss scaling and the optimizer, all without asking the device."""
+"""The optimizer step: gradient norm, clipping, loss scaling and the update, all without waiting for the device."""

@@ -1,6 +1,7 @@
-"""Adafactor as torch.optim.Adafactor defines it. That class reads norms on the host, and of one shard only.
+"""Adafactor as torch.optim.Adafactor defines it. That class reads norms on the host, and sees only one shard.
 
-A matrix's second moment is kept as a row and a column of means, and there is no first moment.
+A matrix's second moment is factored into row and column means, and there is no first moment, so the state is tiny.
+A sharded weight costs up to four small all-reduces per step, for those means and for two root mean squares.
 """
 
 from collections.abc import Mapping
@@ -9,15 +10,15 @@ import torch
 from torch import Tensor
 
 from samestep.distributed import local_part
-from samestep.optim.shards import combine, reduced_zeros
-from samestep.optim.update import Group, Step
+from samestep.optim.shards import all_reduce_shards, reduced_zeros
+from samestep.optim.update import ParamGroup, StepArgs
 
 _EPS = torch.finfo(torch.float32).eps
-_SMALLEST_SCALE = 1e-3  # lets a weight that starts at zero move
+_MIN_WEIGHT_RMS = 1e-3  # lets a weight that starts at zero move
 
 
 class Adafactor:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ParamGroup) -> None:
         self._weights, self._decay = group.weights, group.weight_decay
         self.state: dict[str, Tensor] = {}
         for name, weight in group.weights.items():
@@ -28,29 +29,29 @@ class Adafactor:
                 self.state[f"{name}/row_var"] = reduced_zeros(weight, -1)
                 self.state[f"{name}/col_var"] = reduced_zeros(weight, -2)
 
-    def update(self, gradients: Mapping[str, Tensor], step: Step) -> None:
-        live = (~step.void).float()
-        lr = live * step.lr
+    def update(self, gradients: Mapping[str, Tensor], step: StepArgs) -> None:
+        active = (~step.skip).float()
+        lr = active * step.lr
         for name, weight in self._weights.items():
             if name not in gradients:
                 continue
-            part, gradient = local_part(weight.detach()), step.scaled(gradients[name])
-            count = self.state[f"{name}/adafactor_step"].add_(live).clamp(min=1)
-            variance = self._variance(name, gradient.square(), live * count**-0.8)
-            change = gradient.mul_(variance.clamp(min=_EPS**2).rsqrt_())
-            squares = torch.stack([part.square().sum(), change.square().sum()])
-            scale, spread = (combine(squares, weight, range(weight.ndim)) / weight.numel()).sqrt()
-            size = torch.minimum(lr, count.rsqrt()) * scale.clamp(min=_SMALLEST_SCALE) / spread.clamp(min=1)
-            part.mul_(1 - lr * self._decay).addcmul_(change, size, value=-1)
+            shard, gradient = local_part(weight.detach()), step.scaled(gradients[name])
+            count = self.state[f"{name}/adafactor_step"].add_(active).clamp(min=1)
+            variance = self._variance(name, gradient.square(), active * count**-0.8)
+            update = gradient.mul_(variance.clamp(min=_EPS**2).rsqrt_())
+            squares = torch.stack([shard.square().sum(), update.square().sum()])
+            weight_rms, update_rms = (all_reduce_shards(squares, weight, range(weight.ndim)) / weight.numel()).sqrt()
+            size = torch.minimum(lr, count.rsqrt()) * weight_rms.clamp(min=_MIN_WEIGHT_RMS) / update_rms.clamp(min=1)
+            shard.mul_(1 - lr * self._decay).addcmul_(update, size, value=-1)
 
-    def _variance(self, name: str, squares: Tensor, share: Tensor) -> Tensor:
+    def _variance(self, name: str, squares: Tensor, blend: Tensor) -> Tensor:
         weight = self._weights[name]
         if weight.ndim < 2:
-            return local_part(self.state[f"{name}/variance"]).lerp_(squares, share)
+            return local_part(self.state[f"{name}/variance"]).lerp_(squares, blend)
 
-        def mean(part: Tensor, dim: int) -> Tensor:
-            return combine(part.sum(dim, keepdim=True), weight, [dim]) / weight.shape[dim]
+        def mean(shard: Tensor, dim: int) -> Tensor:
+            return all_reduce_shards(shard.sum(dim, keepdim=True), weight, [dim]) / weight.shape[dim]
 
-        rows = local_part(self.state[f"{name}/row_var"]).lerp_(mean(squares, -1), share)
-        columns = local_part(self.state[f"{name}/col_var"]).lerp_(mean(squares, -2), share)
+        rows = local_part(self.state[f"{name}/row_var"]).lerp_(mean(squares, -1), blend)
+        columns = local_part(self.state[f"{name}/col_var"]).lerp_(mean(squares, -2), blend)
         return rows / mean(rows, -2).clamp(min=_EPS) * columns

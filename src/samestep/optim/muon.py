@@ -1,10 +1,10 @@
 """Muon: Nesterov momentum, made nearly orthogonal by five Newton-Schulz steps.
 
-It is torch.optim.Muon with adjust_lr_fn="match_rms_adamw", so one rate serves it and AdamW. That
-class takes neither stacks of experts nor a step that the device voids.
+It matches torch.optim.Muon with adjust_lr_fn="match_rms_adamw", so it shares a learning rate with AdamW. That class
+supports neither stacked experts nor a step that is skipped on the device.
 
-The iteration needs whole matrices. They are gathered in rounds of one per rank of their mesh; each
-rank iterates on one and broadcasts it. So the work is shared, and a matrix travels twice a step.
+The iteration needs full matrices. Each round all-gathers one matrix per rank of the mesh, and each rank orthogonalizes
+one of them and broadcasts the result. So the computation is divided, and each matrix is communicated twice per step.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,17 +18,17 @@ from torch.distributed.tensor import DTensor
 
 from samestep.distributed import local_part
 from samestep.optim.shards import axes_splitting, placed_like
-from samestep.optim.update import Group, Step
+from samestep.optim.update import ParamGroup, StepArgs
 
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # Jordan et al., 2024
 
 
-def orthogonalised(matrices: Tensor) -> Tensor:
-    """Over the last two dimensions."""
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Runs the Newton-Schulz iteration over the last two dimensions."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     x = matrices.reshape(-1, *matrices.shape[-2:])
     x = x.mT if tall else x
-    # By rows first: a CPU's norm of many numbers loses digits.
+    # Take the norms of the rows first, because a CPU's norm of many numbers loses digits.
     norms = torch.linalg.vector_norm(x, dim=2, keepdim=True, dtype=torch.float32).norm(dim=1, keepdim=True)
     x = x / norms.clamp(min=1e-7).to(x.dtype)
     for _ in range(5):
@@ -38,27 +38,27 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 
 
 def _gathered_over(weight: Tensor) -> Any:
-    """The weight's mesh, or None if each rank has whole matrices of its own, as with experts."""
+    """Returns the weight's mesh, or None if each rank holds full matrices, as with sharded stacks of experts."""
     if not isinstance(weight, DTensor):
         return None
-    own = axes_splitting(weight, range(weight.ndim - 2)) and not axes_splitting(weight, [-2, -1])
-    return None if own else weight.device_mesh
+    only_stack_is_sharded = axes_splitting(weight, range(weight.ndim - 2)) and not axes_splitting(weight, [-2, -1])
+    return None if only_stack_is_sharded else weight.device_mesh
 
 
 class Muon:
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ParamGroup) -> None:
         self._weights, self._decay = group.weights, group.weight_decay
         self._momentum = group.settings.momentum_in_use
         self._dtype = torch.bfloat16 if group.dtype == torch.bfloat16 else torch.float32
         self.state = {f"{name}/muon_momentum": torch.zeros_like(weight) for name, weight in group.weights.items()}
 
-    def update(self, gradients: Mapping[str, Tensor], step: Step) -> None:
-        live = (~step.void).float()
-        lr, share = live * step.lr, live * (1 - self._momentum)
+    def update(self, gradients: Mapping[str, Tensor], step: StepArgs) -> None:
+        active = (~step.skip).float()
+        lr, blend = active * step.lr, active * (1 - self._momentum)
 
         def direction(name: str) -> Tensor:
             gradient, buffer = step.scaled(gradients[name]), local_part(self.state[f"{name}/muon_momentum"])
-            return gradient.lerp_(buffer.lerp_(gradient, share), self._momentum).to(self._dtype)
+            return gradient.lerp_(buffer.lerp_(gradient, blend), self._momentum).to(self._dtype)
 
         by_mesh: dict[Any, list[str]] = {}
         for name, weight in self._weights.items():
@@ -68,31 +68,31 @@ class Muon:
             names.sort(key=lambda name: self._weights[name].shape)  # so that a round's matrices take equally long
             ranks = 1 if mesh is None else mesh.size()
             for first in range(0, len(names), ranks):
-                for name, change in self._round({n: direction(n) for n in names[first : first + ranks]}, mesh):
+                for name, update in self._round({n: direction(n) for n in names[first : first + ranks]}, mesh):
                     weight = self._weights[name]
                     size = 0.2 * max(weight.shape[-2:]) ** 0.5
-                    local_part(weight.detach()).mul_(1 - lr * self._decay).addcmul_(change, lr, value=-size)
+                    local_part(weight.detach()).mul_(1 - lr * self._decay).addcmul_(update, lr, value=-size)
 
-    def _round(self, parts: dict[str, Tensor], mesh: Any) -> Iterator[tuple[str, Tensor]]:
-        """This rank's part of each matrix, orthogonalised as a whole."""
+    def _round(self, shards: dict[str, Tensor], mesh: Any) -> Iterator[tuple[str, Tensor]]:
+        """Yields this rank's shard of each orthogonalized matrix."""
         if mesh is None:
-            yield from ((name, orthogonalised(part)) for name, part in parts.items())
+            yield from ((name, orthogonalize(shard)) for name, shard in shards.items())
             return
-        owners = {name: [int(at) for at in np.unravel_index(n, mesh.shape)] for n, name in enumerate(parts)}
-        here, mine = list(mesh.get_coordinate()), None
-        for name, part in parts.items():
+        owners = {name: [int(at) for at in np.unravel_index(n, mesh.shape)] for n, name in enumerate(shards)}
+        coordinate, assigned = list(mesh.get_coordinate()), None
+        for name, shard in shards.items():
             weight: Any = self._weights[name]
-            split = DTensor.from_local(part, mesh, weight.placements, shape=weight.shape, stride=weight.stride())
-            whole = split.full_tensor()
-            mine = whole if owners[name] == here else mine
-        mine = None if mine is None else orthogonalised(mine)
+            split = DTensor.from_local(shard, mesh, weight.placements, shape=weight.shape, stride=weight.stride())
+            full = split.full_tensor()
+            assigned = full if owners[name] == coordinate else assigned
+        assigned = None if assigned is None else orthogonalize(assigned)
         for name, owner in owners.items():
             weight = self._weights[name]
-            if mine is not None and owner == here:
-                whole = mine
+            if assigned is not None and owner == coordinate:
+                full = assigned
             else:
-                whole = torch.empty(weight.shape, dtype=self._dtype, device=mesh.device_type)
-            for axis in range(mesh.ndim):  # along one axis after another, among the ranks that have it by then
-                if mesh.size(axis) > 1 and here[axis + 1 :] == owner[axis + 1 :]:
-                    dist.broadcast(whole, group=mesh.get_group(axis), group_src=owner[axis])
-            yield name, local_part(placed_like(whole, weight, range(weight.ndim)))
+                full = torch.empty(weight.shape, dtype=self._dtype, device=mesh.device_type)
+            for axis in range(mesh.ndim):  # broadcast along each axis in turn, from the ranks that have it so far
+                if mesh.size(axis) > 1 and coordinate[axis + 1 :] == owner[axis + 1 :]:
+                    dist.broadcast(full, group=mesh.get_group(axis), group_src=owner[axis])
+            yield name, local_part(placed_like(full, weight, range(weight.ndim)))

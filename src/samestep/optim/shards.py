@@ -1,4 +1,4 @@
-"""Reductions over a weight that may be split along any of its dimensions, using only its own mesh."""
+"""Reductions over a weight that may be sharded along any dimension. Each costs an all-reduce per sharded mesh axis."""
 
 from collections.abc import Collection
 from typing import Any
@@ -12,40 +12,44 @@ from samestep.distributed import local_part
 
 
 def axes_splitting(weight: Tensor, dims: Collection[int]) -> list[int]:
-    """The mesh axes that split one of `dims`, which may count from the end."""
+    """Returns the mesh axes that shard one of `dims`, which may be negative."""
     if not isinstance(weight, DTensor):
         return []
-    wanted = {dim % weight.ndim for dim in dims}
+    positive_dims = {dim % weight.ndim for dim in dims}
     placements: Any = weight.placements
     return [
         axis
         for axis, placement in enumerate(placements)
-        if not placement.is_replicate() and placement.dim % weight.ndim in wanted and weight.device_mesh.size(axis) > 1
+        if not placement.is_replicate()
+        and placement.dim % weight.ndim in positive_dims
+        and weight.device_mesh.size(axis) > 1
     ]
 
 
-def combine(partial: Tensor, weight: Any, dims: Collection[int], op: Any = dist.ReduceOp.SUM) -> Tensor:
-    """Finish a reduction along `dims` that each rank made over its own part of `weight`."""
+def all_reduce_shards(partial: Tensor, weight: Any, dims: Collection[int], op: Any = dist.ReduceOp.SUM) -> Tensor:
+    """Completes a reduction along `dims` that each rank has computed over its own shard of `weight`."""
     if not (axes := axes_splitting(weight, dims)):
         return partial
-    travelling = partial.to(weight.device_mesh.device_type).contiguous()  # the weights may be offloaded
-    if travelling.numel():  # if not, it is empty on all of these ranks
+    buffer = partial.to(weight.device_mesh.device_type).contiguous()  # the weights may be offloaded
+    if buffer.numel():  # an empty result is empty on all of these ranks
         for axis in axes:
-            dist.all_reduce(travelling, op, group=weight.device_mesh.get_group(axis))
-    return travelling.to(partial.device)
+            dist.all_reduce(buffer, op, group=weight.device_mesh.get_group(axis))
+    return buffer.to(partial.device)
 
 
-def placed_like(whole: Tensor, weight: Tensor, dims: Collection[int]) -> Tensor:
-    """`whole`, which every rank has, split as `weight` is along `dims` and replicated otherwise."""
+def placed_like(full: Tensor, weight: Tensor, dims: Collection[int]) -> Tensor:
+    """Shards `full`, which every rank has, like `weight` along `dims`, and replicates it along the others."""
     if isinstance(weight, DTensor):
-        kept = axes_splitting(weight, dims)
-        placements = [placement if axis in kept else Replicate() for axis, placement in enumerate(weight.placements)]
-        whole = distribute_tensor(whole, weight.device_mesh, placements, src_data_rank=None)
-    return whole.to(local_part(weight.detach()).device)
+        sharded_axes = axes_splitting(weight, dims)
+        placements = [
+            placement if axis in sharded_axes else Replicate() for axis, placement in enumerate(weight.placements)
+        ]
+        full = distribute_tensor(full, weight.device_mesh, placements, src_data_rank=None)
+    return full.to(local_part(weight.detach()).device)
 
 
 def reduced_zeros(weight: Tensor, dim: int, size: int = 1) -> Tensor:
-    """State for a statistic along `dim`: `weight`'s shape and split, except that `dim` has `size` and is whole."""
+    """Returns zeros shaped and sharded like `weight`, except that `dim` has `size` and is not sharded."""
     shape = list(weight.shape)
     shape[dim] = size
     return placed_like(torch.zeros(shape), weight, [d for d in range(weight.ndim) if d != dim % weight.ndim])

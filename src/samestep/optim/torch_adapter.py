@@ -1,4 +1,4 @@
-"""A registered torch optimizer, run on each rank's parts of the weights."""
+"""Runs a registered torch optimizer on each rank's shards. Deciding whether to skip a step waits for the device."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,46 +8,48 @@ from torch import Tensor
 
 from samestep.distributed import local_part
 from samestep.errors import InputError
-from samestep.optim.update import Group, Step
+from samestep.optim.update import ParamGroup, StepArgs
 
 _TRIAL_SHAPE = (3, 5)
 
 
 class TorchOptimizerAdapter:
-    """torch makes state at a weight's first step, and a checkpoint needs it beforehand. A trial shows what it is."""
+    """torch creates state lazily, but loading a checkpoint needs it up front, so a trial step reveals its form."""
 
-    def __init__(self, make: Callable[..., torch.optim.Optimizer], group: Group) -> None:
-        self._parts = {name: local_part(weight.detach()) for name, weight in group.weights.items()}
-        self._inner = make(list(self._parts.values()), lr=1.0, weight_decay=group.weight_decay)
-        self._slots = _slots(make, next(iter(self._parts.values())).device, group.settings.kind)
+    def __init__(self, make: Callable[..., torch.optim.Optimizer], group: ParamGroup) -> None:
+        self._shards = {name: local_part(weight.detach()) for name, weight in group.weights.items()}
+        self._inner = make(list(self._shards.values()), lr=1.0, weight_decay=group.weight_decay)
+        self._slots = _slots(make, next(iter(self._shards.values())).device, group.settings.kind)
         self.state: dict[str, Tensor] = {}
         for name, weight in group.weights.items():
             self.state[f"{name}/started"] = torch.zeros((), dtype=torch.bool, device="cpu")
-            for slot, like in self._slots.items():
-                if not isinstance(like, Tensor):
-                    room = torch.zeros((), dtype=torch.float64, device="cpu")
+            for slot, example in self._slots.items():
+                if not isinstance(example, Tensor):
+                    storage = torch.zeros((), dtype=torch.float64, device="cpu")
                 else:
-                    room = torch.zeros_like(weight if like.shape == _TRIAL_SHAPE else like, dtype=like.dtype)
-                self.state[f"{name}/{slot}"] = room
+                    storage = torch.zeros_like(
+                        weight if example.shape == _TRIAL_SHAPE else example, dtype=example.dtype
+                    )
+                self.state[f"{name}/{slot}"] = storage
 
-    def update(self, gradients: Mapping[str, Tensor], step: Step) -> None:
-        used = {name: part for name, part in self._parts.items() if name in gradients}
-        if not used or step.void:
+    def update(self, gradients: Mapping[str, Tensor], step: StepArgs) -> None:
+        used = {name: shard for name, shard in self._shards.items() if name in gradients}
+        if not used or step.skip:
             return
-        for name, part in used.items():
-            part.grad = gradients[name].div_(step.divisor)
-            for slot, like in self._slots.items() if self.state[f"{name}/started"] else ():
-                kept = local_part(self.state[f"{name}/{slot}"])
-                self._inner.state[part][slot] = kept if isinstance(like, Tensor) else type(like)(kept.item())
+        for name, shard in used.items():
+            shard.grad = gradients[name].div_(step.divisor)
+            for slot, example in self._slots.items() if self.state[f"{name}/started"] else ():
+                stored = local_part(self.state[f"{name}/{slot}"])
+                self._inner.state[shard][slot] = stored if isinstance(example, Tensor) else type(example)(stored.item())
         for group in self._inner.param_groups:
             group["lr"] = float(step.lr)
         self._inner.step()
         self._inner.zero_grad()
-        for name, part in used.items():
+        for name, shard in used.items():
             self.state[f"{name}/started"].fill_(True)
             for slot in self._slots:
-                kept, now = local_part(self.state[f"{name}/{slot}"]), self._inner.state[part][slot]
-                kept.copy_(now) if isinstance(now, Tensor) else kept.fill_(now)
+                stored, value = local_part(self.state[f"{name}/{slot}"]), self._inner.state[shard][slot]
+                stored.copy_(value) if isinstance(value, Tensor) else stored.fill_(value)
 
 
 def _slots(make: Callable[..., torch.optim.Optimizer], device: torch.device, kind: str) -> dict[str, Any]:

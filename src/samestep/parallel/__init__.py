@@ -1,5 +1,5 @@
-"""Placements: where weights and gradients live. See `samestep.types.Placement`.
+"""The parallel axes: where weights and gradients live, and how they are communicated.
 
-All of them compute with weights cast to the run's precision, keep fp32 masters of the weights that
-train, and sum gradients in fp32.
+Every layout computes with weights cast to the run's precision, keeps fp32 master copies of the trainable weights,
+and accumulates gradients in fp32.
 """

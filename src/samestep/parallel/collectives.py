@@ -1,8 +1,9 @@
-"""Collectives whose backward pass is their exact adjoint.
+"""Differentiable collectives, each with its exact adjoint as its backward pass.
 
-With these, the ranks that share a pass compute one function together, and each holds a part of
-every gradient. So a weight that several of them hold needs the sum of their gradients, wherever in
-the model it stands: no weight is a special case. The ops are torch's functional ones, which compile.
+The adjoint of an all-gather is a reduce-scatter, that of an all-reduce is an all-reduce, and that of an all-to-all is
+the reverse all-to-all. So the ranks that share a micro-batch compute one function together, and any weight that
+several of them hold simply needs the sum of their gradients. Backward communicates as many bytes as forward.
+The operators are torch's functional collectives, which torch.compile can trace.
 """
 
 from collections.abc import Sequence
@@ -19,58 +20,58 @@ _OPS = torch.ops._c10d_functional
 
 @dataclass(frozen=True)
 class Group:
-    """By default, this rank alone."""
+    """A process group and this rank's place in it. The default is a group of this rank alone."""
 
     processes: Any = None
     name: str = ""
     size: int = 1
     rank: int = 0
 
-    def reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """In place, and with no gradient."""
+    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
+        """All-reduces in place, without a gradient."""
         if self.size > 1:
             dist.all_reduce(tensor, op, self.processes)
         return tensor
 
-    def add_up_(self, tensors: Sequence[Tensor]) -> None:
-        """Many sums in one message."""
+    def all_reduce_coalesced_(self, tensors: Sequence[Tensor]) -> None:
+        """Sums several tensors in place with a single all-reduce."""
         if len(tensors) == 1:
-            self.reduce_(tensors[0])
+            self.all_reduce_(tensors[0])
         elif tensors:
-            sums = self.reduce_(torch.cat([tensor.flatten() for tensor in tensors]))
+            sums = self.all_reduce_(torch.cat([tensor.flatten() for tensor in tensors]))
             for tensor, part in zip(tensors, sums.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
-    def span(self, length: int) -> range:
-        """This rank's part of `length` things, as torch.chunk and DTensor cut them."""
-        each = -(-length // self.size)
-        return range(min(length, self.rank * each), min(length, (self.rank + 1) * each))
+    def chunk_range(self, length: int) -> range:
+        """Returns this rank's indices of `length` items, split as torch.chunk and DTensor split them."""
+        chunk = -(-length // self.size)
+        return range(min(length, self.rank * chunk), min(length, (self.rank + 1) * chunk))
 
-    def own(self, tensor: Tensor, dim: int) -> Tensor:
-        each = tensor.shape[dim] // self.size
-        return tensor.narrow(dim, self.rank * each, each)
+    def local_chunk(self, tensor: Tensor, dim: int) -> Tensor:
+        chunk = tensor.shape[dim] // self.size
+        return tensor.narrow(dim, self.rank * chunk, chunk)
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        return _Sum.apply(tensor, self.name)
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return _AllReduce.apply(tensor, self.name)
 
-    def gather(self, tensor: Tensor, dim: int) -> Tensor:
-        return _Gather.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
+    def all_gather(self, tensor: Tensor, dim: int) -> Tensor:
+        return _AllGather.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
 
     def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
-        return _SumAndScatter.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
+        return _ReduceScatter.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
 
     def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """All to all. The lists count rows, for each rank."""
-        return _Trade.apply(tensor, sent, received, self.name)
+        """`sent` and `received` are the numbers of rows for each rank."""
+        return _AllToAll.apply(tensor, sent, received, self.name)
 
-    def transpose(self, tensor: Tensor, split: int, join: int) -> Tensor:
-        """From a tensor that is spread along `join` to one that is spread along `split`."""
+    def reshard(self, tensor: Tensor, split: int, join: int) -> Tensor:
+        """Turns a tensor that is sharded along `join` into one that is sharded along `split`, by an all-to-all."""
         ones = [1] * self.size
         return torch.cat(self.all_to_all(torch.stack(tensor.chunk(self.size, split)), ones, ones).unbind(), join)
 
 
 class Transfer:
-    """Sends and receives that start together. Each pair is (tensor, the peer's rank in the group)."""
+    """A batch of asynchronous sends and receives. Each pair is a tensor and the peer's rank in the group."""
 
     def __init__(self, group: Group, sends: Sequence[tuple[Tensor, int]], receives: Sequence[tuple[Tensor, int]]):
         self._ops = [
@@ -81,20 +82,20 @@ class Transfer:
         self._works = dist.batch_isend_irecv(self._ops)
 
     def wait(self) -> None:
-        while self._works:  # Gloo would wait for ever the second time
+        while self._works:  # Gloo hangs if a work is waited for twice
             self._works.pop().wait()
         self._ops.clear()
 
 
-def _gather(tensor: Tensor, size: int, name: str) -> Tensor:
+def _all_gather(tensor: Tensor, size: int, name: str) -> Tensor:
     return _OPS.wait_tensor(_OPS.all_gather_into_tensor(tensor.contiguous(), size, name))
 
 
-def _sum_and_scatter(tensor: Tensor, size: int, name: str) -> Tensor:
+def _reduce_scatter(tensor: Tensor, size: int, name: str) -> Tensor:
     return _OPS.wait_tensor(_OPS.reduce_scatter_tensor(tensor.contiguous(), "sum", size, name))
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, name: str) -> Tensor:
         ctx.group = name
@@ -105,29 +106,29 @@ class _Sum(torch.autograd.Function):
         return _OPS.wait_tensor(_OPS.all_reduce(gradient.contiguous(), "sum", ctx.group)), None
 
 
-class _Gather(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, size: int, name: str) -> Tensor:
         ctx.size, ctx.group = size, name
-        return _gather(tensor, size, name)
+        return _all_gather(tensor, size, name)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_and_scatter(gradient, ctx.size, ctx.group), None, None
+        return _reduce_scatter(gradient, ctx.size, ctx.group), None, None
 
 
-class _SumAndScatter(torch.autograd.Function):
+class _ReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, size: int, name: str) -> Tensor:
         ctx.size, ctx.group = size, name
-        return _sum_and_scatter(tensor, size, name)
+        return _reduce_scatter(tensor, size, name)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _gather(gradient, ctx.size, ctx.group), None, None
+        return _all_gather(gradient, ctx.size, ctx.group), None, None
 
 
-class _Trade(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int], name: str) -> Tensor:
         ctx.sent, ctx.received, ctx.group = sent, received, name
@@ -135,5 +136,5 @@ class _Trade(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        back = _OPS.all_to_all_single(gradient.contiguous(), ctx.sent, ctx.received, ctx.group)
-        return _OPS.wait_tensor(back), None, None, None
+        returned = _OPS.all_to_all_single(gradient.contiguous(), ctx.sent, ctx.received, ctx.group)
+        return _OPS.wait_tensor(returned), None, None, None

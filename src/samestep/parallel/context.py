@@ -1,6 +1,8 @@
-"""Context parallelism: each rank runs the model on some of a pass's tokens, and they meet in attention.
+"""Context parallelism: each rank runs the model on a shard of a micro-batch's tokens, and only attention communicates.
 
-Targets are shifted and positions counted before the split, and document boundaries stay global.
+With the `heads` method (Ulysses), four all-to-alls per layer give each rank all tokens for some of the heads and
+return the result; the backward pass has four more. For `gather` and `ring`, see `key_exchange`. Activation memory
+falls with the degree. Targets and positions are computed before sharding, and document boundaries stay global.
 """
 
 from collections.abc import Callable
@@ -19,51 +21,52 @@ from samestep.types import Batch, TokenShard
 
 
 def zigzag(lengths: tuple[int, ...], ranks: int) -> np.ndarray:
-    """Each rank's tokens, in order: (ranks, tokens / ranks).
+    """Returns the sorted token indices of each rank, with the shape (ranks, tokens / ranks).
 
-    A rank gets an early and a late piece of every document, so all have the same causal work. What
-    does not divide is dealt a token at a time.
+    A rank gets an early and a late chunk of every document, so all have the same causal attention work. The tokens
+    that remain are assigned round-robin.
     """
     sizes = np.array(lengths)
     position = np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
-    piece_length = np.repeat(sizes // (2 * ranks), sizes)
-    piece = position // np.maximum(piece_length, 1)
-    owners = np.minimum(piece, 2 * ranks - 1 - piece)
-    left_over = position >= 2 * ranks * piece_length
-    owners[left_over] = np.arange(left_over.sum()) % ranks
+    chunk_length = np.repeat(sizes // (2 * ranks), sizes)
+    chunk = position // np.maximum(chunk_length, 1)
+    owners = np.minimum(chunk, 2 * ranks - 1 - chunk)
+    remainder = position >= 2 * ranks * chunk_length
+    owners[remainder] = np.arange(remainder.sum()) % ranks
     return owners.argsort(kind="stable").reshape(ranks, -1)
 
 
 class ContextParallel:
-    def __init__(self, model: Any, group: Group, way: str) -> None:
-        """`way` is heads, gather or ring."""
-        self.group, self.way = group, way
+    def __init__(self, model: Any, group: Group, method: str) -> None:
+        """`method` is heads, gather or ring."""
+        self.group, self.method = group, method
         self._last_position: Tensor | None = None
-        # These kinds of RoPE choose their frequencies by the largest position that they are shown.
+        # These RoPE types choose their frequencies by the largest position, so every rank must see the global one.
         for module in model.modules():
             if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-                module.register_forward_pre_hook(self._show_last_position, with_kwargs=True)
+                module.register_forward_pre_hook(self._append_last_position, with_kwargs=True)
                 module.register_forward_hook(self._drop_last_position)
 
     def begin(self, batch: Batch) -> None:
         self._last_position = batch.position_ids.amax(dim=1, keepdim=True) if batch.part else None
 
     def divide(self, batch: Batch) -> Batch:
-        """On the host. The pass's length is a multiple of the ranks."""
+        """Shards the tokens on the host. The micro-batch's length is a multiple of the group's size."""
         tokens, ranks = sum(batch.lengths), self.group.size
-        places = np.arange(tokens).reshape(ranks, -1) if self.way == "heads" else zigzag(batch.lengths, ranks)
+        places = np.arange(tokens).reshape(ranks, -1) if self.method == "heads" else zigzag(batch.lengths, ranks)
         local = torch.full((tokens,), -1)
         local[places[self.group.rank]] = torch.arange(tokens // ranks)
         positions = local[batch.target_positions]
         (targets,) = (positions >= 0).nonzero(as_tuple=True)
-        return replace(
-            batch, part=TokenShard(torch.from_numpy(places), places, self.group.rank, targets, positions[targets])
-        )
+        shard = TokenShard(torch.from_numpy(places), places, self.group.rank, targets, positions[targets])
+        return replace(batch, part=shard)
 
     def exchange(self, part: TokenShard) -> Callable[..., Tensor]:
-        return _HeadExchange(self.group) if self.way == "heads" else KeyExchange(self.group, part, self.way == "ring")
+        if self.method == "heads":
+            return _HeadExchange(self.group)
+        return KeyExchange(self.group, part, ring=self.method == "ring")
 
-    def _show_last_position(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _append_last_position(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (last := self._last_position) is None:
             return None
         if "position_ids" in kwargs:
@@ -78,7 +81,7 @@ class ContextParallel:
 
 @dataclass(frozen=True)
 class _HeadExchange:
-    """All to all: from all heads of some tokens to some heads of all tokens, and back. Any kernel then serves."""
+    """Ulysses attention. Each rank attends over all tokens for its heads, so any attention kernel works."""
 
     group: Group
 
@@ -88,13 +91,13 @@ class _HeadExchange:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        sees: AttentionMask,
+        mask: AttentionMask,
         scores: ScoreMod,
     ) -> Tensor:
         group = self.group
         if (copies := lcm(int(key.shape[1]), group.size) // key.shape[1]) > 1:
             key, value = key.repeat_interleave(copies, dim=1), value.repeat_interleave(copies, dim=1)
         if scores.sinks is not None:
-            scores = replace(scores, sinks=group.own(scores.sinks, 0))
-        query, key, value = (group.transpose(tensor, split=1, join=2) for tensor in (query, key, value))
-        return group.transpose(kernel(query, key, value, sees, scores), split=1, join=2)
+            scores = replace(scores, sinks=group.local_chunk(scores.sinks, 0))
+        query, key, value = (group.reshard(tensor, split=1, join=2) for tensor in (query, key, value))
+        return group.reshard(kernel(query, key, value, mask, scores), split=1, join=2)

@@ -1,4 +1,8 @@
-"""For the zero-bubble schedule: linear layers whose backward pass puts off their weight's gradient."""
+"""Linear layers that defer their weight gradients, for the zero-bubble pipeline schedule.
+
+The backward pass computes only the input's gradient, which the previous stage is waiting for. The weight's gradient
+is computed later, in a pipeline bubble. Until then, each layer's input and output gradient stay in memory.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Debt = tuple[Any, Tensor, Tensor]  # the weight's address, the layer's input, and its output's gradient
+DeferredGradient = tuple[Any, Tensor, Tensor]  # the weight's address, the layer's input, and its output's gradient
 
-_debts: list[list[Debt]] = []  # global, since a compiled graph can reach nothing else
+_deferred: list[list[DeferredGradient]] = []  # global, since a compiled graph cannot reach any other state
 
 
 def _address(weight: Tensor) -> tuple[Any, Any]:
@@ -23,47 +27,47 @@ class DeferredWeightGradients:
         layers = (module for block in blocks for module in block.modules() if type(module) is nn.Linear)
         self._layers = [layer for layer in layers if layer.weight.requires_grad]
         for layer in self._layers:
-            layer.__class__ = _DeferringLinear  # a `forward` in each layer would make each block a graph of its own
+            layer.__class__ = _DeferringLinear  # a `forward` per layer would compile each block separately
 
     @contextmanager
-    def noting(self) -> Iterator[list[Debt]]:
-        """Around a backward pass."""
-        _debts.append([])
+    def recording(self) -> Iterator[list[DeferredGradient]]:
+        """Collects the gradients that a backward pass defers."""
+        _deferred.append([])
         try:
-            yield _debts[-1]
+            yield _deferred[-1]
         finally:
-            _debts.pop()
+            _deferred.pop()
 
-    def pay(self, debts: list[Debt]) -> None:
-        """The weights are still gathered, where the backward pass met them."""
+    def backward_weight(self, deferred: list[DeferredGradient]) -> None:
+        """Computes the deferred gradients. FSDP must not have resharded the weights since the backward pass."""
         weights = {_address(layer.weight): layer.weight for layer in self._layers}
-        while debts:
-            address, inputs, gradient = debts.pop()
+        while deferred:
+            address, inputs, gradient = deferred.pop()
             torch.autograd.backward(weights[address], gradient.flatten(0, -2).T @ inputs.flatten(0, -2))
 
 
 class _DeferringLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        output = _Product.apply(input, self.weight)
+        output = _DeferringMatmul.apply(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
-def note_debt(gradient: Tensor, inputs: Tensor, weight: Tensor, compiled: bool) -> Tensor:
-    """The input's gradient. Compiled code reuses its buffers, so there the debt takes copies."""
-    kept = (inputs.clone(), gradient.clone()) if compiled else (inputs.detach(), gradient.detach())
-    _debts[-1].append((_address(weight), *kept))
+def defer_weight_gradient(gradient: Tensor, inputs: Tensor, weight: Tensor, compiled: bool) -> Tensor:
+    """Records the operands, as copies if compiled code would reuse their buffers. Returns the input's gradient."""
+    operands = (inputs.clone(), gradient.clone()) if compiled else (inputs.detach(), gradient.detach())
+    _deferred[-1].append((_address(weight), *operands))
     return gradient @ weight
 
 
-_put_off = torch.library.custom_op("samestep::put_off", note_debt, mutates_args=())
+_defer = torch.library.custom_op("samestep::defer_weight_gradient", defer_weight_gradient, mutates_args=())
 
 
-@_put_off.register_fake
+@_defer.register_fake
 def _(gradient: Tensor, inputs: Tensor, weight: Tensor, compiled: bool) -> Tensor:
     return inputs.new_empty(inputs.shape)
 
 
-class _Product(torch.autograd.Function):
+class _DeferringMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(inputs, weight)
@@ -73,6 +77,6 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
         inputs, weight = ctx.saved_tensors
         compiled = torch.compiler.is_compiling()
-        if not ctx.needs_input_grad[0]:  # nobody waits for this layer, and the compiler would drop the note
+        if not ctx.needs_input_grad[0]:  # no stage waits for this layer, and the compiler would drop the call
             return None, gradient.flatten(0, -2).T @ inputs.flatten(0, -2)  # type: ignore[return-value]
-        return (_put_off if compiled else note_debt)(gradient, inputs, weight, compiled), None
+        return (_defer if compiled else defer_weight_gradient)(gradient, inputs, weight, compiled), None

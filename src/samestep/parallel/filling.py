@@ -1,4 +1,8 @@
-"""Filling the ranks' parts of a model with tensors that only one rank has to draw or read."""
+"""Initializes sharded weights from full tensors that only one rank has to draw or read.
+
+In each round, every rank produces one task's tensors and broadcasts them, and each rank keeps its shards. So the model
+is produced once and crosses the network once. The devices' network is used, since the hosts' may be much slower.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,17 +15,17 @@ from torch.distributed.tensor import DTensor
 
 from samestep.distributed import World, local_part
 
-_MESSAGE_BYTES = 1 << 26  # bounds the device memory that this takes
+_MESSAGE_BYTES = 1 << 26  # bounds the device memory that a broadcast needs
 
 
 @dataclass(frozen=True)
-class Task:
-    numbers: int  # roughly how many it makes
-    make: Callable[[], dict[str, Tensor]]  # whole tensors on the CPU, by name
+class LoadTask:
+    numel: int  # the approximate number of elements that it produces
+    make: Callable[[], dict[str, Tensor]]  # returns full tensors on the CPU, by name
 
 
 def slices_of(target: Tensor) -> tuple[slice, ...]:
-    """Where this rank's part lies in the whole tensor."""
+    """Returns the position of this rank's shard in the full tensor."""
     if not isinstance(target, DTensor):
         return tuple(slice(0, size) for size in target.shape)
     (chunk,) = target.__create_chunk_list__()
@@ -29,43 +33,39 @@ def slices_of(target: Tensor) -> tuple[slice, ...]:
 
 
 @torch.no_grad()
-def fill_together(targets: Mapping[str, Tensor], tasks: Sequence[Task], world: World) -> set[str]:
-    """Every rank passes the same tasks, and each task runs on one of them. Returns the names of all that was made.
-
-    In a round, each rank runs one task and then broadcasts the result, from which the others keep their parts.
-    The broadcast uses the devices' network, since the hosts' may be slower than drawing the numbers again.
-    """
-    largest_first = sorted(tasks, key=lambda task: -task.numbers)  # so that the tasks of a round take equally long
+def fill_together(targets: Mapping[str, Tensor], tasks: Sequence[LoadTask], world: World) -> set[str]:
+    """Every rank passes the same tasks, and each task runs on one rank. Returns the names of all produced tensors."""
+    largest_first = sorted(tasks, key=lambda task: -task.numel)  # so that the tasks of a round take equally long
     names = set()
     for first in range(0, len(tasks), world.size):
-        own = largest_first[first + world.rank].make if first + world.rank < len(tasks) else dict
-        made = world.on_all_ranks(own)
-        listed = world.all_gather([(name, tensor.shape, tensor.dtype) for name, tensor in made.items()])
-        for sender, entries in enumerate(listed):
+        make = largest_first[first + world.rank].make if first + world.rank < len(tasks) else dict
+        produced = world.on_all_ranks(make)
+        # The receivers need each tensor's shape and dtype to allocate room for it.
+        metadata = world.all_gather([(name, tensor.shape, tensor.dtype) for name, tensor in produced.items()])
+        for sender, entries in enumerate(metadata):
             for name, shape, dtype in entries:
-                whole = made.pop(name) if sender == world.rank else torch.empty(shape, dtype=dtype, device="meta")
+                full = produced.pop(name) if sender == world.rank else torch.empty(shape, dtype=dtype, device="meta")
                 if world.size > 1:
-                    _broadcast_into(targets.get(name), whole, sender, world)
+                    _broadcast_into(targets.get(name), full, sender, world)
                 elif name in targets:
-                    local_part(targets[name]).copy_(whole)
+                    local_part(targets[name]).copy_(full)
                 names.add(name)
     return names
 
 
-def _broadcast_into(target: Tensor | None, whole: Tensor, sender: int, world: World) -> None:
-    """A few rows at a time. Only the sender's `whole` has values."""
-    place = slices_of(target) if target is not None and target.ndim else (slice(0, 1),)
-    part = None if target is None else torch.atleast_1d(local_part(target))
-    whole = torch.atleast_1d(whole)
-    step = max(1, _MESSAGE_BYTES // max(1, math.prod(whole.shape[1:]) * whole.itemsize))
-    for start in range(0, len(whole) if whole.numel() else 0, step):
-        rows = whole[start : start + step]
+def _broadcast_into(target: Tensor | None, full: Tensor, sender: int, world: World) -> None:
+    """Broadcasts a few rows at a time. Only the sender's `full` has values."""
+    index = slices_of(target) if target is not None and target.ndim else (slice(0, 1),)
+    shard = None if target is None else torch.atleast_1d(local_part(target))
+    full = torch.atleast_1d(full)
+    step = max(1, _MESSAGE_BYTES // max(1, math.prod(full.shape[1:]) * full.itemsize))
+    for start in range(0, len(full) if full.numel() else 0, step):
+        rows = full[start : start + step]
         message = torch.empty(rows.shape, dtype=rows.dtype, device=world.device)
         if sender == world.rank:
             message.copy_(rows)
-        dist.broadcast(message.view(-1).view(torch.uint8), sender, world.group)  # not every backend has every type
-        low, high = max(start, place[0].start), min(start + step, place[0].stop)
-        if part is not None and part.numel() and low < high:
-            part[low - place[0].start : high - place[0].start].copy_(
-                message[(slice(low - start, high - start), *place[1:])]
-            )
+        dist.broadcast(message.view(-1).view(torch.uint8), sender, world.group)  # some backends lack some dtypes
+        low, high = max(start, index[0].start), min(start + step, index[0].stop)
+        if shard is not None and shard.numel() and low < high:
+            overlap = message[(slice(low - start, high - start), *index[1:])]
+            shard[low - index[0].start : high - index[0].start].copy_(overlap)

@@ -1,7 +1,9 @@
-"""Replicated and sharded data parallelism, and both at once, on FSDP2.
+"""Data parallelism on FSDP2: replicated (DDP), sharded (FSDP), or both (HSDP).
 
-Plain replication is the mesh whose shard axis has size 1, so every layout runs the same code and
-overlaps its reduction with the backward pass.
+Replication is a mesh whose shard axis has size 1, so every layout runs the same code and overlaps its reductions with
+the backward pass. Without `reshard`, a rank keeps full weights and gradients during a step, which costs one all-gather
+and one reduce-scatter of the model per step. With it, every micro-batch costs two all-gathers and a reduce-scatter.
+Gradients are summed, never averaged.
 """
 
 from collections.abc import Sequence
@@ -21,14 +23,11 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import Shard
 
 from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.sharding import set_tensor
 
 
 @dataclass(frozen=True)
-class Policy:
-    """Without `reshard`, a rank keeps whole weights and gradients through a step's passes, and they
-    travel once a step. With it they travel at every pass, except between replicas.
-    """
-
+class FSDPPolicy:
     device: torch.device
     dtype: torch.dtype
     reduce_dtype: torch.dtype
@@ -37,7 +36,7 @@ class Policy:
 
 
 class DataParallel:
-    """`root` wraps `model`. Its own group holds all that is in no block, so tied weights share a group."""
+    """`root` wraps `model`. Its FSDP group holds all weights outside the blocks, so tied weights share a group."""
 
     def __init__(
         self,
@@ -46,65 +45,66 @@ class DataParallel:
         blocks: Sequence[nn.Module],
         experts: Sequence[nn.Module],
         axes: ParallelMesh,
-        policy: Policy,
+        policy: FSDPPolicy,
     ) -> None:
-        """`experts` are sharded over other ranks than the rest of their blocks."""
+        """`experts` are sharded over a different mesh than the rest of their blocks."""
         for frozen in model.parameters():
             if not frozen.requires_grad and frozen.is_floating_point():
                 frozen.data = frozen.data.to(policy.dtype)
         with_policy = partial(
             fully_shard,
-            # Inputs stay as the model made them, as on one device: loss weights and RoPE's angles may be fp32.
+            # Inputs are not cast, to match a single device: loss weights and RoPE's angles may be fp32.
             mp_policy=MixedPrecisionPolicy(policy.dtype, policy.reduce_dtype, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(policy.device.type == "cuda") if policy.offload else OffloadPolicy(),
             reshard_after_forward=policy.reshard,
         )
 
         def shard(module: nn.Module, mesh: Any, **options: Any) -> Any:
-            return with_policy(module, mesh=mesh, shard_placement_fn=partial(_dim_for, mesh["shard"].size()), **options)
+            placement = partial(_shard_dim, mesh["shard"].size())
+            return with_policy(module, mesh=mesh, shard_placement_fn=placement, **options)
 
         self._groups: list[Any] = [
             *(shard(module, axes.sparse.sharding) for module in experts),
             *(shard(block, axes.dense.sharding) for block in blocks),
             shard(root, axes.dense.sharding, reshard_after_forward=False),
         ]
-        for group in self._groups:  # each one: a group that is left out averages, without a word
+        for group in self._groups:  # any group that is left out would silently average its gradients
             group.set_gradient_divide_factor(1.0)
             group.set_force_sum_reduction_for_comms(True)
 
         buffers = dict(model.named_buffers(remove_duplicate=False))
-        root.to_empty(device="cpu" if policy.offload else policy.device)  # which wipes the buffers too
+        root.to_empty(device="cpu" if policy.offload else policy.device)  # this also wipes the buffers
         for name, buffer in buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, buffer.to(policy.device))
+            set_tensor(model, name, buffer.to(policy.device))
         self._root, self._reshard, self._all_gathered_once = root, policy.reshard, False
-        self._held_back = False
+        self._reductions_deferred = False
         # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
-        with torch.no_grad():  # FSDP may move the shards at its first forward, and others are about to point at them
+        # FSDP may move the shards in its first forward, so run that before anyone keeps a reference.
+        with torch.no_grad():
             root.idle(None)
         self.refresh()
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
 
     def before_pass(self, last: bool) -> None:
-        self._expect(reduce=(last and not self._held_back) or self._reshard, all_reduce=last)
+        self._set_gradient_sync(reduce=(last and not self._reductions_deferred) or self._reshard, all_reduce=last)
 
     def before_interleaved_passes(self) -> None:
-        """For a pipeline, where no backward pass is the last for all blocks. `settle` ends the step."""
-        self._expect(reduce=self._reshard, all_reduce=True)
+        """For a pipeline, where no backward pass is the last for all blocks. `flush_gradients` ends the step."""
+        self._set_gradient_sync(reduce=self._reshard, all_reduce=True)
 
-    def settle(self, last: bool) -> None:
-        """An empty pass. At its end FSDP takes up gradients that were made outside one, and if `last` reduces all."""
-        self._expect(reduce=last, all_reduce=True)
+    def flush_gradients(self, last: bool) -> None:
+        """Runs an empty backward pass, in which FSDP collects pending gradients, and reduces them if `last`."""
+        self._set_gradient_sync(reduce=last, all_reduce=True)
         self._root.idle(None).backward()
 
     def refresh(self) -> None:
         for group in self._groups:
             group.reshard()
 
-    def abandon(self) -> None:
-        """After a pass has raised."""
+    def reset_after_error(self) -> None:
+        """Discards all gradients and FSDP's progress after a micro-batch has raised."""
         for group in self._end_backward():
             group._partial_reduce_output = None
             for weight in group.fsdp_params:
@@ -113,21 +113,18 @@ class DataParallel:
                     weight.unsharded_param.grad = None
         self.refresh()
 
-    def hold_back(self) -> None:
-        """For compiled autograd, which runs FSDP's hooks before the gradients are there.
-
-        From now on those reduce nothing, and `after_compiled_backward` and `settle` do their work.
-        """
-        self._held_back = True
+    def defer_reductions(self) -> None:
+        """Leaves all reductions to `flush_gradients`, as compiled autograd runs FSDP's hooks before gradients exist."""
+        self._reductions_deferred = True
 
     def after_compiled_backward(self) -> None:
         self._end_backward()
-        self.settle(last=False)
+        self.flush_gradients(last=False)
 
     def _end_backward(self) -> list[Any]:
-        """Or FSDP would wait for that pass to end, and never reduce a gradient again. Returns its groups of weights."""
+        """Marks the backward pass as ended, or FSDP would never reduce again. Returns FSDP's parameter groups."""
         root = fully_shard.state(self._root)  # type: ignore[attr-defined]
-        idle, found = type(root._training_state).IDLE, []
+        idle, param_groups = type(root._training_state).IDLE, []
         root._state_ctx.post_backward_final_callback_queued, root._state_ctx.iter_forward_root = False, None
         root._comm_ctx.post_forward_order.clear()
         for state in root._state_ctx.all_states:
@@ -137,12 +134,12 @@ class DataParallel:
             for group in filter(None, groups):
                 group._training_state = idle
                 group.finalize_backward()
-                found.append(group)
-        return found
+                param_groups.append(group)
+        return param_groups
 
-    def _expect(self, reduce: bool, all_reduce: bool) -> None:
+    def _set_gradient_sync(self, reduce: bool, all_reduce: bool) -> None:
         if not reduce and not self._all_gathered_once:
-            # FSDP fails to hold back the gradients of a group that never ran, such as a vision tower's.
+            # FSDP fails to accumulate gradients for a group that was never gathered, such as an unused vision tower.
             self._all_gathered_once = True
             for group in self._groups:
                 group.unshard()
@@ -153,7 +150,7 @@ class DataParallel:
             group.set_reshard_after_backward(reduce, recurse=False)
 
 
-def _dim_for(shards: int, weight: nn.Parameter) -> Shard:
-    """There may be fewer stacked experts than shards, and FSDP would pad them."""
+def _shard_dim(shards: int, weight: nn.Parameter) -> Shard:
+    """Shards stacked experts along a dimension that divides evenly, since FSDP would pad too few experts."""
     even = (dim for dim, size in enumerate(weight.shape) if size % shards == 0)
     return Shard(next(even, 0) if weight.ndim == 3 else 0)

@@ -1,7 +1,7 @@
-"""Which ranks work together on what.
+"""The process groups and device meshes of the parallel axes.
 
-Ranks are numbered as (pipeline, replicate, shard, context, tensor), so the axes that talk most are
-the nearest. The expert axis is cut out of shard and context, and adds no ranks.
+Ranks are laid out as (pipeline, replicate, shard, context, tensor), so the axes that communicate most have the nearest
+ranks. The expert axis reuses ranks of the shard and context axes, and adds none.
 """
 
 from dataclasses import dataclass
@@ -30,21 +30,21 @@ class ParallelDims:
 
 @dataclass(frozen=True)
 class Meshes:
-    """For weights that are split along one axis, and then sharded."""
+    """The meshes for weights that are split along the tensor or expert axis, and then sharded by FSDP."""
 
     sharding: DeviceMesh  # ([replicate,] shard), for FSDP
-    whole: DeviceMesh  # (the splitting axis, [replicate,] shard), on the device that stores the weights
+    full: DeviceMesh  # (tensor or expert, [replicate,] shard), on the device that stores the weights
 
 
 class ParallelMesh:
-    """Every rank makes every group, in one order."""
+    """Creating a group is a collective call, so every rank creates all groups in the same order."""
 
     def __init__(self, world: World, degrees: ParallelDims, offload: bool) -> None:
         self.degrees, self._world = degrees, world
         self._storage = "cpu" if offload else world.device.type
         d = degrees
         grid = torch.arange(world.size).view(d.pipeline, d.replicate * d.shard, d.context, d.tensor)
-        #: Ranks of one `hand` get the same passes.
+        #: Ranks in one tensor, context or pipeline group share their `dp_rank`, and get the same micro-batches.
         self.dp_rank, self.dp_size = int((grid == world.rank).nonzero()[0, 1]), d.replicate * d.shard
         self.tensor = self._group(grid.reshape(-1, d.tensor))
         self.context = self._group(grid.transpose(2, 3).reshape(-1, d.context))
@@ -52,35 +52,35 @@ class ParallelMesh:
             self.tokens = self._group(grid.reshape(-1, d.context * d.tensor))
         else:
             self.tokens = self.context if d.context > 1 else self.tensor
-        lines = grid.flatten(1).T
-        self.pipeline = self._group(lines)
-        self.ends = self._group(lines[:, [0, -1]]) if d.pipeline > 2 else self.pipeline
+        pipelines = grid.flatten(1).T
+        self.pipeline = self._group(pipelines)
+        self.ends = self._group(pipelines[:, [0, -1]]) if d.pipeline > 2 else self.pipeline
 
         self.dense = self._meshes(grid.view(d.pipeline, d.replicate, -1, d.tensor).permute(0, 3, 1, 2))
         self.expert, self.sparse = Group(), self.dense
         if max(d.expert, d.tensor) > 1:
-            # The experts see other tokens on each tensor rank, so to them that axis is one more to shard over.
+            # Each tensor rank sends different tokens to the experts, so for them it is one more axis to shard over.
             by_expert = grid.view(d.pipeline, d.replicate, -1, d.expert, d.tensor).permute(0, 3, 1, 2, 4).flatten(3)
             self.sparse = self._meshes(by_expert)
             self.expert = self._group(by_expert.movedim(1, -1).reshape(-1, d.expert))
 
     @property
     def reports(self) -> bool:
-        """Whether this is the one rank of its hand whose sums count."""
+        """Whether this rank reports metrics for all ranks with its `dp_rank`, so that they are counted once."""
         return self.tokens.rank == 0 and self.pipeline.rank == self.pipeline.size - 1
 
     def _group(self, members: torch.Tensor) -> Group:
-        """This rank's row of `members`."""
+        """Creates a group for each row of `members`, and returns this rank's."""
         if members.shape[1] == 1:
             return Group()
-        mine, _ = dist.new_subgroups_by_enumeration(members.tolist(), backend=self._world.backend)
-        return Group() if mine is None else Group(mine, mine.group_name, mine.size(), mine.rank())
+        group, _ = dist.new_subgroups_by_enumeration(members.tolist(), backend=self._world.backend)
+        return Group() if group is None else Group(group, group.group_name, group.size(), group.rank())
 
     def _meshes(self, ranks: torch.Tensor) -> Meshes:
         names: tuple[str, ...] = ("pipeline", "split", "replicate", "shard")
         sharding = names[2:] if self.degrees.replicate > 1 else names[3:]
-        used = [at for at, name in enumerate(names) if name in sharding or ranks.shape[at] > 1]
-        ranks, names = ranks.reshape([ranks.shape[at] for at in used]), tuple(names[at] for at in used)
+        used = [dim for dim, name in enumerate(names) if name in sharding or ranks.shape[dim] > 1]
+        ranks, names = ranks.reshape([ranks.shape[dim] for dim in used]), tuple(names[dim] for dim in used)
         mesh = stored = self._world.mesh_of(ranks, names, self._world.device.type)
         if "split" in names and self._storage != mesh.device_type:
             stored = self._world.mesh_of(ranks, names, self._storage)

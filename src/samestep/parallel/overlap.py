@@ -1,7 +1,7 @@
 """Asynchronous tensor parallelism: Inductor fuses each all-gather and reduce-scatter with its matrix products.
 
-Inductor only matches a collective that feeds a product directly, or is fed by one. A block's hidden
-state has a batch dimension of 1 in between, so a graph pass first removes those reshapes.
+Communication is then hidden behind computation, using symmetric memory. Inductor only matches a collective next to a
+product, and a block's hidden state has a batch dimension of 1 in between, so a graph pass first removes those reshapes.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _ATEN, _COLLECTIVES = torch.ops.aten, torch.ops._c10d_functional
 
 
 def overlapping(group: Group) -> AbstractContextManager[Any]:
-    """The compiler's settings, for as long as micro-batches run."""
+    """Returns the compiler settings to apply while micro-batches run."""
     enable_symm_mem_for_group(group.processes.group_name)
     return inductor_config.patch(_micro_pipeline_tp=True, post_grad_custom_pre_pass=_SkipReshapes())
 
@@ -29,22 +29,22 @@ def overlapping(group: Group) -> AbstractContextManager[Any]:
 class _SkipReshapes(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         for product in graph.find_nodes(op="call_function", target=_ATEN.mm.default):
-            _connect(product, _COLLECTIVES.wait_tensor.default)
+            _bypass_reshapes(product, _COLLECTIVES.wait_tensor.default)
         for collective in graph.find_nodes(op="call_function", target=_COLLECTIVES.reduce_scatter_tensor.default):
-            _connect(collective, _ATEN.mm.default)
+            _bypass_reshapes(collective, _ATEN.mm.default)
         graph.eliminate_dead_code()
 
     def uuid(self) -> bytes:
         return get_hash_for_files((__file__,))
 
 
-def _connect(reader: fx.Node, producer: Any) -> None:
-    """If the first argument of `reader` is a result of `producer`, reshaped there and back, it reads that result."""
-    argument: Any = reader.args[0]
+def _bypass_reshapes(consumer: fx.Node, producer: Any) -> None:
+    """If `consumer` reads a result of `producer` through reshapes that cancel out, connects the two directly."""
+    argument: Any = consumer.args[0]
     for source in _reshaped_from(argument):
         same_shape = statically_known_true(sym_eq(source.meta["val"].shape, argument.meta["val"].shape))
         if source.target is producer and same_shape:
-            reader.update_arg(0, source)
+            consumer.update_arg(0, source)
 
 
 def _reshaped_from(node: Any) -> Iterator[fx.Node]:

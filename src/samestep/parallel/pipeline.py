@@ -1,7 +1,8 @@
-"""Running a step's passes through the stages. See `samestep.types.Runner`.
+"""Pipeline parallelism: runs a step's micro-batches through the stages, in the order of `pipeline_schedule`.
 
-torch's pipelining fixes the shapes and the number of passes at the first step. Here every rank of a
-pipeline has the same batches, so it knows the shape of each message, and passes need no padding.
+Each micro-batch costs one point-to-point transfer of the hidden state per stage boundary, and one of its gradient.
+torch's pipelining fixes the shapes and the number of micro-batches at the first step. Here every rank of a pipeline has
+the same micro-batches, so it knows the shape of each message, and nothing is padded.
 """
 
 from collections import deque
@@ -15,14 +16,14 @@ import torch
 from torch import Tensor
 
 from samestep.parallel.collectives import Group, Transfer
-from samestep.parallel.deferred import Debt, DeferredWeightGradients
-from samestep.parallel.pipeline_schedule import Messages, Shape, Work, timetable
-from samestep.parallel.stages import Stages, unfit
+from samestep.parallel.deferred import DeferredGradient, DeferredWeightGradients
+from samestep.parallel.pipeline_schedule import Action, Communication, ScheduleConfig, rank_schedule
+from samestep.parallel.stages import Stages, unsupported_model
 from samestep.parallel.weights import SplitWeights
 from samestep.timers import phase
 from samestep.types import Batch, Read
 
-_SENDS_IN_FLIGHT = 4
+_MAX_TRANSFERS_IN_FLIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -32,16 +33,16 @@ class Pipeline:
     stages: Stages
     group: Group
     deferred: DeferredWeightGradients | None
-    blank: Callable[[Batch], Tensor]  # room for a pass's hidden state between two blocks
+    hidden_buffer: Callable[[Batch], Tensor]  # allocates a micro-batch's hidden state between two blocks
     backward: Callable[..., None]
 
     def __call__(self, batches: Sequence[Batch], read: Read, factor: Tensor | None, trial: bool = False) -> list[Any]:
         chunks = len(self.stages.spans) // self.group.size
-        shape = Shape(self.group.size, chunks, len(batches), factor is not None, self.deferred is not None)
-        step = _Step(self, batches, read, factor, trial, [None] * len(batches))
+        config = ScheduleConfig(self.group.size, chunks, len(batches), factor is not None, self.deferred is not None)
+        step = _PipelineStep(self, batches, read, factor, trial, [None] * len(batches))
         self.weights.before_interleaved_passes()
-        for event in timetable(shape, self.group.rank):
-            if isinstance(event, Messages):
+        for event in rank_schedule(config, self.group.rank):
+            if isinstance(event, Communication):
                 step.post(event)
             else:
                 with phase("forward" if event.kind == "forward" else "backward"):
@@ -50,7 +51,7 @@ class Pipeline:
             _wait(transfer)
         if factor is not None:
             with phase("backward"):
-                self.weights.settle(last=True)
+                self.weights.flush_gradients(last=True)
                 self.weights.after_passes()
         if step.failure is not None:
             raise step.failure
@@ -58,7 +59,7 @@ class Pipeline:
 
 
 @dataclass
-class _Step:
+class _PipelineStep:
     pipeline: Pipeline
     batches: Sequence[Batch]
     read: Read
@@ -67,70 +68,72 @@ class _Step:
     results: list[Any]
     failure: Exception | None = None
     transfers: deque[Transfer] = field(default_factory=deque)
-    outbox: dict[Work, Tensor] = field(default_factory=dict)
-    inbox: dict[Work, tuple[Tensor, Transfer]] = field(default_factory=dict)
-    held: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = field(default_factory=dict)  # inputs and outputs
-    debts: dict[tuple[int, int], list[Debt]] = field(default_factory=dict)
+    outbox: dict[Action, Tensor] = field(default_factory=dict)
+    inbox: dict[Action, tuple[Tensor, Transfer]] = field(default_factory=dict)
+    # Each forward's input and output.
+    activations: dict[tuple[int, int], tuple[Tensor | None, Tensor]] = field(default_factory=dict)
+    deferred_gradients: dict[tuple[int, int], list[DeferredGradient]] = field(default_factory=dict)
 
-    def post(self, messages: Messages) -> None:
+    def post(self, messages: Communication) -> None:
         group = self.pipeline.group
-        sends = [(self.outbox.pop(work).contiguous(), work.stage % group.size) for work in messages.sends]
-        receives = [(self._blank(work), work.needs.stage % group.size) for work in messages.receives]
+        sends = [(self.outbox.pop(action).contiguous(), action.stage % group.size) for action in messages.sends]
+        receives = [(self._buffer(action), action.dependency.stage % group.size) for action in messages.receives]
         self.transfers.append(transfer := Transfer(group, sends, receives))
-        self.inbox |= {work: (room, transfer) for work, (room, _) in zip(messages.receives, receives, strict=True)}
-        if len(self.transfers) > _SENDS_IN_FLIGHT:
+        self.inbox |= {action: (into, transfer) for action, (into, _) in zip(messages.receives, receives, strict=True)}
+        if len(self.transfers) > _MAX_TRANSFERS_IN_FLIGHT:
             _wait(self.transfers.popleft())
 
-    def forward(self, work: Work) -> None:
-        batch, received = self.batches[work.batch], self._take(work)
-        last = work.stage == len(self.pipeline.stages.spans) - 1
+    def forward(self, action: Action) -> None:
+        batch, received = self.batches[action.batch], self._receive(action)
+        last = action.stage == len(self.pipeline.stages.spans) - 1
         if received is not None:
             received.requires_grad_(self.factor is not None)
         try:
-            with self.pipeline.stages.running(work.stage, received):
+            with self.pipeline.stages.running(action.stage, received):
                 output = self.pipeline.network(batch, partial(self.read, batch), self.factor)
             if last:
-                self.results[work.batch] = output[0].detach(), output[1]
+                self.results[action.batch] = output[0].detach(), output[1]
                 output = output[0] if self.factor is None else output[0] * self.factor
-            elif self.trial and ((room := self._blank(work)).shape, room.dtype) != (output.shape, output.dtype):
-                raise unfit("its hidden state has an unusual shape or type")
+            elif self.trial and ((buffer := self._buffer(action)).shape, buffer.dtype) != (output.shape, output.dtype):
+                raise unsupported_model("its hidden state has an unusual shape or type")
         except Exception as error:
             if not self.trial:
                 raise
-            self.failure, output = self.failure or error, self._blank(work).zero_()  # the other stages wait for it
+            # The other stages still wait for an output.
+            self.failure, output = self.failure or error, self._buffer(action).zero_()
         if not last:
-            self.outbox[work._replace(stage=work.stage + 1)] = output.detach()
+            self.outbox[action._replace(stage=action.stage + 1)] = output.detach()
         if self.factor is not None:
-            self.held[work[1:]] = received, output
+            self.activations[action[1:]] = received, output
 
-    def backward(self, work: Work) -> None:
-        (received, output), gradient = self.held.pop(work[1:]), self._take(work)
+    def backward(self, action: Action) -> None:
+        (received, output), gradient = self.activations.pop(action[1:]), self._receive(action)
         deferred = self.pipeline.deferred
-        noting: Any = deferred.noting() if deferred else nullcontext([])
-        with noting as self.debts[work[1:]]:
+        recording: Any = deferred.recording() if deferred else nullcontext([])
+        with recording as self.deferred_gradients[action[1:]]:
             try:
-                if output.requires_grad:  # a first stage may be all frozen
+                if output.requires_grad:  # the first stage may be entirely frozen
                     self.pipeline.backward(output, gradient)
             except Exception as error:
                 if not self.trial:
                     raise
                 self.failure = self.failure or error
         if received is not None:
-            back = torch.zeros_like(received) if received.grad is None else received.grad
-            self.outbox[work._replace(stage=work.stage - 1)] = back
+            input_gradient = torch.zeros_like(received) if received.grad is None else received.grad
+            self.outbox[action._replace(stage=action.stage - 1)] = input_gradient
 
-    def weights(self, work: Work) -> None:
+    def backward_weight(self, action: Action) -> None:
         assert self.pipeline.deferred is not None
-        self.pipeline.deferred.pay(self.debts.pop(work[1:]))
-        self.pipeline.weights.settle(last=False)
+        self.pipeline.deferred.backward_weight(self.deferred_gradients.pop(action[1:]))
+        self.pipeline.weights.flush_gradients(last=False)
 
-    def _blank(self, work: Work) -> Tensor:
-        return self.pipeline.blank(self.batches[work.batch])
+    def _buffer(self, action: Action) -> Tensor:
+        return self.pipeline.hidden_buffer(self.batches[action.batch])
 
-    def _take(self, work: Work) -> Tensor | None:
-        if work not in self.inbox:
+    def _receive(self, action: Action) -> Tensor | None:
+        if action not in self.inbox:
             return None
-        tensor, transfer = self.inbox.pop(work)
+        tensor, transfer = self.inbox.pop(action)
         _wait(transfer)
         return tensor
 

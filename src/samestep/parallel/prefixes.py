@@ -1,8 +1,8 @@
-"""Running the tokens that several documents of a micro-batch begin with, such as a prompt, only once.
+"""Shared prefixes: the tokens that several documents of a micro-batch begin with, such as a prompt, run only once.
 
-In a model that can be packed, tokens meet only in attention, and a token's states depend only on
-those before it. So the model gets each shared token once, and attention gets every document in
-full. That works with any attention kernel, since the kernel sees an ordinary packed micro-batch.
+In a model that can be packed, tokens interact only in attention, and a token's states depend only on those before it.
+So the model gets each shared token once, and attention gets every document in full, which works with any attention
+kernel. This saves the shared tokens' matrix products but not their attention, and costs a gather of its inputs.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,8 @@ from samestep.kernels.attention import AttentionMask, ScoreMod
 from samestep.kernels.gather import RowGather
 from samestep.types import Batch, SequenceSharding, TokenShard
 
-# Below these, copying for attention costs more than is saved.
-_SHORTEST_PREFIX, _LEAST_SAVED_SHARE = 4, 0.03
+# Below these limits, the gathers cost more than sharing saves.
+_SHORTEST_PREFIX, _MIN_SAVED_FRACTION = 4, 0.03
 
 #: Which micro-batches take this path. Compiled blocks need all or none, or they would be compiled twice.
 Sharing: TypeAlias = Literal["all", "none", "worthwhile"]
@@ -29,24 +29,23 @@ Sharing: TypeAlias = Literal["all", "none", "worthwhile"]
 class SharedPrefixes(SequenceSharding):
     # Both are functions, because they depend on the kernels, which are chosen later.
     sharing: Callable[[], Sharing]
-    multiple: Callable[[], int]  # of the number of tokens that the model runs
+    multiple: Callable[[], int]  # the number of tokens that the model runs must be a multiple of this
 
     def divide(self, batch: Batch) -> Batch:
         sharing = self.sharing()
-        if sharing == "none" or batch.per_token:  # equal ids may then stand for different things
+        if sharing == "none" or batch.per_token:  # with per-token inputs, equal ids may differ in content
             return batch
         firsts = first_occurrences(batch.input_ids[0].numpy(), batch.lengths)
         repeats = np.flatnonzero(firsts != np.arange(len(firsts)))
-        # The micro-batch's length is a multiple already. Running a few repeats again keeps it one.
-        again = repeats[: len(repeats) % self.multiple()]
-        firsts[again] = again
+        # The full length is already a multiple. Running a few repeated tokens anyway keeps the shortened length one.
+        rerun = repeats[: len(repeats) % self.multiple()]
+        firsts[rerun] = rerun
         if sharing == "worthwhile" and not is_worthwhile(firsts):
             return batch
         places, origins = np.unique(firsts, return_inverse=True)
-        whole, targets = torch.from_numpy(origins), torch.arange(len(batch.target_ids))
-        part = TokenShard(
-            torch.from_numpy(places)[None], places[None], 0, targets, whole[batch.target_positions], whole
-        )
+        sources, targets = torch.from_numpy(origins), torch.arange(len(batch.target_ids))
+        target_positions = sources[batch.target_positions]
+        part = TokenShard(torch.from_numpy(places)[None], places[None], 0, targets, target_positions, sources)
         return replace(batch, part=part)
 
     def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
@@ -62,8 +61,8 @@ class _FullDocuments:
     """Attention over the full documents, for the tokens that the model runs."""
 
     repeat: RowGather
-    places: Tensor  # where each token that the model runs stands in the full micro-batch
-    is_run: Tensor  # for each token of the full micro-batch, whether it is one of those
+    places: Tensor  # the index in the full micro-batch of each token that the model runs
+    is_run: Tensor  # for each token of the full micro-batch, whether the model runs it
 
     def __call__(
         self,
@@ -71,13 +70,13 @@ class _FullDocuments:
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        sees: AttentionMask,
+        mask: AttentionMask,
         scores: ScoreMod,
     ) -> Tensor:
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         indices = self.repeat.index, self.places
         full = _RepeatQueries.apply(query, *indices), self.repeat(key), self.repeat(value)
-        output = kernel(*(tensor.transpose(0, 1)[None] for tensor in full), sees, scores)
+        output = kernel(*(tensor.transpose(0, 1)[None] for tensor in full), mask, scores)
         return _DropRepeats.apply(output.squeeze(0), *indices, self.is_run)[None]
 
 
@@ -111,17 +110,17 @@ class _DropRepeats(torch.autograd.Function):
 
 def is_worthwhile(firsts: np.ndarray) -> bool:
     """Whether enough tokens are repeats, given the result of `first_occurrences`."""
-    return bool((firsts != np.arange(len(firsts))).mean() >= _LEAST_SAVED_SHARE)
+    return bool((firsts != np.arange(len(firsts))).mean() >= _MIN_SAVED_FRACTION)
 
 
 def first_occurrences(ids: np.ndarray, lengths: tuple[int, ...]) -> np.ndarray:
-    """For each token, the place of one that stands for all with the same tokens up to it."""
+    """Returns, for each token, the index of the one token that represents all those with the same prefix."""
     firsts = np.arange(len(ids))
     documents = [slice(start, stop) for start, stop in pairwise([0, *accumulate(lengths)])]
-    # In this order, a document shares the most with its neighbour.
+    # In sorted order, a document shares its longest prefix with a neighbor.
     for before, after in pairwise(sorted(documents, key=lambda document: ids[document].tobytes())):
-        most = min(before.stop - before.start, after.stop - after.start)
-        shared = int(np.append(ids[before][:most] != ids[after][:most], True).argmax())
+        limit = min(before.stop - before.start, after.stop - after.start)
+        shared = int(np.append(ids[before][:limit] != ids[after][:limit], True).argmax())
         if shared >= _SHORTEST_PREFIX:
             firsts[after][:shared] = firsts[before][:shared]
     return firsts

@@ -12,7 +12,7 @@ from samestep.parallel.collectives import Group
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.tensor import TensorParallel
-from samestep.parallel.vocabulary import Vocabulary
+from samestep.parallel.vocabulary import VocabParallel
 from samestep.types import Batch, BatchFormat, Head, SequenceSharding, TokenShard
 
 
@@ -22,7 +22,7 @@ class ModelParallelSharding(SequenceSharding):
 
     axes: ParallelMesh
     tensor: TensorParallel | None
-    vocabulary: Vocabulary | None
+    vocabulary: VocabParallel | None
     context: ContextParallel | None
     sequence_parallel: bool
     splits_the_model = True
@@ -54,13 +54,13 @@ class ModelParallelSharding(SequenceSharding):
 
     def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
         own = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
-        return self.axes.tensor.own(own, 0) if self.sequence_shares(form) > 1 else own
+        return self.axes.tensor.local_chunk(own, 0) if self.sequence_shares(form) > 1 else own
 
     def copies(self, batch: Batch, form: BatchFormat) -> int:
         return (1 if batch.part else self.axes.context.size) * self.axes.tensor.size // self.sequence_shares(form)
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        return self.axes.tokens.reduce_(tensor)
+        return self.axes.tokens.all_reduce_(tensor)
 
 
 @dataclass(frozen=True)
@@ -81,5 +81,5 @@ class _SharedHead:
         else:
             loss, losses, hits = self.own.cross_entropy(weights[self.part.targets])
             whole = weights.new_zeros(2, len(weights)).index_copy_(1, self.part.targets, torch.stack([losses, hits]))
-            losses, hits = self.group.reduce_(whole)[0], whole[1] > 0
+            losses, hits = self.group.all_reduce_(whole)[0], whole[1] > 0
         return (losses * weights.detach()).sum() + (loss - loss.detach()) / self.copies, losses, hits

@@ -1,4 +1,4 @@
-"""Changing a skeleton from outside: cutting its weights, and standing in for its modules."""
+"""Edits a meta-device model from outside: shards its weights, and replaces its modules with proxies."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,34 +12,40 @@ from samestep.parallel.collectives import Group
 
 
 @dataclass(frozen=True)
-class Cut:
-    """The model holds a part of this weight, as a plain tensor."""
+class WeightShard:
+    """Describes a weight of which the model holds only a shard, as a plain tensor."""
 
     dim: int
-    whole: torch.Size
+    full_shape: torch.Size
 
 
 class WeightSharder:
     def __init__(self, model: nn.Module) -> None:
-        self.cuts: dict[str, Cut] = {}
+        self.shards: dict[str, WeightShard] = {}
         self._model = model
         self._names: dict[nn.Parameter, list[str]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._names.setdefault(parameter, []).append(name)
 
-    def cut(self, weight: nn.Parameter, dim: int, group: Group) -> None:
-        """Everywhere that it is used, so that tied weights stay tied. A part is not cut again."""
+    def shard(self, weight: nn.Parameter, dim: int, group: Group) -> None:
+        """Replaces `weight` with its shard under all its names, so that tied weights stay tied and are sharded once."""
         if names := self._names.pop(weight, None):
-            span = group.span(weight.shape[dim])
-            part = nn.Parameter(weight.detach().narrow(dim, span.start, len(span)).clone(), weight.requires_grad)
+            chunk_range = group.chunk_range(weight.shape[dim])
+            local = nn.Parameter(
+                weight.detach().narrow(dim, chunk_range.start, len(chunk_range)).clone(), weight.requires_grad
+            )
             for name in names:
-                owner, _, attribute = name.rpartition(".")
-                setattr(self._model.get_submodule(owner), attribute, part)
-            self.cuts[names[0]] = Cut(dim, weight.shape)
+                set_tensor(self._model, name, local)
+            self.shards[names[0]] = WeightShard(dim, weight.shape)
 
 
-class StandIn(nn.Module):
-    """Has the attributes of `module` and none of its weights. Calling it calls `call`."""
+def set_tensor(model: nn.Module, name: str, tensor: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
+class ProxyModule(nn.Module):
+    """Exposes the attributes of `module` without registering its weights, and runs `call` as its forward."""
 
     def __init__(self, module: nn.Module, call: Callable[..., Any]) -> None:
         super().__init__()
@@ -50,15 +56,15 @@ class StandIn(nn.Module):
 
 
 @contextmanager
-def rewired(layers: nn.ModuleList, calls: Mapping[int, Callable[..., Any]]) -> Iterator[None]:
-    """The model's own loop runs on, and meets `calls` in place of those layers and their hooks."""
-    before = {index: layers[index] for index in calls}
+def replaced_layers(layers: nn.ModuleList, calls: Mapping[int, Callable[..., Any]]) -> Iterator[None]:
+    """Temporarily makes the model's own loop run `calls` in place of those layers and their hooks."""
+    originals = {index: layers[index] for index in calls}
     try:
         for index, call in calls.items():
-            layers[index] = StandIn(before[index], call)
+            layers[index] = ProxyModule(originals[index], call)
         yield
     finally:
-        for index, layer in before.items():
+        for index, layer in originals.items():
             layers[index] = layer
 
 
@@ -70,6 +76,6 @@ def with_hidden(hidden: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
 
 
-def changed(output: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A module's output, which is the hidden state or a tuple that starts with it."""
-    return (change(output[0]), *output[1:]) if isinstance(output, tuple) else change(output)
+def map_hidden(output: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    """Applies `function` to a module's output, which is the hidden state or a tuple that starts with it."""
+    return (function(output[0]), *output[1:]) if isinstance(output, tuple) else function(output)

@@ -1,4 +1,4 @@
-"""Reading a tensor plan, the model's own or the user's, as data."""
+"""Reads and checks a tensor-parallel plan: which linear layers are sharded by columns, and which by rows."""
 
 import re
 from collections.abc import Mapping
@@ -11,29 +11,29 @@ from transformers.pytorch_utils import Conv1D
 from samestep.errors import InputError, did_you_mean
 
 COLUMNS, ROWS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
-# A weight that is not cut gets the sum of the ranks' gradients anyway, and the vocabulary is always cut.
-_NOTHING_TO_DO = ("replicated", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise")
+# These need no action: unsharded weights get their gradients summed anyway, and the vocabulary is always sharded.
+_IGNORED_STYLES = ("replicated", "replicated_with_grad_allreduce", "mla_kv_a_proj", "embedding_rowwise")
 
 
 @dataclass(frozen=True)
 class TensorPlan:
-    styles: dict[str, str]  # of linear layers in the blocks, by name
-    sizes: dict[str, int]  # what the degree has to divide, by its description
+    styles: dict[str, str]  # the style of each linear layer in the blocks, by name
+    sizes: dict[str, int]  # the sizes that the degree must divide, by description
     obstacle: str | None
     vocabulary: int = 0
     cuts_heads: bool = False
 
     def problem(self, degree: int) -> str | None:
-        for what, size in self.sizes.items() if self.obstacle is None else ():
+        for description, size in self.sizes.items() if self.obstacle is None else ():
             if size % degree:
-                return f"it does not divide {what}"
+                return f"it does not divide {description}"
         if self.obstacle is None and -(-self.vocabulary // degree) * (degree - 1) >= self.vocabulary:
             return f"a vocabulary of {self.vocabulary} leaves a rank without a token"
         return self.obstacle
 
 
 def base_of(layer: nn.Module) -> Any:
-    """The linear layer itself, inside a LoRA layer."""
+    """Returns the linear layer inside a LoRA layer, or else the layer itself."""
     return getattr(layer, "base_layer", layer)
 
 
@@ -45,24 +45,23 @@ def is_attention(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Attention")
 
 
-def read_plan(model: Any, layers: str, asked: Mapping[str, str] | None) -> TensorPlan:
-    """`layers` names the list of blocks. A pattern matches the end of a module's name, and `*` one part of it."""
+def read_plan(model: Any, layers: str, user_plan: Mapping[str, str] | None) -> TensorPlan:
+    """`layers` names the list of blocks. A pattern matches the end of a module's name, and `*` matches one part."""
     config = model.config.get_text_config()
     modules = {name: module for name, module in model.named_modules() if name.startswith(f"{layers}.")}
     styles: dict[str, str] = {}
     obstacle = None
-    for pattern, style in (asked or config.base_model_tp_plan or {}).items():
+    for pattern, style in (user_plan or config.base_model_tp_plan or {}).items():
         expression = re.compile(r"(.*\.)?" + re.escape(pattern).replace(r"\*", "[^.]+"))
         names = list(filter(expression.fullmatch, modules))
-        if asked and not names:
+        if user_plan and not names:
             endings = {re.sub(r"^\d+\.", "", name.removeprefix(f"{layers}.")) for name in modules}
-            raise InputError(
-                f"layout.tensor_plan: {pattern} matches no layer of a block{did_you_mean(pattern, endings)}"
-            )
-        if style in _NOTHING_TO_DO or (not asked and "experts" in pattern.split(".")):  # those are sharded instead
+            hint = did_you_mean(pattern, endings)
+            raise InputError(f"layout.tensor_plan: {pattern} matches no layer of a block{hint}")
+        if style in _IGNORED_STYLES or (not user_plan and "experts" in pattern.split(".")):  # FSDP shards the experts
             continue
         if not names and any(expression.fullmatch(name) for name, _ in model.named_parameters()):
-            obstacle = f"the model's plan cuts the bare weight {pattern}; write a layout.tensor_plan"
+            obstacle = f"the model's plan shards the bare weight {pattern}; write a layout.tensor_plan"
         for name in names:
             if style not in COLUMNS + ROWS:
                 obstacle = f"the model's plan has the unknown style {style} for {pattern}; write a layout.tensor_plan"
@@ -86,7 +85,7 @@ def read_plan(model: Any, layers: str, asked: Mapping[str, str] | None) -> Tenso
         if style in ("colwise", "rowwise") and not is_attention(modules[parent]):
             widths = inner_widths.setdefault(parent, set())
             widths.add(width)
-            if asked and len(widths) > 1:  # its halves would land on different ranks, and no shape would show it
+            if user_plan and len(widths) > 1:  # a fused layer's halves would silently land on different ranks
                 obstacle = obstacle or (
                     f"a layer in {parent} holds several products side by side, so it needs colwise_gather_output, "
                     "and the layer after it rowwise_split_input"

@@ -1,5 +1,7 @@
-"""Weights that the other axes have cut or dealt out, as the optimizer and checkpoints see them: by global
-name, and in their whole shape. See `samestep.types.Placement`.
+"""Presents model-parallel weights to the optimizer and to checkpoints by their global names and full shapes.
+
+Tensor and expert shards are wrapped as DTensors without a copy. Weights that several tensor or pipeline ranks hold
+cost one coalesced all-reduce of their gradients per step.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,12 +15,12 @@ from torch.distributed.tensor import DTensor, Shard
 from samestep.distributed import local_part
 from samestep.parallel.collectives import Group
 from samestep.parallel.fsdp import DataParallel
-from samestep.parallel.sharding import Cut
+from samestep.parallel.sharding import WeightShard
 
 
 @dataclass(frozen=True)
-class Copies:
-    """Weights that all ranks of `group` hold, each with a part of the gradient."""
+class ReplicatedWeights:
+    """Weights that every rank of `group` holds, so that their gradients must be summed over it."""
 
     names: Sequence[str]
     group: Group
@@ -30,38 +32,46 @@ class SplitWeights:
         self,
         sharded: DataParallel,
         aliases: Mapping[str, str],
-        cuts: Mapping[str, tuple[Cut, DeviceMesh]],
-        copies: Sequence[Copies],
+        shards: Mapping[str, tuple[WeightShard, DeviceMesh]],
+        replicas: Sequence[ReplicatedWeights],
     ) -> None:
-        self.before_pass, self.refresh, self.settle = sharded.before_pass, sharded.refresh, sharded.settle
+        self.before_pass, self.refresh, self.flush_gradients = (
+            sharded.before_pass,
+            sharded.refresh,
+            sharded.flush_gradients,
+        )
         self.before_interleaved_passes = sharded.before_interleaved_passes
-        # A last stage knows a tied weight only as its output layer's.
-        self._parts = {aliases.get(name, name): weight for name, weight in sharded.weights.items()}
-        self._cuts, self._copies = {name: cut for name, cut in cuts.items() if name in self._parts}, copies
-        self.weights = self._parts | {
-            name: nn.Parameter(self._whole(name, self._parts[name]), self._parts[name].requires_grad)
-            for name in self._cuts
+        # The last stage knows a tied weight only by its output layer's name.
+        self._local = {aliases.get(name, name): weight for name, weight in sharded.weights.items()}
+        self._shards, self._replicas = {name: shard for name, shard in shards.items() if name in self._local}, replicas
+        self.weights = self._local | {
+            name: nn.Parameter(self._as_global(name, self._local[name]), self._local[name].requires_grad)
+            for name in self._shards
         }
 
     @torch.no_grad()
     def after_passes(self) -> None:
-        for copies in self._copies:
-            weights = [w for name in copies.names if (w := self._parts.get(name)) is not None and w.requires_grad]
-            if copies.some_idle and weights:
-                # A weight that no rank used keeps no gradient, as on one device. The hosts settle that.
-                used = copies.group.reduce_(torch.tensor([int(w.grad is not None) for w in weights], device="cpu"))
+        for replicas in self._replicas:
+            weights = [w for name in replicas.names if (w := self._local.get(name)) is not None and w.requires_grad]
+            if replicas.some_idle and weights:
+                # All ranks must reduce the same tensors, so agree on which were used. The rest keep no gradient.
+                used = replicas.group.all_reduce_(
+                    torch.tensor([int(w.grad is not None) for w in weights], device="cpu")
+                )
                 for weight, users in zip(weights, used.tolist(), strict=True):
                     if users and weight.grad is None:
                         weight.grad = torch.zeros_like(weight)
-            copies.group.add_up_([local_part(weight.grad) for weight in weights if weight.grad is not None])
-        for name in self._cuts:
-            if (gradient := self._parts[name].grad) is not None:
-                self.weights[name].grad, self._parts[name].grad = self._whole(name, gradient), None
+            replicas.group.all_reduce_coalesced_(
+                [local_part(weight.grad) for weight in weights if weight.grad is not None]
+            )
+        for name in self._shards:
+            if (gradient := self._local[name].grad) is not None:
+                self.weights[name].grad, self._local[name].grad = self._as_global(name, gradient), None
 
-    def _whole(self, name: str, part: Tensor) -> DTensor:
-        """The same memory. FSDP shards what the cut left, and DTensor nests its shards in that order."""
-        assert isinstance(part, DTensor)
-        cut, mesh = self._cuts[name]
-        stride = torch.empty(cut.whole, device="meta").stride()
-        placements = (Shard(cut.dim), *part.placements)
-        return DTensor.from_local(local_part(part.detach()), mesh, placements, shape=cut.whole, stride=stride)
+    def _as_global(self, name: str, local: Tensor) -> DTensor:
+        """Wraps the same memory. FSDP shards the tensor or expert shard, so the placements nest in that order."""
+        assert isinstance(local, DTensor)
+        shard, mesh = self._shards[name]
+        stride = torch.empty(shard.full_shape, device="meta").stride()
+        placements = (Shard(shard.dim), *local.placements)
+        return DTensor.from_local(local_part(local.detach()), mesh, placements, shape=shard.full_shape, stride=stride)
