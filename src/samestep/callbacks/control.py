@@ -11,6 +11,7 @@ from typing import Any
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config.live_control import read_control
+from samestep.config.syntax import MAX_BYTES
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, first_line
 from samestep.storage import Place
@@ -114,7 +115,7 @@ class Control(Callback):
     def _content(self) -> bytes:
         try:
             with self._file.open("rb") as stream:
-                return stream.read()
+                return stream.read(MAX_BYTES + 1)  # enough to refuse a larger file
         except FileNotFoundError:
             return b""
 

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from samestep.config.problems import describe
 from samestep.config.registry import REGISTERED, import_plugin
 from samestep.config.schema import Config
-from samestep.config.syntax import read_file, read_override
+from samestep.config.syntax import LimitError, check_limits, read_file, read_override
 from samestep.errors import InputError, did_you_mean
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,9 @@ def load_config(
     if isinstance(source, str | os.PathLike):
         raw = _anchored(read_file(Path(source)), (), Path(source).absolute().parent)
     else:
-        raw = _anchored(source or {}, (), Path.cwd())
+        raw = _anchored(_within_limits(source or {}), (), Path.cwd())
     _apply(raw, overrides)
+    _within_limits(raw)
     plugins = raw.get("plugins")
     for plugin in plugins if isinstance(plugins, list) else [plugins]:
         if plugin and isinstance(plugin, str):
@@ -59,6 +60,14 @@ def load_config(
     if problems:
         raise InputError("bad config:\n" + "\n".join(f"  {problem}" for problem in problems))
     return config
+
+
+def _within_limits(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    try:
+        check_limits(raw)
+    except LimitError as error:
+        raise InputError(f"bad config: {error}") from None
+    return raw
 
 
 def _loose_ends(config: Config, has_eval: bool) -> Iterator[str]:

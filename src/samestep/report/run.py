@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 
 from samestep import storage
+from samestep.config import syntax
 from samestep.errors import InputError, first_line
 from samestep.report.records import Records
 from samestep.storage import Place
@@ -38,7 +39,7 @@ class Run:
         if (version := self._mapping("run.json").get("format", _FOLDER_FORMAT)) != _FOLDER_FORMAT:
             raise InputError(f"{self.path} has format {version}, and this samestep reads {_FOLDER_FORMAT}; upgrade it")
         self.finished = self._mapping("model/samestep.json").get("step", -1) != -1
-        self.config = self._mapping("config.yaml", yaml.safe_load)
+        self.config = self._mapping("config.yaml", syntax.parse)
         if timers := self._mapping("timers.json"):
             self._take_timers(timers)
         with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as stream:
