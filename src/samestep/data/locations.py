@@ -14,7 +14,7 @@ import fsspec
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, first_line, some
-from samestep.storage.remote import reader, retrying, without_secrets
+from samestep.storage.remote import hub_outage, reader, retrying, without_secrets
 
 log = logging.getLogger(__name__)
 
@@ -123,14 +123,22 @@ def _local(path: Path) -> list[str]:
 def _remote(url: str) -> list[str]:
     try:
         system, path = fsspec.url_to_fs(url)
-        if not re.search(r"[*\[]", path) and system.isfile(path):
-            return [url]
+        with suppress(FileNotFoundError):  # fsspec's `isfile` would take an outage for a missing file
+            if not re.search(r"[*\[]", path) and retrying(url, lambda: system.info(path))["type"] == "file":
+                return [url]
         listing = system.glob if re.search(r"[*?\[]", path) else system.find
-        entries = retrying(url, lambda: listing(path, detail=True))
+        # fsspec's generic listing takes a folder that it cannot read for empty, unless it is told to raise.
+        options = {"on_error": "raise"} if type(system).find is fsspec.AbstractFileSystem.find else {}
+        entries = retrying(url, lambda: listing(path, detail=True, **options))
+    except FileNotFoundError:
+        return []
     except Exception as error:  # each file system has errors of its own
         raise InputError(f"cannot list {File(url)}: {first_line(error)}") from None
-    names = (name for name, entry in entries.items() if entry["type"] == "file")
-    return sorted(system.unstrip_protocol(name) for name in names if not PurePosixPath(name).name.startswith("."))
+    names = [name for name, entry in entries.items() if entry["type"] == "file"]
+    names = sorted(name for name in names if not PurePosixPath(name).name.startswith("."))
+    if system.storage_options.get("host"):  # HDFS, FTP and the like list paths without the host
+        return ["/".join([*url.split("/")[:3], name.lstrip("/")]) for name in names]
+    return [system.unstrip_protocol(name) for name in names]
 
 
 def dataset_files(name: str, subset: str | None, split: str) -> list[File]:
@@ -166,4 +174,6 @@ def _loading(name: str) -> Iterator[Any]:
         with quiet_libraries():
             yield datasets
     except Exception as error:
-        raise InputError(f"cannot load the dataset {name}: {first_line(error)}") from None
+        outage = hub_outage(error)
+        cause = f"the Hub is unavailable ({outage}), and the dataset is not cached" if outage else first_line(error)
+        raise InputError(f"cannot load the dataset {name}: {cause}") from None

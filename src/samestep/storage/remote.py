@@ -4,6 +4,9 @@ import io
 import itertools
 import logging
 import re
+import shutil
+import socket
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +23,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 16, 32)
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, InterruptedError, io.UnsupportedOperation)
+_LASTING = (PermissionError, IsADirectoryError, InterruptedError, io.UnsupportedOperation)
+# The base classes of connection errors in httpx, aiohttp and requests, which need not be installed.
+_CONNECTION_ERRORS = {"TransportError", "ClientConnectionError", "ConnectionError"}
 # A secret key may have a slash in it, so only a number after the colon is taken for a port.
 _PASSWORD = r"(?<=://)[^/:\[]*:(?:[^/]*|(?!\d+/)[^@]*)@"
 _SECRET = re.compile(r"^token$|(auth|access|api|hf|hub)_?(token|key)$|secret|password|credential", re.IGNORECASE)
@@ -39,25 +44,65 @@ def without_secrets(url: str) -> str:
     return re.sub(rf"{_PASSWORD}|(?<=://)[^/]*@|\?.*", "", url)
 
 
+def http_status(error: BaseException | None) -> int | None:
+    """The status code in an error of aiohttp, httpx or requests."""
+    status = getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
+    return status if isinstance(status, int) else None
+
+
+def outage_cause(error: BaseException | None) -> str | None:
+    """Describe an error that means the server is down or out of reach. Returns None for any other error."""
+    if status := http_status(error):
+        return f"the server answers HTTP {status}" if status >= 500 or status in (408, 429) else None
+    classes = {kind.__name__ for kind in type(error).__mro__}
+    if "OfflineModeIsEnabled" in classes:
+        return "HF_HUB_OFFLINE is set"
+    if error is not None and (classes & _CONNECTION_ERRORS or isinstance(error, TimeoutError | socket.gaierror)):
+        return first_line(error)
+    return None
+
+
+def hub_outage(error: BaseException | None) -> str | None:
+    """The outage behind an error. transformers and datasets wrap one in errors that blame a missing file."""
+    causes = []
+    while error is not None:
+        causes.append(outage_cause(error))
+        error = error.__cause__ or error.__context__
+    return next(filter(None, reversed(causes)), None)
+
+
 def retrying(url: str, work: Callable[[], T]) -> T:
-    """The result of `work`, or an OSError once a minute of attempts has failed."""
+    """Call `work`, and retry for about a minute if its error may pass. Raises OSError if no attempt succeeds."""
     for attempt in itertools.count():
+        error: BaseException
         try:
             return work()
+        except FileNotFoundError as missing:
+            # Over HTTP, fsspec reports every failed request as a missing file.
+            error = missing.__cause__ or missing
+            if not outage_cause(error) and http_status(error) in (None, 404):
+                raise
         except (*_LASTING, InputError):
             raise
-        except Exception as error:  # each file system has errors of its own
-            cause = first_line(error).replace(url, without_secrets(url))
-            wrong_use = isinstance(error, ValueError | NotImplementedError | ImportError) or "Credentials" in repr(
-                error
-            )
-            if wrong_use or attempt == len(_PAUSES_SECONDS):
-                number = getattr(error, "errno", None)
-                raise (OSError(number, cause) if number else OSError(cause)) from error
-            if attempt == 0:
-                log.warning("%s: %s; trying again", without_secrets(url), cause)
-            time.sleep(_PAUSES_SECONDS[attempt])
+        except Exception as failure:  # each file system has errors of its own
+            error = failure
+        status = http_status(error)
+        cause = f"the server answers HTTP {status}" if status else outage_cause(error) or first_line(error)
+        cause = cause.replace(url, without_secrets(url))
+        if not _may_pass(error) or attempt == len(_PAUSES_SECONDS):
+            number = getattr(error, "errno", None)
+            raise (OSError(number, cause) if number else OSError(cause)) from error
+        if attempt == 0:
+            log.warning("%s: %s; trying again", without_secrets(url), cause)
+        time.sleep(_PAUSES_SECONDS[attempt])
     raise AssertionError
+
+
+def _may_pass(error: BaseException) -> bool:
+    if http_status(error):
+        return outage_cause(error) is not None
+    is_misuse = isinstance(error, ValueError | NotImplementedError | ImportError)
+    return not is_misuse and not re.search("Credentials|OfflineMode", repr(error))
 
 
 def reader(url: str, reopen: Callable[[], Any]) -> BinaryIO:
@@ -98,6 +143,15 @@ class _Resuming(io.RawIOBase):
 
     def _attempts(self, work: Callable[[Any], T]) -> T:
         def attempt() -> T:
+            try:
+                return on_stream()
+            except ValueError:  # how fsspec reports that an HTTP server cannot send a byte range
+                if not self._url.startswith(("http://", "https://")):
+                    raise
+                self._reopen = self._download
+                return on_stream()
+
+        def on_stream() -> T:
             stream, self._stream = self._stream, None  # so that one that fails is not used again
             if stream is None:
                 stream = self._reopen()
@@ -107,6 +161,16 @@ class _Resuming(io.RawIOBase):
             return result
 
         return retrying(self._url, attempt)
+
+    def _download(self) -> Any:
+        log.info(
+            "%s: the server cannot send byte ranges, so the file is downloaded in full", without_secrets(self._url)
+        )
+        system, path = fsspec.url_to_fs(self._url)
+        copy = tempfile.TemporaryFile()  # noqa: SIM115
+        with system.open(path, "rb", block_size=0) as stream:
+            shutil.copyfileobj(stream, copy, 1 << 20)
+        return copy
 
 
 @dataclass(frozen=True)
@@ -195,8 +259,11 @@ class Url:
 
     def _system(self) -> tuple[Any, str]:
         try:
-            # Other processes write here too, so a listing that is remembered is wrong.
-            lists = fsspec.get_filesystem_class(self.url.partition("://")[0]).async_impl
-            return fsspec.url_to_fs(self.url, **({"use_listings_cache": False} if lists else {}))
+            protocol, options = self.url.partition("://")[0], {}
+            if fsspec.get_filesystem_class(protocol).async_impl:
+                options["use_listings_cache"] = False  # other processes write here too
+            if protocol in ("s3", "s3a"):
+                options["fixed_upload_size"] = True  # Cloudflare R2 refuses an upload whose parts differ in size
+            return fsspec.url_to_fs(self.url, **options)
         except (ImportError, ValueError) as error:
             raise InputError(f"cannot use {self}: {first_line(error)}") from None
