@@ -28,7 +28,7 @@ from samestep.modalities.prompt_format import PromptFormat, until_stop
 from samestep.modalities.speech import export as speech
 from samestep.models import lora
 from samestep.models.architecture import Architecture, media_of
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, from_pretrained, missing_file_error
 from samestep.models.processor import Processor, has_processor
 from samestep.models.tokenizer import read_tokenizer
 
@@ -150,7 +150,7 @@ def _load_model(name: str, base: str | None, architecture: Architecture, tokeniz
             dtype = torch.float32 if device == "cpu" else "auto"
             kind = named_class(architecture.config) if base and _names_its_class(name) else None
             kind = kind or architecture.auto_class
-            model = kind.from_pretrained(base or name, dtype=dtype, trust_remote_code=False)
+            model = from_pretrained(kind, base or name, dtype=dtype)
             model = (_with_adapter(model, name, len(tokenizer or ())) if base else model).to(device)
         except OSError as error:
             raise InputError(f"cannot load {name}: {first_line(error)}") from None
@@ -169,7 +169,7 @@ def _base_of(name: str) -> str | None:
     if not base or not isinstance(base, str):
         raise InputError(f"{file} does not name its base model")
     if not find_file(name, lora.WEIGHTS_FILE):
-        raise InputError(f"{name} has no {lora.WEIGHTS_FILE}")
+        raise missing_file_error(name, f"{name} has no {lora.WEIGHTS_FILE}")
     return base
 
 

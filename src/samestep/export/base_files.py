@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import list_repo_files, try_to_load_from_cache
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, first_line
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, list_files, missing_file_error
 from samestep.models.pretrained import read_tensors, tensor_shapes
 
 log = logging.getLogger(__name__)
@@ -34,8 +34,8 @@ class BaseFiles:
         if Path(self.name).is_absolute():
             return files_in(Path(self.name))
         try:
-            listed = list_repo_files(self.name)
-        except Exception as error:  # the errors of the Hub's client and of its HTTP library share no narrower class
+            listed = list_files(self.name)
+        except OSError as error:
             if (cached := self.cached_folder) is None:
                 raise InputError(f"the Hub does not list {self.name}: {first_line(error)}") from None
             log.warning(f"The Hub does not list {self.name}, so the export gets only its cached files")
@@ -49,7 +49,7 @@ class BaseFiles:
 
     def path(self, file: str) -> Path:
         if (path := find_file(self.name, file)) is None:
-            raise InputError(f"{self.name} has no {file}")
+            raise missing_file_error(self.name, f"{self.name} has no {file}")
         return path
 
     @cached_property

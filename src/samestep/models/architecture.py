@@ -23,7 +23,7 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line, some
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, missing_file_error
 from samestep.models.structure import aliases
 from samestep.models.tokenizer import Vocabulary
 from samestep.schedule import derive_seed
@@ -77,7 +77,7 @@ class Architecture:
         if stored is None and find_file(name, "adapter_config.json"):
             raise InputError(f"{name} is an adapter; merge it into its base model first (samestep export --merge)")
         if stored is None:
-            raise InputError(f"{name} has no config.json, so it is not a Hugging Face model")
+            raise missing_file_error(name, f"{name} has no config.json, so it is not a Hugging Face model")
         fields = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
         fingerprint = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
         if fields.get("quantization_config") and spec.init == "pretrained":

@@ -1,20 +1,82 @@
-"""Files of a model folder or a hub repository."""
+"""Files of a model folder or a Hub repository.
 
+The Hub's client retries a failed request. If the Hub stays unavailable, the local cache is used in its place, so
+that a downloaded model works offline. An error about a missing file then names the outage.
+"""
+
+import logging
+import time
 from pathlib import Path
+from typing import Any
 
-from transformers.utils import cached_file
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, try_to_load_from_cache
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from samestep.errors import InputError, first_line
+from samestep.storage.remote import http_status, hub_outage, retrying
+
+log = logging.getLogger(__name__)
+
+# For this long after an outage only the cache is used, or every optional file would wait for its own retries.
+_CACHE_ONLY_SECONDS = 300
+_MAIN_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "adapter_config.json")
+_outages: dict[str, tuple[float, str]] = {}  # repository -> (when its last request failed, why)
 
 
 def find_file(name: str, file: str) -> Path | None:
     """The local path of `file`, downloaded if need be, or None if the model has no such file."""
-    if Path(name).is_absolute():
-        if not Path(name).is_dir():
-            raise InputError(f"{name}: no such folder")
+    if Path(name).is_absolute() and not Path(name).is_dir():
+        raise InputError(f"{name}: no such folder")
+    if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
+    if not _recent_outage(name):
+        try:
+            return Path(hf_hub_download(name, file))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the errors of the Hub's client and of its HTTP library share no narrower class
+            if isinstance(error, LocalEntryNotFoundError) and http_status(error.__cause__) == 404:
+                return None  # a mirror's plain 404, without the Hub's own error code
+            if not (cause := hub_outage(error)):
+                problem = first_line(error.__cause__ or error)
+                raise InputError(f"{name} is not a folder, and the Hub does not provide it: {problem}") from None
+            if not any(isinstance(try_to_load_from_cache(name, main), str) for main in _MAIN_FILES):
+                raise _unavailable(name, cause) from None
+            _outages[name] = time.monotonic(), cause
+            if not is_offline_mode():
+                log.warning(f"The Hub is unavailable ({cause}), so only the cached files of {name} are used")
+    cached = try_to_load_from_cache(name, file)
+    return Path(cached) if isinstance(cached, str) else None
+
+
+def missing_file_error(name: str, message: str) -> InputError:
+    """The error for a file that `find_file` did not find: `message`, unless an outage may be the real cause."""
+    cause = _recent_outage(name)
+    return _unavailable(name, cause) if cause else InputError(message)
+
+
+def list_files(name: str) -> list[str]:
+    """The files of a Hub repository. Raises OSError if the Hub does not list them."""
+    if cause := _recent_outage(name):
+        raise OSError(cause)
+    return retrying(name, lambda: list_repo_files(name))
+
+
+def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
+    """Load a transformers model, tokenizer or processor, without running remote code."""
+    cause = _recent_outage(name)
     try:
-        found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return kind.from_pretrained(name, trust_remote_code=False, local_files_only=bool(cause), **options)
     except (OSError, ValueError) as error:
-        raise InputError(f"{name} is not a folder, and the hub does not give it: {first_line(error)}") from None
-    return None if found is None else Path(found)
+        if cause := cause or hub_outage(error):
+            raise _unavailable(name, cause) from None
+        raise
+
+
+def _recent_outage(name: str) -> str | None:
+    when, cause = _outages.get(name, (0, None))
+    return cause if time.monotonic() - when < _CACHE_ONLY_SECONDS else None
+
+
+def _unavailable(name: str, cause: str) -> InputError:
+    return InputError(f"the Hub is unavailable ({cause}), and the local cache lacks files of {name}")

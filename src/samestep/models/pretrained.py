@@ -14,7 +14,7 @@ from torch import Tensor
 
 from samestep.errors import InputError, first_line, some
 from samestep.models.conversion import Converter
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, missing_file_error
 from samestep.models.structure import aliases, stored_tensors, units
 
 log = logging.getLogger(__name__)
@@ -108,9 +108,9 @@ def _weights_files(name: str) -> list[Path]:
                 shard: find_file(name, shard) for shard in set(json.loads(index.read_text())["weight_map"].values())
             }
             if absent := sorted(shard for shard, path in shards.items() if path is None):
-                raise InputError(f"{name} lacks the weights files {some(absent)}")
+                raise missing_file_error(name, f"{name} lacks the weights files {some(absent)}")
             return sorted(path for path in shards.values() if path)
-    raise InputError(f"{name} has no weights; set model.init=random to train from scratch")
+    raise missing_file_error(name, f"{name} has no weights; set model.init=random to train from scratch")
 
 
 def _load_archive(file: Path) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from transformers.utils import is_torchvision_available, is_vision_available
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, from_pretrained
 from samestep.models.tokenizer import read_template
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
@@ -165,7 +165,7 @@ def _read(name: str, options: dict[str, Any]) -> Any:
     try:
         with quiet_libraries():
             offer_pillow_processors()
-            processor = transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+            processor = from_pretrained(transformers.AutoProcessor, name, **options)
     except Exception as error:  # the components' errors share no narrower class
         if "torchvision" in str(error).lower() and not is_torchvision_available():
             raise InputError(

@@ -14,7 +14,7 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, first_line
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, from_pretrained, missing_file_error
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,9 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
     if tokenizer is None:
         if spec.tokenizer or spec.chat_template:
             source = name or "the config"
-            raise InputError(f"{source} has no tokenizer; set model.tokenizer to a model that has, or to bytes")
+            raise missing_file_error(
+                source, f"{source} has no tokenizer; set model.tokenizer to a model that has, or to bytes"
+            )
         return Vocabulary()
     added = 0
     if spec.chat_template == "chatml" or (not spec.chat_template and not tokenizer.chat_template and has_chats()):
@@ -70,9 +72,10 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
 def read_tokenizer(name: str) -> Any | None:
     if not any(find_file(name, file) for file in _FILES):
         return None
+    find_file(name, "chat_template.jinja")  # transformers would skip it silently during an outage
     try:
         with quiet_libraries():
-            return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            return from_pretrained(AutoTokenizer, name)
     except Exception as error:  # tokenizers raises the bare class
         raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
 

@@ -21,7 +21,7 @@ from samestep.modalities.audio.clips import read_clip
 from samestep.modalities.audio.front_end import FrontEnd
 from samestep.modalities.audio.layers import Projection
 from samestep.modalities.speech.dataset import SpecialTokens
-from samestep.models.hub import find_file
+from samestep.models.hub import find_file, missing_file_error
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def write_weights(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> N
 def read_weights(name: str, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
     """Those that `shapes` names."""
     if (file := find_file(name, WEIGHTS_FILE)) is None:
-        raise InputError(f"{name} has {CONFIG_FILE} and lacks {WEIGHTS_FILE}")
+        raise missing_file_error(name, f"{name} has {CONFIG_FILE} and lacks {WEIGHTS_FILE}")
     try:
         stored = load_file(file)
     except (SafetensorError, OSError) as error:
