@@ -1,6 +1,10 @@
 """Preparing and loading text at two sizes, beside the bare tokenizer and `datasets.map`; or with --chats, long chats.
 
 Each measurement has a process of its own, and its clock starts after the imports.
+
+Preparing covers everything from the file to the rows. The tokenizer is timed on `encode_batch_fast` alone, and
+`datasets.map`, with a process per core, without its conversion to Arrow. Memory is that of all processes, sampled
+every 5 s. The loader runs on one core, and seeking is timed to the step's first batch, from a warm cache.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""The plan's time model beside published H100 figures: the table of docs/planning.md. `--fit` fits it again.
+"""Prints the planner's predictions beside H100 throughputs that other systems published. `--fit` refits the model.
 
 Where a source leaves a setting open (the rows of a step, mostly), the value here is an assumption.
 """

@@ -1,6 +1,14 @@
 """Every chat template that TRL ships, on a set of chats, judged without samestep's way of finding the answers.
 
 `python tests/template_sweep.py` prints the counts that docs/data.md gives.
+
+Each chat is prepared with a byte tokenizer and with SmolLM2's BPE tokenizer. The targets must contain all of the
+model's words and no one else's, begin where the generation prompt ends, and end with the family's stop token.
+
+94 of TRL 1.20's 202 templates are `_training` variants with generation tags. In the 639 cases where such a variant
+renders the same text, its tags agree with the targets except at the edges of a turn. The tags include white space,
+an EOS after the stop token, and think tags that the prompt writes. They omit Laguna's reasoning, and a header that
+DiffusionGemma's prompt does not write.
 """
 
 import json

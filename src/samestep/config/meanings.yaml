@@ -60,7 +60,7 @@ data.audio.normalise_text: Error rates ignore case and punctuation
 SOURCE.path: A file, folder, glob or URL
 SOURCE.dataset: A Hugging Face dataset, instead of `path`
 SOURCE.subset: The dataset's subset
-SOURCE.split: Defaults to `train`, `validation` or `test`, according to use
+SOURCE.split: The dataset's split. Defaults to `train`, `validation` or `test`, depending on the key that lists the source
 SOURCE.name: The name in metrics. Defaults to the file's
 SOURCE.weight: The sampling weight in a [mixture](mixing.md#mixtures)
 
@@ -78,10 +78,10 @@ train.batch_ramp: Enables [batch size ramp-up](optimizers.md#batch-size-ramp-up)
 train.batch_ramp.start: The initial batch size
 train.batch_ramp.length: The ramp's length
 train.precision: "`auto` is bf16 on CUDA (fp16 on older GPUs), otherwise fp32. `fp32` disables TF32"
-train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if it ends on several
+train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if its last few were skipped. `null` is no limit
 
 optimizer.kind: The [optimizer](optimizers.md#optimizers)
-optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO divides these by 20
+optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO divides these by 20. Adafactor has [other defaults](optimizers.md#optimizers)
 optimizer.lr_at_targets: Scales each step's learning rate by `sqrt(target_tokens / this value)`
 optimizer.betas: Adam's betas
 optimizer.eps: Adam's epsilon
@@ -91,10 +91,10 @@ optimizer.groups: "[Parameter groups](optimizers.md#parameter-groups)"
 optimizer.groups[].match: "[Patterns](lora.md#freezing) of parameters. The first matching group wins"
 optimizer.groups[].lr: The group's peak learning rate
 optimizer.groups[].weight_decay: The group's weight decay, including vectors
-optimizer.clip: The maximum gradient norm
+optimizer.clip: The maximum gradient norm. `null` disables clipping
 optimizer.skip_spikes: The threshold for skipping [gradient spikes](optimizers.md#gradient-spikes)
 
-schedule.kind: The decay curve. `sqrt` is `1 - √progress`
+schedule.kind: The decay curve. At progress p, `cosine` is `(1 + cos πp) / 2`, `linear` is `1 - p` and `sqrt` is `1 - √p`
 schedule.warmup: Linear warmup. Step s, counted from 1, uses `lr * s / warmup`
 schedule.decay: Length of the final decay. Defaults to everything after warmup
 schedule.restart_every: Restarts the decay at this interval
@@ -115,11 +115,11 @@ layout.pipeline_schedule: "`auto` is `1f1b`, or `interleaved` with several chunk
 layout.pipeline_chunks: Stages per rank. `auto` is 2 for `interleaved`, otherwise 1
 layout.micro_batch_tokens: Tokens per micro-batch. It must fit the longest row
 layout.micro_batch_rows: Rows per micro-batch for custom modules (`auto` is all) and models with a processor (8, within 2,048 tokens)
-layout.loader_workers: Workers per rank for custom datasets, images and audio. 0 is one thread, or up to 8 for speech input
+layout.loader_workers: Workers per rank for custom datasets, images and audio. 0 is one thread, or for a language model on speech, a thread per core, up to 8
 layout.recompute: "[Activation checkpointing](layouts.md#memory)"
 layout.recompute_every: "`selective` checkpoints every n-th block"
-layout.recompute_blocks: "`selective` instead checkpoints each pipeline stage's first n blocks"
-layout.reshard: Whether FSDP reshards after each micro-batch, or only after the step
+layout.recompute_blocks: "`selective` instead checkpoints each pipeline stage's first n blocks. With `recompute: auto`, the fewest that fit are used"
+layout.reshard: Whether FSDP frees the gathered weights after each use. With `false`, weights and gradients are sent only once per step
 layout.reduce_dtype: The type for gradient reduction. `bf16` needs bf16 training
 layout.offload: Offloads weights, gradients and the optimizer to the CPU
 layout.swap_activations: Offloads activations to the CPU
@@ -134,7 +134,7 @@ layout.kernels.deterministic: Makes GPU runs bit-identical on the same hardware,
 
 checkpoint.every: The checkpoint interval
 checkpoint.at_least_every: Maximum wall time between checkpoints. `auto` is 30 minutes, unless `every` is wall time or `null`
-checkpoint.after: Also saves after each of these. `file` needs streamed or unshuffled data
+checkpoint.after: Also saves at the end of each stage, file or epoch. `file` needs streamed or unshuffled data
 checkpoint.keep: How many to keep, besides best and permanent ones. `null` keeps all
 checkpoint.keep_every: The interval for permanent checkpoints
 checkpoint.weights_every: The interval for permanent weights-only snapshots
@@ -145,11 +145,11 @@ eval.at_start: Also evaluates before the first step
 eval.max_rows: Limits each validation set to a fixed random sample
 eval.train_rows: Also evaluates this many fixed training rows, to show overfitting
 eval.prompts: Prompts to generate from at each evaluation. Each token costs a full forward pass
-eval.sample_tokens: Maximum new tokens per prompt
+eval.sample_tokens: Maximum new tokens per prompt, and the minimum limit for a [transcript](speech.md#error-rates)
 eval.temperature: The sampling temperature. 0 is greedy
 eval.best: Named rules for [best checkpoints and early stopping](checkpoints.md#the-best-checkpoint)
 eval.best.NAME.metric: The evaluation metric to track. Custom metrics need a `mode`
-eval.best.NAME.mode: "`auto` is `max` for `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
+eval.best.NAME.mode: "The better direction. `auto` is `max` for `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
 eval.best.NAME.sets: The sets to average. Defaults to all
 eval.best.NAME.threshold: The minimum improvement that counts
 eval.best.NAME.patience: Evaluations without improvement before stopping
