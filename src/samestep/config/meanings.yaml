@@ -4,7 +4,7 @@
 output: "The [run folder](run-folder.md), as a path or URL"
 seed: Seeds initialization, shuffling, held-out splits and dropout
 
-model.name: A Hugging Face Hub id or a local folder
+model.name: The Hub id or folder of a causal language model, a vision-language model or an audio model
 model.init: "`random` needs only the model's `config.json`"
 model.overrides: Overrides model config fields, such as `num_hidden_layers`
 model.tokenizer: "A Hub id, a folder, or `bytes` (UTF-8, BOS and EOS: 258 ids). Defaults to the model's"
@@ -37,7 +37,7 @@ data.stream: "[Streams](mixing.md#streams) the training data"
 data.stream_block: Records per shuffled block of a stream
 data.seq_len: Maximum tokens per row. `auto` is 2048, capped at the model's context length
 data.packing: How examples are [packed](data.md#packing). `whole` is best-fit packing
-data.overlong: How to handle examples longer than `seq_len`. `cut` truncates
+data.overlong: How to handle examples longer than `seq_len`, except with `concat` packing. `cut` truncates
 data.shuffle: Reshuffles the rows every epoch
 
 data.audio: "[Speech](speech.md) preprocessing"
