@@ -14,7 +14,7 @@ import yaml
 from samestep import InputError, storage
 from samestep.cli import report
 from samestep.report import records, tables
-from samestep.report.curves import MOST_BUCKETS, Curve
+from samestep.report.curves import MAX_BUCKETS, Curve
 from samestep.report.run import read_runs
 
 import browser as pages
@@ -29,12 +29,12 @@ def lines(*items):
     return "".join(json.dumps(item) + "\n" for item in items)
 
 
-def train(step, **figures):
-    return {"kind": "train", "step": step, "tokens": 10, "loss": 1 / step, **figures}
+def train(step, **metrics):
+    return {"kind": "train", "step": step, "tokens": 10, "loss": 1 / step, **metrics}
 
 
-def figures(page):
-    return json.loads(page.partition('id="figures">')[2].partition("</script>")[0])
+def chart_data(page):
+    return json.loads(page.partition('id="chart-data">')[2].partition("</script>")[0])
 
 
 @pytest.fixture(scope="module")
@@ -57,8 +57,8 @@ def test_thinning_keeps_each_buckets_mean_and_extremes_however_the_steps_arrive(
     for step, value in zip(steps, values, strict=True):
         if not np.isnan(value):
             buckets.setdefault(step // curve.width, []).append((value, step))
-    assert len(buckets) <= MOST_BUCKETS
-    assert curve.width == 1 or len({step // (curve.width // 2) for step in steps[~np.isnan(values)]}) > MOST_BUCKETS
+    assert len(buckets) <= MAX_BUCKETS
+    assert curve.width == 1 or len({step // (curve.width // 2) for step in steps[~np.isnan(values)]}) > MAX_BUCKETS
     assert np.allclose(np.stack(curve.means()[::-1], 1), [np.mean(each, 0) for each in buckets.values()])
     extremes = {pick(each) for each in buckets.values() for pick in (min, max)}
     assert set(zip(*curve.extremes()[::-1], strict=True)) == extremes
@@ -101,7 +101,7 @@ def test_the_command_reads_a_released_run_and_one_at_a_url_without_torch(tmp_pat
     done = jobs.command(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "samestep.report.page" in imported and not imported & {"torch", "transformers"}
-    traces = figures((tmp_path / "new" / "page.html").read_text())["learning"][0]["traces"]
+    traces = chart_data((tmp_path / "new" / "page.html").read_text())["learning"][0]["traces"]
     losses = pytest.approx(jobs.column({"output": RELEASED}, "loss"), rel=1e-6)
     assert [(trace["name"], trace["y"]) for trace in traces] == [("format1/run", losses), ("a/run", losses)]
 
@@ -209,6 +209,6 @@ def test_a_long_run_gives_a_small_page_with_its_spikes(steps, tmp_path):
     with open(tmp_path / "run" / "metrics.jsonl", "w") as stream:
         stream.writelines(f'{{"kind": "train", "step": {n}, "loss": {x}}}\n' for n, x in enumerate(losses, start=1))
     report.command([str(tmp_path / "run")], str(tmp_path / "page.html"))
-    extremes, means = figures((tmp_path / "page.html").read_text())["learning"][0]["traces"]
+    extremes, means = chart_data((tmp_path / "page.html").read_text())["learning"][0]["traces"]
     assert {(12_345, 99.5), (43_211, 0.25)} <= set(zip(extremes["x"], extremes["y"], strict=True))
-    assert MOST_BUCKETS // 2 <= len(means["x"]) <= MOST_BUCKETS >= len(extremes["x"]) / 2
+    assert MAX_BUCKETS // 2 <= len(means["x"]) <= MAX_BUCKETS >= len(extremes["x"]) / 2

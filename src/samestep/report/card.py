@@ -1,4 +1,4 @@
-"""An export's README.md: what it was made from, how, and with what result."""
+"""The model card, an export's README.md: its base model, recipe and metrics."""
 
 import hashlib
 import json
@@ -25,41 +25,38 @@ _OBJECTIVE_KEYS |= dict.fromkeys(("beta", "rejected_beta", "positive_penalty", "
 _PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
-_SEAL = "<!-- A later export replaces this card, unless it was edited. {} -->\n"
+_CHECKSUM_LINE = "<!-- A later export replaces this card, unless it was edited. {} -->\n"
 
 
 def write(metadata: Mapping[str, Any], run: Place, folder: Path, to: Place, task: str | None = None) -> None:
-    """Into `folder`, which holds the export of the checkpoint with these `facts`, and is on its way `to` its place.
-
-    `task` is the Hub's `pipeline_tag`.
-    """
+    """Writes the card into `folder`, an export that will be moved to `to`. `task` is the Hub's `pipeline_tag`."""
     adapter = (folder / "adapter_config.json").exists()
     library = "peft" if adapter else "transformers" if (folder / "config.json").exists() else None
     text = "\n".join(_lines(metadata, _last_records(run, metadata["state"]["step"]), library, task)) + "\n\n"
-    (folder / NAME).write_bytes(_sealed(text.encode(errors="backslashreplace")))
+    (folder / NAME).write_bytes(_with_checksum(text.encode(errors="backslashreplace")))
     keep_edited_card(folder, to)
 
 
 def keep_edited_card(folder: Path, to: Place) -> None:
-    """Renames the card in `folder` if `to` has a README.md with someone's own words."""
+    """Renames the new card in `folder` if `to` has a README.md that someone wrote or edited."""
     if (folder / NAME).exists() and (to / NAME).exists():
         with (to / NAME).open("rb") as stream:
-            there = stream.read()
-        if there != _sealed(there.rpartition(b"<!--")[0]):
-            log.warning(f"{to / NAME} has your own words and stays. The new model card is {BESIDE}")
+            existing = stream.read()
+        if existing != _with_checksum(existing.rpartition(b"<!--")[0]):
+            log.warning(f"{to / NAME} was written or edited by hand, so it is kept. The new model card is {BESIDE}")
             (folder / NAME).rename(folder / BESIDE)
 
 
-def _sealed(content: bytes) -> bytes:
-    return content + _SEAL.format(hashlib.sha256(content).hexdigest()[:16]).encode()
+def _with_checksum(content: bytes) -> bytes:
+    return content + _CHECKSUM_LINE.format(hashlib.sha256(content).hexdigest()[:16]).encode()
 
 
 def _last_records(run: Place, step: int) -> list[dict[str, Any]]:
-    """Of training and of each set, up to that step."""
+    """Returns the last record of each evaluation set and of training, up to `step`."""
     last_train, sets = b"", {}
     with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as stream:
         for line in stream:
-            if (train := _TRAIN_STEP.match(line)) and line.endswith(b"\n"):  # most lines, so they are not parsed
+            if (train := _TRAIN_STEP.match(line)) and line.endswith(b"\n"):  # most lines are these, so skip parsing
                 if int(train[1]) > step:
                     break
                 last_train = line
@@ -76,7 +73,7 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 
 def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without credentials, local folders, and the keys that do not apply to this run."""
+    """Returns the recipe without credentials, local folders, and the keys that do not apply to this run."""
     recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
@@ -88,11 +85,11 @@ def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _without_folders(value: Any, key: str = "") -> Any:
-    """A local path says who the user is and how the machine is laid out, so only its last part is shown."""
+    """Keeps only the last part of each local path, since the rest reveals the user's name and folders."""
     if isinstance(value, dict):
-        return {name: _without_folders(each, name) for name, each in value.items()}
+        return {name: _without_folders(item, name) for name, item in value.items()}
     if isinstance(value, list):
-        return [_without_folders(each, key) for each in value]
+        return [_without_folders(item, key) for item in value]
     if isinstance(value, str) and (path := Path(value.removeprefix("file://"))).is_absolute():
         return path.name if key in _PATH_KEYS or len(path.parts) > 2 else value  # text may begin with a slash too
     return value
@@ -107,10 +104,10 @@ def _hub_datasets(data: Mapping[str, Any]) -> list[str]:
 def _lines(
     metadata: Mapping[str, Any], records: list[dict[str, Any]], library: str | None, task: str | None
 ) -> Iterator[str]:
-    state, recipe, own = metadata["state"], _recipe(metadata["config"]), metadata.get("own_model")
+    state, recipe, is_custom = metadata["state"], _recipe(metadata["config"]), metadata.get("own_model")
     loaded, model = metadata.get("base_model") or {}, metadata["config"]["model"]
-    source = loaded.get("name") if own else model["name"]
-    pretrained = source and (loaded["pretrained"] if own else model["init"] == "pretrained")
+    source = loaded.get("name") if is_custom else model["name"]
+    pretrained = source and (loaded["pretrained"] if is_custom else model["init"] == "pretrained")
     name = _without_folders(source, "name")
     header = {
         "library_name": library,
@@ -118,25 +115,25 @@ def _lines(
         "base_model": source if pretrained and _HUB_ID.fullmatch(str(source)) else None,
         "datasets": _hub_datasets(metadata["config"]["data"]) or None,
     }
-    yield f"---\n{yaml.safe_dump(_set(header) | {'tags': ['samestep']})}---\n"
+    yield f"---\n{yaml.safe_dump(_without_nulls(header) | {'tags': ['samestep']})}---\n"
     yield "# A LoRA adapter\n" if library == "peft" else "# A trained model\n"
     yield "| | |\n| --- | --- |"
-    if own and not source:
+    if is_custom and not source:
         yield "| Base model | A module that was given to `samestep.Trainer` |"
     else:
         yield f"| Base model | {'' if pretrained else 'Random weights, with the shape of '}{_code(name)} |"
     if started := metadata["config"].get("resume", {}).get("run"):
         yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
-    yield f"| Seen | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
-    yield f"| Trained in | {metadata['precision']} |"
+    yield f"| Trained on | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
+    yield f"| Precision | {metadata['precision']} |"
     yield f"| Exported by | samestep {samestep.__version__} |"
 
     yield "\n## Metrics\n"
     if not records:
         yield "The run folder has no records up to this step."
     else:
-        yield "The last ones up to this step. Those of training are of one batch, before its update.\n"
+        yield "The latest values up to this step. Training metrics are those of one batch, before its update.\n"
         yield "| Set | Step | Metric | Value |\n| --- | --- | --- | --- |"
     for record in records:
         training = record["kind"] == "train"
@@ -147,35 +144,37 @@ def _lines(
                 yield f"| {where} | {record['step']:,} | {_code(metric)} | {shown} |"
 
     yield "\n## Fingerprints\n"
-    yield "Two runs with the same ones saw the same. Sources are in the recipe's order, with a bar between stages.\n"
-    yield "| Of | Fingerprint |\n| --- | --- |"
-    yield from (f"| {_code(of)} | {_code(fingerprint)} |" for of, fingerprint in metadata["fingerprints"].items())
+    yield "Equal fingerprints mean equal inputs. Sources are in the recipe's order, and `|` separates stages.\n"
+    yield "| Input | Fingerprint |\n| --- | --- |"
+    yield from (f"| {_code(subject)} | {_code(value)} |" for subject, value in metadata["fingerprints"].items())
 
     yield "\n## Recipe\n"
-    written = yaml.safe_dump(_set(recipe), sort_keys=False, allow_unicode=True, width=120)
-    yield f"{_fence(written, 3)}yaml\n{written}{_fence(written, 3)}"
+    recipe_yaml = yaml.safe_dump(_without_nulls(recipe), sort_keys=False, allow_unicode=True, width=120)
+    yield f"{_fence(recipe_yaml, 3)}yaml\n{recipe_yaml}{_fence(recipe_yaml, 3)}"
     if (changed := metadata.get("origin", {}).get("step")) and changed < state["step"]:
-        yield f"\nThis recipe took effect after step {changed:,}. The steps before it had another."
+        yield f"\nThis recipe took effect after step {changed:,}. Earlier steps used a different one."
     if state.get("steered"):
-        yield f"\nChanged while it ran: {_code(json.dumps(state['steered']), in_table=False)}"
+        yield f"\nChanged during the run: {_code(json.dumps(state['steered']), in_table=False)}"
 
 
-def _set(value: Any, key: str = "") -> Any:
-    """Without the keys that are null, but for those whose default is not."""
+def _without_nulls(value: Any, key: str = "") -> Any:
+    """Drops null values, except where null differs from the default."""
     if isinstance(value, list):
-        return [_set(each) for each in value]
+        return [_without_nulls(item) for item in value]
     if not isinstance(value, dict) or key == "overrides":
         return value
-    means_off = ("clip", "max_skipped_steps")
-    return {name: _set(each, name) for name, each in value.items() if each is not None or name in means_off}
+    null_is_a_choice = ("clip", "max_skipped_steps")
+    return {
+        name: _without_nulls(item, name) for name, item in value.items() if item is not None or name in null_is_a_choice
+    }
 
 
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+def _fence(text: str, minimum: int) -> str:
+    return "`" * max([minimum, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
 def _code(value: object, in_table: bool = True) -> str:
-    """Markdown that shows the text as it is."""
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(value))
+    """Returns a Markdown code span that shows the value literally."""
+    text = "".join(item if item.isprintable() else ascii(item)[1:-1] for item in str(value))
     text = text.replace("|", r"\|") if in_table else text
     return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text or not text else f"`{text}`"

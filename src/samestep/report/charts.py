@@ -1,4 +1,4 @@
-"""Which charts a report has, and their lines as plotly's traces."""
+"""The report's charts, as plotly traces."""
 
 import html
 from collections import defaultdict
@@ -8,34 +8,25 @@ from typing import Any
 
 import numpy as np
 
-from samestep.report.curves import MOST_BUCKETS, Curve
-from samestep.report.run import Run
+from samestep.report.curves import MAX_BUCKETS, Curve
+from samestep.report.run import RunData
 from samestep.report.tables import events
 
 Trace = dict[str, Any]
 
-_COLOURS = (
-    "#2f6fde",
-    "#e8710a",
-    "#1a9870",
-    "#c2419a",
-    "#7c5cd6",
-    "#b39200",
-    "#1497b8",
-    "#d64541",
-    "#6b7785",
-    "#7a9a01",
-)
+_COLORS = (
+    "#2f6fde", "#e8710a", "#1a9870", "#c2419a", "#7c5cd6", "#b39200", "#1497b8", "#d64541", "#6b7785", "#7a9a01",
+)  # fmt: skip
 _DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
-# A name that ends in a slash stands for all that begin so. What is not listed is a matter of learning.
+# A name that ends in a slash covers all metrics with that prefix. Unlisted metrics go into the Learning section.
 _LEARNING = {
     "loss": "Loss", "loss/": "Loss by source or term", "accuracy": "Accuracy", "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }  # fmt: skip
 _SPEED = {
     "tokens_per_s": "Tokens per second", "rows_per_s": "Rows per second", "mfu": "MFU",
-    "tflops_per_device": "TFLOP/s per device", "data_share": "Data wait, share of a step",
+    "tflops_per_device": "TFLOP/s per device", "data_share": "Fraction of a step spent waiting for data",
     "peak_memory_gib": "Peak memory, GiB", "gpu_temperature_c": "GPU temperature, °C", "gpu_power_w": "GPU power, W",
 }  # fmt: skip
 _MORE = (
@@ -50,15 +41,15 @@ class Chart:
     title: str
     traces: list[Trace] = field(default_factory=list)
     kind: str = "curve"
-    width: int = 1  # the most steps that one point of a mean stands for
+    width: int = 1  # the largest number of steps that one point averages
 
 
-def colour(number: int) -> str:
-    return _COLOURS[number % len(_COLOURS)]
+def color(number: int) -> str:
+    return _COLORS[number % len(_COLORS)]
 
 
-def curves(runs: Sequence[Run]) -> dict[str, list[Chart]]:
-    """By section. A metric's chart has training and all the sets, of all the runs."""
+def curves(runs: Sequence[RunData]) -> dict[str, list[Chart]]:
+    """Returns the charts by section. A metric's chart shows training and every evaluation set, for all runs."""
     lines: defaultdict[str, list[tuple[int, str, Curve, bool]]] = defaultdict(list)
     for number, run in enumerate(runs):
         for (metric, name), curve in sorted(run.records.curves.items(), key=lambda item: item[0][1] is not None):
@@ -67,17 +58,17 @@ def curves(runs: Sequence[Run]) -> dict[str, list[Chart]]:
             lines[family + slash].append((number, label, curve, name is not None))
 
     def chart(metric: str, title: str) -> Chart:
-        made, labels = Chart(title), list(dict.fromkeys(label for _, label, _, _ in lines[metric]))
+        result, labels = Chart(title), list(dict.fromkeys(label for _, label, _, _ in lines[metric]))
         by_run = len(runs) > 1 and not metric.endswith("/")
         for number, label, curve, held_out in lines[metric]:
-            tone, style = (number, labels.index(label)) if by_run else (labels.index(label), number)
+            hue, style = (number, labels.index(label)) if by_run else (labels.index(label), number)
             name = label if len(runs) == 1 else runs[number].name + f": {label}" * (labels != ["training"])
-            made.traces += _line(curve, name, tone, style, held_out)
-            made.width = max(made.width, curve.width)
+            result.traces += _line(curve, name, hue, style, held_out)
+            result.width = max(result.width, curve.width)
         if metric == "loss":
-            made.kind = "wide"
-            made.traces += [trace for run in runs for trace in _marks(run, f"{run.name}: " * (len(runs) > 1))]
-        return made
+            result.kind = "wide"
+            result.traces += [trace for run in runs for trace in _marks(run, f"{run.name}: " * (len(runs) > 1))]
+        return result
 
     others = {metric: metric for metric in lines if metric not in (*_LEARNING, *_SPEED, *_MORE)}
     sections = {"learning": _LEARNING | others, "speed": _SPEED, "more": {metric: metric for metric in _MORE}}
@@ -88,18 +79,18 @@ def curves(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 
 
 def time_split(shares: dict[str, dict[str, float]]) -> Chart:
-    """`shares` has each run's phases."""
-    phases = dict.fromkeys(phase for each in shares.values() for phase in each)
+    """`shares` maps each run to the fraction of its time in each phase."""
+    phases = dict.fromkeys(phase for run_shares in shares.values() for phase in run_shares)
     bar = {"type": "bar", "orientation": "h", "y": [*map(_text, shares)], "hovertemplate": "%{x:.1%}"}
     bars = [
-        bar | {"name": _text(phase), "x": [s.get(phase, 0) for s in shares.values()], "marker": {"color": colour(n)}}
+        bar | {"name": _text(phase), "x": [s.get(phase, 0) for s in shares.values()], "marker": {"color": color(n)}}
         for n, phase in enumerate(phases)
     ]
     return Chart("Share of the run's time", bars, "bars")
 
 
 def _text(name: str) -> str:
-    """plotly reads tags and entities in its labels, links included."""
+    """Escapes a label, since plotly interprets HTML in labels, including links."""
     return html.escape(name, quote=False)
 
 
@@ -107,33 +98,35 @@ def _points(steps: np.ndarray, values: np.ndarray) -> Trace:
     return {"x": steps.round().astype(int).tolist(), "y": [float(f"{value:.7g}") for value in values]}
 
 
-def _line(curve: Curve, name: str, tone: int, style: int, held_out: bool) -> Iterator[Trace]:
-    common = {"name": _text(name), "legendgroup": f"{tone} {style}", "hovertemplate": "step %{x:,}: %{y:.5~g}"}
+def _line(curve: Curve, name: str, hue: int, style: int, held_out: bool) -> Iterator[Trace]:
+    common = {"name": _text(name), "legendgroup": f"{hue} {style}", "hovertemplate": "step %{x:,}: %{y:.5~g}"}
     if curve.width > 1:
-        band = {"mode": "lines", "fill": "toself", "fillcolor": f"{colour(tone)}40", "hoveron": "points"}
-        faint = {"opacity": 0.6, "showlegend": False, "line": {"color": colour(tone), "width": 0.8}}
+        band = {"mode": "lines", "fill": "toself", "fillcolor": f"{color(hue)}40", "hoveron": "points"}
+        faint = {"opacity": 0.6, "showlegend": False, "line": {"color": color(hue), "width": 0.8}}
         yield common | band | faint | _points(*curve.extremes())
         common["hovertemplate"] = "mean near step %{x:,}: %{y:.5~g}"
     points = _points(*curve.means())
     yield common | points | {
         "mode": "lines+markers" if len(points["x"]) <= (100 if held_out else 1) else "lines",
-        "line": {"color": colour(tone), "width": 1.6, "dash": _DASHES[style % len(_DASHES)]},
+        "line": {"color": color(hue), "width": 1.6, "dash": _DASHES[style % len(_DASHES)]},
         "marker": {"size": 7, "symbol": _SYMBOLS[style % len(_SYMBOLS)]},
     }  # fmt: skip
 
 
-def _marks(run: Run, prefix: str) -> Iterator[Trace]:
-    """Along the chart's top edge."""
+def _marks(run: RunData, prefix: str) -> Iterator[Trace]:
+    """Yields markers for events and skipped steps, along the chart's top edge."""
 
-    def marks(name: str, steps: list[int], words: list[str], symbol: str, tone: str, y: float) -> Trace:
+    def marks(name: str, steps: list[int], labels: list[str], symbol: str, hue: str, y: float) -> Trace:
         return {
             "name": _text(prefix + name), "x": steps, "y": [y] * len(steps), "yaxis": "y2", "mode": "markers",
-            "text": [*map(_text, words)], "hovertemplate": "step %{x:,}: %{text}",
-            "marker": {"symbol": symbol, "size": 8, "color": tone},
+            "text": [*map(_text, labels)], "hovertemplate": "step %{x:,}: %{text}",
+            "marker": {"symbol": symbol, "size": 8, "color": hue},
         }  # fmt: skip
 
-    if happened := [event for event in events(run) if event.what != "skipped"]:
-        yield marks("events", [e.step for e in happened], [e.what for e in happened], "triangle-down", "#6b7785", 0.97)
+    if run_events := [event for event in events(run) if event.kind != "skipped"]:
+        yield marks(
+            "events", [e.step for e in run_events], [e.kind for e in run_events], "triangle-down", "#6b7785", 0.97
+        )
     if skipped := run.records.skipped:
-        apart = list({step // (1 + run.records.step // MOST_BUCKETS): step for step in skipped}.values())
-        yield marks("skipped steps", apart, ["skipped"] * len(apart), "x", "#d64541", 0.92)
+        thinned = list({step // (1 + run.records.step // MAX_BUCKETS): step for step in skipped}.values())
+        yield marks("skipped steps", thinned, ["skipped"] * len(thinned), "x", "#d64541", 0.92)

@@ -1,14 +1,14 @@
-"""A metric over any number of steps, in bounded memory.
+"""Downsamples a metric over any number of steps, in bounded memory.
 
-Steps fall into buckets, whose width doubles as the run grows. A bucket keeps its mean, and its lowest and its highest
-point at their own steps, so a spike of one step in a million is drawn as it was.
+Steps fall into buckets, whose width doubles as the run grows. A bucket keeps its mean, and its lowest and highest
+points with their steps, so a spike of one step in a million is still drawn exactly.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-MOST_BUCKETS = 1024
+MAX_BUCKETS = 1024
 
 
 class _Buckets(NamedTuple):
@@ -22,15 +22,15 @@ class _Buckets(NamedTuple):
 
     def merged(self, width: int) -> "_Buckets":
         old, keys = self, np.floor(self.low_at / width)
-        if (keys[1:] < keys[:-1]).any():  # someone has edited the file
+        if (keys[1:] < keys[:-1]).any():  # the steps are out of order, so someone has edited the file
             order = np.argsort(keys, kind="stable")
             old, keys = _Buckets(*(column[order] for column in self)), keys[order]
         starts = np.flatnonzero(np.diff(keys, prepend=-np.inf))
         sizes = np.diff(starts, append=len(keys))
 
         def extreme(pick: np.ufunc, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            found = pick.reduceat(values, starts)
-            return found, np.minimum.reduceat(np.where(values == found.repeat(sizes), steps, np.inf), starts)
+            extremes = pick.reduceat(values, starts)
+            return extremes, np.minimum.reduceat(np.where(values == extremes.repeat(sizes), steps, np.inf), starts)
 
         points, step_sum, value_sum = (np.add.reduceat(column, starts) for column in old[:3])
         lowest, highest = extreme(np.minimum, old.low, old.low_at), extreme(np.maximum, old.high, old.high_at)
@@ -44,15 +44,15 @@ class Curve:
         self._buckets = _Buckets(*[np.empty(0)] * len(_Buckets._fields))
 
     def add(self, steps: np.ndarray, values: np.ndarray) -> None:
-        """What is not finite is left out."""
-        known = np.isfinite(values) & np.isfinite(steps)
-        if not known.any():
+        """Adds points, except those that are not finite."""
+        finite = np.isfinite(values) & np.isfinite(steps)
+        if not finite.any():
             return
-        steps, values = steps[known], values[known]
+        steps, values = steps[finite], values[finite]
         self.last = float(values[-1])
         new = (np.ones_like(steps), steps, values, values, steps, values, steps)
         self._buckets = _Buckets(*map(np.concatenate, zip(self._buckets, new, strict=True))).merged(self.width)
-        while len(self._buckets.points) > MOST_BUCKETS:
+        while len(self._buckets.points) > MAX_BUCKETS:
             self.width *= 2
             self._buckets = self._buckets.merged(self.width)
 
@@ -61,6 +61,6 @@ class Curve:
         return self._buckets.step_sum / self._buckets.points, self._buckets.value_sum / self._buckets.points
 
     def extremes(self) -> tuple[np.ndarray, np.ndarray]:
-        """An outline: out along the highest points, and back along the lowest."""
+        """Returns a band's outline: forward along the highest points, and back along the lowest."""
         buckets = self._buckets
         return np.append(buckets.high_at, buckets.low_at[::-1]), np.append(buckets.high, buckets.low[::-1])

@@ -1,11 +1,11 @@
-// Draws the charts of page.html one after the other, so that the page answers meanwhile.
+// Draws the charts of page.html one at a time, so that the page stays responsive.
 (() => {
-  const figures = JSON.parse(document.getElementById("figures").textContent);
+  const charts = JSON.parse(document.getElementById("chart-data").textContent);
   const shade = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
   const options = { responsive: true, displayModeBar: false }; // one of the bar's buttons uploads the chart
 
   function draw(element) {
-    const chart = figures[element.dataset.section][element.dataset.number];
+    const chart = charts[element.dataset.section][element.dataset.number];
     const axis = { gridcolor: shade("--line"), zeroline: false, automargin: true, exponentformat: "e" };
     const named = chart.traces.filter((trace) => trace.showlegend !== false);
     const layout = {

@@ -1,4 +1,4 @@
-"""The report: one HTML file that holds its script and its figures, and asks for nothing else."""
+"""Renders the report as one HTML file that embeds its script and data, and loads nothing else."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jinja2 import Environment, StrictUndefined
 import samestep
 from samestep.errors import InputError
 from samestep.report import charts, tables
-from samestep.report.run import Run
+from samestep.report.run import RunData
 
 
 def plotly_script() -> str:
@@ -22,12 +22,12 @@ def plotly_script() -> str:
     return get_plotlyjs()
 
 
-def render(runs: Sequence[Run], library: str) -> str:
+def render(runs: Sequence[RunData], library: str) -> str:
     sections = charts.curves(runs)
     timed = {run.name: run.seconds for run in runs if run.seconds}
-    shares = {name: {phase: s / sum(each.values()) for phase, s in each.items()} for name, each in timed.items()}
+    shares = {name: {phase: s / sum(items.values()) for phase, s in items.items()} for name, items in timed.items()}
     sections["time"] = [charts.time_split(shares)] if shares else []
-    figures = json.dumps({name: [*map(vars, each)] for name, each in sections.items()}, separators=(",", ":"))
+    chart_data = json.dumps({name: [*map(vars, items)] for name, items in sections.items()}, separators=(",", ":"))
 
     files = resources.files("samestep.report")
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -37,10 +37,10 @@ def render(runs: Sequence[Run], library: str) -> str:
         timed=timed,
         shares=shares,
         tables=tables,
-        colour=charts.colour,
+        color=charts.color,
         written=f"samestep {samestep.__version__}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        figures=figures.replace("<", r"\u003c"),  # or a name could end the script element
+        chart_data=chart_data.replace("<", r"\u003c"),  # otherwise a name could close the script element
         library=library,
         script=files.joinpath("page.js").read_text(encoding="utf-8"),
     )
-    return text.encode(errors="backslashreplace").decode()  # half a surrogate pair has no UTF-8
+    return text.encode(errors="backslashreplace").decode()  # a lone surrogate cannot be encoded as UTF-8

@@ -1,4 +1,4 @@
-"""What a report keeps of a metrics.jsonl, which is read once, block by block."""
+"""Reads a metrics.jsonl once, block by block, and keeps a bounded summary of it."""
 
 import json
 import sys
@@ -13,7 +13,7 @@ from pyarrow import json as arrow_json
 
 from samestep.report.curves import Curve
 
-MOST_EVENTS, MOST_SAMPLES = 500, 16
+MAX_EVENTS, MAX_SAMPLES = 500, 16
 _BLOCK_BYTES = 16 << 20
 _TRAIN = b'{"kind": "train"'
 
@@ -22,7 +22,7 @@ Record = dict[str, Any]
 
 @dataclass
 class Answers:
-    """To one prompt: evenly spaced ones from the first on, and the newest."""
+    """The samples for one prompt: evenly spaced ones from the first on, and the newest."""
 
     seen: int = 0
     _stride: int = 1
@@ -32,7 +32,7 @@ class Answers:
     def add(self, record: Record) -> None:
         if self.seen % self._stride == 0:
             self._kept.append(record)
-        if len(self._kept) > MOST_SAMPLES:
+        if len(self._kept) > MAX_SAMPLES:
             self._kept, self._stride = self._kept[::2], self._stride * 2
         self.seen, self._newest = self.seen + 1, record
 
@@ -43,14 +43,15 @@ class Answers:
 
 class Records:
     def __init__(self) -> None:
-        self.curves: defaultdict[tuple[str, str | None], Curve] = defaultdict(Curve)  # by metric and set; None trains
-        self.events: deque[Record] = deque(maxlen=MOST_EVENTS)
+        # By metric and evaluation set, or None for training.
+        self.curves: defaultdict[tuple[str, str | None], Curve] = defaultdict(Curve)
+        self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.samples: defaultdict[str, Answers] = defaultdict(Answers)
         self.skipped: list[int] = []
         self.step = self.tokens = self.all_events = self.unreadable = 0
 
     def read(self, stream: BinaryIO) -> None:
-        """A last line that is cut short is still being written, and is no fault."""
+        """An incomplete last line is still being written, so it does not count as damaged."""
         rest = b""
         while block := stream.read(_BLOCK_BYTES):
             *lines, rest = (rest + block).split(b"\n")
@@ -62,7 +63,7 @@ class Records:
         train, others = list[bytes](), list[bytes]()
         for line in lines:
             (train if line.startswith(_TRAIN) else others).append(line)
-        with suppress(ValueError):  # none of training, or a damaged one, which is then found line by line
+        with suppress(ValueError):  # there is no training record, or a damaged one: parse line by line below
             self._add_columns(None, _columns(b"\n".join(train)))
             lines = others
         sets: defaultdict[str | None, list[Record]] = defaultdict(list)
@@ -78,7 +79,8 @@ class Records:
                 self.all_events += 1
         for name, records in sets.items():
             metrics = dict.fromkeys(metric for record in records for metric in record)
-            self._add_columns(name, {each: np.array([_number(r.get(each)) for r in records]) for each in metrics})
+            columns = {metric: np.array([_number(r.get(metric)) for r in records]) for metric in metrics}
+            self._add_columns(name, columns)
 
     def _add_columns(self, name: str | None, columns: dict[str, np.ndarray]) -> None:
         steps = columns.pop("step")
@@ -93,7 +95,7 @@ class Records:
 
 
 def _columns(lines: bytes) -> dict[str, np.ndarray]:
-    """Arrow parses them faster than `json`, and on every core."""
+    """Parses with Arrow, which is faster than `json` and uses every core."""
     table = arrow_json.read_json(pa.BufferReader(lines))
     if "step" not in table.column_names or table["step"].null_count or table["step"].type != pa.int64():
         raise ValueError("a record without a step")
@@ -109,8 +111,8 @@ def _parsed(line: bytes) -> Record | None:
         record = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    whole = isinstance(record, dict) and isinstance(record.get("kind"), str) and type(record.get("step")) is int
-    return record if whole and 0 <= record["step"] < 2**53 else None
+    is_record = isinstance(record, dict) and isinstance(record.get("kind"), str) and type(record.get("step")) is int
+    return record if is_record and 0 <= record["step"] < 2**53 else None
 
 
 def _number(value: object) -> float:

@@ -1,4 +1,4 @@
-"""A run folder as a report sees it. It is only read, and a job may be writing it."""
+"""Reads a run folder for the report, without changing it. A job may be writing it at the same time."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ _FOLDER_FORMAT = _TIMERS_FORMAT = 1
 
 
 @dataclass
-class Run:
+class RunData:
     path: Place
     name: str
     records: Records = field(default_factory=Records)
@@ -31,7 +31,7 @@ class Run:
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, over all the run's starts
     stragglers: list[str] = field(default_factory=list)
     finished: bool = False
-    notes: list[str] = field(default_factory=list)  # of what could not be read
+    notes: list[str] = field(default_factory=list)  # about the files that could not be read
 
     def read(self) -> None:
         if not any((self.path / name).exists() for name in ("metrics.jsonl", "run.json")):
@@ -41,13 +41,13 @@ class Run:
         self.finished = self._mapping("model/samestep.json").get("step", -1) != -1
         self.config = self._mapping("config.yaml", syntax.parse)
         if timers := self._mapping("timers.json"):
-            self._take_timers(timers)
+            self._read_timers(timers)
         with suppress(FileNotFoundError), (self.path / "metrics.jsonl").open("rb") as stream:
             self.records.read(stream)
         if count := self.records.unreadable:
-            self._note(f"lines of metrics.jsonl that are no record, and are left out: {count:,}")
+            self._note(f"lines of metrics.jsonl that are not records, and are left out: {count:,}")
 
-    def _take_timers(self, timers: dict[str, Any]) -> None:
+    def _read_timers(self, timers: dict[str, Any]) -> None:
         if (version := timers.get("format")) != _TIMERS_FORMAT:
             self._note(f"timers.json has format {version}, and this samestep reads {_TIMERS_FORMAT}; upgrade it")
             return
@@ -56,7 +56,7 @@ class Run:
             self.stragglers = [
                 f"In steps {start['first_step']:,} to {start['last_step']:,}, rank {slow['rank']} of "
                 f"{start['processes']} (on {slow['host']}) was {slow['behind_s']:,.1f} s behind, "
-                f"most of all in {slow['phase']}."
+                f"mostly in {slow['phase']}."
                 for start in timers["starts"]
                 if (slow := start["straggler"])
             ]
@@ -65,9 +65,9 @@ class Run:
 
     def _mapping(self, name: str, parse: Callable[[str], Any] = json.loads) -> dict[str, Any]:
         try:
-            if isinstance(found := parse((self.path / name).read_text(encoding="utf-8")), dict):
-                return found
-            problem = "it is no mapping"
+            if isinstance(content := parse((self.path / name).read_text(encoding="utf-8")), dict):
+                return content
+            problem = "it is not a mapping"
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (ValueError, yaml.YAMLError) as error:
@@ -80,14 +80,14 @@ class Run:
         self.notes.append(text)
 
 
-def read_runs(folders: Sequence[str]) -> list[Run]:
-    """Each is named by the shortest end of its path that no other has."""
+def read_runs(folders: Sequence[str]) -> list[RunData]:
+    """Names each run by the shortest suffix of its path that is unique."""
     places = list(dict.fromkeys(p.resolve() if isinstance(p, Path) else p for p in map(storage.place, folders)))
     parts = [str(place).split("/") for place in places]
     runs = []
-    for place, own in zip(places, parts, strict=True):
-        unique = (n for n in range(1, len(own)) if [other[-n:] for other in parts].count(own[-n:]) == 1)
-        runs.append(Run(place, "/".join(own[-next(unique, len(own)) :])))
+    for place, path_parts in zip(places, parts, strict=True):
+        unique = (n for n in range(1, len(path_parts)) if [other[-n:] for other in parts].count(path_parts[-n:]) == 1)
+        runs.append(RunData(place, "/".join(path_parts[-next(unique, len(path_parts)) :])))
         try:
             runs[-1].read()
         except OSError as error:
