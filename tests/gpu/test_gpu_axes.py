@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from test_axes import UNEVEN, configure, named, processes
 
 import jobs
 import plain
+from layouts import UNEVEN, configure, named, processes
 
 LAYOUTS = [
     ("llama", {"offload": True, "swap_activations": True, "replicate": 2}),

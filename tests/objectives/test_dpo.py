@@ -12,8 +12,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from test_autotune import memory_for
-from test_axes import configure, named, processes
 
 from samestep import Callback
 from samestep.callbacks.watchdog import Watchdog
@@ -29,6 +27,7 @@ import families
 import jobs
 import plain
 import templates
+from layouts import configure, memory_for, named, processes
 
 SIDES = ("chosen", "rejected")
 OPTIONS = {"beta": 0.3, "rejected_beta": 0.2, "positive_penalty": 2.0, "sft_weight": 0.1}

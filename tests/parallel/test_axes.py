@@ -1,15 +1,13 @@
 """The first promise on the axes that split a model. Every case is a line in a table."""
 
 import itertools
-import math
 
 import pytest
 
 import jobs
 import plain
+from layouts import AXES, UNEVEN, configure, named, processes
 
-UNEVEN = plain.documents([41, 3, 17, 48, 2, 26, 9, 33, 30, 12, 45])
-AXES = ("replicate", "shard", "tensor", "context", "pipeline", "expert")
 GPT2_PLAN = {
     "attn.c_attn": "colwise_gather_output",
     "attn.c_proj": "rowwise_split_input",
@@ -54,15 +52,6 @@ OPTIONS = [
 ]  # fmt: skip
 
 
-def processes(layout):
-    return math.prod(layout.get(axis, 1) for axis in AXES if axis != "expert")
-
-
-def configure(setup, family, layout, documents=UNEVEN, **settings):
-    layout = {f"layout__{key}": value for key, value in ({"micro_batch_tokens": 64} | layout).items()}
-    return setup(documents, family, **(jobs.KEEP_GRADIENTS | layout | settings))
-
-
 def check(setup, family, layout, documents=UNEVEN, average="token"):
     config = configure(setup, family, layout, documents, objective__average=average)
     jobs.fit(config, processes(layout))
@@ -80,10 +69,6 @@ def check(setup, family, layout, documents=UNEVEN, average="token"):
     assert "Not using" not in said
     assert ("cannot be packed" in said) == (family in ("bloom", "lfm2"))
     return record
-
-
-def named(value):
-    return value if isinstance(value, str) else "-".join(f"{k}_{v}" for k, v in value.items() if k != "tensor_plan")
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from test_axes import UNEVEN, configure, named, processes
 
 from samestep import Callback, InputError
 from samestep.config import load_config, schema
@@ -16,6 +15,7 @@ from samestep.models.architecture import Architecture
 import families
 import jobs
 import plain
+from layouts import UNEVEN, configure, named, processes
 
 
 def on(config, layout):

@@ -7,8 +7,6 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-import torch
-from test_axes import UNEVEN, configure, processes
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP
 
@@ -26,6 +24,7 @@ from samestep.trainer.build import assemble, same_circumstances
 
 import jobs
 import plain
+from layouts import UNEVEN, configure, memory_for, processes
 
 
 def bytes_per_token(config):
@@ -157,29 +156,6 @@ def test_checkpointing_the_first_blocks_runs_them_twice_and_changes_no_result(se
             jobs.fit(config, callbacks=[Counting()])
     assert calls == [[2] * 5 + [1] * 2, [1] * 7]
     jobs.assert_identical(jobs.stored(some), jobs.stored(none))
-
-
-@contextlib.contextmanager
-def memory_for(tokens, spared=2):
-    """Once steps have begun, passes of more than `tokens` fail. The first is spared, to leave gradients behind."""
-    real, large = LlamaMLP.forward, []
-
-    def forward(self, hidden):
-        if watch.armed and hidden.shape[1] > tokens:
-            large.append(True)
-            if len(large) > spared:
-                raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
-        return real(self, hidden)
-
-    class Arm(Callback):
-        armed = False
-
-        def on_start(self, state):
-            self.armed = True
-
-    watch = Arm()
-    with mock.patch.object(LlamaMLP, "forward", forward):
-        yield [watch]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])

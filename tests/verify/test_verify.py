@@ -1,13 +1,13 @@
 from unittest import mock
 
 import pytest
-from test_axes import UNEVEN
 
 from samestep.config import load_config
 from samestep.parallel.collectives import Group
 from samestep.verify import compare
 
 import jobs
+from layouts import UNEVEN
 
 
 @pytest.mark.slow
