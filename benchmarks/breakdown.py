@@ -1,4 +1,4 @@
-"""Where the time of one of samestep's steps goes, beside the rate that the device reaches on matrix products."""
+"""Profiles one of samestep's steps, and compares its time with the device's measured matrix-product throughput."""
 
 import argparse
 import tempfile
@@ -20,7 +20,7 @@ from workloads import DEFAULTS, WORKLOADS, write_data, write_model
 
 PARTS = ("matrix products", "attention", "loss", "optimizer", "other kernels", "idle")
 _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "_scaled_mm", "_grouped_mm")}
-# Words in the name of an operator, or of one that it runs within.
+# An operator belongs to a part if its name, or that of an enclosing operator, has one of these words.
 _MARKS = {
     "attention": ("attention", "varlen_attn", "triton_tem_"),  # FlexAttention is the compiler's only template here
     "loss": ("_Chunked",),
@@ -45,7 +45,7 @@ def part_of(event: Any) -> str:
 
 
 def split(events: Iterable[Any], seconds: float, gpu: bool) -> dict[str, float]:
-    """Seconds by part. On a CPU, idle is the time outside torch's operators."""
+    """Returns the seconds spent in each part. On a CPU, idle is the time outside torch's operators."""
     spent: Counter[str] = Counter()
     for event in events:
         if event.device_type == DeviceType.CPU and (gpu or event.name.startswith("aten::")):
@@ -66,7 +66,7 @@ def longest_kernels(events: Iterable[Any], count: int = 15) -> list[tuple[str, i
 
 
 def product_tflops(device: str, dtype: torch.dtype, seconds: float) -> float:
-    """Sustained, since a GPU slows down as it draws power."""
+    """Measures sustained throughput, since a GPU slows down under its power limit."""
     side = 8192 if device == "cuda" else 2048
     left, right, out = (torch.randn(side, side, device=device, dtype=dtype) for _ in range(3))
     torch.mm(left, right.T, out=out)
@@ -85,7 +85,7 @@ def _now() -> float:
 
 
 class Profile(samestep.Callback):
-    """Of one step."""
+    """Profiles one step."""
 
     def __init__(self, step: int) -> None:
         self._step, self.profiler = step, torch.profiler.profile()

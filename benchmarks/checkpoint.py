@@ -1,6 +1,6 @@
-"""How long a save holds training up, in the background and blocking, on a model of SmolLM2-135M's shape.
+"""Measures how long a background or blocking save stalls training, on a model of SmolLM2-135M's shape.
 
-Real runs of AdamW in fp32. Steps are tiny, so a save is asked for only when the one before is whole.
+These are real runs of AdamW in fp32. Steps are tiny, so a save is requested only when the previous one is complete.
 """
 
 import argparse

@@ -22,7 +22,7 @@ from samestep import null_gpu
 from workloads import BETAS, CLIP, EPS, LORA_ALPHA, LORA_RANK, LR, WORKLOADS, Row, Workload, read_rows
 
 OUT_OF_MEMORY = 75  # an exit status
-_LONG_RUN = 100_000  # steps. What is timed is the start of a long run, which samestep compiles for
+_LONG_RUN = 100_000  # steps. The benchmark times the start of a long run, for which samestep compiles
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Entry:
     model: str
     folder: Path  # has data.jsonl
     output: Path
-    rows: int  # per pass, where the contestant has to be told
+    rows: int  # per micro-batch, for contestants that do not choose it themselves
 
 
 class Stopwatch:
@@ -54,22 +54,22 @@ class Stopwatch:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         self._ended += 1
         self._counted = _counts()  # so that the wait above is not counted
-        self._say(ended=time.time(), peak_bytes=peak, counts=counts)
+        self._report(ended=time.time(), peak_bytes=peak, counts=counts)
         if not sys.stdin.readline():
             os._exit(1)
 
     def logged(self, loss: float, grad_norm: float, kernels: str = "") -> None:
         self._logged += 1
-        self._say(loss=loss, grad_norm=grad_norm, kernels=kernels)
+        self._report(loss=loss, grad_norm=grad_norm, kernels=kernels)
         if self._logged == self._ended == self._steps:
-            os._exit(0)  # saving is not part of the race
+            os._exit(0)  # saving is not timed
 
-    def _say(self, **metadata: Any) -> None:
+    def _report(self, **metadata: Any) -> None:
         os.write(self._channel, f"{json.dumps(metadata)}\n".encode())
 
 
 def _counts() -> Any:
-    """What the null GPU has been asked to do so far, if this runs on it."""
+    """Returns the null GPU's counts so far, or None on a real device."""
     if not null_gpu.ACTIVE:
         return None
     from nullgpu.counters import Counts
@@ -99,13 +99,13 @@ def samestep_config(entry: Entry, precision: str | None = None, **layout: Any) -
     }
 
 
-def run_samestep(entry: Entry, watch: Stopwatch, equal_pass: bool = False, **options: Any) -> None:
+def run_samestep(entry: Entry, watch: Stopwatch, equal_micro_batch: bool = False, **options: Any) -> None:
     import samestep
 
     class Watch(samestep.Callback):
         def on_start(self, state: Any) -> None:
-            said = "".join(file.read_text() for file in entry.output.glob("*.log"))
-            self.kernels = said.partition("Kernels: ")[2].partition("\n")[0]
+            log = "".join(file.read_text() for file in entry.output.glob("*.log"))
+            self.kernels = log.partition("Kernels: ")[2].partition("\n")[0]
 
         def on_step_end(self, state: Any, requests: Any) -> None:
             watch.step_ended()
@@ -114,7 +114,7 @@ def run_samestep(entry: Entry, watch: Stopwatch, equal_pass: bool = False, **opt
             if record["kind"] == "train":
                 watch.logged(record["loss"], record["grad_norm"], self.kernels)
 
-    if equal_pass:
+    if equal_micro_batch:
         options |= {"micro_batch_tokens": entry.rows * entry.workload.seq_len, "recompute": "none"}
     samestep.Trainer(samestep_config(entry, **options), callbacks=[Watch()]).fit()
 
@@ -131,9 +131,9 @@ def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: 
         if one_row:
             rows = [[document for row in rows for document in row]]
 
-        def padded(make: Any, filler: int) -> Any:
+        def padded(make: Any, pad_value: int) -> Any:
             tensors = [torch.tensor([value for document in row for value in make(document)]) for row in rows]
-            return pad_sequence(tensors, batch_first=True, padding_value=filler)
+            return pad_sequence(tensors, batch_first=True, padding_value=pad_value)
 
         batch = {"input_ids": padded(lambda d: d["input_ids"], 0), "labels": padded(lambda d: d["labels"], -100)}
         if entry.workload.chats and not one_row:
@@ -154,7 +154,7 @@ def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: 
 
 
 def run_trl(entry: Entry, watch: Stopwatch) -> None:
-    """At its best: no recomputation, and no padding. On a CPU that means one chat a pass."""
+    """TRL at its fastest: no activation checkpointing, and no padding. On a CPU that means one chat per micro-batch."""
     import datasets
     import tokenizers
     import torch
@@ -193,11 +193,11 @@ def _best_attention() -> str:
     import transformers
     from torch.nn.attention.varlen import varlen_attn
 
-    # From torch 2.13 it has to be told that heads are shared.
+    # From torch 2.13, grouped-query attention has to be enabled explicitly.
     shared = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def attend(module: Any, query: Any, key: Any, value: Any, mask: None, scaling: float, **batch: Any) -> Any:
-        inputs = (each.squeeze(0).transpose(0, 1).to(value.dtype) for each in (query, key, value))
+        inputs = (tensor.squeeze(0).transpose(0, 1).to(value.dtype) for tensor in (query, key, value))
         documents = (batch[name] for name in ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"))
         return varlen_attn(*inputs, *documents, scale=scaling, window_size=(-1, 0), **shared)[None], None
 
@@ -272,9 +272,9 @@ def _callback(watch: Stopwatch) -> Any:
 class Contestant:
     run: Callable[[Entry, Stopwatch], None]
     needs: tuple[str, ...] = ()  # packages
-    rows: int | None = None  # per pass, in place of the workload's
-    needs_card: bool = False  # the null GPU has no stand-in for it
-    uncounted: str = ""  # work that follows the device's values, and so does not happen on the null GPU
+    rows: int | None = None  # per micro-batch, in place of the workload's
+    needs_card: bool = False  # the null GPU cannot simulate it
+    uncounted: str = ""  # work that depends on tensor values, and so does not happen on the null GPU
 
     @property
     def missing(self) -> list[str]:
@@ -288,7 +288,8 @@ CONTESTANTS = {
     "samestep": Contestant(run_samestep),
     "samestep-compiled": Contestant(partial(run_samestep, compile=True)),  # which is the default on a GPU only
     "samestep-fp8": Contestant(partial(run_samestep, precision="fp8"), ("torchao",)),
-    "samestep-equal-pass": Contestant(partial(run_samestep, equal_pass=True)),  # as many tokens as trainer-liger's
+    # It uses the same micro-batch size as trainer-liger.
+    "samestep-equal-pass": Contestant(partial(run_samestep, equal_micro_batch=True)),
     "samestep-merged": Contestant(partial(run_samestep, kernels={"merge_products": True})),
     "samestep-graphs": Contestant(partial(run_samestep, kernels={"cuda_graphs": True})),
     "samestep-cudnn": Contestant(partial(run_samestep, kernels={"attention": "cudnn"}), needs_card=True),

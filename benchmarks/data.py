@@ -1,4 +1,4 @@
-"""Preparing and loading text at two sizes, beside the bare tokenizer and `datasets.map`; or with --chats, long chats.
+"""Times preparing and loading text, against the bare tokenizer and `datasets.map`. --chats times long chats instead.
 
 Each measurement has a process of its own, and its clock starts after the imports.
 
@@ -45,7 +45,7 @@ def write_corpus(file: Path, megabytes: int) -> None:
 
 
 def tokenizer_alone(file: Path) -> dict[str, float]:
-    """Its fastest batch call, on every core. Reading the file is not counted, and nothing is kept."""
+    """Times the tokenizer's fastest batch call, on every core, without reading the file or storing the result."""
     from transformers import AutoTokenizer
 
     core, seconds = AutoTokenizer.from_pretrained(SMOLLM).backend_tokenizer, 0.0
@@ -93,7 +93,7 @@ def prepare(file: Path) -> dict[str, float]:
 
 
 def load(file: Path) -> dict[str, float]:
-    """From the warm cache, on one core."""
+    """Times loading from the warm cache, on one core."""
     import torch
 
     from samestep.data.loader import Loader
@@ -118,7 +118,7 @@ MEASUREMENTS: dict[str, Callable[[Path], dict[str, float]]] = {
 
 
 def measure(name: str, file: Path) -> dict[str, float]:
-    """With the peak memory of the process and its workers together, counting shared pages once."""
+    """Runs a measurement, and adds the peak memory of its process and workers, counting shared pages once."""
     environment = os.environ | {"SAMESTEP_CACHE": str(file.with_name("cache"))}
     words, peak = [sys.executable, __file__, "--measure", name, str(file)], 0
     with (
@@ -133,13 +133,13 @@ def measure(name: str, file: Path) -> dict[str, float]:
                 job.wait(5)  # seldom, because a reading takes tens of milliseconds from what is being timed
         if job.returncode:
             sys.exit(f"{name} failed:\n{file.with_name('log').read_text()[-2000:]}")
-        figures = json.loads(job.stdout.read()) | {"peak_bytes": peak}
-    print(f"{name}: {figures}", file=sys.stderr)
-    return figures
+        result = json.loads(job.stdout.read()) | {"peak_bytes": peak}
+    print(f"{name}: {result}", file=sys.stderr)
+    return result
 
 
 def agent_chat(turns: int) -> dict[str, Any]:
-    """A question, and then so many tool calls, each with its reasoning and its result."""
+    """Builds a question followed by many tool calls, each with its reasoning and its result."""
     parameters = {"type": "object", "properties": {"port": {"type": "string", "description": "A port."}}}
     tool = {"name": "tide", "description": "Tide height.", "parameters": parameters}
     messages: list[dict[str, Any]] = [{"role": "user", "content": "Go."}]
@@ -164,7 +164,7 @@ def cpu_seconds(work: Callable[..., Any], *arguments: Any) -> float:
 
 
 def long_chats(templates: list[str], lengths: list[int]) -> None:
-    """From the record to its tokens and weights, with a new encoder each time, so that nothing is remembered."""
+    """Times encoding a record into tokens and weights, with a new encoder each time so that nothing is cached."""
     from transformers import AutoTokenizer
 
     from samestep.data.encoder import Encoder

@@ -107,7 +107,7 @@ class Outcome:
     seconds: float | None  # a rehearsal has none
     machine: str
     details: str  # Markdown
-    timings: dict[str, Any] | None  # a benchmark's figures for each step
+    timings: dict[str, Any] | None  # a benchmark's measurements for each step
 
 
 def environment() -> dict[str, str]:
@@ -123,7 +123,7 @@ def missing_packages() -> list[str]:
 
 
 def describe_machine() -> dict[str, Any]:
-    """In another process, so that this one holds none of the card's memory."""
+    """Asks in another process, so that this one holds none of the GPU's memory."""
     words = [sys.executable, ROOT / "benchmarks" / "machine.py"]
     done = subprocess.run(words, env=environment(), stdout=subprocess.PIPE, text=True)
     if done.returncode:
@@ -171,7 +171,7 @@ def run_part(name: str, arguments: argparse.Namespace, machine: dict[str, Any], 
 
 
 def details(status: str, table: str, output: str) -> str:
-    """The part's table; and pytest's summary, or else the end of a failed part's output."""
+    """Returns the part's table, with pytest's summary or the end of a failed part's output."""
     lines = output.strip().splitlines()
     summary = next((at for at, line in enumerate(lines) if "short test summary info" in line), None)
     if summary is not None:

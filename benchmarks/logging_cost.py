@@ -50,7 +50,7 @@ class Meter(samestep.Callback):
             self.readings.append(Counter({**timers._CURRENT.get().seconds, **self.seconds, "writer": writing}))
 
     def objective(self) -> Any:
-        """The objective's time outside the loss's kernel, which is part of the forward pass, is that of its metrics."""
+        """Times the objective's metrics: its time outside the loss kernel, which belongs to the forward pass."""
         whole = LanguageModelling.__call__
 
         def timed(objective: Any, batch: Any, head: Any) -> Any:
@@ -92,7 +92,7 @@ def seconds_per_phase() -> float:
 
 
 def measure(model: dict[str, Any], rows: int, steps: int) -> tuple[float, dict[str, float]]:
-    """Seconds per step: all of them, and logging's by part."""
+    """Returns the seconds per step: in total, and for each part of logging."""
     meter, ids = Meter(), np.random.default_rng(0).integers(3, 250, (64, SEQ_LEN)).tolist()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "data.jsonl").write_text("".join(json.dumps({"input_ids": each}) + "\n" for each in ids))

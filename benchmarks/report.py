@@ -1,4 +1,4 @@
-"""From a workload's timings to its table, and to how it stands against the targets; or on the null GPU, its counts."""
+"""Turns a workload's timings into a table and a comparison with the targets. On the null GPU, it tabulates counts."""
 
 import statistics
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from contestants import CONTESTANTS
 from workloads import WORKLOADS
 
-# How far losses and gradient norms may differ, relatively. Speed must not come from another computation.
+# The allowed relative differences of the loss and the gradient norm. All contestants must compute the same thing.
 AGREEMENT = {"fp32": (1e-3, 1e-2), "bf16": (1e-2, 5e-2), "fp8": (2e-2, 2e-1)}
 
 _FASTEST_PEER = ("torchtitan", "trainer-liger", "trainer-compiled")
 _FINE_TUNING = [("samestep", 1.3, ("trl",)), ("samestep", 2.5, ("trainer",))]
-#: (who, how many times as fast, as the fastest of these)
+#: Each target is a contestant, and its required speedup over the fastest of the listed peers.
 TARGETS = {
     "pretrain-1b": [
         ("samestep", 1.15, _FASTEST_PEER),
@@ -32,12 +32,12 @@ NOT_RUN = "not run"  # the failure of a contestant whose turn has not come
 
 @dataclass
 class Result:
-    rows: int  # per pass
+    rows: int  # per micro-batch
     seconds: list[float] = field(default_factory=list)  # of each step. The first counts from the process's start
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
     peak_bytes: int = 0
-    cold_start_s: float | None = None  # given, `seconds` are those of a second run, with warm caches
+    cold_start_s: float | None = None  # if given, `seconds` are from a second run with warm caches
     kernels: str = ""
     failure: str | None = None
     error: str = ""  # the line of its output that says why it failed
@@ -45,7 +45,7 @@ class Result:
 
 
 def _all_ran(results: dict[str, Result]) -> bool:
-    """All that are installed."""
+    """Whether every installed contestant ran."""
     return all(result.failure is None or result.failure.startswith("needs") for result in results.values())
 
 
@@ -80,7 +80,7 @@ class Standings:
 
     @property
     def sound(self) -> bool:
-        """Every contestant that is installed ran, and computed what the first one did."""
+        """Whether every installed contestant ran, and computed the same as the first one."""
         return _all_ran(self._results) and all(map(self._agrees, self._done))
 
     def markdown(self) -> str:
@@ -101,7 +101,7 @@ class Standings:
         result = self._results[name]
         if result.failure:
             return [result.failure, *[""] * 6]
-        loss, norm = self._gaps(name)
+        loss, norm = self._differences(name)
         return [
             f"{self.speeds[name]:,.0f}",
             f"{self.speeds[self._reference] / self.speeds[name]:.2f}x",
@@ -122,32 +122,35 @@ class Standings:
             if ratios := [f"{self.speeds[ours] / self.speeds[name]:.2f}x {name}" for name in best.values()]:
                 yield f"- {ours} against each peer's best setting: {', '.join(ratios)}"
 
-    def _gaps(self, name: str) -> tuple[float, float | None]:
-        """Every step's loss, and the first gradient's norm, which tells more where the tokens are random."""
+    def _differences(self, name: str) -> tuple[float, float | None]:
+        """Compares all losses and the first gradient norm, which is the more sensitive check on random tokens."""
         ours, theirs = self._done[self._reference], self._done[name]
-        gaps = [abs(a - b) / b for a, b in zip(theirs.losses, ours.losses, strict=True)]
-        loss = max(gaps, key=lambda gap: (gap != gap, gap))  # a NaN is the worst
-        if WORKLOADS[self._name].lora:  # each draws its own adapters
+        differences = [abs(a - b) / b for a, b in zip(theirs.losses, ours.losses, strict=True)]
+        loss = max(differences, key=lambda difference: (difference != difference, difference))  # a NaN is the worst
+        if WORKLOADS[self._name].lora:  # each contestant initializes its adapters differently
             return loss, None
         return loss, abs(theirs.grad_norms[0] - ours.grad_norms[0]) / ours.grad_norms[0]
 
     def _agrees(self, name: str) -> bool:
         fp8 = _is_fp8(name) or _is_fp8(self._reference)
         limits = AGREEMENT["fp8" if fp8 else WORKLOADS[self._name].precision]
-        return all(gap is None or gap <= limit for gap, limit in zip(self._gaps(name), limits, strict=True))
+        return all(
+            difference is None or difference <= limit
+            for difference, limit in zip(self._differences(name), limits, strict=True)
+        )
 
     def _verdicts(self) -> Iterator[tuple[bool, str]]:
-        """On the targets whose contestants ran."""
+        """Yields whether each target was met, for those whose contestants ran."""
         done, speeds = self._done, self.speeds
-        for who, wanted, rivals in TARGETS.get(self._name, []):
-            if who in done and (present := [rival for rival in rivals if rival in done]):
+        for contestant, target_ratio, rivals in TARGETS.get(self._name, []):
+            if contestant in done and (present := [rival for rival in rivals if rival in done]):
                 best = max(present, key=speeds.__getitem__)
-                ratio, absent = speeds[who] / speeds[best], ", ".join(sorted(set(rivals) - set(present)))
+                ratio, absent = speeds[contestant] / speeds[best], ", ".join(sorted(set(rivals) - set(present)))
                 note = f" (without {absent})" if absent else ""
-                yield ratio >= wanted, f"{who} at {wanted}x {best}{note}: {ratio:.2f}x"
+                yield ratio >= target_ratio, f"{contestant} at {target_ratio}x {best}{note}: {ratio:.2f}x"
         if {"samestep-equal-pass", "trainer-liger"} <= done.keys():
             ratio = done["samestep-equal-pass"].peak_bytes / done["trainer-liger"].peak_bytes
-            yield ratio <= 1, f"no more memory than trainer-liger at equal passes: {ratio:.2f}x"
+            yield ratio <= 1, f"no more memory than trainer-liger at the same micro-batch size: {ratio:.2f}x"
         ours = done.get("samestep")
         if self._name == "lora-8b-32k" and "samestep" in self._results and self._results["samestep"].failure != NOT_RUN:
             yield ours is not None and ours.peak_bytes <= CARD_BYTES, "fits 80 GB"
@@ -158,7 +161,7 @@ class Standings:
 
 
 class CountTable:
-    """What each contestant's last step asked of the null GPU. There is no speed, and no loss to compare."""
+    """The work that each contestant's last step gave the null GPU. There is no speed or loss to compare."""
 
     def __init__(self, workload_name: str, results: dict[str, Result], tokens: list[int]) -> None:
         self._name, self._results, self._tokens = workload_name, results, tokens

@@ -35,14 +35,14 @@ LLAMA_TINY = {
 
 @dataclass(frozen=True)
 class Workload:
-    shape: dict[str, int] | None  # of a Llama with random weights; None: SmolLM2, with its own
-    chats: bool  # one example a row, whose second half is the target; else documents cut into full rows
+    shape: dict[str, int] | None  # of a Llama with random weights, or None for the pretrained SmolLM2
+    chats: bool  # one example per row, with its second half as the target; otherwise, documents packed into full rows
     seq_len: int
     median_length: int
     batch_size: int
     steps: int
     precision: str
-    peer_rows: int  # per pass, for a peer at its best. Halved for as long as it runs out of memory
+    peer_rows: int  # a peer's best rows per micro-batch, halved until it fits in memory
     contestants: tuple[str, ...]  # beside samestep at its defaults
     lora: bool = False
 
@@ -69,7 +69,7 @@ WORKLOADS = {
     "lora-8b-32k": Workload(LLAMA_8B, False, 32768, 10**9, 1, 3, "bf16", 1, (), lora=True),  # one document a row
     "sft-cpu": Workload(None, True, 2048, 200, 8, 6, "fp32", 1, _FINE_TUNING),
     "sft-cpu-bf16": Workload(None, True, 2048, 200, 8, 6, "bf16", 1, _CPU_BF16),
-    # Seconds on any machine: these try the benchmark itself, and measure nothing of interest.
+    # These take seconds on any machine. They test the benchmark itself, and their speeds mean nothing.
     "pretrain-tiny": Workload(LLAMA_TINY, False, 64, 20, 4, 4, "fp32", 2, ("trainer",)),
     "sft-tiny": Workload(LLAMA_TINY, True, 64, 20, 4, 4, "fp32", 2, _FINE_TUNING),
     "sft-tiny-bf16": Workload(LLAMA_TINY, True, 64, 20, 4, 4, "bf16", 1, _CPU_BF16),
@@ -82,13 +82,13 @@ Row = list[dict[str, list[int]]]  # its documents
 
 def read_rows(workload: Workload, folder: Path) -> list[Row]:
     rows: list[Row] = []
-    room = 0
+    remaining = 0
     for document in map(json.loads, (folder / "data.jsonl").read_text().splitlines()):
-        if workload.chats or not room:
+        if workload.chats or not remaining:
             rows.append([])
-            room = workload.seq_len
+            remaining = workload.seq_len
         rows[-1].append(document)
-        room -= len(document["input_ids"])
+        remaining -= len(document["input_ids"])
     return rows
 
 
@@ -118,7 +118,7 @@ def write_model(workload: Workload, folder: Path) -> str:
 
 
 def _write_zeros(model: Any, folder: Path) -> None:
-    """What `save_pretrained` would write on the null GPU, as a sparse file, which takes no time or space."""
+    """Writes zero weights for the null GPU as a sparse file, which takes no time or space."""
     model.config.save_pretrained(folder)
     entries, end = {"__metadata__": {"format": "pt"}}, 0
     for name, weight in model.named_parameters():
@@ -132,7 +132,7 @@ def _write_zeros(model: Any, folder: Path) -> None:
 
 
 def write_data(workload: Workload, chats: Path | None, file: Path) -> None:
-    """Token ids with labels, one document a line, exactly as many as the run takes."""
+    """Writes token ids with labels, one document per line, exactly as many as the run needs."""
     rows = workload.batch_size * workload.steps
     documents = _real_chats(chats, workload)[:rows] if chats else _generated(workload, rows)
     file.write_text("".join(json.dumps(document) + "\n" for document in documents))
@@ -145,22 +145,22 @@ def _real_chats(chats: Path, workload: Workload) -> list[dict[str, list[int]]]:
 
     inputs = Datasets(load_config({"model": {"name": SMOLLM}, "data": {"train": chats, "seq_len": workload.seq_len}}))
     return [
-        {"input_ids": each["input_ids"], "labels": np.where(each["weights"], each["input_ids"], -100).tolist()}
-        for each in examples(inputs.train)
+        {"input_ids": example["input_ids"], "labels": np.where(example["weights"], example["input_ids"], -100).tolist()}
+        for example in examples(inputs.train)
     ]
 
 
 def _generated(workload: Workload, rows: int) -> list[dict[str, list[int]]]:
-    draw = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     vocabulary = (workload.shape or LLAMA_135M)["vocab_size"]
     documents: list[dict[str, list[int]]] = []
     for _ in range(rows):
-        room = workload.seq_len
-        while room:
-            length = int(np.clip(draw.lognormal(np.log(workload.median_length), 1.1), 2, room))
-            length += room - length == 1  # a document of one token has no target
-            ids = [*draw.integers(END_OF_TEXT + 1, vocabulary, length - 1).tolist(), END_OF_TEXT]
+        remaining = workload.seq_len
+        while remaining:
+            length = int(np.clip(rng.lognormal(np.log(workload.median_length), 1.1), 2, remaining))
+            length += remaining - length == 1  # a document of one token has no target
+            ids = [*rng.integers(END_OF_TEXT + 1, vocabulary, length - 1).tolist(), END_OF_TEXT]
             context = length // 2 if workload.chats else 1
             documents.append({"input_ids": ids, "labels": [-100] * context + ids[context:]})
-            room = 0 if workload.chats else room - length
+            remaining = 0 if workload.chats else remaining - length
     return documents

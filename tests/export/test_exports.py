@@ -148,13 +148,13 @@ def trained_model(config):
 
 
 @torch.no_grad()
-def behaviour(model):
+def behavior(model):
     greedy = model.generate(input_ids=IDS, max_new_tokens=2, do_sample=False, use_cache=False)
     return model(input_ids=IDS, use_cache=False).logits, greedy.tolist()
 
 
 def assert_behaves(model, wanted):
-    logits, greedy = behaviour(model)
+    logits, greedy = behavior(model)
     torch.testing.assert_close(logits, wanted[0], rtol=1e-5, atol=1e-5)
     assert greedy == wanted[1]
 
@@ -190,8 +190,8 @@ def test_a_full_export_replaces_its_base(setup, published, family):
     base = published(family)
     config = setup(DOCUMENTS, model__name=str(base), train__length=2)
     jobs.fit(config)
-    folder, wanted = Path(config["output"], "model"), behaviour(trained_model(config))
-    assert not torch.allclose(wanted[0], behaviour(plain.load(base))[0], atol=1e-2)
+    folder, wanted = Path(config["output"], "model"), behavior(trained_model(config))
+    assert not torch.allclose(wanted[0], behavior(plain.load(base))[0], atol=1e-2)
     assert_replaces(folder, base, wanted)
     untrained = {
         key: t for key, t in tensors(base).items() if key.startswith(("mtp.", "model.visual.", "vision_model."))
@@ -206,8 +206,8 @@ def test_an_adapter_loads_onto_its_base_and_its_merge_replaces_it(setup, publish
     lora = LORA | ({"targets": ["in_proj", "x_proj"]} if family == "mamba" else {})
     config = setup(DOCUMENTS, model__name=str(base), model__lora=lora, train__length=2)
     jobs.fit(config)
-    adapter, wanted = Path(config["output"], "model"), behaviour(trained_model(config))
-    assert not torch.allclose(wanted[0], behaviour(plain.load(base))[0], atol=1e-3)
+    adapter, wanted = Path(config["output"], "model"), behavior(trained_model(config))
+    assert not torch.allclose(wanted[0], behavior(plain.load(base))[0], atol=1e-3)
     assert_behaves(peft.PeftModel.from_pretrained(own_class(base).from_pretrained(base), adapter), wanted)
     assert_behaves(peft.AutoPeftModelForCausalLM.from_pretrained(adapter), wanted)
     assert_behaves(own_class(base).from_pretrained(adapter), wanted)
@@ -246,7 +246,7 @@ def test_tensors_keep_the_form_that_the_base_has_them_in(setup, model_of, tmp_pa
     jobs.fit(config)
     found = tensors(folder := Path(config["output"], "model"))
     assert found.keys() == stored.keys()
-    assert_behaves(plain.load(folder), behaviour(trained_model(config)))
+    assert_behaves(plain.load(folder), behavior(trained_model(config)))
     if family == "llama":
         assert torch.equal(found["lm_head.weight"], found["model.embed_tokens.weight"])
 
@@ -289,7 +289,7 @@ def test_added_tokens_reach_the_adapter_and_the_merge_of_a_multimodal_base(setup
     settings = {"model__lora": LORA, "model__chat_template": "chatml", "data__train": chats, "train__length": 2}
     jobs.fit(config := setup(DOCUMENTS, model__name=str(base), **settings))
     merged = export(config, tmp_path / "merged", merge=True)
-    wanted = behaviour(plain.load(merged))
+    wanted = behavior(plain.load(merged))
     assert wanted[0].shape[-1] == 103
     assert torch.equal(tensors(merged)["lm_head.weight"], jobs.stored(config)["model/lm_head.weight"])
     assert_behaves(own_class(base).from_pretrained(merged), wanted)
@@ -349,7 +349,7 @@ def test_a_new_template_and_its_tokens_are_written_into_the_bases_files(setup, p
 def test_a_base_that_is_gone_or_changed_is_not_copied_from(setup, published, tmp_path, warnings, fate):
     base = published("llama")
     config, before = untrained(setup, base), hf.AutoTokenizer.from_pretrained(base)(TEXT).input_ids
-    wanted = behaviour(plain.load(base))
+    wanted = behavior(plain.load(base))
     if fate == "gone":
         shutil.rmtree(base)
     elif fate == "config":
@@ -383,7 +383,7 @@ def test_a_loaded_model_that_is_given_to_the_trainer_replaces_its_base(setup, pu
     config, model = setup(DOCUMENTS, train__length=1), hf.AutoModelForCausalLM.from_pretrained(base)
     del config["model"]
     Trainer(config, model=model).fit()
-    assert_replaces(folder := Path(config["output"], "model"), base, behaviour(model.eval()))
+    assert_replaces(folder := Path(config["output"], "model"), base, behavior(model.eval()))
     assert hf.GenerationConfig.from_pretrained(folder).top_k == 7
 
 

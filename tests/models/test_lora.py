@@ -38,7 +38,7 @@ def merge(config, to):
 @pytest.mark.parametrize(
     ("family", "ranks"), [("llama", 1), ("llama", 2), ("gpt2", 1), ("phi", 1), ("qwen2_moe", 1), ("llama4", 1)]
 )
-def test_gradients_and_both_exports_are_pefts(setup, tmp_path, family, ranks):
+def test_gradients_and_both_exports_match_peft(setup, tmp_path, family, ranks):
     """The second step is compared, since in the first B is zero and so is A's gradient."""
     settings = jobs.KEEP_GRADIENTS | {"train__length": 2, "optimizer__lr": 1.0}
     config = setup(DOCUMENTS, family, model__lora=LORA, **settings)
@@ -163,7 +163,7 @@ def trainable(folder, **settings):
         ("qwen3", ["layers 1", "embeddings"], "*.self_attn.*", ["embed_tokens", ".1.mlp.", ".1.input_", ".1.post_"]),
     ],
 )
-def test_shorthands_and_exceptions(model_of, family, freeze, keep, frozen):
+def test_freezing_by_shorthand_respects_keep_trainable(model_of, family, freeze, keep, frozen):
     expected = {name for name in trainable(model_of(family)) if not any(part in name for part in frozen)}
     assert trainable(model_of(family), freeze=freeze, keep_trainable=keep) == expected
 
@@ -180,11 +180,11 @@ def test_shorthands_and_exceptions(model_of, family, freeze, keep, frozen):
         ({"lora": {}, "freeze": "*"}, "no layer to adapt"),
     ],
 )
-def test_what_names_nothing_is_refused(model_of, settings, message):
+def test_a_pattern_that_matches_nothing_is_refused(model_of, settings, message):
     with pytest.raises(InputError, match=message):
         trainable(model_of("llama"), **settings)
 
 
-def test_an_exception_needs_something_frozen():
+def test_keep_trainable_needs_something_frozen():
     with pytest.raises(InputError, match="keep_trainable makes exceptions"):
         load_config(None, ["model.keep_trainable=head"])

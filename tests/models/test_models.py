@@ -1,4 +1,4 @@
-"""Models in and out."""
+"""Loading, initializing and exporting models."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ def logits(folder):
 
 
 @pytest.mark.parametrize("family", families.FAMILIES)
-def test_f34_weights_come_in_and_go_out_unchanged(setup, family):
+def test_loading_and_exporting_leaves_the_weights_unchanged(setup, family):
     config = setup(DOCUMENTS, family, **UNTRAINED)
     jobs.fit(config, ranks=3 if family in ("gemma2", "mixtral") else 1)
     source, export = config["model"]["name"], f"{config['output']}/model"
@@ -71,7 +71,7 @@ def test_random_weights_depend_on_the_seed_and_not_on_the_layout(setup, tmp_path
 
 
 @pytest.mark.parametrize(("ranks", "precision"), [(1, "bf16"), (2, "fp32"), (3, "bf16")])
-def test_f33_tied_weights_stay_tied(setup, ranks, precision):
+def test_tied_weights_stay_tied(setup, ranks, precision):
     config = setup(DOCUMENTS, train__length=3, train__precision=precision, data__eval=0.3)
     jobs.fit(config, ranks)
     assert "model/lm_head.weight" not in jobs.stored(config)
@@ -83,7 +83,7 @@ def test_f33_tied_weights_stay_tied(setup, ranks, precision):
 
 
 @pytest.mark.parametrize("init", ["pretrained", "random"])
-def test_no_more_than_one_block_is_whole_at_a_time(model_of, init):
+def test_only_one_full_block_is_in_memory_at_a_time(model_of, init):
     meta_model = Architecture.load(Model(name=model_of("mixtral"))).meta_model()
     assert all(parameter.is_meta for parameter in meta_model.parameters())
     weights = random_weights(meta_model, 0) if init == "random" else pretrained_weights(meta_model, model_of("mixtral"))
@@ -101,7 +101,7 @@ def test_a_half_precision_export_keeps_what_the_model_wants_in_fp32(setup, monke
     assert [name for name, tensor in exported.items() if tensor.dtype == torch.float32] == ["model.norm.weight"]
 
 
-def test_sharded_files_in_and_out(setup, model_of, tmp_path, monkeypatch):
+def test_sharded_weights_files_load_and_export(setup, model_of, tmp_path, monkeypatch):
     plain.load(model_of("qwen2_moe")).save_pretrained(tmp_path / "shards", max_shard_size="20KB")
     monkeypatch.setattr("samestep.export.weights.SHARD_BYTES", 20_000)
     config = setup(DOCUMENTS, model__name=str(tmp_path / "shards"), **UNTRAINED)
@@ -154,7 +154,7 @@ def test_a_tie_that_the_file_contradicts_is_refused(setup, model_of, tmp_path):
         (families.config_of("llama").to_dict(), "has no weights; set model.init=random"),
     ],
 )
-def test_folders_that_are_no_model(setup, write, written, message):
+def test_folders_that_are_not_models_are_refused(setup, write, written, message):
     content = written if isinstance(written, str) else json.dumps(written)
     folder = os.path.dirname(write(f"model/{'config.json' if written else 'notes.txt'}", content))
     with pytest.raises(InputError, match=message):

@@ -75,7 +75,7 @@ def test_half_precision_gradients_are_fp32s_to_rounding(setup, precision, roundi
 
 
 @pytest.mark.parametrize("ranks", [1, jobs.slow(2)])
-def test_f5_small_updates_reach_bf16_weights(setup, model_of, tmp_path, ranks):
+def test_small_updates_reach_bf16_weights(setup, model_of, tmp_path, ranks):
     plain.load(model_of("llama")).bfloat16().save_pretrained(tmp_path / "bf16")
     settings = {"train__precision": "bf16", "train__length": 100, "optimizer__lr": 1e-5, "schedule__kind": "constant"}
     config = setup(DOCUMENTS[2:3], model__name=str(tmp_path / "bf16"), **settings)

@@ -1,4 +1,4 @@
-"""Muon, Adafactor, 8-bit AdamW, groups, spikes and the scaled rate, against torch's and torchao's own."""
+"""Muon, Adafactor, 8-bit AdamW, groups, spikes and learning-rate scaling, against torch and torchao."""
 
 import math
 import sys
@@ -23,57 +23,59 @@ DOCUMENTS = plain.documents([41, 3, 17, 48, 2, 26, 9, 30, 12])
 SHAPES = {"wide": (17, 512), "tall": (300, 15), "thin": (1, 4097), "stack": (3, 5, 300), "vector": (7,)}
 
 
-def drawn(seed, shapes=SHAPES):
+def random_tensors(seed, shapes=SHAPES):
     generator = torch.Generator().manual_seed(seed)
     return {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
 
 
 def optimizer_of(weights, dtype=torch.float32, **settings):
     def norm(gradients):
-        return torch.cat([whole(g).double().flatten() for g in gradients.values()]).norm().float()
+        return torch.cat([full_tensor(g).double().flatten() for g in gradients.values()]).norm().float()
 
     roles = Roles(matrices=weights.keys() - {"vector"})
     return Optimizer(weights, schema.Optimizer(**settings), LossScaler(CPU, False), True, norm, roles, dtype)
 
 
-def whole(tensor):
+def full_tensor(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
-def moved(kind, place=lambda name, tensor: tensor, shapes=SHAPES, dtype=torch.float32, void_at=None, **settings):
+def weight_changes(
+    kind, place=lambda name, tensor: tensor, shapes=SHAPES, dtype=torch.float32, skip_at=None, **settings
+):
     """How far three steps move each weight, and the state after them."""
-    start = drawn(0, shapes)
+    start = random_tensors(0, shapes)
     weights = {name: nn.Parameter(place(name, tensor.clone())) for name, tensor in start.items()}
     optimizer = optimizer_of(weights, dtype, kind=kind, **settings)
     for step in (1, 2, 3):
-        for factor in [math.nan, 1.0] if step == void_at else [1.0]:
-            for name, gradient in drawn(step, shapes).items():
+        for factor in [math.nan, 1.0] if step == skip_at else [1.0]:
+            for name, gradient in random_tensors(step, shapes).items():
                 weights[name].grad = torch.empty_like(weights[name])
                 fill(weights[name].grad, gradient * factor)
             optimizer.step(0.1)
-    state = {name: whole(tensor) for name, tensor in optimizer.tensors().items()}
-    return {name: whole(weights[name]) - start[name] for name in start}, state
+    state = {name: full_tensor(tensor) for name, tensor in optimizer.tensors().items()}
+    return {name: full_tensor(weights[name]) - start[name] for name in start}, state
 
 
-def moved_by(make, shapes):
-    start = drawn(0, shapes)
+def reference_changes(make, shapes):
+    start = random_tensors(0, shapes)
     weights = {name: nn.Parameter(tensor.clone()) for name, tensor in start.items()}
     optimizers = [make(weight, weight_decay=0.1 * (weight.ndim > 1)) for weight in weights.values()]
     for step in (1, 2, 3):
-        for name, gradient in drawn(step, shapes).items():
+        for name, gradient in random_tensors(step, shapes).items():
             weights[name].grad = gradient
         for optimizer in optimizers:
             optimizer.step()
     return {name: weights[name].detach() - start[name] for name in start}
 
 
-def test_adafactor_is_torchs():
-    expected = moved_by(lambda weight, **decay: torch.optim.Adafactor([weight], lr=0.1, **decay), SHAPES)
-    plain.assert_close(moved("adafactor", clip=None)[0], expected)
+def test_adafactor_matches_torch():
+    expected = reference_changes(lambda weight, **decay: torch.optim.Adafactor([weight], lr=0.1, **decay), SHAPES)
+    plain.assert_close(weight_changes("adafactor", clip=None)[0], expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_muon_is_torchs_to_the_rounding_of_bf16(dtype):
+def test_muon_matches_torch_to_the_rounding_of_bf16(dtype):
     def make(weight, **decay):
         if weight.ndim == 1:
             return torch.optim.AdamW([weight], lr=0.1, betas=(0.9, 0.95), **decay)
@@ -81,12 +83,17 @@ def test_muon_is_torchs_to_the_rounding_of_bf16(dtype):
 
     shapes = {name: SHAPES[name] for name in ("wide", "tall", "vector")}
     plain.assert_close(
-        moved("muon", shapes=shapes, dtype=dtype, clip=None)[0], moved_by(make, shapes), within=8 * 2**-8
+        weight_changes("muon", shapes=shapes, dtype=dtype, clip=None)[0],
+        reference_changes(make, shapes),
+        within=8 * 2**-8,
     )
 
 
 def test_muon_maps_each_experts_singular_values_through_its_polynomial():
-    weight, gradient = nn.Parameter(torch.zeros(3, 5, 300)), drawn(1)["stack"] * torch.tensor([1, 9, 0.1]).view(3, 1, 1)
+    weight, gradient = (
+        nn.Parameter(torch.zeros(3, 5, 300)),
+        random_tensors(1)["stack"] * torch.tensor([1, 9, 0.1]).view(3, 1, 1),
+    )
     left, values, right = torch.linalg.svd(gradient.double(), full_matrices=False)
     values = values / values.norm(dim=1, keepdim=True)
     for _ in range(5):
@@ -97,12 +104,14 @@ def test_muon_maps_each_experts_singular_values_through_its_polynomial():
     plain.assert_close({"stack": weight.detach()}, {"stack": expected.float()})
 
 
-def test_8_bit_adamw_is_torchaos_where_their_blocks_are_the_same():
+def test_8_bit_adamw_matches_torchao_where_their_blocks_are_the_same():
     theirs = pytest.importorskip("torchao.optim").AdamW8bit
     shapes = {name: SHAPES[name] for name in ("wide", "vector")}
     with torch.compiler.set_stance("force_eager"):
-        expected = moved_by(lambda weight, **decay: theirs([weight], lr=0.1, betas=(0.9, 0.95), **decay), shapes)
-    found, state = moved("adamw8bit", shapes=shapes, clip=None)
+        expected = reference_changes(
+            lambda weight, **decay: theirs([weight], lr=0.1, betas=(0.9, 0.95), **decay), shapes
+        )
+    found, state = weight_changes("adamw8bit", shapes=shapes, clip=None)
     plain.assert_close(found, expected)
     assert sum(t.nbytes for name, t in state.items() if "wide" in name) == 2 * 17 * (512 + 2 * 4) + 4
 
@@ -110,11 +119,11 @@ def test_8_bit_adamw_is_torchaos_where_their_blocks_are_the_same():
 def test_8_bit_adamw_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao.optim.quant_utils", None)
     with pytest.raises(InputError, match=r"pip install 'samestep\[torchao\]'"):
-        moved("adamw8bit")
+        weight_changes("adamw8bit")
 
 
-def split_in_every_way(kinds):
-    """Nested, uneven and empty parts, on two meshes."""
+def shard_in_every_way(kinds):
+    """Nested, uneven and empty shards, on two meshes."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
     results = []
     for dims in [(0, 0), (-1, -2), (-1, -1), (None, 0), (0, -1), (-2,)]:
@@ -125,26 +134,26 @@ def split_in_every_way(kinds):
                 return distribute_tensor(tensor, mesh["inner"], placements[-1:], src_data_rank=None)
             return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
-        results += [(kind, *moved(kind, place, void_at=2)) for kind in kinds]
+        results += [(kind, *weight_changes(kind, place, skip_at=2)) for kind in kinds]
     return results
 
 
-def test_the_update_and_the_state_do_not_depend_on_the_split():
+def test_the_update_and_the_state_do_not_depend_on_the_sharding():
     pytest.importorskip("torchao")
-    alone = {kind: moved(kind) for kind in ("muon", "adafactor", "adamw8bit")}
-    for of_rank in jobs.on_ranks(4, split_in_every_way, list(alone)):
+    alone = {kind: weight_changes(kind) for kind in ("muon", "adafactor", "adamw8bit")}
+    for of_rank in jobs.on_ranks(4, shard_in_every_way, list(alone)):
         for kind, change, state in of_rank:
             plain.assert_close(change, alone[kind][0])
             for name, tensor in alone[kind][1].items():
                 plain.assert_close({name: state[name].float()}, {name: tensor.float()})
 
 
-@pytest.mark.parametrize("void_at", [1, 3])
+@pytest.mark.parametrize("skip_at", [1, 3])
 @pytest.mark.parametrize("kind", ["muon", "adafactor", "adamw8bit"])
-def test_a_void_step_changes_nothing(kind, void_at):
+def test_a_skipped_step_changes_nothing(kind, skip_at):
     if kind == "adamw8bit":
         pytest.importorskip("torchao")
-    for found, expected in zip(moved(kind, void_at=void_at), moved(kind), strict=True):
+    for found, expected in zip(weight_changes(kind, skip_at=skip_at), weight_changes(kind), strict=True):
         jobs.assert_identical(found, expected)
 
 
@@ -158,8 +167,8 @@ def test_a_step_reads_nothing_on_the_host(kind):
     settings = schema.Optimizer(kind=kind, skip_spikes=3, lr_at_targets=100)
     optimizer = Optimizer({"w": weight}, settings, LossScaler(meta, True), True, lambda g: g["w"].norm(), Roles({"w"}))
     weight.grad = torch.empty_like(weight)
-    figures = optimizer.step(0.1, torch.empty((), device=meta))
-    assert {name: t.device for name, t in figures.items()} == dict.fromkeys(["grad_norm", "spike", "lr"], meta)
+    metrics = optimizer.step(0.1, torch.empty((), device=meta))
+    assert {name: t.device for name, t in metrics.items()} == dict.fromkeys(["grad_norm", "spike", "lr"], meta)
 
 
 def test_a_spike_is_judged_by_the_median_and_a_lasting_rise_is_accepted():
@@ -192,7 +201,7 @@ def test_a_spike_is_skipped_on_every_rank_and_after_a_resume(setup):
 
 
 @pytest.mark.parametrize(("kind", "ranks"), [("adamw", 2), ("sgd", 1)])
-def test_groups_and_a_rate_that_follows_the_targets(setup, kind, ranks):
+def test_groups_and_a_learning_rate_that_follows_the_targets(setup, kind, ranks):
     config = setup(DOCUMENTS, train__batch_size=3, data__shuffle=False, schedule__kind="linear")
     groups = [{"match": "*norm*", "weight_decay": 0.5}, {"match": ["layer 1", "head"], "lr": 3e-2}]
     config["optimizer"] |= {"kind": kind, "groups": groups, "lr_at_targets": 100, "clip": None, "eps": 1e-4}

@@ -1,4 +1,4 @@
-"""The first promise on the axes that split a model. Every case is a line in a table."""
+"""On the model-parallel axes, a step's loss and gradients are plain PyTorch's. Each case is a line in a table."""
 
 import itertools
 
@@ -63,7 +63,7 @@ def check(setup, family, layout, documents=UNEVEN, average="token"):
     assert record["grad_norm"] == pytest.approx(norm, rel=2e-5)
     assert record["accuracy"] == pytest.approx(plain.loss_of(plain.load(folder), documents)[1])
     assert record["target_tokens"] == sum(weight > 0 for d in documents for weight in d["weights"])
-    # A fallback would pass too, so hold each case to the path that it should take.
+    # A fallback would pass too, so check that each case took the expected path.
     said = jobs.said(config)
     assert "chunked loss" in said
     assert "Not using" not in said
@@ -79,7 +79,7 @@ def check(setup, family, layout, documents=UNEVEN, average="token"):
         for at, family in enumerate(families)
     ],
 )
-def test_f3_each_axis_alone(setup, axis, family):
+def test_each_axis_alone_keeps_the_gradients(setup, axis, family):
     check(setup, family, {axis: 2} | ({"shard": 2} if axis == "expert" else {}))
 
 
@@ -92,7 +92,7 @@ def test_f3_each_axis_alone(setup, axis, family):
     ],
     ids="-".join,
 )
-def test_every_pair(setup, pair):
+def test_every_pair_of_axes_keeps_the_gradients(setup, pair):
     layout = dict.fromkeys(pair, 2)
     if "expert" in pair and "context" not in pair:
         layout["shard"] = 4 if "shard" in pair else 2
@@ -105,7 +105,7 @@ def test_three_axes_on_eight_processes(setup, family, layout):
 
 
 @pytest.mark.parametrize(("family", "layout"), OPTIONS, ids=named)
-def test_options(setup, family, layout):
+def test_layout_options_keep_the_gradients(setup, family, layout):
     check(setup, family, layout)
 
 
@@ -132,7 +132,7 @@ def test_context_ranks_choose_one_rope_table_for_a_long_document(setup):
     ],
     ids=named,
 )
-def test_f4_the_balancing_loss_is_the_same_on_any_layout(setup, model_of, layout):
+def test_the_balancing_loss_is_the_same_on_any_layout(setup, model_of, layout):
     record = check(setup, "deep_moe", layout)
     loss, loads = plain.imbalance(plain.load(model_of("deep_moe")), UNEVEN)
     shares = (loads / loads.float().mean(dim=1, keepdim=True)).flatten().tolist()

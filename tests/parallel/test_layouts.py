@@ -1,4 +1,4 @@
-"""The axes together with the rest: resuming, evaluation, export, precision, compilation, LoRA and refusals."""
+"""Parallel axes combined with resuming, evaluation, export, precision, compilation and LoRA, and refused layouts."""
 
 from unittest import mock
 
@@ -22,7 +22,7 @@ def on(config, layout):
     return config | {"layout": {"device": "cpu", "micro_batch_tokens": 48} | layout}
 
 
-def test_f11_f33_one_run_through_four_layouts(setup, write):
+def test_one_run_through_four_layouts(setup, write):
     settings = {"train__length": 9, "train__batch_size": 5, "optimizer__lr": 3e-3, "optimizer__clip": 0.5}
     settings |= {"data__eval": write("eval.jsonl", plain.documents([20, 7, 33], seed=1)), "eval__every": 2}
     unbroken, broken = (setup(UNEVEN, "deep_moe", output=name, **settings) for name in ("unbroken", "broken"))
@@ -65,7 +65,7 @@ def test_a_resume_on_one_layout_is_bit_identical_with_dropout(setup):
     ],
     ids=named,
 )
-def test_bf16(setup, layout):
+def test_layouts_train_in_bf16(setup, layout):
     config = configure(setup, "llama", layout, train__precision="bf16")
     jobs.fit(config, processes(layout))
     plain.assert_close(jobs.gradients(config), plain.step(config["model"]["name"], UNEVEN)[2], within=16 * 2**-8)
@@ -154,7 +154,7 @@ def traced(config, watch):
     ],
     ids=named,
 )
-def test_compiled(setup, family, layout):
+def test_compiled_layouts_keep_the_gradients(setup, family, layout):
     config = configure(setup, family, {"compile": True} | layout)
     # A context rank that had no target in the probe compiles its loss in the first step.
     jobs.on_ranks(2, traced, config, "context" not in layout)

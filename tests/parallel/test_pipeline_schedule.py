@@ -1,4 +1,4 @@
-"""The pipeline's orders and the ways of dividing work, without a model."""
+"""The pipeline schedule and the division of work among ranks, without a model."""
 
 import itertools
 import random

@@ -18,7 +18,7 @@ import plain
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def beginning_alike(lengths, shared, seed=0):
+def with_shared_prefix(lengths, shared, seed=0):
     """Each document after the first begins with `shared` of the first one's tokens."""
     documents = plain.documents(lengths, seed)
     for document, count in zip(documents[1:], shared, strict=True):
@@ -26,7 +26,7 @@ def beginning_alike(lengths, shared, seed=0):
     return documents
 
 
-ALIKE = beginning_alike([41, 30, 17, 41, 12, 26], [20, 9, 41, 12, 0])
+ALIKE = with_shared_prefix([41, 30, 17, 41, 12, 26], [20, 9, 41, 12, 0])
 
 
 def fit_and_watch(config, **options):
@@ -105,7 +105,7 @@ def test_a_prefix_of_a_thousand_documents_gets_all_their_gradients_in_bf16(setup
 @pytest.mark.parametrize("precision", ["fp32", jobs.slow("bf16")])
 def test_compiled_micro_batches_with_and_without_a_prefix_give_the_uncompiled_gradients(setup, precision):
     """With the real compiler, which may not run again after the start-up check."""
-    documents = [*beginning_alike([30, 18, 22, 25], [12, 12, 12]), *plain.documents([48, 47], seed=1)]
+    documents = [*with_shared_prefix([30, 18, 22, 25], [12, 12, 12]), *plain.documents([48, 47], seed=1)]
     layout = {"layout__compile": True, "layout__micro_batch_tokens": 48}
     config = setup(documents, train__precision=precision, **layout, **jobs.KEEP_GRADIENTS)
     batches = fit_and_watch(config, callbacks=[jobs.NoRecompiles()])[-4:]
@@ -130,7 +130,7 @@ def random_documents(draw):
     return [[draw.choice([1, 1, 1, 256]) for _ in range(draw.randint(2, 12))] for _ in range(8)]
 
 
-def test_a_token_stands_only_for_those_with_the_same_beginning():
+def test_a_token_stands_only_for_those_with_the_same_prefix():
     draw = random.Random(0)
     for _ in range(200):
         documents = [*random_documents(draw), [1]]

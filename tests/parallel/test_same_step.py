@@ -1,4 +1,4 @@
-"""The first promise: loss, norm and every gradient are plain PyTorch's, on any layout."""
+"""With data parallelism, the loss, the norm and every gradient are plain PyTorch's."""
 
 import itertools
 
@@ -21,7 +21,7 @@ def check(config, documents, ranks=1, average="token"):
     plain.assert_close(jobs.gradients(config), gradients)
 
 
-# Each family in one pass, in several, and on one number of ranks.
+# Each family runs in one micro-batch, in several, and on several ranks.
 RANKS = zip(FAMILIES, itertools.cycle([(2, 64), (3, 48), (2, 48), (4, 96)]))
 LAYOUTS = [
     pytest.param(family, *layout, marks=[pytest.mark.slow] * (layout in ((1, 512), (4, 96))))
@@ -31,10 +31,10 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize(("family", "ranks", "tokens"), LAYOUTS)
-def test_every_family(setup, family, ranks, tokens):
+def test_every_family_matches_plain_pytorch(setup, family, ranks, tokens):
     config = setup(UNEVEN, family, layout__micro_batch_tokens=tokens, **jobs.KEEP_GRADIENTS)
     check(config, UNEVEN, ranks)
-    # A fallback would pass too, so hold each family to the path that it should take.
+    # A fallback would pass too, so check that each family took the expected path.
     said = jobs.said(config)
     assert said.count("cannot be packed") == (family in UNPACKABLE)
     assert ("Kernels: padded rows" if family in UNPACKABLE else "Kernels: no padding") in said
@@ -52,14 +52,14 @@ def test_replicated_sharded_and_both(setup, ranks, replicate, reshard):
 
 @pytest.mark.parametrize("recompute", ["selective", "full"])
 @pytest.mark.parametrize(("family", "ranks"), [("gemma2", 1), ("granitemoe", 2), ("bloom", 2)])
-def test_recomputation(setup, family, ranks, recompute):
+def test_activation_checkpointing_keeps_the_gradients(setup, family, ranks, recompute):
     layout = {"layout__recompute": recompute, "layout__micro_batch_tokens": 48}
     check(setup(UNEVEN, family, **layout, **jobs.KEEP_GRADIENTS), UNEVEN, ranks)
 
 
 @pytest.mark.parametrize(("ranks", "tokens"), [(1, 256), (1, 100), (2, 100)])
 @pytest.mark.parametrize("average", ["token", "document"])
-def test_f1_one_target_beside_ninety_nine(setup, average, ranks, tokens):
+def test_documents_of_1_and_99_targets_are_weighted_correctly(setup, average, ranks, tokens):
     documents = plain.documents([100, 100], masked=False)
     documents[0]["weights"] = [0] * 99 + [1]
     settings = {"data__seq_len": 100, "layout__micro_batch_tokens": tokens, "objective__average": average}
@@ -67,7 +67,7 @@ def test_f1_one_target_beside_ninety_nine(setup, average, ranks, tokens):
 
 
 @pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("mixtral", 3), ("lfm2", 2)])
-def test_f18_one_row_on_several_ranks(setup, family, ranks):
+def test_one_row_on_several_ranks(setup, family, ranks):
     check(setup(UNEVEN[:1], family, **jobs.KEEP_GRADIENTS), UNEVEN[:1], ranks)
 
 
@@ -101,7 +101,7 @@ def test_frozen_weights_stay_and_the_others_get_their_gradients(setup, ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_f2_a_short_last_step_weighs_like_the_others(setup, ranks):
+def test_a_short_last_step_weighs_like_the_others(setup, ranks):
     config = setup(UNEVEN[:1] * 5, train__batch_size=2, optimizer__lr=0)
     jobs.fit(config, ranks)
     loss, norm, _ = plain.step(config["model"]["name"], UNEVEN[:1])

@@ -49,7 +49,7 @@ def check_any_placement(folders):
 
 
 @pytest.mark.parametrize("names", [("gpt2", "mixtral"), jobs.slow(tuple(families.FAMILIES))], ids=["two", "all"])
-def test_every_part_is_that_of_the_whole_tensor(model_of, names):
+def test_every_shard_is_a_slice_of_the_full_tensor(model_of, names):
     jobs.on_ranks(4, check_any_placement, [model_of(name) for name in names])
 
 

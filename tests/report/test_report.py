@@ -65,7 +65,7 @@ def test_thinning_keeps_each_buckets_mean_and_extremes_however_the_steps_arrive(
 
 
 @pytest.mark.parametrize("block", [7, 300, 1 << 20])
-def test_a_half_written_line_is_no_fault_and_a_damaged_one_is_counted(block, monkeypatch):
+def test_a_half_written_line_is_not_an_error_and_a_damaged_one_is_counted(block, monkeypatch):
     monkeypatch.setattr(records, "_BLOCK_BYTES", block)
     good = [train(1), train(2, loss=None, skipped=True), train(3, loss=4, late=0.5), train(4, late="text")]
     held_out = {"kind": "eval", "step": 4, "set": "dev", "loss": 2.5}
