@@ -26,7 +26,7 @@ _NOT_PER_TOKEN = ("pixel", "image_", "input_features", "feature_", "aspect_")
 
 @dataclass(frozen=True)
 class Processor:
-    own: Any  # transformers' processor object
+    inner: Any  # transformers' processor object
 
     @classmethod
     def load(cls, spec: Model) -> "Processor":
@@ -37,7 +37,7 @@ class Processor:
         processor = cls(_read(name, {}))
         known = processor._options()
         for key in (key for key in options if key not in known):
-            kind = type(processor.own).__name__
+            kind = type(processor.inner).__name__
             raise InputError(f"model.processor.{key}: {kind} has no such option{did_you_mean(key, known)}")
         prefix = {key: options.pop(key) for key in _WHISPER_OPTIONS if processor.is_whisper and key in options}
         processor = cls(_read(name, options)) if options else processor
@@ -48,15 +48,15 @@ class Processor:
 
     @property
     def tokenizer(self) -> Any:
-        return self.own.tokenizer
+        return self.inner.tokenizer
 
     @property
     def is_whisper(self) -> bool:
-        return isinstance(self.own, transformers.WhisperProcessor)
+        return isinstance(self.inner, transformers.WhisperProcessor)
 
     @property
     def extractor(self) -> Any | None:
-        return getattr(self.own, "feature_extractor", None) or getattr(self.own, "audio_processor", None)
+        return getattr(self.inner, "feature_extractor", None) or getattr(self.inner, "audio_processor", None)
 
     @property
     def has_log_mel(self) -> bool:
@@ -74,12 +74,12 @@ class Processor:
         return samples / self.rate if samples else None
 
     def takes(self, kind: str) -> bool:
-        return (getattr(self.own, "image_processor", None) if kind == "image" else self.extractor) is not None
+        return (getattr(self.inner, "image_processor", None) if kind == "image" else self.extractor) is not None
 
     @cached_property
     def placeholders(self) -> set[int]:
         """The ids of image and audio placeholder tokens. Gemma 3's processor names only an image's first token."""
-        tokens = [getattr(self.own, f"{name}_token", None) for name in ("image", "boi", "audio")]
+        tokens = [getattr(self.inner, f"{name}_token", None) for name in ("image", "boi", "audio")]
         tokens.append(getattr(self.tokenizer, "image_token", None))
         return {self.tokenizer.convert_tokens_to_ids(str(token)) for token in tokens if token}
 
@@ -91,7 +91,7 @@ class Processor:
     def __call__(self, texts: Sequence[str], images: Sequence[list[Any]], clips: Sequence[Any]) -> dict[str, Tensor]:
         """Returns right-padded inputs. `images` has a list per row, and `clips` is flat. Whisper ignores `texts`."""
         if self.is_whisper:
-            features = self.own(audio=list(clips), sampling_rate=self.rate, return_tensors="pt").input_features
+            features = self.inner(audio=list(clips), sampling_rate=self.rate, return_tensors="pt").input_features
             return {"input_features": features}
         media: dict[str, Any] = {"images": list(images)} if any(images) else {}
         if clips:
@@ -99,23 +99,30 @@ class Processor:
         text_options: dict[str, Any] = {"padding": True, "padding_side": "right"} if len(texts) > 1 else {}
         if (bos := self.tokenizer.bos_token) and texts[0].startswith(bos):  # apply_chat_template does the same
             text_options["add_special_tokens"] = False
-        return dict(self.own(text=list(texts), **media, text_kwargs=text_options, return_tensors="pt"))
+        return dict(self.inner(text=list(texts), **media, text_kwargs=text_options, return_tensors="pt"))
 
     def decode(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     def save(self, folder: Path) -> None:
         with quiet_libraries():
-            self.own.save_pretrained(folder)
+            self.inner.save_pretrained(folder)
 
     def _components(self) -> list[Any]:
-        return [self.own, *filter(None, (getattr(self.own, name, None) for name in _COMPONENTS))]
+        return [self.inner, *filter(None, (getattr(self.inner, name, None) for name in _COMPONENTS))]
 
     def _options(self) -> set[str]:
         names = set(_WHISPER_OPTIONS if self.is_whisper else ())
         for part in self._components():
             names |= part.to_dict().keys() | getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}).keys()
-        fixed = (*self.own.get_attributes(), "chat_template", "return_tensors", "device", "n_samples", "nb_max_frames")
+        fixed = (
+            *self.inner.get_attributes(),
+            "chat_template",
+            "return_tensors",
+            "device",
+            "n_samples",
+            "nb_max_frames",
+        )
         return {name for name in names if name not in fixed and not name.endswith(("_type", "_class"))}
 
     def set_prefix(self, options: dict[str, Any]) -> None:
@@ -135,8 +142,8 @@ class Processor:
             reason = "Whisper has no chats" if self.is_whisper else "chatml has no place for images or audio"
             raise InputError(f"model.chat_template = {file} is not possible, since {reason}; leave it out")
         if not self.is_whisper:
-            template = read_template(Path(file)) if file else self.own.chat_template or self.tokenizer.chat_template
-            self.own.chat_template = self.tokenizer.chat_template = template
+            template = read_template(Path(file)) if file else self.inner.chat_template or self.tokenizer.chat_template
+            self.inner.chat_template = self.tokenizer.chat_template = template
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 

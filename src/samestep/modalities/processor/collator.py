@@ -127,7 +127,7 @@ class MediaFeeds:
         """A file that fails on one rank ends the job on all."""
         config = self._inputs.config
         # A tokenizer keeps the padding that it was last asked for, and cannot serve two threads at once.
-        processor = Processor(copy.deepcopy(self._inputs.processor.own))
+        processor = Processor(copy.deepcopy(self._inputs.processor.inner))
         loading = _Loading(self._inputs.corpora, processor, config.data.audio, config.seed)
         workers = config.layout.loader_workers
         with closing(in_workers(loading, jobs, workers) if workers else _in_a_thread(loading, jobs)) as loaded:

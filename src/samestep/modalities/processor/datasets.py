@@ -46,7 +46,7 @@ class MediaDatasets(Datasets):
             "data.audio.spec_augment": audio.spec_augment and not processor.has_log_mel,
         }
         for key in (key for key, given in impossible.items() if given):
-            raise InputError(f"{key} does not apply to a {type(processor.own).__name__}; leave it out")
+            raise InputError(f"{key} does not apply to a {type(processor.inner).__name__}; leave it out")
         return processor
 
     @cached_property
