@@ -21,6 +21,7 @@ from samestep.models.tokenizer import read_template
 _FILES = ("processor_config.json", "preprocessor_config.json")
 _COMPONENTS = ("image_processor", "feature_extractor", "audio_processor")
 _WHISPER_OPTIONS = ("language", "task")
+_FIXED_SETTINGS = ("chat_template", "return_tensors", "device", "n_samples", "nb_max_frames")
 _NOT_PER_TOKEN = ("pixel", "image_", "input_features", "feature_", "aspect_")
 
 
@@ -115,14 +116,7 @@ class Processor:
         names = set(_WHISPER_OPTIONS if self.is_whisper else ())
         for part in self._components():
             names |= part.to_dict().keys() | getattr(getattr(part, "valid_kwargs", None), "__annotations__", {}).keys()
-        fixed = (
-            *self.inner.get_attributes(),
-            "chat_template",
-            "return_tensors",
-            "device",
-            "n_samples",
-            "nb_max_frames",
-        )
+        fixed = (*self.inner.get_attributes(), *_FIXED_SETTINGS)
         return {name for name in names if name not in fixed and not name.endswith(("_type", "_class"))}
 
     def set_prefix(self, options: dict[str, Any]) -> None:
