@@ -1,12 +1,13 @@
 """The processes of a job: joining the process group, choosing each rank's device, and collectives on host values."""
 
 import os
+import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
@@ -60,16 +61,17 @@ class World:
         rank, size = launched_as()
         device = torch.device(device_kind(asked_device, size))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
+        lacks_gpus = False
         if device.type == "cuda":
             gpus, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-            if gpus == 1 and "SLURM_GPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-                index = 0  # Slurm shows each task only its own GPU.
-            elif max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus:
+            lacks_gpus = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus
+            # With --gpus-per-task, --ntasks-per-gpu or --gpu-bind, srun shows a task only the GPUs that it is bound to.
+            if lacks_gpus and not _is_slurm_task():
                 raise InputError(
                     f"{local_size} processes need as many GPUs, and this machine has {gpus}; "
                     "start fewer, or set layout.device=cpu"
                 )
-            device = torch.device("cuda", index)
+            device = torch.device("cuda", index % gpus)
             torch.cuda.set_device(device)
         # Host values go over Gloo, so that exchanging them never waits for a GPU.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -80,9 +82,12 @@ class World:
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
             # A mesh's groups do not inherit the timeout, and torch's default would expire during a long compilation.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+        world = cls(device, rank, size, local_size)
         if dist.is_initialized() and "cpu:" not in dist.get_backend_config():  # The caller's group is NCCL only.
-            return cls(device, rank, size, local_size, _cached_group(dist.group.WORLD, backend, timeout), backend)
-        return cls(device, rank, size, local_size)
+            world = replace(world, group=_cached_group(dist.group.WORLD, backend, timeout), backend=backend)
+        if device.type == "cuda" and _is_slurm_task() and world.all_reduce_max([lacks_gpus])[0]:
+            world.on_rank0(partial(_refuse_shared_gpus, world.gather(_identity_of(device))))
+        return world
 
     def new_group(self, timeout_s: float) -> "World":
         """Create a separate Gloo group, so that a background thread's collectives cannot interleave with training's."""
@@ -178,6 +183,21 @@ class World:
         with phase("waiting"):
             dist.scatter_object_list(received, list(values) if self.rank == 0 else None, src=0, group=self.group)
         return received[0]
+
+
+def _is_slurm_task() -> bool:
+    return "SLURM_LOCALID" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
+def _identity_of(device: torch.device) -> tuple[str, str]:
+    return socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
+
+
+def _refuse_shared_gpus(gpus: Sequence[tuple[str, str]]) -> None:
+    first_rank: dict[tuple[str, str], int] = {}
+    for rank, gpu in enumerate(gpus):
+        if (other := first_rank.setdefault(gpu, rank)) != rank:
+            raise InputError(f"ranks {other} and {rank} have the same GPU on {gpu[0]}; start one task per GPU")
 
 
 @lru_cache(maxsize=1)  # Every method of a Trainer joins again, and should reuse the group.

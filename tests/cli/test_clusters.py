@@ -5,12 +5,15 @@ import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
 import uuid
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -18,6 +21,7 @@ import torch
 import torch.distributed as dist
 import yaml
 
+from samestep import InputError
 from samestep.cli import slurm
 from samestep.distributed import World
 
@@ -34,16 +38,16 @@ def srun(rank, size, **more):
     return {f"SLURM_{name}": str(value) for name, value in (own | counts | more).items()}
 
 
-def test_slurms_variables():
+def test_a_tasks_rank_and_rendezvous_come_from_slurms_variables():
     variables = srun(6, 7, LOCALID=0, NODEID=3, STEP_TASKS_PER_NODE="2(x3),1", STEP_NODELIST="r[1-2]-gpu[03,07],x")
     assert slurm.task(variables) == slurm.Task(6, 7, 0, 1, 4, "r1-gpu03", 20770)
     assert slurm.first_host("login,gpu[1-4]") == "login"
     batch_script = {"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_JOB_ID": "77"}
     for alone in ({}, batch_script, srun(0, 1), srun(0, 8, STEP_ID=4294967290), srun(0, 8, PTY_PORT=1)):
         assert slurm.task(alone) is None
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(100):
-        runs = [(draw.randint(1, 16), draw.randint(1, 12)) for _ in range(draw.randint(1, 4))]
+        runs = [(rng.randint(1, 16), rng.randint(1, 12)) for _ in range(rng.randint(1, 4))]
         text = ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)
         assert slurm.tasks_per_node(text) == [count for count, times in runs for _ in range(times)]
 
@@ -69,6 +73,68 @@ def test_the_slurm_script_requeues_only_a_run_that_was_stopped(write, tmp_path, 
     assert [file.read_text() for file in tmp_path.glob("asked")] == ["requeue 77\n"] * requeued
 
 
+def join_with_gpus(visible):
+    """`visible` names the GPUs that Slurm shows this task. The process group is real, and runs on Gloo."""
+    init = dist.init_process_group
+    with (
+        patch.multiple(
+            torch.cuda,
+            is_available=lambda: True,
+            device_count=lambda: len(visible[int(os.environ["RANK"])]),
+            set_device=lambda device: None,
+            get_device_properties=lambda device: SimpleNamespace(uuid=visible[int(os.environ["RANK"])][device.index]),
+        ),
+        patch.object(dist, "init_process_group", lambda backend, **options: init("gloo", **options)),
+    ):
+        try:
+            print(World.join("cuda").device, file=sys.stderr)
+        except InputError as error:
+            print(error, file=sys.stderr)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"),
+    [
+        (["a", "b"], ["cuda:0"] * 2),  # --ntasks-per-gpu=1, --gpus-per-task=1, --gpu-bind=single:1
+        (["ab", "ab", "cd", "cd"], ["cuda:0", "cuda:1"] * 2),  # --gpu-bind=closest
+        (["a", "a"], ["ranks 0 and 1 have the same GPU"] * 2),  # --ntasks-per-gpu=2
+    ],
+)
+def test_each_task_finds_the_gpu_that_slurm_binds_it_to(visible, expected):
+    size, port = len(visible), str(jobs.free_port())
+    tasks = [srun(rank, size) | {"MASTER_PORT": port} for rank in range(size)]
+    variables = [task | slurm.task(task).variables() for task in tasks]
+    with jobs.Job(size, join_with_gpus, visible, variables=variables) as job:
+        assert job.statuses() == [0] * size, job.said()
+        assert all(text in job.said(rank) for rank, text in enumerate(expected))
+
+
+@pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
+def test_kubernetes_pods_wait_for_the_first_pod_before_they_start_torchrun(write, tmp_path):
+    _, manifest = yaml.safe_load_all((EXAMPLES / "kubernetes.yml").read_text())
+    (container,) = manifest["spec"]["template"]["spec"]["containers"]
+    os.chmod(write("bin/torchrun", '#!/bin/sh\necho "$@"\n'), 0o755)
+    os.chmod(write("bin/sleep", f"#!/bin/sh\ntouch {tmp_path}/waiting\n"), 0o755)
+    with socket.socket() as first_pod, ExitStack() as stack:
+        first_pod.bind(("127.0.0.1", 0))
+        script = container["args"][0].replace("samestep-0.samestep", "127.0.0.1")
+        script = script.replace("29400", str(first_pod.getsockname()[1]))
+
+        def start(index):
+            variables = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "JOB_COMPLETION_INDEX": str(index)}
+            pod = subprocess.Popen([*container["command"], script], env=variables, stdout=subprocess.PIPE, text=True)
+            stack.callback(pod.kill)
+            return pod
+
+        assert "is_host=1," in start(0).communicate(timeout=60)[0]
+        second = start(1)
+        while not (tmp_path / "waiting").exists():
+            assert second.poll() is None
+            time.sleep(0.01)
+        first_pod.listen()
+        assert "is_host=0," in second.communicate(timeout=60)[0]
+
+
 def sum_of_ranks():
     world = World.join("cpu", timeout_s=60)
     assert world.all_reduce_sum(torch.tensor(world.rank + 1.0)) == world.size * (world.size + 1) / 2
@@ -79,9 +145,9 @@ def sum_of_ranks():
 def test_restarted_ranks_meet_in_a_store_that_has_the_addresses_of_dead_ones(monkeypatch):
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)  # as torchrun's agent keeps one
     monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
     for size in (3, 2, 3):
-        variables = [{"RANK": str(rank), "WORLD_SIZE": str(size), **meeting} for rank in range(size)]
+        variables = [{"RANK": str(rank), "WORLD_SIZE": str(size), **rendezvous} for rank in range(size)]
         with jobs.Job(size, sum_of_ranks, variables=variables) as job:
             assert job.statuses() == [0] * size, job.said()
 
@@ -105,7 +171,7 @@ def machines():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def test_a_machine_is_killed_and_comes_back(setup, write, tmp_path, machines):
+def test_a_job_continues_when_a_machine_is_killed_and_when_it_returns(setup, write, tmp_path, machines):
     settings = {"train__batch_size": 5, "train__length": 10**6, "checkpoint__every": 3, "optimizer__lr": 1e-4}
     config, unbroken = (setup(DOCUMENTS, output=name, **settings) for name in ("run", "unbroken"))
     file, output = write("config.yaml", yaml.dump(config)), tmp_path / "agents.log"

@@ -1,5 +1,6 @@
 """Kills, signals and hangs, in real processes."""
 
+import importlib
 import json
 import os
 import signal
@@ -15,7 +16,7 @@ import yaml
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError, ProcessFailure
 
 from samestep import Callback, Trainer
-from samestep.callbacks import watchdog
+from samestep.callbacks import stopping, watchdog
 from samestep.callbacks.base import Requests, State
 from samestep.checkpoint.store import CheckpointStore
 from samestep.cli import launch
@@ -185,6 +186,28 @@ def launch_ranks_whose_last_save_fails():
 def test_a_save_that_fails_after_a_signal_is_not_reported_as_saved():
     with jobs.Job(1, launch_ranks_whose_last_save_fails) as job:
         assert (job.statuses(), "Traceback" in job.said()) == ([1], False), job.said()
+
+
+def launch_with_the_signals_of_windows():
+    for name in ("SIGUSR1", "SIGKILL"):
+        delattr(signal, name)
+    importlib.reload(stopping)
+
+    def press_ctrl_c_twice(*words):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    rank = Mock(send_signal=Mock(side_effect=ValueError), kill=lambda: os.write(2, b"killed"))
+    with (
+        patch("torch.distributed.launcher.api.elastic_launch", return_value=press_ctrl_c_twice),
+        patch("psutil.Process.children", return_value=[rank]),
+    ):
+        launch._launch(2, None)
+
+
+def test_the_launcher_works_without_the_signals_that_windows_lacks():
+    with jobs.Job(1, launch_with_the_signals_of_windows) as job:
+        assert (job.statuses(), job.said()) == ([130], "killed")
 
 
 def test_ranks_that_lose_another_say_so_and_end(setup, write):

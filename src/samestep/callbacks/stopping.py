@@ -12,6 +12,9 @@ from samestep.callbacks.base import Callback, Requests, State
 from samestep.errors import RunError
 from samestep.types import Record
 
+#: The signals that save and stop a run. Windows has no SIGUSR1.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
 
 class Pause(Callback):
     """`deadline` is a time.monotonic() value. Time for two saves is reserved, since one may be in progress."""
@@ -44,8 +47,7 @@ class Signals(Callback):
 
     def on_start(self, state: State) -> None:
         if threading.current_thread() is threading.main_thread():  # Only the main thread can set handlers.
-            numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
-            self._previous_handlers = {number: signal.signal(number, self._receive) for number in numbers}
+            self._previous_handlers = {number: signal.signal(number, self._receive) for number in STOP_SIGNALS}
 
     def on_step_end(self, state: State, requests: Requests) -> None:
         requests.stop |= bool(self.received)

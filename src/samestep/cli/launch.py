@@ -19,7 +19,6 @@ from samestep.config import Config
 from samestep.errors import InputError, LostPeer, RunError, SamestepError
 
 _LAUNCHER = "SAMESTEP_LAUNCHER_PID"
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR1")
 _FLIGHT_RECORDER_SIZE = 2000  # The number of recent collectives in a hang report.
 _LOST_PEER_DELAY_SECONDS = 2
 
@@ -83,6 +82,8 @@ def _launch(processes: int, task: slurm.Task | None) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+    from samestep.callbacks.stopping import STOP_SIGNALS
+
     received: list[int] = []
 
     def forward_signal(number: int, frame: FrameType | None) -> None:
@@ -90,14 +91,15 @@ def _launch(processes: int, task: slurm.Task | None) -> int:
         is_second_ctrl_c, ranks = bool(received) and number == signal.SIGINT, psutil.Process().children()
         received.append(number)
         for rank in ranks:
-            with suppress(psutil.NoSuchProcess):
-                rank.send_signal(signal.SIGKILL if is_second_ctrl_c else number)
+            # Windows cannot send SIGINT and raises ValueError, but there the console gives Ctrl-C to every rank.
+            with suppress(psutil.NoSuchProcess, ValueError):
+                rank.kill() if is_second_ctrl_c else rank.send_signal(number)
         if is_second_ctrl_c or not ranks:
             os._exit(128 + number)
 
     # torchrun would kill the ranks 30 s after these signals, however long their checkpoint takes.
-    for name in _STOP_SIGNALS:
-        signal.signal(getattr(signal, name), forward_signal)
+    for number in STOP_SIGNALS:
+        signal.signal(number, forward_signal)
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     for name, logger in logging.root.manager.loggerDict.items():
         if name.startswith("torch.distributed.") and isinstance(logger, logging.Logger):
