@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers import BatchFeature, GenerationConfig
 
-from samestep.checkpoint.run_folder import RunFolder, exported_step
+from samestep.checkpoint.run_folder import RunFolder, exported_step, is_export_of
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.data.template import single_tokens
@@ -68,7 +68,7 @@ def sample(
         raise InputError(f"{run_or_model} is not a run folder with a checkpoint")
     with tempfile.TemporaryDirectory() as scratch:
         # Merging checks that the base weights are still the run's, which loading the adapter would not.
-        if newest is not None and (exported != newest.metadata["state"]["step"] or model_of(newest).lora):
+        if newest is not None and (remote or not is_export_of(run.model, newest) or model_of(newest).lora):
             folder = export_checkpoint(newest, Path(scratch, "model"), merge=True, check=False)
         else:
             folder = path.absolute() if exported is None else Path(str(run.model))

@@ -65,14 +65,46 @@ def test_tensorboard_has_each_step_once_and_the_hyperparameters(setup):
 
 
 @pytest.mark.usefixtures("no_recovery")
-def test_mlflow_resumes_the_same_run(setup):
+def test_mlflow_resumes_the_same_run_and_has_each_step_once(setup):
     mlflow = pytest.importorskip("mlflow")
     config, losses = run_in_two_starts(setup, "mlflow")
     client = mlflow.MlflowClient(Path(config["output"], "mlflow").as_uri())
     (run,) = client.search_runs([client.get_experiment_by_name("samestep").experiment_id])
-    assert {each.step: each.value for each in client.get_metric_history(run.info.run_id, "train/loss")} == losses
+    history = client.get_metric_history(run.info.run_id, "train/loss")
+    assert [(metric.step, metric.value) for metric in history] == list(losses.items())
     assert (run.info.status, run.info.run_name, run.data.params["optimizer.lr"]) == ("FINISHED", "run", "0.01")
     assert (run.data.params["checkpoint.every"], run.data.tags["checkpoint.every from step 3"]) == ("2", "50")
+
+
+def test_mlflow_gets_the_steps_of_a_run_that_goes_back_and_trains_them_differently(setup):
+    mlflow = pytest.importorskip("mlflow")
+    config = setup(DOCUMENTS, train__length=4, checkpoint__every=1, checkpoint__keep=None, log__every=1)
+    config["log"]["to"] = "mlflow"
+    jobs.fit(config)
+    first = jobs.column(config, "loss")
+    config["resume"], config["optimizer"]["lr"] = {"step": 1}, 0.1
+    jobs.fit(config, accept_changes=True, stop_at=2)
+    jobs.fit(config)
+    client = mlflow.MlflowClient(Path(config["output"], "mlflow").as_uri())
+    (run,) = client.search_runs([client.get_experiment_by_name("samestep").experiment_id])
+    logged = [metric.value for metric in client.get_metric_history(run.info.run_id, "train/loss")]
+    assert logged == first + jobs.column(config, "loss")[1:]
+
+
+def test_mlflow_keeps_tracking_when_its_experiment_is_deleted_before_or_during_a_run(tmp_path, caplog):
+    mlflow = pytest.importorskip("mlflow")
+    client = mlflow.MlflowClient(tmp_path.as_uri())
+    client.delete_experiment(client.create_experiment("project"))
+    tracker = MLflow(tmp_path)
+    tracker.load()
+    tracker.open(base.Run("id", "run", "project", 1, {}))
+    for step, name in [(1, "project-2"), (2, "project-3")]:
+        tracker.write(step, {"train/loss": 1.0}, "")
+        experiment = client.get_experiment_by_name(name).experiment_id
+        (run,) = client.search_runs([experiment])
+        assert [metric.step for metric in client.get_metric_history(run.info.run_id, "train/loss")] == [step]
+        assert f"has been deleted, so this run is in {name}" in caplog.text
+        client.delete_experiment(experiment)
 
 
 def wandb_records(file):
@@ -90,7 +122,7 @@ def wandb_records(file):
 
 
 @pytest.mark.usefixtures("no_recovery")
-def test_wandb_resumes_the_same_run(setup, monkeypatch):
+def test_wandb_resumes_the_same_run_and_has_each_step_once(setup, monkeypatch):
     wandb, limits = pytest.importorskip("wandb"), []
     finish = wandb.Run.finish
 
@@ -111,7 +143,7 @@ def test_wandb_resumes_the_same_run(setup, monkeypatch):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
     rows = [values(record.history.item) for record in records if record.HasField("history")]
-    assert [(row["step"], row["train/loss"]) for row in rows] == [(step, losses[step]) for step in (1, 2, 3, 3, 4)]
+    assert [(row["step"], row["train/loss"]) for row in rows] == [(step, losses[step]) for step in (1, 2, 3, 4)]
     first, second = (record.run for record in records if record.HasField("run"))
     assert (first.run_id, first.project, first.display_name) == (second.run_id, "samestep", "run")
     assert values(first.config.update)["optimizer.lr"] == 0.01
@@ -143,10 +175,10 @@ def test_hyperparameters_have_no_credentials():
 def test_trackers_that_are_missing_fail_or_hang_stop_no_run_and_say_so(setup, monkeypatch):
     answer, write = threading.Event(), TensorBoard.write
 
-    def unsteady(self, step, metrics):
+    def unsteady(self, step, *arguments):
         if step in (1, 2):
             raise ValueError("refused by https://me:hunter2@board.invalid")
-        write(self, step, metrics)
+        write(self, step, *arguments)
 
     monkeypatch.setitem(sys.modules, "wandb", None)
     monkeypatch.setattr(TensorBoard, "write", unsteady)

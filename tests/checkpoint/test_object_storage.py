@@ -150,14 +150,14 @@ def test_an_export_at_a_url_replaces_the_earlier_one_and_nothing_else(monkeypatc
     def adapter(checkpoint, to, *options):
         to.mkdir()
         (to / "adapter_model.safetensors").touch()
-        mark_export(to, 2)
+        mark_export(to, None)
         return to
 
     monkeypatch.setattr(publish, "export_checkpoint", adapter)
     to, users = storage.place(f"memory://{uuid.uuid4().hex}"), {"model-q4.safetensors", "models/a.safetensors"}
     for name in (*users, "config.json", "model-00001-of-00002.safetensors"):
         (to / name).write_text("")
-    mark_export(to, 1)
+    mark_export(to, None)
     publish.publish_export(None, to)
     assert to.files().keys() == users | {"adapter_model.safetensors", "samestep.json"}
 

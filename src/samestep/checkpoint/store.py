@@ -4,6 +4,7 @@ On a disk, a checkpoint is built under a hidden name and then renamed. An object
 checkpoint has a marker file while it is written or removed, and is ignored if it has that marker and no manifest.
 """
 
+import hashlib
 import itertools
 import json
 import logging
@@ -51,6 +52,17 @@ class Checkpoint:
             raise RunError(f"cannot read the checkpoint {self.path}: {error}") from None
         self._check_format(version)
         return metadata
+
+    @property
+    def step(self) -> int:
+        return self.metadata["state"]["step"]
+
+    @cached_property
+    def digest(self) -> str:
+        """Identifies the tensors, through their checksums. Format 1 has none, so there the metadata stands in."""
+        metadata = self.metadata  # It raises a RunError if the manifest is damaged.
+        files = {name: entry for name, entry in (manifest.read(self.path) or {}).items() if "tensors/" in name}
+        return hashlib.sha256(json.dumps(files or metadata, sort_keys=True).encode()).hexdigest()[:32]
 
     @cached_property
     def tensors(self) -> StoredTensors:
@@ -224,10 +236,10 @@ class CheckpointStore:
                 self._remove(self.folder / name)
 
     def _remove(self, path: Place) -> None:
+        self.check_owned()
         if isinstance(path, Path):
             storage.remove(path)
         elif files := path.files():
-            self.check_owned()
             (path / _UNFINISHED).write_text("")
             for name in (manifest.NAME, *(files.keys() - {manifest.NAME, _UNFINISHED}), _UNFINISHED):
                 (path / name).unlink()

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.models.auto import modeling_auto
 
 from samestep import storage
-from samestep.checkpoint.run_folder import OUTDATED, exported_step, mark_export
+from samestep.checkpoint.run_folder import exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.schema import Model
 from samestep.engine.hardware import DTYPES
@@ -87,9 +87,9 @@ def export_checkpoint(
         card.write(metadata, checkpoint.path.parent.parent, staging, to, _task(checkpoint, plan))
         if to.exists():
             _move_into(staging, to)
-            mark_export(to, metadata["state"]["step"])
+            mark_export(to, checkpoint)
         else:
-            mark_export(staging, metadata["state"]["step"])
+            mark_export(staging, checkpoint)
             storage.publish(to)
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write the export {to}: {why_unwritten(error)}") from None
@@ -228,7 +228,7 @@ def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
 
 def _move_into(staging: Path, to: Path) -> None:
     """Moves file by file, so that any other files that the user keeps in the folder stay."""
-    mark_export(to, OUTDATED)
+    mark_export(to, None)
     for name in replaced_by(files_in(staging), files_in(to)):
         (to / name).unlink()
     shutil.copytree(staging, to, dirs_exist_ok=True, copy_function=shutil.move)

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from samestep import storage
-from samestep.checkpoint.run_folder import EXPORT_MARKER, OUTDATED, exported_step, mark_export
+from samestep.checkpoint.run_folder import EXPORT_MARKER, exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
 from samestep.errors import InputError, RunError, why_unwritten
 from samestep.export.convert import export_checkpoint, replaced_by
@@ -24,7 +24,7 @@ def publish_export(checkpoint: Checkpoint, to: Place, precision: str | None = No
             local = export_checkpoint(checkpoint, Path(scratch, "model"), precision, merge)
             card.keep_edited_card(local, to)
             names = storage.files(local).keys() - {EXPORT_MARKER}
-            mark_export(to, OUTDATED)
+            mark_export(to, None)
             for name in replaced_by(names, existing.keys() - names):
                 (to / name).unlink()
             for name in (*names, EXPORT_MARKER):

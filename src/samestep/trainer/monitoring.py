@@ -57,10 +57,11 @@ class Monitoring:
         self.recorder = Recorder(world, self._timers, work, skipped)
         self._check_steps()
 
-        self.display, self.metrics_file = Display(), MetricsFile(folder.metrics)
+        self.display, self.metrics_file = Display(), MetricsFile(folder)
         self._board, here = TensorBoard(folder.tensorboard), folder.on_this_machine
         settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
-        run = Run(state.run_id, config.log.name or folder.name, config.log.project, state.step + 1, settings)
+        name, repeats_steps = config.log.name or folder.name, start.is_ours and not (start.chosen or start.changes)
+        run = Run(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps)
         remote: dict[str, Tracker] = {"wandb": WeightsAndBiases(here), "mlflow": MLflow(here / "mlflow")}
         names = config.log.to if world.rank == 0 else []
         self._trackers = {name: Tracking(remote.get(name, self._board), run, name in remote) for name in names}

@@ -1,5 +1,6 @@
 """The tracker interface, and the callback that keeps a tracker's failures and delays away from training."""
 
+import json
 import logging
 import queue
 import re
@@ -32,6 +33,8 @@ class Run:
     project: str
     first_step: int  # of this start
     settings: Mapping[str, Any]  # see `hyperparameters`
+    #: Whether this start resumes the run unchanged, so that it repeats any steps that a killed job has logged.
+    repeats_steps: bool = False
 
 
 class Tracker(Protocol):
@@ -44,7 +47,11 @@ class Tracker(Protocol):
     def open(self, run: Run) -> str | None:
         """Start or resume the run. Returns where to see it, if the user needs to be told."""
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
+        """A tracker that cannot delete metrics stores `position` with them, for the next start."""
+
+    def last_position(self) -> str | None:
+        """The `position` that an earlier start of this run stored last."""
 
     def flush(self) -> None: ...
 
@@ -87,6 +94,8 @@ class Tracking(Callback):
         self._thread: threading.Thread | None = None
         self._is_open, self._failures = False, 0
         self._error: BaseException | None = None
+        # The last step that the tracker has, and which of its records, such as "train" and "eval/SET".
+        self._logged_step, self._logged_groups = -1, list[str]()
 
     def on_start(self, state: State) -> None:
         try:
@@ -104,7 +113,7 @@ class Tracking(Callback):
         numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
         if numbers:
             metrics = {f"{group}/{name}": float(value) for name, value in numbers.items()}
-            self.use(partial(self._tracker.write, record["step"], metrics))
+            self.use(partial(self._write, record["step"], group, metrics))
 
     def on_save(self, state: State, path: Place) -> None:
         self.use(self._tracker.flush)
@@ -146,11 +155,20 @@ class Tracking(Callback):
     def _open(self) -> None:
         try:
             location = self._tracker.open(self._run)
+            if self._run.repeats_steps and (position := self._tracker.last_position()):
+                self._logged_step, self._logged_groups = json.loads(position)
         except Exception as error:
             return self._disable(error)
         self._is_open = True
         if location:
             log.info(f"{self._tracker.title}: {redact(location)}")
+
+    def _write(self, step: int, group: str, metrics: Mapping[str, float]) -> None:
+        if step > self._logged_step:
+            self._logged_step, self._logged_groups = step, []
+        if step == self._logged_step and group not in self._logged_groups:
+            self._logged_groups.append(group)
+            self._tracker.write(step, metrics, json.dumps([step, self._logged_groups]))
 
     def _call_if_open(self, work: Callable[[], None]) -> None:
         try:

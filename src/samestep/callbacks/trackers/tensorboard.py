@@ -31,7 +31,7 @@ class TensorBoard:
         for summary in (experiment, start):
             self._writer.file_writer.add_summary(summary)
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
         self._writer.file_writer.add_summary(self._summary(value=values), step)
 
@@ -39,6 +39,9 @@ class TensorBoard:
         for name, histogram in histograms.items():
             moments = histogram.min, histogram.max, sum(histogram.counts), histogram.sum, histogram.sum_of_squares
             self._writer.add_histogram_raw(name, *moments, histogram.limits, histogram.counts, step)
+
+    def last_position(self) -> None:
+        """purge_step has removed the repeated steps, so they must be written again."""
 
     def flush(self) -> None:
         self._writer.flush()

@@ -2,11 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from samestep import storage
 from samestep.callbacks.trackers import base
 from samestep.callbacks.trackers.base import Outcome, Run
+
+_POSITION = "samestep_position"
 
 
 class WeightsAndBiases:
@@ -43,8 +47,23 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
         return f"offline, in {self._run.settings.sync_dir}" if self._run.offline else self._run.url
 
-    def write(self, step: int, metrics: Mapping[str, float]) -> None:
+    def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
         self._run.log({"step": step, **metrics})
+        if self._run.offline:
+            storage.write_text(self._position_file(), position)
+        else:
+            self._run.summary[_POSITION] = position
+
+    def last_position(self) -> str | None:
+        if not self._run.offline:
+            return self._run.summary.get(_POSITION)
+        with suppress(FileNotFoundError):
+            return self._position_file().read_text()
+        return None
+
+    def _position_file(self) -> Path:
+        """Offline, each start has a new folder and an empty summary, so the position is kept beside those folders."""
+        return Path(self._run.settings.wandb_dir, f"{_POSITION}-{self._run.id}.json")
 
     def flush(self) -> None:
         """The client's background process already has everything that was written."""
