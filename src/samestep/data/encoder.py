@@ -4,12 +4,13 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from samestep.data import long_text
 from samestep.data.examples import BadRecord, Chat, Example, Tokens
 from samestep.data.template import ChatTemplate, Span
 
@@ -21,6 +22,7 @@ class Rendered:
     text: str
     spans: list[Span] | None  # None: every token is trained on
     complete: bool  # the template has put in every special token that belongs there
+    tokens: Tokens | None = None  # a long text is tokenized while it is rendered, because that can fail
 
 
 class Encoder:
@@ -64,50 +66,69 @@ class Encoder:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")
         if not text.isascii() and (half := _SURROGATE.search(text)):
             raise BadRecord(f"the text holds half a character, {half[0]!r}")
-        return Rendered(text, spans, complete=isinstance(example, Chat))
+        rendered = Rendered(text, spans, complete=isinstance(example, Chat))
+        is_long = self.tokenizer.is_fast and len(text) > long_text.WINDOW_CHARACTERS
+        return replace(rendered, tokens=self._encode_long(rendered)) if is_long else rendered
 
     def encode(self, items: Sequence[Rendered | Tokens]) -> list[Tokens]:
-        done = {i: item for i, item in enumerate(items) if isinstance(item, Tokens)}
-        groups: dict[tuple[bool, bool], dict[int, Rendered]] = {}
+        done: dict[int, Tokens] = {}
+        groups: dict[tuple[int, bool, bool], dict[int, Rendered]] = {}
+        characters = 0
         for index, item in enumerate(items):
-            if isinstance(item, Rendered):
-                groups.setdefault((item.complete, item.spans is not None), {})[index] = item
-        for (complete, masked), group in groups.items():
+            if isinstance(item, Tokens):
+                done[index] = item
+            elif item.tokens is not None:
+                done[index] = item.tokens
+            else:
+                characters += len(item.text)  # a call to the tokenizer gets about one window of text
+                key = characters // long_text.WINDOW_CHARACTERS, item.complete, item.spans is not None
+                groups.setdefault(key, {})[index] = item
+        for (_, complete, masked), group in groups.items():
             encoded = self._tokenise([rendered.text for rendered in group.values()], not complete, masked)
             for (index, rendered), (ids, offsets) in zip(group.items(), encoded, strict=True):
-                done[index] = self._finish(rendered, ids, offsets)
+                weights = None if rendered.spans is None else _weights(rendered.spans, np.reshape(offsets, (-1, 2)))
+                done[index] = self._finish(rendered, np.array(ids, np.int32), weights)
         return [done[index] for index in range(len(items))]
+
+    @property
+    def _backend(self) -> Any:
+        self.tokenizer("")  # which turns off any truncation and padding that tokenizer.json asks for
+        return self.tokenizer.backend_tokenizer
 
     def _tokenise(self, texts: list[str], special: bool, offsets: bool) -> Iterator[tuple[list[int], Any]]:
         if not self.tokenizer.is_fast:
             return ((ids, None) for ids in self.tokenizer(texts, add_special_tokens=special, verbose=False).input_ids)
-        self.tokenizer("")  # which turns off any truncation and padding that tokenizer.json asks for
-        core = self.tokenizer.backend_tokenizer
+        core = self._backend
         encodings = (core.encode_batch if offsets else core.encode_batch_fast)(texts, add_special_tokens=special)
         return ((encoding.ids, encoding.offsets if offsets else None) for encoding in encodings)
 
-    def _finish(self, rendered: Rendered, ids: list[int], offsets: list[tuple[int, int]] | None) -> Tokens:
+    def _encode_long(self, rendered: Rendered) -> Tokens:
+        ids, weights = [], []
+        for tokens in long_text.tokenize_in_windows(self._backend, rendered.text, not rendered.complete):
+            ids.append(tokens[:, 0].astype(np.int32))
+            if rendered.spans is not None:
+                weights.append(_weights(rendered.spans, tokens[:, 1:]))
+        return self._finish(rendered, np.concatenate(ids), np.concatenate(weights) if weights else None)
+
+    def _finish(self, rendered: Rendered, ids: np.ndarray, weights: np.ndarray | None) -> Tokens:
         if not rendered.text:
             return Tokens(np.zeros(0, np.int32))
-        weights = None
-        if rendered.spans is not None:
-            weights = _weights(rendered.spans, *np.array(offsets).reshape(-1, 2).T)
-        if not rendered.complete:
-            bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-            # The text may spell out a token that the tokenizer adds as well.
-            first, last = int(ids[:2] == [bos, bos]), len(ids) - int(ids[-2:] == [eos, eos])
-            if eos is not None and ids[-1:] == [eos]:
-                last -= 1
-            stop = [] if eos is None else [eos]
-            ids = ids[first:last] + stop
-            if weights is not None:
-                weights = np.append(weights[first:last], [1.0] * len(stop))
-        return Tokens(np.array(ids, np.int32), weights)
+        if rendered.complete:
+            return Tokens(ids, weights)
+        bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        # The text may spell out a token that the tokenizer adds as well.
+        head, tail = ids[:2].tolist(), ids[-2:].tolist()
+        first, last = int(head == [bos, bos]), len(ids) - (tail == [eos, eos]) - (tail[-1:] == [eos])
+        stop = np.array([] if eos is None else [eos], np.int32)
+        if weights is not None:
+            weights = np.concatenate([weights[first:last], np.ones(len(stop), np.float32)])
+        return Tokens(np.concatenate([ids[first:last], stop]), weights)
 
 
-def _weights(spans: list[Span], starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+def _weights(spans: list[Span], offsets: np.ndarray) -> np.ndarray:
     """A token has the weight of the last span that it overlaps."""
-    weights = np.zeros(len(starts))
+    starts, ends = offsets.T
+    weights = np.zeros(len(starts), np.float32)
     # Tokens that the tokenizer adds have the offsets (0, 0), so the offsets are sorted only after this.
     lows = np.maximum.accumulate(ends).searchsorted([span[0] for span in spans], side="right")
     highs = np.maximum.accumulate(starts).searchsorted([span[1] for span in spans], side="left")

@@ -169,7 +169,9 @@ def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[st
 
 def _numbers(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
     values = unquoted(fields[name], name)
-    if not isinstance(values, list) or not set(map(type, values)) <= kinds:
+    if isinstance(values, np.ndarray):  # a long tensor of a .pt file. Its extremes stand for all of it
+        _numbers({name: [values.min().item(), values.max().item()]}, name, kinds)
+    elif not isinstance(values, list) or not set(map(type, values)) <= kinds:
         what = "numbers" if float in kinds else "whole numbers"
         raise BadRecord(f"{name} should be a list of {what}, not {brief(values)}")
     if length is not None and len(values) != length:

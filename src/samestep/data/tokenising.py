@@ -100,7 +100,7 @@ def in_chunks(records: Iterable[tuple[int, Record]], most_records: int, most_siz
     for item in records:
         chunk.append(item)
         values = item[1].value.values() if isinstance(item[1].value, dict) else [item[1].value]
-        size += sum(len(value) for value in values if isinstance(value, str | list))
+        size += sum(len(value) for value in values if isinstance(value, str | list | np.ndarray))
         if size >= most_size or len(chunk) >= most_records:
             yield chunk
             chunk, size = [], 0

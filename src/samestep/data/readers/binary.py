@@ -3,14 +3,15 @@
 import json
 import pickle
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from samestep.data.examples import BadRecord
-from samestep.data.readers.base import Record, Records, Request
+from samestep.data.readers.base import MAX_RECORD_BYTES, TOO_LARGE, Record, Records, Request
 from samestep.errors import InputError
 
-_BATCH_ROWS = 1024
+_BATCH_ROWS, _BATCH_BYTES = 1024, 16 << 20
+_LONGEST_LIST = 1 << 20  # longer tensors of ids stay arrays, because a Python list takes 40 bytes per id
 _TEXT_KEYS = ("content", "value", "text", "prompt", "completion", "output", "response")
 _PART_KEYS = {"type", "text", "role", "from"}  # of a content's part, or of a message
 _NESTED = r"struct<|arrow\.json"
@@ -23,9 +24,13 @@ def read_parquet(request: Request) -> Records:
         table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         row, start = 0, request.start[0] if request.start else 0
         for group in range(table.num_row_groups):
-            end = row + table.metadata.row_group(group).num_rows
+            metadata = table.metadata.row_group(group)
+            end, row_bytes = row + metadata.num_rows, metadata.total_byte_size // max(1, metadata.num_rows)
+            if end > start and row_bytes > 4 * MAX_RECORD_BYTES:  # refuse it before it is decompressed
+                raise request.file.bad(row + 1, f"in this row group, {TOO_LARGE}")
             if end > start:
-                yield from _rows(request, table.iter_batches(_BATCH_ROWS, [group], use_threads=False), row, start)
+                batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))
+                yield from _rows(request, table.iter_batches(batch_rows, [group], use_threads=False), row, start)
             row = end
 
 
@@ -71,14 +76,31 @@ def _rows(request: Request, batches: Iterable[Any], row: int, start: int) -> Rec
         nested = {column.name: column.type for column in batch.schema if re.search(_NESTED, str(column.type))}
         if any("arguments: struct<" in str(column.type) for column in batch.schema):
             request.note("a table gives a tool argument one type in all rows, so 1 may have become 1.0")
-        for at in range(max(0, start - row), len(batch), _BATCH_ROWS):
-            for number, value in enumerate(batch.slice(at, _BATCH_ROWS).to_pylist(), start=row + at + 1):
-                try:
+        skipped = max(0, start - row)
+        for number, value in enumerate(_python_rows(batch.slice(skipped)), start=row + skipped + 1):
+            try:
+                if not isinstance(value, BadRecord):
                     value |= {name: _plain(value[name], kind, name) for name, kind in nested.items()}
-                except (ValueError, RecursionError):
-                    value = BadRecord("a cell of the type Json does not hold valid JSON")
-                yield Record(number, value, (number, number))
+            except (ValueError, RecursionError):
+                value = BadRecord("a cell of the type Json does not hold valid JSON")
+            yield Record(number, value, (number, number))
         row += len(batch)
+
+
+def _python_rows(batch: Any) -> Iterator[Any]:
+    """Convert a batch to dicts a bounded slice at a time, because Python objects are several times larger."""
+    if len(batch) > 1 and (len(batch) > _BATCH_ROWS or batch.nbytes > _BATCH_BYTES):
+        yield from _python_rows(batch.slice(0, len(batch) // 2))
+        yield from _python_rows(batch.slice(len(batch) // 2))
+    elif len(batch) == 1 and sum(_cell_bytes(column) for column in batch.columns) > MAX_RECORD_BYTES:
+        yield BadRecord(TOO_LARGE)
+    else:
+        yield from batch.to_pylist()
+
+
+def _cell_bytes(cell: Any) -> int:
+    # The size of a dictionary-encoded slice would include the whole dictionary.
+    return (cell.dictionary_decode() if hasattr(cell, "dictionary") else cell).nbytes
 
 
 def read_tensors(request: Request) -> Records:
@@ -93,7 +115,10 @@ def read_tensors(request: Request) -> Records:
         raise InputError(f"{request.file} {problem}{request.file.beginning()}") from None
 
     def plain(value: Any) -> Any:
-        return value.tolist() if isinstance(value, torch.Tensor) else value
+        if not isinstance(value, torch.Tensor):
+            return value
+        is_long_ids = value.ndim == 1 and len(value) > _LONGEST_LIST and not value.is_floating_point()
+        return value.numpy() if is_long_ids else value.tolist()
 
     def rows(value: Any) -> Any:
         if not isinstance(value, list | tuple) and not (isinstance(value, torch.Tensor) and value.ndim):

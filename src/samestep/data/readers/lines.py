@@ -27,11 +27,11 @@ class Lines:
 
     def __init__(self, request: Request, stream: Any, seekable: bool) -> None:
         self._file, self._stream, self._seekable = request.file, stream, seekable
-        self.number = self._offset = 0  # of the last line read, and of the byte after it
+        self.number = self.offset = 0  # of the last line read, and of the byte after it
 
     def __iter__(self) -> Iterator[str]:
         while content := self._stream.readline(MAX_RECORD_BYTES + 1):
-            self.number, self._offset = self.number + 1, self._offset + len(content)
+            self.number, self.offset = self.number + 1, self.offset + len(content)
             if len(content) > MAX_RECORD_BYTES:
                 raise self._file.bad(self.number, TOO_LARGE)
             line = content.decode("utf-8", "surrogateescape").removeprefix("\ufeff")  # joined files have several
@@ -39,12 +39,12 @@ class Lines:
 
     @property
     def mark(self) -> Mark | None:
-        return (self._offset, self.number) if self._seekable else None
+        return (self.offset, self.number) if self._seekable else None
 
     def jump(self, mark: Mark | None) -> None:
         if mark is not None:
-            self._offset, self.number = mark
-            self._stream.seek(self._offset)
+            self.offset, self.number = mark
+            self._stream.seek(self.offset)
 
     def as_text(self) -> io.TextIOWrapper:
         """For a reader that does not go by lines."""

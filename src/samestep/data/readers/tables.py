@@ -9,11 +9,11 @@ from typing import Any
 
 from samestep.data.examples import BadRecord
 from samestep.data.formats import has_a_shape, plain_name
-from samestep.data.readers.base import MAX_RECORD_BYTES, Record, Records, Request
+from samestep.data.readers.base import MAX_RECORD_BYTES, TOO_LARGE, Record, Records, Request
 from samestep.data.readers.lines import check, find_encoding, open_lines
 from samestep.errors import brief
 
-_SAMPLE_LINES = 200
+_SAMPLE_LINES, _SAMPLE_BYTES = 200, 16 << 20
 _MOST_TITLE_ROWS = 20
 
 
@@ -33,7 +33,11 @@ def read_table(request: Request) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     encoding = find_encoding(request)
     with open_lines(request, encoding) as lines:
-        sample = list(islice(lines, _SAMPLE_LINES))
+        sample = []
+        for text in islice(lines, _SAMPLE_LINES):
+            sample.append(text)
+            if lines.offset > _SAMPLE_BYTES:
+                break
     delimiters = "\t,;|" if request.file.kind == ".tsv" else ",;\t|"
     forms = [scored for delimiter in delimiters for scored in _forms(sample, delimiter, request)]
     if not forms:
@@ -50,9 +54,15 @@ def read_table(request: Request) -> Records:
         for _ in islice(rest, form.header_end):
             pass
         lines.jump(request.start)
-        rows = form.parse(rest)
+
+        def within_limit(text: str) -> str:  # a row with quoted cells may span any number of lines
+            if lines.offset - row_offset > MAX_RECORD_BYTES:
+                raise request.file.bad(line, f"{TOO_LARGE}; is a closing quote missing?")
+            return text
+
+        rows = form.parse(map(within_limit, rest))
         while True:
-            line = lines.number + 1
+            line, row_offset = lines.number + 1, lines.offset
             try:
                 cells = next(rows)
             except StopIteration:
