@@ -1,4 +1,4 @@
-"""Prepared data on disk, keyed by everything that went into it."""
+"""The cache of prepared data. An entry is a folder of arrays, named by a hash of everything that went into it."""
 
 import hashlib
 import json
@@ -18,9 +18,12 @@ from samestep.errors import InputError, first_line
 
 log = logging.getLogger(__name__)
 
-#: Part of every key. Raise it when the same input would give other files.
-FORMAT = 1
-_REMEMBERED_FROM_BYTES = 64 << 20
+_ENTRY_FORMAT = 2
+_MANIFEST = "entry.json"
+_MIN_REMEMBERED_BYTES = 64 << 20
+
+#: Writes an entry's arrays into the given folder, and returns its metadata as JSON values.
+Builder = Callable[[Path], Any]
 
 
 def cache_root() -> Path:
@@ -28,16 +31,29 @@ def cache_root() -> Path:
     return Path(os.environ.get("SAMESTEP_CACHE") or user_cache / "samestep").expanduser()
 
 
-def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder for `key`, which `build` fills if it is not there.
+def entry_folder(kind: str, key: Any) -> Path:
+    return cache_root() / kind / hashlib.sha256(json.dumps([1, key], sort_keys=True).encode()).hexdigest()[:32]
 
-    Every rank and job may call this at once. One builds, and the others wait on a file lock, which
-    has no timeout and dies with its holder.
+
+class CacheEntry:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.metadata = json.loads((folder / _MANIFEST).read_text())
+
+    def array(self, name: str, dtype: Any) -> Any:
+        """Return an empty array if the builder wrote none under this name."""
+        return mapped(self.folder / name, dtype) if (self.folder / name).exists() else np.zeros(0, dtype)
+
+
+def cached(kind: str, key: Any, build: Builder) -> CacheEntry:
+    """Open the entry for `key`, building it first if necessary.
+
+    Every rank and job may call this at once. One builds, and the others wait on a file lock, which has no timeout
+    and is released if its holder dies.
     """
-    name = hashlib.sha256(json.dumps([FORMAT, key], sort_keys=True).encode()).hexdigest()[:32]
-    folder = cache_root() / kind / name
+    folder = entry_folder(kind, [_ENTRY_FORMAT, key])
     if folder.is_dir():
-        return folder
+        return CacheEntry(folder)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
@@ -49,16 +65,16 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
         try:
             if not folder.is_dir():
                 with storage.building(folder) as staging:
-                    build(staging)
+                    (staging / _MANIFEST).write_text(json.dumps(build(staging)))
+            return CacheEntry(folder)
         finally:
             lock.release()
     except OSError as error:
         raise InputError(f"cannot prepare the data in {cache_root()} (set by SAMESTEP_CACHE): {error}") from None
-    return folder
 
 
 def content_hash(file: File) -> str:
-    """Of the bytes, and of how many records are read from them."""
+    """The SHA-256 of the file, followed by `max_records` if only that many records are read."""
     if file.max_records is not None:
         return f"{content_hash(File(file.path))}:{file.max_records}"
 
@@ -69,17 +85,14 @@ def content_hash(file: File) -> str:
                 digest.update(block)
         return digest.hexdigest()
 
-    def remember(folder: Path) -> None:
-        (folder / "sha256").write_text(compute())
-
     try:
         info = file.info()
-        if info["size"] < _REMEMBERED_FROM_BYTES or not info["version"]:
+        if info["size"] < _MIN_REMEMBERED_BYTES or not info["version"]:
             return compute()
     except OSError as error:
         raise InputError(f"cannot read {file}: {error.strerror or first_line(error)}") from None
-    # No write leaves the version as it was, so a large file need not be read at every start.
-    return (cached("hashes", [file.path, info], remember) / "sha256").read_text()
+    # Every write changes a file's version, so a large file need not be read at every start.
+    return cached("hashes", [file.path, info], lambda folder: compute()).metadata
 
 
 def mapped(file: Path, dtype: Any, offset: int = 0) -> np.ndarray:

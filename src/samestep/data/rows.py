@@ -1,12 +1,11 @@
-"""A store as numbered rows, each a list of documents.
+"""Packs a dataset's examples into numbered rows. A row is a list of documents.
 
-All three packings are one structure: the examples are lined up end to end, and a row is the part
-of that line between two edges. `concat` puts an edge every `seq_len` tokens, `none` one after each
-example, and `whole` first lines up the examples row by row. A preference pair is a row of two.
+All three packings share one structure: the examples are concatenated into one sequence, and a row is the part of it
+between two edges. `concat` puts an edge every `seq_len` tokens, and `none` after each example. `whole` (best-fit
+packing) first reorders the examples row by row. A preference pair is one row of two documents.
 """
 
 import io
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -15,14 +14,14 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from samestep.data.cache import cached, forget, mapped
+from samestep.data.cache import cached, forget
 from samestep.data.cached_dataset import CachedDataset
-from samestep.data.packing import fit_whole
+from samestep.data.packing import best_fit
 from samestep.data.selection import Counts, select
 from samestep.data.splits import Split
 from samestep.data.token_dataset import Document, TokenDataset
 
-# Records that are handled, and packed, together. Stored runs depend on it, as they do on the order.
+# This many records are packed together. Changing it would change the rows with which stored runs resume.
 _BATCH_RECORDS = 1 << 17
 _ARRAYS = ("starts", "bounds", "edges")
 
@@ -34,25 +33,25 @@ class RowRules:
     overlong: str = "cut"
     share: Split | None = None
 
-    def packing_of(self, store: TokenDataset) -> str:
+    def packing_of(self, dataset: TokenDataset) -> str:
         if self.packing != "auto":
             return self.packing
-        return "concat" if store.weights is None and not store.pairs else "none"
+        return "concat" if dataset.weights is None and not dataset.pairs else "none"
 
 
 class Rows:
-    def __init__(self, store: TokenDataset, rules: RowRules) -> None:
-        self.store, self.seq_len, self.packing = store, rules.seq_len, rules.packing_of(store)
-        if isinstance(store, CachedDataset):
-            key = [store.fingerprint, asdict(rules), *["pairs"] * store.pairs]
-            folder = cached("rows", key, lambda to: self._write(to, rules))
-            metadata = json.loads((folder / "facts.json").read_text())
-            arrays = [mapped(folder / name, np.int64) for name in _ARRAYS]
+    def __init__(self, dataset: TokenDataset, rules: RowRules) -> None:
+        self.store, self.seq_len, self.packing = dataset, rules.seq_len, rules.packing_of(dataset)
+        if isinstance(dataset, CachedDataset):
+            key = [dataset.fingerprint, asdict(rules), dataset.pairs]
+            entry = cached("rows", key, lambda folder: self._build(folder, rules))
+            metadata, arrays = entry.metadata, [entry.array(name, np.int64) for name in _ARRAYS]
         else:
             streams = {name: io.BytesIO() for name in _ARRAYS}
-            metadata = self._line_up(streams, rules)
+            metadata = self._pack(streams, rules)
             arrays = [np.frombuffer(stream.getvalue(), np.int64) for stream in streams.values()]
-        # Each example's start in the store; its bounds in the line; each row's edges there, except for concat.
+        # `starts` are the examples' offsets in the dataset, and `bounds` their offsets in the concatenated sequence.
+        # `edges` are the rows' offsets in that sequence, which `concat` computes and does not store.
         self._starts, self._bounds, self._edges = arrays
         self.counts = Counts(**metadata["counts"])
         self.longest_row: int = metadata["longest_row"]
@@ -76,13 +75,13 @@ class Rows:
         return self._edge(rows + 1) - self._edge(rows)
 
     def examples(self) -> Iterator[Document]:
-        """In file order, before packing."""
-        for at in np.argsort(self._starts).tolist() if self.packing == "whole" else range(len(self._starts)):
-            yield Document(int(self._starts[at]), int(self._bounds[at + 1] - self._bounds[at]), self.store)
+        """The examples in file order, before packing."""
+        for index in np.argsort(self._starts[:]).tolist() if self.packing == "whole" else range(len(self._starts)):
+            yield Document(int(self._starts[index]), int(self._bounds[index + 1] - self._bounds[index]), self.store)
 
     def rows_until(self, token: int) -> int:
-        """How many rows, taken in their order, it takes to have seen every example that starts before `token`."""
-        earlier = np.flatnonzero(self._starts < token) if self.packing == "whole" else None
+        """The number of unshuffled rows after which every example that starts before `token` has been seen."""
+        earlier = np.flatnonzero(self._starts[:] < token) if self.packing == "whole" else None
         examples = self._starts.searchsorted(token) if earlier is None else earlier.max(initial=-1) + 1
         end = int(self._bounds[examples])
         return -(-end // self.seq_len) if self.packing == "concat" else int(self._edges.searchsorted(end))
@@ -92,46 +91,47 @@ class Rows:
             return np.minimum(row * self.seq_len, self.counts.tokens)
         return self._edges[row]
 
-    def _write(self, folder: Path, rules: RowRules) -> None:
+    def _build(self, folder: Path, rules: RowRules) -> dict[str, Any]:
         with ExitStack() as stack:
-            metadata = self._line_up({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, rules)
-        (folder / "facts.json").write_text(json.dumps(metadata))
+            return self._pack({name: stack.enter_context((folder / name).open("wb")) for name in _ARRAYS}, rules)
 
-    def _line_up(self, streams: Mapping[str, BinaryIO], rules: RowRules) -> dict[str, Any]:
+    def _pack(self, streams: Mapping[str, BinaryIO], rules: RowRules) -> dict[str, Any]:
+        """Write the three arrays to `streams`, and return the counts."""
+
         def append(name: str, values: Any) -> None:
             streams[name].write(np.asarray(values, np.int64).tobytes())
 
-        store, concat = self.store, self.packing == "concat"
+        dataset, concat = self.store, self.packing == "concat"
         counts, histogram = Counts(), np.zeros(64, np.int64)
         offset = longest_row = longest_document = 0
         append("bounds", [0])
         append("edges", [0])
-        for first in range(0, len(store.lengths), _BATCH_RECORDS):
-            whole = store.lengths[first : first + _BATCH_RECORDS]
-            records, starts = first + np.arange(len(whole)), offset + whole.cumsum() - whole
-            offset += int(whole.sum())
-            if rules.share is not None and isinstance(store, CachedDataset):
-                ours = rules.share.holds(store.hashes[records])
-                records, starts = records[ours], starts[ours]
-                forget(store.hashes)
-            starts, lengths, more = select(store, records, starts, None if concat else self.seq_len, rules.overlong)
-            row_lengths = lengths[0::2] + lengths[1::2] if store.pairs else lengths
+        for first in range(0, len(dataset.lengths), _BATCH_RECORDS):
+            lengths = dataset.lengths[first : first + _BATCH_RECORDS]
+            records, starts = first + np.arange(len(lengths)), offset + lengths.cumsum() - lengths
+            offset += int(lengths.sum())
+            if rules.share is not None and isinstance(dataset, CachedDataset):
+                in_split = rules.share.holds(dataset.hashes[records])
+                records, starts = records[in_split], starts[in_split]
+                forget(dataset.hashes)
+            starts, lengths, added = select(dataset, records, starts, None if concat else self.seq_len, rules.overlong)
+            row_lengths = lengths[0::2] + lengths[1::2] if dataset.pairs else lengths
             if self.packing == "whole":
-                row_of = fit_whole(lengths, self.seq_len)
+                row_of = best_fit(lengths, self.seq_len)
                 row_lengths = np.bincount(row_of, weights=lengths).astype(np.int64)
                 order = np.argsort(row_of, kind="stable")
                 starts, lengths = starts[order], lengths[order]
             append("starts", starts)
             append("bounds", counts.tokens + lengths.cumsum())
             append("edges", [] if concat else counts.tokens + row_lengths.cumsum())
-            counts += more
+            counts += added
             histogram += np.bincount(np.ceil(np.log2(lengths)).astype(np.int64), minlength=64)
             longest_row = max(longest_row, counts.tokens if concat else int(row_lengths.max(initial=0)))
             longest_document = max(longest_document, int(lengths.max(initial=0)))
-            forget(store.lengths)
+            forget(dataset.lengths)
         return {
             "counts": asdict(counts),
-            "longest_row": longest_row if store.pairs else min(self.seq_len, longest_row),
+            "longest_row": longest_row if dataset.pairs else min(self.seq_len, longest_row),
             "longest_document": min(self.seq_len, longest_document),
             "histogram": np.trim_zeros(histogram, "b").tolist(),
         }

@@ -1,4 +1,4 @@
-"""A config's sources as files, names and reading options."""
+"""Resolves a config's sources to files, reading options and names."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress
@@ -24,7 +24,7 @@ class SourceFiles:
 
     @classmethod
     def of(cls, source: schema.Source, data: schema.Data, split: str) -> "SourceFiles":
-        """A source's own options come before those of `data`. `split` is a dataset's, if it names none."""
+        """The source's options override those of `data`. `split` is used for a Hugging Face dataset that names none."""
         options = {
             name: getattr(source if getattr(source, name) is not None else data, name) for name in schema.READING
         }
@@ -41,13 +41,13 @@ class SourceFiles:
         return cls(files if limit is None else _with_first_records(files, reading, limit), reading)
 
     def begins_with_chats(self) -> bool:
-        glance = replace(self.reading, stream=True)
+        reading = replace(self.reading, stream=True)
         for file in self.files[:_PEEKED_FILES]:
             if file.kind not in (*TOKEN_KINDS, ".txt", ".pt"):
-                with closing(read_records(Request(file, glance, lambda note: None))) as records:
+                with closing(read_records(Request(file, reading, lambda note: None))) as records:
                     for record in islice(records, _PEEKED_RECORDS):
                         with suppress(BadRecord):
-                            example = read_as(record.value, glance)[0]
+                            example = read_as(record.value, reading)[0]
                             if isinstance(example.chosen if isinstance(example, Pair) else example, Chat):
                                 return True
         return False
@@ -55,24 +55,24 @@ class SourceFiles:
 
 def _with_first_records(files: list[File], reading: Reading, limit: int) -> list[File]:
     """The files that hold the first `limit` records. The last of them is read in part."""
-    for at, file in enumerate(files[:-1]):
+    for index, file in enumerate(files[:-1]):
         if file.kind in TOKEN_KINDS:
             raise InputError(f"max_records takes one token file, and {file} is one of {len(files)}; name that alone")
         with closing(read_records(Request(replace(file, max_records=limit), reading, lambda note: None))) as records:
             if (count := sum(1 for _ in records)) == limit:
-                return [*files[:at], replace(file, max_records=limit)]
+                return [*files[:index], replace(file, max_records=limit)]
         limit -= count
     return [*files[:-1], replace(files[-1], max_records=limit)]
 
 
 def names_of(sources: Sequence[schema.Source]) -> list[str]:
-    """Each one's `name`, or else its file's, or its whole path where that is not enough."""
-    places = [
+    """Each source's `name`. The default is its file's stem, or its full path if two sources share a stem."""
+    paths = [
         str(File(source.path or f"{source.dataset}/{source.subset or ''}/{source.split or ''}")) for source in sources
     ]
-    short = [next((part for part in PurePosixPath(place).parts[::-1] if "*" not in part), place) for place in places]
+    short = [next((part for part in PurePosixPath(path).parts[::-1] if "*" not in part), path) for path in paths]
     short = [name.partition(".")[0] or name for name in short]
     return [
-        source.name or (name if short.count(name) == 1 else place)
-        for source, name, place in zip(sources, short, places, strict=True)
+        source.name or (name if short.count(name) == 1 else path)
+        for source, name, path in zip(sources, short, paths, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""A source is an endless, numbered sequence of rows: n -> (epoch, i) -> keyed permutation -> row."""
+"""A source is an endless, numbered sequence of rows, in which each epoch is a seeded permutation of its data."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -19,36 +19,36 @@ _SCAN_ROWS = 1 << 18
 class Source(Protocol):
     name: str
     fingerprint: str
-    rows: Rows  # all of them, or a stream's first
+    rows: Rows  # all rows, or those of a stream's first block
     size: int | None  # rows per epoch, unless it is a stream
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
-        """Rows by their number, with `label` as their documents' source."""
+        """Return `count` rows from row number `first` on, with `label` as their `Document.source`."""
 
     def tokens(self, first: int, count: int) -> int: ...
 
     def done(self, taken: int) -> tuple[int, int]:
-        """The epochs and files that are finished once `taken` rows are."""
+        """The numbers of epochs and of files that are finished after `taken` rows."""
 
     def cursor(self) -> Any:
-        """JSON from which `take` can go on quickly, or None if it needs none."""
+        """A JSON value that lets `seek` resume quickly, or None if the row number is enough."""
 
     def seek(self, cursor: Any) -> None: ...
 
     def in_file_order(self) -> Iterator[Rows]:
-        """One epoch."""
+        """One unshuffled epoch."""
 
 
 class Indexed:
-    """A source that is prepared as a whole before the run."""
+    """A source that is completely tokenized and packed before the run."""
 
-    def __init__(self, name: str, corpus: CachedDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
-        self.name, self.fingerprint, self.rows = name, corpus.fingerprint, Rows(corpus, rules)
+    def __init__(self, name: str, dataset: CachedDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
+        self.name, self.fingerprint, self.rows = name, dataset.fingerprint, Rows(dataset, rules)
         self.size: int | None = len(self.rows)
-        self._corpus, self._seed, self._shuffle = corpus, seed, shuffle
+        self._dataset, self._seed, self._shuffle = dataset, seed, shuffle
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
-        chosen = (self._permute(np.arange(at, at + n), epoch) for epoch, at, n in self._stretches(first, count))
+        chosen = (self._permute(np.arange(start, start + n), epoch) for epoch, start, n in self._by_epoch(first, count))
         return [self.rows.documents(row, label) for rows in chosen for row in rows.tolist()]
 
     def tokens(self, first: int, count: int) -> int:
@@ -56,41 +56,42 @@ class Indexed:
         head = min(count, -first % size)
         epochs, tail = divmod(count - head, size)
         total = epochs * rows.counts.tokens
-        for epoch, at, n in (*self._stretches(first, head), *self._stretches(first + count - tail, tail)):
-            if rows.packing == "concat":  # every row but the last is full, so none needs a look
-                short_row_at = self._permute(np.array([size - 1]), epoch, inverse=True)[0]
-                total += n * rows.seq_len - (-rows.counts.tokens % rows.seq_len if at <= short_row_at < at + n else 0)
+        for epoch, start, n in (*self._by_epoch(first, head), *self._by_epoch(first + count - tail, tail)):
+            if rows.packing == "concat":  # every row but the last is full, so no lengths are read
+                short_row = self._permute(np.array([size - 1]), epoch, inverse=True)[0]
+                total += n * rows.seq_len - (
+                    -rows.counts.tokens % rows.seq_len if start <= short_row < start + n else 0
+                )
             else:
-                for low in range(at, at + n, _SCAN_ROWS):
-                    total += int(
-                        rows.lengths(self._permute(np.arange(low, min(low + _SCAN_ROWS, at + n)), epoch)).sum()
-                    )
+                for low in range(start, start + n, _SCAN_ROWS):
+                    indices = np.arange(low, min(low + _SCAN_ROWS, start + n))
+                    total += int(rows.lengths(self._permute(indices, epoch)).sum())
         return total
 
     def done(self, taken: int) -> tuple[int, int]:
         epochs, rest = divmod(taken, len(self.rows))
-        # Shuffled, every file goes on until the epoch's end.
-        return epochs, epochs * len(self._corpus.files) + (0 if self._shuffle else bisect_right(self._file_ends, rest))
+        # With shuffling, no file is finished before the epoch is.
+        return epochs, epochs * len(self._dataset.files) + (0 if self._shuffle else bisect_right(self._file_ends, rest))
 
     def cursor(self) -> None:
         return None
 
     def seek(self, cursor: Any) -> None:
-        """A row's number is all that it takes."""
+        """Any row can be read directly, so there is no position to restore."""
 
     def in_file_order(self) -> Iterator[Rows]:
         yield self.rows
 
     @cached_property
     def _file_ends(self) -> list[int]:
-        return [max(1, self.rows.rows_until(end)) for end in self._corpus.file_ends]
+        return [max(1, self.rows.rows_until(end)) for end in self._dataset.file_ends]
 
-    def _stretches(self, first: int, count: int) -> Iterator[tuple[int, int, int]]:
-        """(epoch, index within it, rows)"""
+    def _by_epoch(self, first: int, count: int) -> Iterator[tuple[int, int, int]]:
+        """Split a range of rows at epoch boundaries, into (epoch, first index within it, number of rows)."""
         while count:
-            epoch, at = divmod(first, len(self.rows))
-            rows = min(count, len(self.rows) - at)
-            yield epoch, at, rows
+            epoch, start = divmod(first, len(self.rows))
+            rows = min(count, len(self.rows) - start)
+            yield epoch, start, rows
             first, count = first + rows, count - rows
 
     def _permute(self, indices: np.ndarray, epoch: int, inverse: bool = False) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Held-out shares. A record's side depends on a keyed hash of its tokens, so duplicates stay together."""
+"""Held-out splits. A seeded hash of a record's tokens decides its split, so duplicates stay together."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from samestep.data.permutation import avalanche
 from samestep.schedule import derive_seed
 
 _END = 1 << 63
-# Up to this many records a share is exact. Beyond, they are the sample that its bounds come from.
+# A split's size is exact up to this many records per source. Beyond that, its bounds are estimated from them.
 _SAMPLE_RECORDS = 1 << 21
 
 
@@ -24,10 +24,10 @@ class Split:
     high: int
 
     @classmethod
-    def between(cls, low: float, high: float, corpora: Sequence[CachedDataset], seed: int) -> "Split":
-        """Between two quantiles of all `corpora` together."""
+    def between(cls, low: float, high: float, datasets: Sequence[CachedDataset], seed: int) -> "Split":
+        """The split between two quantiles of the hashes of all `datasets` together."""
         key = derive_seed(seed, "share")
-        values = np.sort(np.concatenate([_keyed(corpus.hashes[:_SAMPLE_RECORDS], key) for corpus in corpora]))
+        values = np.sort(np.concatenate([_keyed(dataset.hashes[:_SAMPLE_RECORDS], key) for dataset in datasets]))
 
         def bound(quantile: float) -> int:
             below = math.ceil(round(quantile * len(values), 6))

@@ -1,8 +1,8 @@
-"""A source that is too large to prepare first.
+"""Streams a source that is too large to tokenize before the run.
 
-It is read in blocks of records. Each block is tokenised, packed and shuffled by itself, and the
-files come in a new order in each epoch. Row n is still a function of n alone, and every rank reads
-all of it. A checkpoint keeps the cursor of the current block, only to save reading up to there.
+It is read in blocks of records. Each block is tokenized, packed and shuffled by itself, and the files are reordered in
+each epoch. Row n still depends on n alone, and every rank reads every block. A checkpoint stores the position of the
+current block, so that a resumed run need not read everything before it.
 """
 
 import hashlib
@@ -10,6 +10,7 @@ import logging
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count as count_from
 from itertools import islice
 from typing import Any
@@ -28,7 +29,7 @@ from samestep.schedule import derive_seed
 
 log = logging.getLogger(__name__)
 
-_BLOCK_SIZE = 1 << 24  # characters or tokens at which a block ends, if its count of records has not ended it
+_BLOCK_SIZE = 1 << 24  # a block ends at this many characters or tokens, even if it has fewer records than asked
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Cursor:
     file: int = 0  # in this epoch's order
     record: int = 0  # in that file
     mark: Mark | None = None
-    carried: list[Any] = field(default_factory=list)  # the [ids, weights] that did not fill a last row
+    carried: list[Any] = field(default_factory=list)  # [ids, weights] left over from the previous block's last row
 
 
 @dataclass(frozen=True)
@@ -52,26 +53,26 @@ class _Block:
 
 
 class Stream:
-    """`inspect` sees each new block, to check it and to say what it lost."""
+    """`inspect` is called with each new block, to validate it and to report dropped records."""
 
     size: int | None = None
 
     def __init__(
         self,
         name: str,
-        tokeniser: Tokeniser,
+        tokenizer: Tokeniser,
         rules: RowRules,
         block_records: int,
         seed: int | None,
         inspect: Callable[[Rows], None],
     ) -> None:
         """No `seed` means no shuffling."""
-        self.name, self._tokeniser, self._block_records = name, tokeniser, block_records
+        self.name, self._tokenizer, self._block_records = name, tokenizer, block_records
         self._seed, self._inspect = seed, inspect
-        files = tokeniser.files
-        if in_place := [file for file in files if file.kind in TOKEN_KINDS]:
-            raise InputError(f"{in_place[0]} is read in place, so it needs no data.stream")
-        first = self._store(next(self._chunks(_Cursor(), in_order=True), []), [])
+        files = tokenizer.files
+        if token_files := [file for file in files if file.kind in TOKEN_KINDS]:
+            raise InputError(f"{token_files[0]} is read in place, so it needs no data.stream")
+        first = self._tokenize(next(self._chunks(_Cursor(), in_order=True), []), [])
         self._rules = replace(rules, packing=rules.packing_of(first))
         self.rows = Rows(first, self._rules)
         self.rows.longest_row = self.rows.longest_document = rules.seq_len  # later blocks may reach it
@@ -80,8 +81,8 @@ class Stream:
         except OSError as error:
             raise InputError(f"cannot read the files of {name}: {first_line(error)}") from None
         # Options that a run does not use are left out, so that adding one changes no stored run's fingerprint.
-        options = filter(None, [files[-1].max_records, dict(tokeniser.reading.chat_template_kwargs)])
-        identity = repr([sizes, tokeniser.encoder.fingerprint, self._rules, block_records, seed, *options]).encode()
+        options = filter(None, [files[-1].max_records, dict(tokenizer.reading.chat_template_kwargs)])
+        identity = repr([sizes, tokenizer.encoder.fingerprint, self._rules, block_records, seed, *options]).encode()
         weights = b"" if first.weights is None else first.weights.tobytes()
         self.fingerprint = hashlib.sha256(identity + first.tokens.tobytes() + weights).hexdigest()
         self._start = self._end = _Cursor()  # of the current block
@@ -89,14 +90,14 @@ class Stream:
         self._reader = ThreadPoolExecutor(1, "samestep-stream")
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
-        """Each call goes on where the last one ended."""
+        """Calls must ask for consecutive rows."""
         if self._block is None:
             self._blocks = self._read_blocks(self._start)
-            self._coming: Future[_Block] = self._reader.submit(next, self._blocks)
+            self._next_block: Future[_Block] = self._reader.submit(next, self._blocks)
         rows = []
         for row in range(first, first + count):
             while self._block is None or row >= self._block.end.row:
-                self._block, self._coming = self._coming.result(), self._reader.submit(next, self._blocks)
+                self._block, self._next_block = self._next_block.result(), self._reader.submit(next, self._blocks)
                 self._start, self._end = self._block.start, self._block.end
                 self._inspect(self._block.rows)
             rows.append(self._block.rows.documents(int(self._block.order[row - self._block.start.row]), label))
@@ -108,8 +109,8 @@ class Stream:
         return count * self._rules.seq_len
 
     def done(self, taken: int) -> tuple[int, int]:
-        at = self._end if taken >= self._end.row else self._start
-        return at.epoch, at.epoch * len(self._tokeniser.files) + at.file
+        cursor = self._end if taken >= self._end.row else self._start
+        return cursor.epoch, cursor.epoch * len(self._tokenizer.files) + cursor.file
 
     def cursor(self) -> Any:
         return {"start": vars(self._start), "end": vars(replace(self._end, carried=[]))}
@@ -117,71 +118,78 @@ class Stream:
     def seek(self, cursor: Any) -> None:
         self._start, self._end = _Cursor(**cursor["start"]), _Cursor(**cursor["end"])
         if self._start.record and self._start.mark is None:
-            file = self._tokeniser.files[self._file_order(self._start.epoch)[self._start.file]]
+            file = self._tokenizer.files[self._file_order(self._start.epoch)[self._start.file]]
             log.info(f"{file} cannot be entered midway, so its first {self._start.record:,} records are read again")
 
     def in_file_order(self) -> Iterator[Rows]:
         for chunk in self._chunks(_Cursor(), in_order=True):
-            yield Rows(self._store(chunk, []), self._rules)
+            yield Rows(self._tokenize(chunk, []), self._rules)
 
     def _file_order(self, epoch: int) -> list[int]:
-        numbers = np.arange(len(self._tokeniser.files))
+        numbers = np.arange(len(self._tokenizer.files))
         if self._seed is not None:
             numbers = permute(numbers, len(numbers), derive_seed(self._seed, "files", epoch))
         return numbers.tolist()
 
     def _chunks(self, start: _Cursor, in_order: bool = False) -> Iterator[Chunk]:
-        """The rest of an epoch."""
-        files, reading = self._tokeniser.files, self._tokeniser.reading
+        """The records from `start` to the end of its epoch."""
+        files, reading = self._tokenizer.files, self._tokenizer.reading
+
+        def note(file: int, text: str) -> None:
+            self._notes.append((file, text))
 
         def records() -> Iterator[tuple[int, Record]]:
-            mark, passed = start.mark, 0 if start.mark else start.record
+            mark, skip = start.mark, 0 if start.mark else start.record
             for number in (range(len(files)) if in_order else self._file_order(start.epoch))[start.file :]:
-                request = Request(files[number], reading, lambda note, at=number: self._notes.append((at, note)), mark)  # type: ignore[misc]
-                yield from ((number, record) for record in islice(read_records(request), passed, None))
-                mark, passed = None, 0
+                request = Request(files[number], reading, partial(note, number), mark)
+                yield from ((number, record) for record in islice(read_records(request), skip, None))
+                mark, skip = None, 0
 
         self._notes: list[tuple[int, str]] = []
         return in_chunks(records(), self._block_records, _BLOCK_SIZE)
 
-    def _store(self, chunk: Chunk, carried: list[Any]) -> TokenDataset:
-        new = self._tokeniser(chunk)
-        new.stats.add(DatasetStats(notes=list(dict.fromkeys(self._notes))))
+    def _tokenize(self, chunk: Chunk, carried: list[Any]) -> TokenDataset:
+        dataset = self._tokenizer(chunk)
+        dataset.stats.add(DatasetStats(notes=list(dict.fromkeys(self._notes))))
         self._notes.clear()
         if carried:
-            parts = [(np.array(ids), np.array(weights)) for ids, weights in carried] + [(new.tokens, new.weights)]
-            lengths = np.append([len(ids) for ids, _ in carried], new.lengths).astype(np.int64)
-            origins = np.concatenate([np.zeros((len(carried), 2), np.int64), new.origins])
-            new = replace(TokenDataset.of(parts, origins, new.stats), lengths=lengths)
-        new.files = self._tokeniser.files
-        return new
+            ids, weights = zip(*carried, strict=True)
+            own_weights = np.ones(len(dataset.tokens)) if dataset.weights is None else dataset.weights
+            dataset.tokens = np.concatenate([*ids, dataset.tokens], dtype=np.int32)
+            dataset.weights = np.concatenate([*weights, own_weights], dtype=np.float32)
+            dataset.lengths = np.append([*map(len, ids)], dataset.lengths).astype(np.int64)
+            dataset.origins = np.concatenate([np.zeros((len(carried), 2), np.int64), dataset.origins])
+        dataset.files = self._tokenizer.files
+        return dataset
 
-    def _read_blocks(self, at: _Cursor) -> Iterator[_Block]:
-        for epoch in count_from(at.epoch):
-            places = {number: place for place, number in enumerate(self._file_order(epoch))}
-            barren = not at.file and not at.record
-            chunks = self._chunks(at)
+    def _read_blocks(self, cursor: _Cursor) -> Iterator[_Block]:
+        for epoch in count_from(cursor.epoch):
+            positions = {number: position for position, number in enumerate(self._file_order(epoch))}
+            is_empty = not cursor.file and not cursor.record
+            chunks = self._chunks(cursor)
             chunk = next(chunks, None)
             while chunk is not None:
                 following = next(chunks, None)
-                rows = Rows(self._store(chunk, at.carried), self._rules)
-                barren &= rows.counts.examples <= len(at.carried)
+                rows = Rows(self._tokenize(chunk, cursor.carried), self._rules)
+                is_empty &= rows.counts.examples <= len(cursor.carried)
                 size, carried = len(rows), []
                 if rows.packing == "concat" and rows.counts.tokens % rows.seq_len:  # keep every row full
                     size -= 1
                     carried = [[part.tolist() for part in d.read()] for d in rows.documents(size) if d.length > 1]
-                end = _Cursor(at.row + size, epoch + 1, carried=carried)
+                end = _Cursor(cursor.row + size, epoch + 1, carried=carried)
                 if following is not None:
                     number, last = chunk[-1]
                     if following[0][0] != number:
-                        end = replace(end, epoch=epoch, file=places[number] + 1)
+                        end = replace(end, epoch=epoch, file=positions[number] + 1)
                     else:
-                        read = sum(other == number for other, _ in chunk) + at.record * (places[number] == at.file)
-                        end = replace(end, epoch=epoch, file=places[number], record=read, mark=last.mark)
+                        read = sum(other == number for other, _ in chunk) + cursor.record * (
+                            positions[number] == cursor.file
+                        )
+                        end = replace(end, epoch=epoch, file=positions[number], record=read, mark=last.mark)
                 order = np.arange(size)
                 if self._seed is not None:
-                    order = permute(order, size, derive_seed(self._seed, "block", at.row))
-                yield _Block(at, end, rows, order)
-                at, chunk = end, following
-            if barren:
+                    order = permute(order, size, derive_seed(self._seed, "block", cursor.row))
+                yield _Block(cursor, end, rows, order)
+                cursor, chunk = end, following
+            if is_empty:
                 raise InputError(f"{self.name}: no record of the stream has a token to train on")

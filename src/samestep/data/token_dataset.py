@@ -1,4 +1,4 @@
-"""Tokenised records, in memory or mapped from disk."""
+"""Tokenized records, in memory or mapped from disk."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,58 +7,68 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.data.examples import Tokens
 from samestep.data.locations import File
 from samestep.errors import InputError
 
-_BAD_RECORDS_NAMED = 3
+_MAX_NAMED_BAD_RECORDS = 3
+_COUNTERS = ("shapes", "forms", "unused_columns", "remarks")
 
 
 @dataclass
 class DatasetStats:
-    """What reading turned up. Files go by their number, since the cache knows no names."""
+    """Counts and warnings from reading a source. Files are given by number, since the cache stores no file names."""
 
-    shapes: Counter[str] = field(default_factory=Counter)
-    forms: Counter[str] = field(default_factory=Counter)  # chat, completion (a prompt's, as plain text), text or ids
+    shapes: Counter[str] = field(default_factory=Counter)  # records by dataset format
+    forms: Counter[str] = field(default_factory=Counter)  # records by "chat", "completion", "text" or "ids"
     unused_columns: Counter[str] = field(default_factory=Counter)
-    remarks: Counter[str] = field(default_factory=Counter)  # each with the number of records it is about
-    notes: list[tuple[int, str]] = field(default_factory=list)  # (file, note)
+    remarks: Counter[str] = field(default_factory=Counter)  # warnings, with the number of records that each concerns
+    notes: list[tuple[int, str]] = field(default_factory=list)  # (file, warning)
     skipped: int = 0
     first_skipped: list[tuple[int, int, str]] = field(default_factory=list)  # (file, line, cause)
     largest_id: tuple[int, int, int] = (-1, 0, 0)  # (id, file, line)
 
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "DatasetStats":
+        values = values | {name: Counter(values[name]) for name in _COUNTERS}
+        return cls(**values)
+
     def add(self, other: "DatasetStats") -> None:
-        for name in ("shapes", "forms", "unused_columns", "remarks"):
+        for name in _COUNTERS:
             getattr(self, name).update(getattr(other, name))
         self.notes += other.notes
         self.skipped += other.skipped
-        self.first_skipped = (self.first_skipped + other.first_skipped)[:_BAD_RECORDS_NAMED]
+        self.first_skipped = (self.first_skipped + other.first_skipped)[:_MAX_NAMED_BAD_RECORDS]
         if other.largest_id[0] > self.largest_id[0]:
             self.largest_id = other.largest_id
 
 
 @dataclass(eq=False)
 class TokenDataset:
-    tokens: Any  # every record's, end to end; it can be sliced within a record
-    weights: np.ndarray | None  # of predicting each token; None while every weight is 1
+    tokens: Any  # all records' tokens, concatenated; a slice must stay within one record
+    weights: np.ndarray | None  # each token's loss weight, or None if all are 1
     lengths: np.ndarray  # per record
-    origins: np.ndarray  # (records, 2): the number of its file, and its line
+    origins: np.ndarray  # (records, 2): file number and line
     stats: DatasetStats
     files: Sequence[File] = ()
-    pairs: bool = False  # whether the records come in twos: a chosen answer, and the rejected one
-    siblings: np.ndarray | None = None  # per record, the last one that was made from the same chat
+    pairs: bool = False  # whether records alternate between a chosen answer and its rejected one
+    siblings: np.ndarray | None = None  # per record, the last record that was made from the same chat
+    extra: dict[str, np.ndarray] = field(default_factory=dict)  # further arrays for the cache writer
 
     @classmethod
-    def of(
-        cls, records: Sequence[tuple[np.ndarray, np.ndarray | None]], origins: Any, stats: DatasetStats
-    ) -> "TokenDataset":
+    def of(cls, records: Sequence[Tokens], origins: Any, stats: DatasetStats, **extra: np.ndarray) -> "TokenDataset":
+        """Concatenate `records`, and note their largest token id in `stats`."""
         weights = None
-        if any(own is not None for _, own in records):
-            weights = np.concatenate(
-                [np.ones(len(ids)) if own is None else own for ids, own in records], dtype=np.float32
-            )
-        tokens = np.concatenate([np.zeros(0, np.int32), *(ids for ids, _ in records)], dtype=np.int32)
-        lengths = np.array([len(ids) for ids, _ in records], np.int64)
-        return cls(tokens, weights, lengths, np.array(origins, np.int64).reshape(-1, 2), stats)
+        if any(record.weights is not None for record in records):
+            parts = [np.ones(len(record.ids)) if record.weights is None else record.weights for record in records]
+            weights = np.concatenate(parts, dtype=np.float32)
+        tokens = np.concatenate([np.zeros(0, np.int32), *(record.ids for record in records)], dtype=np.int32)
+        lengths = np.array([len(record.ids) for record in records], np.int64)
+        origins = np.array(origins, np.int64).reshape(-1, 2)
+        if tokens.size:
+            file, line = origins[lengths.cumsum().searchsorted(tokens.argmax(), side="right")].tolist()
+            stats.largest_id = (int(tokens.max()), file, line)
+        return cls(tokens, weights, lengths, origins, stats, extra=extra)
 
     def bad_record(self, record: int, cause: str) -> InputError:
         file, line = self.origins[record].tolist()
@@ -71,7 +81,7 @@ class TokenDataset:
 
 
 class Document(NamedTuple):
-    """A stretch of a store that attends to itself only."""
+    """A span of a dataset's tokens that attends only to itself."""
 
     start: int
     length: int
@@ -79,8 +89,8 @@ class Document(NamedTuple):
     source: int = 0
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
-        """Its ids and weights. Nothing predicts its first token."""
-        part = slice(self.start, self.start + self.length)
-        weights = np.ones(self.length, np.float32) if self.store.weights is None else self.store.weights[part].copy()
+        """Return the token ids and loss weights. The first weight is 0, since nothing predicts the first token."""
+        span = slice(self.start, self.start + self.length)
+        weights = np.ones(self.length, np.float32) if self.store.weights is None else self.store.weights[span].copy()
         weights[:1] = 0
-        return self.store.tokens[part], weights
+        return self.store.tokens[span], weights

@@ -1,4 +1,4 @@
-"""Files that hold token ids already, read where they lie: Megatron's, NumPy's, llm.c's and raw ones."""
+"""Pre-tokenized files, which are read in place: Megatron's, NumPy's, llm.c's and raw ones."""
 
 import struct
 from bisect import bisect_right
@@ -42,36 +42,40 @@ class TokenFiles:
         return self._open(number).reshape(-1)[part.start - self._starts[number] : part.stop - self._starts[number]]
 
     def documents(self, number: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Stretches of a file's tokens, each with the places in the file at which a document ends in it."""
-        whole, file = self._open(number), self._files[number]
-        tokens, index, left = whole.reshape(-1), index_of(file), file.max_records
-        known = _megatron_ends(index, tokens) if index else None
-        if whole.ndim == 2:
-            known = np.arange(1, len(whole) + 1) * whole.shape[1]
-        separator, begins = self._separator(file, tokens) if known is None else (-1, False)
-        for at in range(0, len(tokens), _SCAN):
-            part = tokens[at : at + _SCAN]
-            if known is not None:
-                ends = known[known.searchsorted(at, side="right") : known.searchsorted(at + len(part), side="right")]
+        """Yield a file's tokens in runs, each with the file offsets of the document ends that fall within it."""
+        array, file = self._open(number), self._files[number]
+        tokens, index, remaining = array.reshape(-1), index_of(file), file.max_records
+        known_ends = _megatron_ends(index, tokens) if index else None
+        if array.ndim == 2:
+            known_ends = np.arange(1, len(array) + 1) * array.shape[1]
+        separator, begins = self._separator(file, tokens) if known_ends is None else (-1, False)
+        for offset in range(0, len(tokens), _SCAN):
+            part = tokens[offset : offset + _SCAN]
+            if known_ends is not None:
+                ends = known_ends[
+                    known_ends.searchsorted(offset, side="right") : known_ends.searchsorted(
+                        offset + len(part), side="right"
+                    )
+                ]
             else:
-                ends = at + 1 + np.flatnonzero(tokens[at + begins : at + begins + _SCAN] == separator)
-            if at + len(part) == len(tokens):
+                ends = offset + 1 + np.flatnonzero(tokens[offset + begins : offset + begins + _SCAN] == separator)
+            if offset + len(part) == len(tokens):
                 ends = np.union1d(ends, [len(tokens)])
-            if left is not None and (left := left - len(ends)) <= 0:
-                yield tokens[at : ends[left - 1]], ends[: len(ends) + left]
+            if remaining is not None and (remaining := remaining - len(ends)) <= 0:
+                yield tokens[offset : ends[remaining - 1]], ends[: len(ends) + remaining]
                 return
             yield part, ends
             forget(tokens)
 
     def _separator(self, file: File, tokens: np.ndarray) -> tuple[int, bool]:
-        """The id between documents, and whether it begins one. Only a file without the end token goes by BOS."""
+        """Return the id that separates documents, and whether it is their first token. BOS is used if no EOS occurs."""
         end, begin = self._reading.end_token, self._reading.begin_token
         by_format = _LLAMA3_BOS if _head(file)[:4] == struct.pack("<i", _LLMC_LLAMA3) else None
-        # llm.c writes no EOS for Llama 3, so the tokenizer's is part of a text in such a file, or of a chat.
+        # llm.c writes no EOS between Llama 3's documents, so an EOS in such a file is part of a text or a chat.
         order = [(by_format, True), (end, False), (begin, True)]
-        for token, begins in order if begin is not None else (order[1], order[0]):  # as with an explicit end token
-            for at in range(0, len(tokens) * (token is not None), _SCAN):
-                if token is not None and (tokens[at : at + _SCAN] == token).any():
+        for token, begins in order if begin is not None else (order[1], order[0]):  # data.end_token comes first
+            for offset in range(0, len(tokens) * (token is not None), _SCAN):
+                if token is not None and (tokens[offset : offset + _SCAN] == token).any():
                     return token, begins
                 forget(tokens)
         return -1, False
@@ -99,10 +103,10 @@ class TokenFiles:
             return mapped(path, _MEGATRON_TYPES[_megatron_header(index)[0]])
         if (magic := int.from_bytes(head[:4], "little")) in _LLMC_TYPES:
             count, size = struct.unpack_from("<i", head, 8)[0], np.dtype(_LLMC_TYPES[magic]).itemsize
-            if (held := max(0, path.stat().st_size - _LLMC_HEADER_BYTES)) != count * size:
-                problem = "it was cut short" if held < count * size else "they do not belong together"
+            if (stored := max(0, path.stat().st_size - _LLMC_HEADER_BYTES)) != count * size:
+                problem = "it was cut short" if stored < count * size else "they do not belong together"
                 raise InputError(
-                    f"{file}: its header counts {count:,} tokens, and it holds {held // size:,}; {problem}"
+                    f"{file}: its header counts {count:,} tokens, and it holds {stored // size:,}; {problem}"
                 )
             return mapped(path, _LLMC_TYPES[magic], offset=_LLMC_HEADER_BYTES)
         if self._reading.token_dtype is None:
@@ -122,7 +126,7 @@ def _megatron_header(index: File) -> tuple[int, int, int]:
     with index.open() as stream:
         magic, version, kind, sequences, documents = _MEGATRON_HEADER.unpack(stream.read(_MEGATRON_HEADER.size))
     if (magic, version) != (b"MMIDIDX\0\0", 1) or index.info()["size"] < 34 + 12 * sequences + 8 * documents:
-        raise InputError(f"{index} is not a whole Megatron index")
+        raise InputError(f"{index} is not a complete Megatron index")
     return kind, sequences, documents
 
 

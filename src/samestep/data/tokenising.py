@@ -1,4 +1,4 @@
-"""From records to stores, a chunk at a time and on every core."""
+"""Encodes records in chunks, on every core."""
 
 import multiprocessing
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -29,6 +29,28 @@ CHUNK_SIZE = 1 << 20  # characters or tokens
 CHUNK_RECORDS = 2000
 
 Chunk = list[tuple[int, Record]]  # each record with the number of its file
+T = TypeVar("T")
+
+
+def map_records(
+    encode: Callable[[Any, File, DatasetStats], Sequence[T]], chunk: Chunk, files: Sequence[File], reading: Reading
+) -> tuple[list[T], list[tuple[int, int]], DatasetStats]:
+    """Apply `encode` to each record, and follow `data.bad_records` when it raises `BadRecord`.
+
+    A record may give several results. Returns all of them, the file number and line of each, and the statistics.
+    """
+    results, origins, stats = list[T](), list[tuple[int, int]](), DatasetStats()
+    for file, (line, value, _) in chunk:
+        try:
+            if isinstance(value, BadRecord):
+                raise value
+            results += encode(value, files[file], stats)
+        except BadRecord as error:
+            if reading.bad_records != "skip":
+                raise files[file].bad(line, error) from None
+            stats.add(DatasetStats(skipped=1, first_skipped=[(file, line, str(error))]))
+        origins += [(file, line)] * (len(results) - len(origins))
+    return results, origins, stats
 
 
 @dataclass(frozen=True)
@@ -38,42 +60,34 @@ class Tokeniser:
     encoder: Encoder
 
     def __call__(self, chunk: Chunk) -> TokenDataset:
-        """A pair becomes two records, and with `train_on: each_turn` a chat becomes one for each answer."""
-        stats, items, origins, paired, siblings = DatasetStats(), [], [], [], list[int]()
-        for file, (line, value, _) in chunk:
-            try:
-                if isinstance(value, BadRecord):
-                    raise value
-                example, shape, unused = read_as(value, self.reading)
-                sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
-                if isinstance(example, Chat) and self.reading.train_on == "each_turn":
-                    sides = list(each_turn(example))
-                sides, remarks = [with_template_kwargs(side, self.reading) for side in sides], Counter[str]()
-                items += [self.encoder.render(side, self.reading.train_on, remarks) for side in sides]
-            except BadRecord as error:
-                if self.reading.bad_records != "skip":
-                    raise self.files[file].bad(line, error) from None
-                stats.add(DatasetStats(skipped=1, first_skipped=[(file, line, str(error))]))
-            else:
-                stats.shapes[shape.name] += 1
-                stats.forms[_form(sides[0])] += 1
-                stats.unused_columns.update(unused)
-                stats.remarks.update(remarks.keys())  # once for a record, even if about both of its sides
-                origins += [(file, line)] * len(sides)
-                siblings += [len(items) - 1] * len(sides)
-                if isinstance(example, Pair):
-                    stats.remarks.update(pairs.remarks(example))
-                    paired.append(example)
-        encoded = self.encoder.encode(items)
-        for at, pair in enumerate(paired):
-            encoded[2 * at : 2 * at + 2] = pairs.aligned(pair, *encoded[2 * at : 2 * at + 2])
-        store = TokenDataset.of([(each.ids, each.weights) for each in encoded], origins, stats)
-        if self.reading.train_on == "each_turn":
-            store.siblings = np.array(siblings, np.int64)
-        if store.tokens.size:
-            record = store.lengths.cumsum().searchsorted(store.tokens.argmax(), side="right")
-            stats.largest_id = (int(store.tokens.max()), origins[record][0], origins[record][1])
-        return store
+        """A pair becomes two records, and with `train_on: each_turn` a chat becomes one record per answer."""
+        reading, chunk_pairs, group_sizes = self.reading, list[Pair](), list[int]()
+
+        def render(record: Any, file: File, stats: DatasetStats) -> list[Any]:
+            example, record_format, unused = read_as(record, reading)
+            sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
+            if isinstance(example, Chat) and reading.train_on == "each_turn":
+                sides = list(each_turn(example))
+            sides, remarks = [with_template_kwargs(side, reading) for side in sides], Counter[str]()
+            rendered = [self.encoder.render(side, reading.train_on, remarks) for side in sides]
+            stats.shapes[record_format.name] += 1
+            stats.forms[_form(sides[0])] += 1
+            stats.unused_columns.update(unused)
+            stats.remarks.update(remarks.keys())  # once per record, even if a remark concerns both sides
+            group_sizes.append(len(sides))
+            if isinstance(example, Pair):
+                stats.remarks.update(pairs.remarks(example))
+                chunk_pairs.append(example)
+            return rendered
+
+        rendered, origins, stats = map_records(render, chunk, self.files, reading)
+        encoded = self.encoder.encode(rendered)
+        for index, pair in enumerate(chunk_pairs):
+            encoded[2 * index : 2 * index + 2] = pairs.aligned(pair, *encoded[2 * index : 2 * index + 2])
+        dataset = TokenDataset.of(encoded, origins, stats)
+        if reading.train_on == "each_turn":
+            dataset.siblings = np.repeat(np.cumsum(group_sizes, dtype=np.int64) - 1, group_sizes)
+        return dataset
 
 
 def _form(example: Example) -> str:
@@ -83,7 +97,7 @@ def _form(example: Example) -> str:
 
 
 def with_template_kwargs(example: Example, reading: Reading) -> Example:
-    """A record's own come before its source's."""
+    """Add the source's `chat_template_kwargs` to a chat. The record's own take precedence."""
     if not isinstance(example, Chat) or not reading.chat_template_kwargs:
         return example
     return replace(example, template_kwargs={**reading.chat_template_kwargs, **example.template_kwargs})
@@ -93,62 +107,64 @@ def read_as(record: Any, reading: Reading) -> Found:
     return to_example(record, reading.columns, pairs.SHAPES if reading.pairs else ())
 
 
-def in_chunks(records: Iterable[tuple[int, Record]], most_records: int, most_size: int) -> Iterator[Chunk]:
-    """Where a chunk ends depends on the records alone."""
+def in_chunks(records: Iterable[tuple[int, Record]], max_records: int, max_size: int) -> Iterator[Chunk]:
+    """Group records into chunks. A stream's row order depends on where chunks end, so this rule must not change."""
     chunk: Chunk = []
     size = 0
-    for item in records:
-        chunk.append(item)
-        values = item[1].value.values() if isinstance(item[1].value, dict) else [item[1].value]
+    for file, record in records:
+        chunk.append((file, record))
+        values = record.value.values() if isinstance(record.value, dict) else [record.value]
         size += sum(len(value) for value in values if isinstance(value, str | list | np.ndarray))
-        if size >= most_size or len(chunk) >= most_records:
+        if size >= max_size or len(chunk) >= max_records:
             yield chunk
             chunk, size = [], 0
     if chunk:
         yield chunk
 
 
-def on_every_core(work: Callable[[Chunk], TokenDataset], chunks: Iterator[Chunk]) -> Generator[TokenDataset]:
-    """In order, with a bounded number under way.
+def on_every_core(encode: Callable[[Chunk], TokenDataset], chunks: Iterator[Chunk]) -> Generator[TokenDataset]:
+    """Map `encode` over `chunks` in order, with a bounded number of chunks in flight.
 
-    Processes, because templates are Python. They are forked, which hands them the tokenizer without
-    a second import of torch. Where forking is unsafe, the tokenizer's own threads have to do.
+    The workers are processes, because chat templates run in Python. They are forked, so that they inherit the
+    tokenizer and need not import torch again. Where forking is unsafe, only the tokenizer's own threads are used.
     """
     first = list(islice(chunks, 2))
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     cores = len(os.sched_getaffinity(0)) if can_fork else 1
     if cores == 1 or len(first) < 2:
-        yield from map(work, chain(first, chunks))
+        yield from map(encode, chain(first, chunks))
         return
-    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _become_worker, (work, os.getpid()))
+    pool = ProcessPoolExecutor(cores, multiprocessing.get_context("fork"), _init_worker, (encode, os.getpid()))
     try:
-        under_way: deque[Future[TokenDataset]] = deque()
+        in_flight: deque[Future[TokenDataset]] = deque()
         for chunk in chain(first, chunks):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # about threads, whose locks workers never take
-                under_way.append(pool.submit(_work, chunk))
-            if len(under_way) > 2 * cores:
-                yield under_way.popleft().result()
-        while under_way:
-            yield under_way.popleft().result()
+            # Python warns about forking a process that has threads, but the workers never take those threads' locks.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                in_flight.append(pool.submit(_encode_in_worker, chunk))
+            if len(in_flight) > 2 * cores:
+                yield in_flight.popleft().result()
+        while in_flight:
+            yield in_flight.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-_assigned: list[Any] = []  # in a worker, its work
+_worker_function: list[Any] = []  # inherited through the fork, since it cannot be pickled
 
 
-def _work(chunk: Chunk) -> TokenDataset:
-    return _assigned[0](chunk)
+def _encode_in_worker(chunk: Chunk) -> TokenDataset:
+    return _worker_function[0](chunk)
 
 
-def _become_worker(work: Callable[[Chunk], TokenDataset], parent: int) -> None:
+def _init_worker(encode: Callable[[Chunk], TokenDataset], parent: int) -> None:
     def exit_with_parent() -> None:  # an orphan would keep the cache's lock, which it inherited
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    _assigned.append(work)
+    _worker_function.append(encode)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # the parent's thread pool does not survive the fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_parent, daemon=True).start()

@@ -7,14 +7,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from samestep.data.examples import BadRecord
 from samestep.errors import brief
 from samestep.storage.remote import without_secrets
 
 _HOLDERS = ("bytes", "path", "url", "image", "image_url", "audio", "audio_url")
 
 
-class BadMedia(Exception):
-    """The cause alone. Whoever reads the manifest adds its name and the line."""
+class BadMedia(BadRecord):
+    """A record's image or audio cannot be used."""
 
 
 def as_file(value: Any, kind: str) -> str | bytes:

@@ -27,7 +27,7 @@ _RUN_UP_SAMPLES, _LAST_PAGE_SAMPLES = 1 << 17, 1 << 18  # in silence, an MP3's f
 _SPARE_FRAMES, _TAG_BYTES_PER_SYNC = 4, 1 << 13
 
 
-class BadAudio(InputError):
+class BadAudio(InputError, BadMedia):
     """Its message begins with the clip's origin, if it has one."""
 
     def __init__(self, cause: str, origin: str = "") -> None:

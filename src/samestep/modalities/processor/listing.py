@@ -1,83 +1,85 @@
-"""Which media a source's records have. The records are read once, and the answer is cached."""
+"""An index of the images and audio files that a source's records name. It is built once and cached."""
 
 import hashlib
 import json
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from samestep.data.cache import cached, content_hash
+from samestep.data.examples import BadRecord
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Request
 from samestep.data.source_files import SourceFiles
-from samestep.modalities.processor.records import FAULTS, ExtractedMedia
+from samestep.modalities.processor.records import ExtractedMedia
 
 _FORMAT = 2
 
 
 @dataclass(frozen=True)
 class Kinds:
+    """Which of "image" and "audio" occur in the records' own columns, and which in their messages."""
+
     in_columns: frozenset[str] = frozenset()
     in_messages: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, records: Iterable[ExtractedMedia]) -> "Kinds":
         columns, messages = set[str](), set[str]()
-        for taken in records:
-            columns.update(kind for kind, media in taken.listed.items() if media)
-            messages.update(kind for kind, _ in taken.parts)
+        for record in records:
+            columns.update(kind for kind, media in record.listed.items() if media)
+            messages.update(kind for kind, _ in record.parts)
         return cls(frozenset(columns), frozenset(messages))
 
 
-def glance(found: SourceFiles, records: int) -> Kinds:
-    """At the beginning of the first file."""
-    found = replace(found, reading=replace(found.reading, stream=True))
-    return Kinds.of(_records(found, found.files[0], records))
+def glance(source: SourceFiles, records: int) -> Kinds:
+    """The kinds of media in the first `records` records of the first file."""
+    source = replace(source, reading=replace(source.reading, stream=True))
+    return Kinds.of(_records(source, source.files[0], records))
 
 
 class Listing:
-    def __init__(self, found: SourceFiles) -> None:
-        self._found = found
-        self.key = [[[content_hash(file), file.kind, file.path] for file in found.files], asdict(found.reading)]
-        self._folder = cached("media-lists", [_FORMAT, self.key], self._write)
-        self.kinds = Kinds(*map(frozenset, json.loads((self._folder / "kinds.json").read_text())))
+    def __init__(self, source: SourceFiles) -> None:
+        self._source = source
+        #: Identifies the records. It has the files' paths, since relative media paths start there.
+        self.key = [[[content_hash(file), file.path] for file in source.files], asdict(source.reading)]
+        self._entry = cached("media-lists", [_FORMAT, self.key], self._build)
+        self.kinds = Kinds(*map(frozenset, self._entry.metadata))
 
-    def state(self) -> str:
-        """Changes when one of the media files on this machine does."""
+    def versions(self) -> str:
+        """A hash that changes whenever one of the local media files is written, created or removed."""
         digest = hashlib.sha256()
-        with (self._folder / "paths.jsonl").open() as lines:
-            for path in map(json.loads, lines):
-                try:
-                    status = os.stat(path)
-                    digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns},".encode())
-                except (OSError, ValueError):
-                    digest.update(b",")
+        for line in self._entry.array("paths", np.uint8)[:].tobytes().splitlines():
+            try:
+                digest.update(repr(File(json.loads(line)).info()).encode())
+            except (OSError, ValueError):
+                digest.update(b"absent")
         return digest.hexdigest()
 
-    def _write(self, folder: Path) -> None:
-        def noted() -> Iterator[ExtractedMedia]:
-            for file in self._found.files:
-                for taken in _records(self._found, file):
-                    media = [*(m for each in taken.listed.values() for m in each), *(m for _, m in taken.parts if m)]
-                    if not file.is_remote:
-                        paths.writelines(
-                            f"{json.dumps(m.place(file).path)}\n" for m in media if isinstance(m.file, str)
-                        )
-                    yield taken
+    def _build(self, folder: Path) -> list[list[str]]:
+        def list_paths() -> Iterator[ExtractedMedia]:
+            previous = None  # consecutive segments often share one audio file
+            for file in self._source.files:
+                for record in _records(self._source, file):
+                    for medium in () if file.is_remote else record.named_files():
+                        if (path := medium.place(file).path) != previous:
+                            print(json.dumps(previous := path), file=paths)
+                    yield record
 
-        with (folder / "paths.jsonl").open("w") as paths:
-            kinds = Kinds.of(noted())
-        (folder / "kinds.json").write_text(json.dumps([sorted(kinds.in_columns), sorted(kinds.in_messages)]))
+        with (folder / "paths").open("w") as paths:
+            kinds = Kinds.of(list_paths())
+        return [sorted(kinds.in_columns), sorted(kinds.in_messages)]
 
 
-def _records(found: SourceFiles, file: File, most: int | None = None) -> Iterator[ExtractedMedia]:
-    """A bad record is left for whoever prepares the data, but its media count."""
+def _records(source: SourceFiles, file: File, limit: int | None = None) -> Iterator[ExtractedMedia]:
+    """Bad records are not reported here, but when the data is prepared. Their media still count."""
     if file.kind not in (*TOKEN_KINDS, ".txt", ".pt"):
-        with closing(read_records(Request(file, found.reading, lambda note: None))) as records:
-            for record in islice(records, most):
-                with suppress(*FAULTS):
-                    yield ExtractedMedia.of(record.value, found.reading.columns, lenient=True)
+        with closing(read_records(Request(file, source.reading, lambda note: None))) as records:
+            for record in islice(records, limit):
+                with suppress(BadRecord):
+                    yield ExtractedMedia.of(record.value, source.reading.columns, lenient=True)

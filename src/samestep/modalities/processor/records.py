@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from samestep.data.examples import BadRecord, Chat, Text
@@ -79,7 +80,7 @@ class ExtractedMedia:
         def key_of(role: str) -> Any:
             return keys.get(plain_name(columns.get(role, role)))
 
-        if not columns and (record.get(key_of("videos")) or record.get(key_of("video"))):
+        if not columns and not lenient and (record.get(key_of("videos")) or record.get(key_of("video"))):
             raise BadRecord("samestep cannot train on video; set data.columns to train on the rest")
         named = set(map(plain_name, columns.values()))
         all_are_named = others and columns.keys() & ROLES.keys()
@@ -116,6 +117,11 @@ class ExtractedMedia:
                 raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {given}")
         placed = [medium or waiting[kind].pop(0) for kind, medium in self.parts]
         return placed + [medium for each in waiting.values() for medium in each]
+
+    def named_files(self) -> list[Medium]:
+        """The media that are given by a path."""
+        media = chain(*self.listed.values(), (medium for _, medium in self.parts))
+        return [medium for medium in media if medium and isinstance(medium.file, str)]
 
     def example(self, as_chat: bool) -> tuple[Any, str, set[str]]:
         """With the name of its shape, and the columns that are not used. A chat has a slot for each medium."""

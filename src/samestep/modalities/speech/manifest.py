@@ -1,190 +1,111 @@
-"""A source's clips and transcripts, each decoded once to check it, and listed in the cache.
+"""A source's clips and transcripts. Each clip is decoded once, to check it, and then listed in the cache.
 
-table   int64    per clip: see `Entry`
-hashes  uint64   per clip, of its file's content and its place in that
-blob    bytes    per clip: its path or, if the record holds it, its file; then its transcript
-facts.json
+This is cached apart from the tokens, so that another tokenizer or other features need no second decoding. The entry has
+no tokens, and adds to the arrays of `data.cache_writer`:
+
+clips   int64, per clip: its sample rate, its first sample and its number of samples
+blobs   two per clip: JSON with its path and transcript, then the audio file itself if the record held it
 """
 
 import hashlib
 import json
-import logging
-import os
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import asdict
-from functools import lru_cache
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from samestep.data.cache import cached, content_hash, mapped
-from samestep.data.examples import BadRecord
+from samestep.data.cache import cached, content_hash
+from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
+from samestep.data.examples import BadRecord, Tokens
 from samestep.data.formats import plain_name
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.messages import as_text
-from samestep.data.readers import read_records
-from samestep.data.readers.base import Reading, Record, Request
-from samestep.data.token_dataset import DatasetStats
+from samestep.data.readers.base import Reading
+from samestep.data.source_files import SourceFiles
+from samestep.data.token_dataset import DatasetStats, TokenDataset
+from samestep.data.tokenising import Chunk, map_records
 from samestep.errors import InputError, brief
-from samestep.modalities.audio.clips import BadAudio, Clip, locate, read_clip
-
-log = logging.getLogger(__name__)
+from samestep.modalities.audio.clips import Clip, read_clip
+from samestep.modalities.processor.listing import Listing
 
 _FORMAT = 2
 _ROLES = ("audio", "text", "offset", "duration")
-_CHUNK_RECORDS, _MOST_THREADS, _PROGRESS_EVERY_SECONDS = 256, 16, 30
-
-
-class Entry(NamedTuple):
-    """A row of the table, or its columns."""
-
-    file: Any
-    line: Any
-    rate: Any
-    first: Any
-    samples: Any
-    inline: Any
-    start: Any  # in the blob
-    text_start: Any
-    end: Any
+_CHUNK_RECORDS = 64
 
 
 class Manifest:
     def __init__(self, files: Sequence[File], reading: Reading, transcribed: bool) -> None:
-        if odd := [file for file in files if file.kind in (*TOKEN_KINDS, ".txt", ".pt")]:
-            raise InputError(f"{odd[0]} is no manifest of audio, and a run on speech cannot mix in text")
-        if strange := [role for role in reading.columns if role not in _ROLES]:
-            raise InputError(f"data.columns: speech has no role {strange[0]}; its roles are {', '.join(_ROLES)}")
-        self.files, self._reading, self._transcribed = files, reading, transcribed
-        key = [_FORMAT, [[file.path, content_hash(file)] for file in files], asdict(reading), transcribed]
-        paths = cached("audio-paths", key, self._list_paths) / "paths"
-        folder = cached("audio", [key, _versions(paths)], self._write)
-        self.name = folder.name
-        self.table = Entry(*mapped(folder / "table", np.int64).reshape(-1, len(Entry._fields)).T)
-        self.hashes, self._blob = mapped(folder / "hashes", np.uint64), mapped(folder / "blob", np.uint8)
-        self._facts = (folder / "facts.json").read_text()
-
-    def stats(self) -> DatasetStats:
-        found: dict[str, Any] = {
-            k: Counter(v) if isinstance(v, dict) else v for k, v in json.loads(self._facts).items()
-        }
-        return DatasetStats(**found)
+        if text_files := [file for file in files if file.kind in (*TOKEN_KINDS, ".txt", ".pt")]:
+            raise InputError(f"{text_files[0]} is no manifest of audio, and a run on speech cannot mix in text")
+        if unknown := [role for role in reading.columns if role not in _ROLES]:
+            raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(_ROLES)}")
+        self.files, self.reading, self._transcribed = files, reading, transcribed
+        index = Listing(SourceFiles(list(files), reading))
+        entry = cached("audio", [_FORMAT, index.key, index.versions(), transcribed], self._build)
+        self.name, self.stats = entry.folder.name, DatasetStats.from_json(entry.metadata["stats"])
+        self.rates, self.firsts, self.samples = entry.array("clips", np.int64)[:].reshape(-1, 3).T
+        self.origins = entry.array("origins", np.int64)[:].reshape(-1, 2)
+        self.hashes, self._blobs = entry.array("hashes", np.uint64), Blobs(entry)
 
     def clip(self, number: int) -> Clip:
-        at = Entry(*(int(column[number]) for column in self.table))
-        content, origin = self._blob[at.start : at.text_start].tobytes(), _origin(self.files[at.file], at.line)
-        return Clip(content if at.inline else os.fsdecode(content), at.rate, at.first, at.samples, origin)
+        file, line = self.origins[number].tolist()
+        audio = json.loads(self._blobs[2 * number])["path"] or self._blobs[2 * number + 1]
+        origin = self.files[file].describe(line, "").removesuffix(": ")
+        return Clip(audio, int(self.rates[number]), int(self.firsts[number]), int(self.samples[number]), origin)
 
     def text(self, number: int) -> str:
-        return self._blob[self.table.text_start[number] : self.table.end[number]].tobytes().decode()
+        return json.loads(self._blobs[2 * number])["text"]
 
-    def _records(self, found: DatasetStats) -> Iterator[tuple[int, Record]]:
-        for number, file in enumerate(self.files):
-            notes: dict[str, None] = {}
-            yield from ((number, record) for record in read_records(Request(file, self._reading, notes.setdefault)))
-            found.notes += [(number, note) for note in notes]
+    def _build(self, folder: Path) -> dict[str, Any]:
+        writer = CacheWriter(folder, self.files)
+        writer.add_files(self.reading, partial(self._encode_chunk, lru_cache(64)(content_hash)), _CHUNK_RECORDS)
+        return writer.metadata()
 
-    def _list_paths(self, folder: Path) -> None:
-        previous = None
-        with (folder / "paths").open("w") as stream:
-            for file, record in self._records(DatasetStats()):
-                with suppress(BadRecord, BadAudio):  # `_write` tells
-                    path = locate(self._fields(record.value)[0]["audio"], self.files[file].path)
-                    if isinstance(path, str) and "://" not in path and path != previous:
-                        print(json.dumps(previous := path), file=stream)
+    def _encode_chunk(self, hash_file: Any, chunk: Chunk) -> TokenDataset:
+        records, origins, stats = map_records(self._check_record, chunk, self.files, self.reading)
+        table, hashes, blobs = [], [], []
+        for clip, text in records:
+            path, content = (None, clip.file) if isinstance(clip.file, bytes) else (clip.file, b"")
+            file_hash = hash_file(File(path)) if path else hashlib.sha256(content).hexdigest()
+            table.append([clip.rate, clip.first, clip.count])
+            hashes.append(hashlib.sha256(f"{file_hash} {clip.first} {clip.count}".encode()).digest()[:8])
+            blobs += [json.dumps({"path": path, "text": text}).encode(), content]
+        extra = {"clips": np.array(table, np.int64)} | hash_array(hashes) | blob_arrays(blobs)
+        return TokenDataset.of([Tokens(np.zeros(0, np.int32))] * len(records), origins, stats, **extra)
 
-    def _write(self, folder: Path) -> None:
-        found, hash_of, said = DatasetStats(), lru_cache(64)(content_hash), time.monotonic()
-
-        def check(item: tuple[int, Record]) -> Any:
-            try:
-                fields, unused = self._fields(item[1].value)
-                text = _transcript(fields["text"]) if self._transcribed else b""
-                segment = fields.get("offset"), fields.get("duration")
-                clip = read_clip(fields["audio"], *segment, manifest=self.files[item[0]].path)
-                clip.samples(clip.rate)
-            except (BadRecord, BadAudio) as error:
-                return error
-            content = clip.file
-            whole = hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else hash_of(File(content))
-            return clip, text, unused, hashlib.sha256(f"{whole} {clip.first} {clip.count}".encode()).digest()[:8]
-
-        records = self._records(found)
-        with (
-            ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads,
-            (folder / "table").open("wb") as table,
-            (folder / "hashes").open("wb") as hashes,
-            (folder / "blob").open("wb") as blob,
-        ):
-            while chunk := list(islice(records, _CHUNK_RECORDS)):
-                for (file, (line, *_)), result in zip(chunk, threads.map(check, chunk), strict=True):
-                    if isinstance(result, Exception):
-                        if self._reading.bad_records != "skip":
-                            raise self.files[file].bad(line, result)
-                        found.add(DatasetStats(skipped=1, first_skipped=[(file, line, str(result))]))
-                        continue
-                    clip, text, unused, digest = result
-                    start, inline = blob.tell(), isinstance(clip.file, bytes)
-                    middle = start + blob.write(os.fsencode(clip.file))
-                    entry = Entry(
-                        file, line, clip.rate, clip.first, clip.count, inline, start, middle, middle + len(text)
-                    )
-                    blob.write(text)
-                    table.write(np.array(entry, np.int64).tobytes())
-                    hashes.write(digest)
-                    found.shapes["audio and text" if self._transcribed else "audio"] += 1
-                    found.unused_columns.update(unused)
-                    found.remarks.update(["the transcript is empty"] * (self._transcribed and not text))
-                if time.monotonic() - said > _PROGRESS_EVERY_SECONDS:
-                    said = time.monotonic()
-                    log.info(f"Checking the audio: {found.shapes.total():,} clips so far")
-        (folder / "facts.json").write_text(json.dumps(vars(found)))
+    def _check_record(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Clip, str]]:
+        fields, unused = self._fields(record)
+        text = _transcript(fields["text"]) if self._transcribed else ""
+        clip = read_clip(fields["audio"], fields.get("offset"), fields.get("duration"), manifest=file.path)
+        clip.samples(clip.rate)
+        stats.shapes["audio and text" if self._transcribed else "audio"] += 1
+        stats.unused_columns.update(unused)
+        stats.remarks.update(["the transcript is empty"] * (self._transcribed and not text))
+        return [(clip, text)]
 
     def _fields(self, record: Any) -> tuple[dict[str, Any], set[str]]:
-        """By role, and the columns that have none."""
-        if isinstance(record, BadRecord):
-            raise record
+        """Return the record's values by role, and the columns that have no role."""
         if not isinstance(record, Mapping):
             raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
-        values, given = {plain_name(name): value for name, value in record.items()}, self._reading.columns
+        values, named = {plain_name(name): value for name, value in record.items()}, self.reading.columns
         roles = [role for role in _ROLES if self._transcribed or role != "text"]
-        taken = set(map(plain_name, given.values()))
-        columns = {role: plain_name(given.get(role, role)) for role in roles if role in given or role not in taken}
+        claimed = set(map(plain_name, named.values()))
+        columns = {role: plain_name(named.get(role, role)) for role in roles if role in named or role not in claimed}
         for role in roles:
-            if columns.get(role) not in values and (role in given or role in ("audio", "text")):
+            if columns.get(role) not in values and (role in named or role in ("audio", "text")):
                 advice = ", or set objective.kind=bestrq to pretrain without transcripts" * (role == "text")
                 raise BadRecord(
-                    f"no column {given.get(role, role)!r}; the columns are {', '.join(map(str, record)) or '(none)'}. "
+                    f"no column {named.get(role, role)!r}; the columns are {', '.join(map(str, record)) or '(none)'}. "
                     f"Name it like `columns: {{audio: COLUMN, text: COLUMN}}`{advice}"
                 )
         fields = {role: values[column] for role, column in columns.items() if column in values}
         return fields, values.keys() - columns.values()
 
 
-def _transcript(value: Any) -> bytes:
+def _transcript(value: Any) -> str:
     try:
-        return as_text(value, "text").encode()
+        return as_text(value, "text").encode().decode()
     except UnicodeEncodeError:
         raise BadRecord("the text holds half a character") from None
-
-
-def _origin(file: File, line: int) -> str:
-    return file.describe(line, "").removesuffix(": ")
-
-
-def _versions(paths: Path) -> str:
-    """Changes whenever one of the audio files is written, added or removed."""
-    digest = hashlib.sha256()
-    with paths.open() as lines:
-        for line in lines:
-            try:
-                digest.update(repr(File(json.loads(line)).info()).encode())
-            except (OSError, ValueError):
-                digest.update(b"absent")
-    return digest.hexdigest()

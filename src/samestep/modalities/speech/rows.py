@@ -59,7 +59,7 @@ def _heard(store: SpeechDataset, starts: Any, lengths: Any, speeds: Any) -> Audi
     """A document that was cut or split has the same share of the samples as of the places."""
     records = store.starts.searchsorted(starts, side="right") - 1
     clips, skipped = store.clips[records], starts - store.starts[records]
-    samples, rates = store.manifest.table.samples[clips], store.manifest.table.rate[clips]
+    samples, rates = store.manifest.samples[clips], store.manifest.rates[clips]
     whole = store.front_end.count(samples, rates, store.slowest)
     places = np.minimum(lengths, whole - skipped)
     first, end = samples * skipped // whole, samples * (skipped + places) // whole
@@ -105,7 +105,7 @@ class Augmented(Indexed):
 
     def _drawn(self, first: int, count: int) -> tuple[np.ndarray, ...]:
         """`Utterances.spans`, and each document's speed and seed. Stored runs depend on these."""
-        order = [self._permute(np.arange(at, at + n), epoch) for epoch, at, n in self._stretches(first, count)]
+        order = [self._permute(np.arange(at, at + n), epoch) for epoch, at, n in self._by_epoch(first, count)]
         owners, starts, lengths = self._utterances.spans(np.concatenate(order))
         within = np.arange(len(owners)) - owners.searchsorted(owners)
         seeds = avalanche(avalanche((first + owners).astype(np.uint64) ^ self._key) + within.astype(np.uint64))

@@ -32,8 +32,8 @@ def show(plan: Sampler, tokenizer: Any | None) -> None:
     for source, taken in zip(plan.sources, plan.taken(plan.timeline.total_rows), strict=True):
         rows, store = source.rows, source.rows.store
         assert isinstance(store, SpeechDataset)
-        table, skipped, settings = store.manifest.table, store.stats.skipped, store.front_end.settings
-        seconds = table.samples[store.clips] / table.rate[store.clips]
+        manifest, skipped, settings = store.manifest, store.stats.skipped, store.front_end.settings
+        seconds = manifest.samples[store.clips] / manifest.rates[store.clips]
         figures = {
             "clips": f"{rows.counts.records + skipped:,}",
             "dropped": f"{rows.counts.dropped + skipped:,}",
@@ -45,7 +45,7 @@ def show(plan: Sampler, tokenizer: Any | None) -> None:
             "frame": f"{store.front_end.width} numbers of {settings.features}, every {10 * settings.stride} ms",
             "audio": f"{seconds.sum() / 3600:,.2f} hours, with any held-out share",
             "seconds per clip": f"{seconds.min():.2f} to {seconds.max():.2f}, median {np.median(seconds):.2f}",
-            "sample rates": some(f"{rate} Hz" for rate in np.unique(table.rate[store.clips])),
+            "sample rates": some(f"{rate} Hz" for rate in np.unique(manifest.rates[store.clips])),
         }
         out.print(source.name, style="bold")
         for name, figure in figures.items():
