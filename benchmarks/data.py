@@ -96,7 +96,9 @@ def load(file: Path) -> dict[str, float]:
     """Times loading from the warm cache, on one core."""
     import torch
 
-    from samestep.data.loader import Loader
+    from samestep.data.loader import Feed, Loader
+    from samestep.data.microbatch import BatchingConfig
+    from samestep.data.steps import training_steps
     from samestep.distributed import World
     from samestep.types import Progress
 
@@ -104,8 +106,8 @@ def load(file: Path) -> dict[str, float]:
     psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
     began = time.perf_counter()
     plan, start = inputs.train, Progress(step=LATE_STEP - 1, rows=(LATE_STEP - 1) * BATCH_SIZE)
-    loader = Loader(World(torch.device("cpu")), "packed", 4 * SEQ_LEN)
-    with closing(loader.training(plan, start)) as steps:
+    loader = Loader(World(torch.device("cpu")), BatchingConfig("packed", 4 * SEQ_LEN))
+    with closing(loader.steps(Feed(lambda: training_steps(plan, start)))) as steps:
         next(steps)
         first = time.perf_counter()
         tokens = sum(step.counts["tokens"] for step in islice(steps, 300))

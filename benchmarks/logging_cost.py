@@ -23,7 +23,7 @@ import torch
 
 import samestep
 from samestep import storage, timers
-from samestep.objectives.lm import LanguageModelling
+from samestep.objectives.lm import LanguageModeling
 
 from workloads import LLAMA_135M
 
@@ -51,7 +51,7 @@ class Meter(samestep.Callback):
 
     def objective(self) -> Any:
         """Times the objective's metrics: its time outside the loss kernel, which belongs to the forward pass."""
-        whole = LanguageModelling.__call__
+        whole = LanguageModeling.__call__
 
         def timed(objective: Any, batch: Any, head: Any) -> Any:
             def loss(weights: Any) -> Any:
@@ -65,7 +65,7 @@ class Meter(samestep.Callback):
             self.seconds["sums"] += time.thread_time()
             return result
 
-        return patch.object(LanguageModelling, "__call__", timed)
+        return patch.object(LanguageModeling, "__call__", timed)
 
     def disk(self) -> Any:
         """A CPU clock does not see the wait for timers.json to reach the disk."""

@@ -25,18 +25,9 @@ _HOMES = {
 }
 
 
-def _version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("samestep")
-    except metadata.PackageNotFoundError:  # a checkout that is only on the path
-        return "0+unknown"
-
-
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return _version()
+        return import_module("samestep.version").installed_version()
     if name not in __all__:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
     before = random.getstate()  # some libraries draw numbers as they are imported

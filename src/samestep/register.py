@@ -1,4 +1,4 @@
-"""Adding parts from outside the package. Each can then be named in a config. See docs/python.md.
+"""Registering a user's own components, so that a config can name them. See docs/python.md.
 
 A name that is registered again is replaced, so that a notebook's cell can run twice.
 """
@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
 from samestep.config import schema
-from samestep.config.registry import REGISTERED
+from samestep.config.registry import REGISTERED, RegisteredObjective
 from samestep.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def family(
     model: type | None = None,
     replace: Mapping[type | str, Callable[[Any], torch.nn.Module]] | None = None,
 ) -> None:
-    """A transformers `config` and causal `model` class for a new `model_type`, or for any one, modules to replace.
+    """Add a new `model_type` by its transformers `config` and causal `model` classes, or replace a type's modules.
 
     `replace` maps a class, or its name, to a function from such a module to one with the same weights.
     """
@@ -47,25 +47,31 @@ def tokenizer(name: str, make: Callable[[], Any]) -> None:
     _add("tokenizer", name, make, ["bytes"])
 
 
-def objective(name: str, make: Callable[[], Objective]) -> None:
-    """For `objective.kind`. It is also what evaluations report."""
-    _add("objective", name, make, _kinds(schema.Objective))
+def objective(name: str, make: Callable[..., Objective], *, options: Mapping[str, Any] | None = None) -> None:
+    """For `objective.kind`. Evaluations report the same objective.
+
+    `options` maps its own keys in the `objective` section to their defaults, and `make` gets them as keywords.
+    To declare `needs`, let `make` be a class that has them as an attribute.
+    """
+    if taken := [key for key in options or {} if key == "kind" or key in dir(schema.Objective)]:
+        raise InputError(f"the objective {name} cannot have an option called {taken[0]}")
+    _add("objective", name, RegisteredObjective(make, dict(options or {})), _kinds(schema.Objective))
 
 
 def optimizer(name: str, make: Callable[..., torch.optim.Optimizer]) -> None:
-    """For `optimizer.kind`: `make(params, lr=, weight_decay=)`. It has to treat each number by itself."""
+    """For `optimizer.kind`: `make(params, lr=, weight_decay=)`. It must be elementwise, as it gets shards."""
     _add("optimizer", name, make, _kinds(schema.Optimizer))
 
 
 def schedule(name: str, curve: Callable[[float], float]) -> None:
-    """For `schedule.kind`: from the share of the decay that is done to the share of the rate that is left."""
+    """For `schedule.kind`: maps the fraction of the decay that is done to the fraction of the learning rate left."""
     _add("schedule", name, curve, _kinds(schema.Schedule))
 
 
 def shape(
     name: str, columns: Sequence[str], convert: Callable[[dict[str, Any]], dict[str, Any]], *, version: int = 1
 ) -> None:
-    """Records that have these `columns` are converted to a built-in shape.
+    """Records that have these `columns` are converted to a built-in dataset format.
 
     Prepared data is made again when the source of `convert` changes, or `version` does.
     """

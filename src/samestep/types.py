@@ -1,4 +1,7 @@
-"""The values and protocols that the layers pass to each other."""
+"""The values and protocols that the packages pass to each other.
+
+`Batch`, `Head`, `Metrics`, `Needs` and `Objective` are public: a registered objective is written against them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, device, nn
 
-#: How documents are laid out for one forward pass: end to end, as padded rows, or one at a time.
+#: How a micro-batch lays out its documents: end to end in one row, as padded rows, or only one at a time.
 BatchFormat: TypeAlias = Literal["packed", "padded", "single"]
 #: Named (numerator, denominator) sums. A denominator of None marks a plain count.
 Metrics: TypeAlias = "dict[str, tuple[Tensor, Tensor | None]]"
@@ -26,53 +29,71 @@ class Progress:
     step: int = 0
     rows: int = 0
     tokens: int = 0
-    epoch: int = 0  # whole epochs done
-    stage: int = 0  # of the next step
-    files: int = 0  # source files finished
-    places: dict[str, Any] = field(default_factory=dict)  # what `rows` means in each stage, source and stream
+    epoch: int = 0  # completed epochs
+    stage: int = 0  # the data stage of the next step
+    files: int = 0  # completed source files
+    places: dict[str, Any] = field(default_factory=dict)  # the position in each stage, source and stream
 
 
 @dataclass(frozen=True)
 class TokenShard:
-    """The tokens of a packed pass that a rank runs: its share of the context, or all but the repeated ones."""
+    """The tokens of a packed micro-batch that one rank computes.
 
-    places: Tensor  # (ranks, tokens of each) in the pass, rising
+    That is its slice under context parallelism, or all tokens except the repeats of a shared prefix.
+    """
+
+    places: Tensor  # (ranks, tokens per rank): indices into the micro-batch, ascending
     host_places: np.ndarray
     rank: int
-    targets: Tensor  # which of the pass's targets this rank's tokens predict
-    target_positions: Tensor  # among this rank's tokens
-    origins: Tensor | None = None  # for each token of the pass, the one among them that stands for it
+    targets: Tensor  # which of the micro-batch's targets this rank's tokens predict
+    target_positions: Tensor  # counted among this rank's tokens
+    origins: Tensor | None = None  # for each token of the micro-batch, the computed token that stands for it
+
+
+Part = TokenShard  # the released name of the type of `Batch.part`
 
 
 @dataclass(frozen=True)
 class Batch:
-    """The documents of one forward pass. Targets are already shifted and listed apart."""
+    """The documents of one micro-batch. Targets are already shifted, and are listed apart from the inputs."""
 
     input_ids: Tensor  # (1, tokens) if packed, else (documents, longest), padded on the right
     position_ids: Tensor  # like input_ids; starts at 0 in each document
     attention_mask: Tensor  # like input_ids; False on padding
-    boundaries: Tensor  # (documents + 1,) int32: the running sum of `lengths`
+    boundaries: Tensor  # (documents + 1,) int32: the cumulative sum of `lengths`
     lengths: tuple[int, ...]  # on the host, so that reading them never waits for the device
-    sources: Tensor  # (documents,) the number of each one's source
-    target_positions: Tensor  # (targets,) the place in the flattened input that predicts each target
+    sources: Tensor  # (documents,) the index of each document's data source
+    target_positions: Tensor  # (targets,) the index in the flattened input that predicts each target
     target_ids: Tensor  # (targets,)
     target_weights: Tensor  # (targets,) all above 0
     target_documents: Tensor  # (targets,) each target's document, counted within this batch
-    fillers: int = 0  # documents at the end that only fill the pass up, and have no target
+    fillers: int = 0  # dummy documents at the end, which only pad the micro-batch and have no target
     part: TokenShard | None = None
     #: What a modality or an objective adds. The first two axes of `per_token` are those of `input_ids`.
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     per_document: Mapping[str, Tensor] = field(default_factory=dict)
+    #: The arguments of the model's forward, for a model that takes images or audio through a processor.
+    model_inputs: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def documents(self) -> int:
+        """The number of documents, without the dummies."""
+        return len(self.lengths) - self.fillers
 
     @property
     def tokens(self) -> int:
-        return sum(self.lengths[: len(self.lengths) - self.fillers])
+        return sum(self.lengths[: self.documents])
+
+    def sum_per_document(self, values: Tensor) -> Tensor:
+        """Sum one value per target over each document. The sums are in fp64, where the device has it."""
+        wide = values.float() if values.device.type == "mps" else values.double()
+        return wide.new_zeros(self.documents).index_add(0, self.target_documents, wide)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Batch:
         """The same batch with `change` applied to every tensor."""
-        names = [each.name for each in fields(self) if each.type == "Tensor"]
+        names = [entry.name for entry in fields(self) if entry.type == "Tensor"]
         changed: dict[str, Any] = {name: change(getattr(self, name)) for name in names}
-        for name in ("per_token", "per_document"):
+        for name in ("per_token", "per_document", "model_inputs"):
             changed[name] = {key: change(tensor) for key, tensor in getattr(self, name).items()}
         if part := self.part:
             places, targets, positions = map(change, (part.places, part.targets, part.target_positions))
@@ -80,139 +101,193 @@ class Batch:
             changed["part"] = TokenShard(places, part.host_places, part.rank, targets, positions, origins)
         return replace(self, **changed)
 
+    def to(self, device: device) -> Batch:
+        return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
     def own(self) -> Batch:
-        """The tokens that this rank runs, and their targets. The boundaries stay those of the whole pass."""
+        """The tokens that this rank computes, and their targets. The boundaries stay those of the full micro-batch."""
         if (part := self.part) is None:
             return self
-        own: dict[str, Any] = {"target_positions": part.target_positions, "part": None}
+        local: dict[str, Any] = {"target_positions": part.target_positions, "part": None}
         for name in ("input_ids", "position_ids", "attention_mask"):
-            own[name] = getattr(self, name)[:, part.places[part.rank]]
-        own["per_token"] = {key: tensor[:, part.places[part.rank]] for key, tensor in self.per_token.items()}
+            local[name] = getattr(self, name)[:, part.places[part.rank]]
+        local["per_token"] = {key: tensor[:, part.places[part.rank]] for key, tensor in self.per_token.items()}
         for name in ("target_ids", "target_weights", "target_documents"):
-            own[name] = getattr(self, name)[part.targets]
-        return replace(self, **own)
+            local[name] = getattr(self, name)[part.targets]
+        return replace(self, **local)
 
 
 @dataclass(frozen=True)
 class StepData:
-    """This rank's passes of one step. The counts are those of the whole step, over all ranks."""
+    """This rank's micro-batches of one step. The counts are those of the entire step, over all ranks."""
 
-    batches: list[Batch]
+    batches: list[Any]  # each is a `Batch`, or a `data.custom_batch.CustomBatch`
     progress: Progress = field(default_factory=Progress)  # once the step is done
     counts: Mapping[str, int] = field(default_factory=dict)  # rows, tokens, and tokens per source
     attended_pairs: int = 0  # (query, key) pairs under causal attention within documents
-    #: The batches as they would be dealt now, or None if the passes' size has not changed since.
-    deal_again: Callable[[], list[Batch] | None] = lambda: None
-
-    def current_batches(self) -> list[Batch]:
-        return self.deal_again() or self.batches
+    documents: Sequence[Sequence[Any]] = ()  # those of each micro-batch
+    micro_batches: int = 1  # on the rank that has the most
+    #: Splits the step again with the micro-batch size that is now in force. None if its rows are no longer at hand.
+    split_again: Callable[[], StepData] | None = None
 
 
 class Head(Protocol):
-    """What an objective may ask about a pass. It hides how the logits are made, or that they never are."""
+    """What an objective may ask about a micro-batch. It hides how the logits are computed, and on which ranks."""
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted sum of the targets' losses; and, with no gradient, each one's loss and whether it was hit."""
+        """The weighted sum of the targets' losses; then, with no gradient, each target's loss and top-1 hit."""
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability, with a gradient, and whether the target was the most likely token."""
+        raise NotImplementedError
+
+    def logprobs(self) -> Tensor:
+        """Each target's log-probability. It costs one more product with the output layer than `cross_entropy`."""
+        return self.logprobs_and_hits()[0]
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an objective requires of the data, the model and the engine."""
+
+    #: Records are preference pairs, and a micro-batch holds each as its chosen document followed by its rejected one.
+    pairs: bool = False
+    #: `batch.per_document["reference"]` holds each document's log-probability under the run's initial weights.
+    reference: bool = False
+    #: If False, the model trains in eval mode.
+    dropout: bool = True
+    #: Multiplies the default learning rate.
+    lr_scale: float = 1.0
+    #: What is predicted: the next token, or the quantized code of the next audio frame.
+    labels: Literal["tokens", "audio_codes"] = "tokens"
+    #: With "module", the objective gets the model in place of a `Head`, and runs it itself.
+    head: Literal["lm", "module"] = "lm"
+    #: If False, `count` is not called, and the objective reports its (sum, count) as the metric "loss".
+    counts_first: bool = True
 
 
 class Objective(Protocol):
-    """Turns a head into sums. It never runs the model and never takes a mean."""
+    """Turns a head into sums. It never takes a mean, because only the engine knows the count of the entire step."""
+
+    needs: Needs = Needs()
+
+    def prepare(self, step: StepData, engine: Any) -> StepData:
+        """Called on every rank before a step or a part of an evaluation, with the current weights."""
+        return step
 
     def count(self, batch: Batch) -> Tensor:
-        """This batch's share of the number that the step's summed loss is divided by."""
+        """This micro-batch's share of the number that the step's summed loss is divided by."""
 
     def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
         """The summed loss, and further metrics."""
 
     def derive(self, values: Mapping[str, float]) -> dict[str, float]:
-        """Figures of an evaluation that follow from its reduced metrics."""
+        """Further metrics of an evaluation that follow from its reduced ones, such as perplexity from the loss."""
+        return {}
 
 
 class Placement(Protocol):
-    """Where the weights and gradients live, and when they travel."""
+    """Where the weights and gradients live, and when they are communicated."""
 
-    #: The stored weights by global name: fp32 masters if they train, DTensors if they are sharded.
+    #: The stored weights by global name: fp32 master weights if they train, and DTensors if they are sharded.
     weights: dict[str, nn.Parameter]
 
     def before_pass(self, last: bool) -> None:
-        """Gradients may stay on their rank until the backward pass of the `last` one."""
+        """Called before each micro-batch. Gradients may stay on their rank until the `last` one's backward pass."""
 
     def refresh(self) -> None:
-        """The stored weights have changed, or an evaluation has ended: drop what was derived from them."""
+        """Drop or rebuild what was derived from the stored weights, after an update or an evaluation."""
 
 
-#: What to take from a pass: a summed loss, and anything else.
-Read: TypeAlias = "Callable[[Batch, Head], tuple[Tensor, Any]]"
+#: Computes a summed loss, and anything else, from a micro-batch and its head.
+LossFunction: TypeAlias = "Callable[[Any, Any], tuple[Tensor, Any]]"
 
 
 class Runner(Protocol):
-    def __call__(self, batches: Sequence[Batch], read: Read, factor: Tensor | None, trial: bool = False) -> list[Any]:
-        """What `read` gives for each batch; None on a rank that does not hold the output layer.
+    """Runs a step's micro-batches, one after the other or through a pipeline."""
 
-        With a `factor`, each weight's `.grad` is afterwards that of `factor` times the losses of all
-        ranks. In a `trial` the model may raise, and no other rank is left waiting.
+    def __call__(
+        self, batches: Sequence[Any], loss_fn: LossFunction, factor: Tensor | None, /, trial: bool = False
+    ) -> list[Any]:
+        """The result of `loss_fn` for each micro-batch, or None on a rank that does not hold the output layer.
+
+        With a `factor` it also runs the backward passes, and each weight's `.grad` is then the gradient of `factor`
+        times the summed losses of all ranks. In a `trial` the model may raise without leaving other ranks waiting.
         """
 
 
 class StageOutput(Exception):
-    """Ends the model's forward where a pipeline stage ends."""
+    """Raised to end the model's forward where a pipeline stage ends."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
 class SequenceSharding:
-    """How the ranks that run one pass together divide it. Here one rank has it to itself."""
+    """How the ranks that share a micro-batch divide its tokens. In this base class, one rank computes them all."""
 
     splits_the_model = False
 
     @property
     def token_multiple(self) -> int:
-        """Of a packed pass's length."""
+        """The length of a packed micro-batch has to be a multiple of this."""
         return 1
 
     def divide(self, batch: Batch) -> Batch:
-        """A packed batch on the host, with this rank's `part`."""
+        """Add this rank's `part` to a packed batch on the host."""
         return batch
 
     def sequence_shares(self, form: BatchFormat) -> int:
-        """Into how many shares this rank's tokens are cut once more between the blocks."""
+        """Into how many shards sequence parallelism splits this rank's tokens between the blocks."""
         return 1
 
     def passing(self, batch: Batch, form: BatchFormat) -> AbstractContextManager[None]:
-        """Around the model's forward."""
+        """A context around the model's forward."""
         return nullcontext()
 
     def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
-        """See `Visibility.exchange`."""
+        """See `AttentionMask.exchange`."""
         return None
 
     def chunking(self, device: device, compiled: bool) -> dict[str, Any]:
-        """Further arguments of `chunked_cross_entropy`."""
+        """Further arguments of the chunked loss, for a sharded vocabulary."""
         return {}
 
     def head(self, head: Head, batch: Batch, chunked: bool) -> Head:
-        """From the head of this rank's tokens, that of the whole pass."""
+        """Turn the head of this rank's tokens into that of the full micro-batch."""
         return head
 
     def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
-        """The entries of the tokens that a block gets on this rank."""
+        """The entries of `per_token` for the tokens that a block gets on this rank."""
         return per_token
 
     def copies(self, batch: Batch, form: BatchFormat) -> int:
-        """The ranks whose blocks get just those tokens."""
+        """The number of ranks whose blocks get those same tokens."""
         return 1
 
     def sum_(self, tensor: Tensor) -> Tensor:
-        """In place, over these ranks."""
+        """Sum in place over the ranks that share the micro-batch."""
         return tensor
 
 
-class Auxiliary(Protocol):
-    """A loss that arises inside the model. It is trained on, and logged apart from the objective."""
+@dataclass
+class GenerationRequest:
+    """A prompt to continue."""
 
-    def begin(self, tokens: Tensor, scale: Tensor) -> None:
-        """Before a step's passes. `tokens` counts the whole step, and `scale` is the loss scaler's."""
+    prompt: list[int]
+    max_new_tokens: int
+    #: A guess at the continuation. It saves forward passes where it is right, and never changes the result.
+    draft: list[int] = field(default_factory=list)
 
-    def figures(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
-        """After them."""
+
+class Generator(Protocol):
+    """The part of the engine that a modality uses to evaluate by generating."""
+
+    def generate(
+        self,
+        requests: Sequence[GenerationRequest],
+        stops: set[int],
+        between: Callable[[], None],
+        temperature: float = 0.0,
+        add_inputs: Callable[[Batch, list[int]], Batch] = ...,
+    ) -> list[list[int]]: ...

@@ -16,9 +16,9 @@ from samestep.callbacks import bars
 from samestep.callbacks.base import State
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.load import load_config
-from samestep.modalities.text import Language
 from samestep.trainer import summary
 
+import building
 import jobs
 import plain
 
@@ -91,14 +91,12 @@ def test_the_startup_summary_lists_each_auto_as_an_override_that_gives_the_same_
     assert "Auto:" not in jobs.said(again) and jobs.results(again) == jobs.results(config)
 
 
-@pytest.mark.parametrize(
-    ("inputs", "prompts"), [({}, ['"Hello"']), ({"transcribed": True}, ["recording.wav"]), ({"transcribed": False}, [])]
-)
-def test_the_final_summary_suggests_only_a_prompt_that_the_model_accepts(setup, capsys, inputs, prompts):
-    subject = Language(load_config(setup(DOCUMENTS)))
-    subject.inputs = SimpleNamespace(tokenizer=object(), **inputs)
+@pytest.mark.parametrize(("tokenizer", "prompts"), [("bytes", ['"Hello"']), (None, [])])
+def test_the_final_summary_suggests_only_a_prompt_that_the_model_accepts(setup, capsys, tokenizer, prompts):
+    modality = building.modality_of(setup(DOCUMENTS, model__tokenizer=tokenizer, model__init="random"))
+    modality.prepare(training=True)
     with console.messages():
-        summary.finished(subject, State(), RunFolder("run"))
+        summary.finished(modality, State(), RunFolder("run"))
     assert re.findall("samestep generate run (.*)", capsys.readouterr().err) == prompts
 
 

@@ -64,7 +64,8 @@ def test_a_gpus_phases_come_from_its_events_and_nothing_waits_until_they_are_rea
             work("forward", 2, ("waiting", 3))
             work("backward", 4)
             work("evaluation", 10, ("forward", 20))
-            tally = MetricSums.of({"loss": 1.0, "grad_norm": 1.0}, {})
+            tally = MetricSums()
+            tally.add_reduced(dict.fromkeys(("loss", "grad_norm"), torch.ones(())))
             recorder.add(Progress(step), StepData([], counts={"rows": 1, "tokens": 80}), 0.1, tally)
     assert device.waits == 0
     first, *_ = recorder.read()

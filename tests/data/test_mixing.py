@@ -7,6 +7,7 @@ import os
 import random
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 from itertools import pairwise
 
 import pyarrow
@@ -16,8 +17,10 @@ import torch
 
 from samestep import InputError
 from samestep.config import load_config
-from samestep.data.loader import Loader
+from samestep.data.loader import Feed, Loader
+from samestep.data.microbatch import BatchingConfig
 from samestep.data.mixture import taken
+from samestep.data.steps import training_steps
 from samestep.data.tokenising import Tokeniser
 from samestep.distributed import World
 from samestep.modalities.datasets import Datasets
@@ -86,8 +89,8 @@ def test_any_number_of_ranks_gets_each_row_once_an_epoch(write, stream):
         seen = Counter()
         for rank in range(ranks):
             plan = plan_of(f"{2 * sum(sizes)} rows", batch, train=train, stream=stream, stream_block=5)
-            loader = Loader(World(torch.device("cpu"), rank, ranks), "packed", 8)
-            for step in loader.training(plan, Progress()):
+            loader = Loader(World(torch.device("cpu"), rank, ranks), BatchingConfig("packed", 8, None, rank, ranks))
+            for step in loader.steps(Feed(partial(training_steps, plan, Progress()))):
                 seen.update(token for each in step.batches for token in each.target_ids.tolist())
         assert seen == {100 * n + row: 2 * 2 for n, size in enumerate(sizes) for row in range(size)}
 

@@ -10,12 +10,11 @@ import pytest
 from samestep.config import load_config
 from samestep.data import cached_dataset, summary
 from samestep.data.examples import Pair, Text, Tokens
-from samestep.data.microbatch import deal
 from samestep.data.pairs import aligned
 from samestep.data.token_dataset import Document
 from samestep.errors import InputError
-from samestep.modalities.datasets import Datasets
 
+import building
 import templates
 
 
@@ -33,7 +32,7 @@ def prepare(tmp_path, write):
         (tokenizer or templates.tokenizer_with(templates.CHATML)).save_pretrained(tmp_path / "tokenizer")
         data = {"train": write(name, content), **data}
         config = {"model": {"tokenizer": tmp_path / "tokenizer"}, "data": data, "objective": {"kind": kind}}
-        return Datasets(load_config(config))
+        return building.modality_of(config).datasets
 
     return prepare
 
@@ -222,10 +221,10 @@ def test_a_deal_keeps_each_pair_side_by_side(form):
         rows = [
             [Document(2 * n + side, draw.randint(2, 32), None) for side in (0, 1)] for n in range(draw.randint(1, 20))
         ]
-        dp_size = deal(rows, draw.randint(1, 4), 64, form, draw.randint(1, 3), whole_rows=True)
-        passes = [each for dp_rank in dp_size for each in dp_rank]
+        by_rank = building.split(rows, draw.randint(1, 4), 64, form, draw.randint(1, 3), keep_rows_together=True)
+        passes = [each for batches in by_rank for each in batches]
         assert sorted(each[at : at + 2] for each in passes for at in range(0, len(each), 2)) == rows
-        assert len(set(map(len, dp_size))) == 1
+        assert len(set(map(len, by_rank))) == 1
         for lengths in ([side.length for side in each] for each in passes if each):
             assert (sum(lengths) if form == "packed" else len(lengths) * max(lengths)) <= 64
 

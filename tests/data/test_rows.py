@@ -16,7 +16,6 @@ from samestep.data import selection
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.encoder import Encoder
 from samestep.data.locations import File
-from samestep.data.microbatch import deal
 from samestep.data.permutation import permute
 from samestep.data.readers.base import Reading
 from samestep.data.rows import RowRules, Rows
@@ -26,6 +25,8 @@ from samestep.data.token_dataset import Document
 from samestep.modalities.datasets import Datasets
 from samestep.schedule import EpochInfo, Timeline, learning_rate
 from samestep.types import Progress
+
+import building
 
 
 @pytest.fixture
@@ -151,20 +152,20 @@ def test_a_deal_has_each_document_once_and_no_pass_overflows(form):
             for r in range(draw.randint(1, 20))
         ]
         ranks, capacity = draw.randint(1, 9), draw.randint(64, 200)
-        dp_size = deal(rows, ranks, capacity, form)
-        assert len(dp_size) == ranks and len({len(dp_rank) for dp_rank in dp_size}) == 1
-        passes = [each for dp_rank in dp_size for each in dp_rank if each]
+        by_rank = building.split(rows, ranks, capacity, form)
+        assert len(by_rank) == ranks and len({len(batches) for batches in by_rank}) == 1
+        passes = [each for batches in by_rank for each in batches if each]
         assert sorted(d for each in passes for d in each) == [d for row in rows for d in row]
         for lengths in ([document.length for document in each] for each in passes):
             assert (sum(lengths) if form == "packed" else len(lengths) * max(lengths)) <= capacity
             assert form != "single" or len(lengths) == 1
 
 
-def test_full_rows_take_no_more_passes_than_they_must():
+def test_full_rows_take_no_more_micro_batches_than_they_must():
     draw = random.Random(0)
     cuts = [[0, *sorted(draw.sample(range(2, 510, 2), 4)), 512] for _ in range(16)]
     rows = [[Document(512 * r + a, b - a, None) for a, b in pairwise(c)] for r, c in enumerate(cuts)]
-    assert [len(dp_rank) for dp_rank in deal(rows, 2, 2048, "packed")] == [2, 2]
+    assert [len(batches) for batches in building.split(rows, 2, 2048, "packed")] == [2, 2]
 
 
 @pytest.mark.parametrize("packing", ["concat", "none"])

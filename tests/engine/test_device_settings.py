@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers.utils.import_utils import enable_tf32
 
-from samestep.data.nested import collate_items, moved
+from samestep.data.custom_batch import CustomBatch, collate_items
 from samestep.distributed import World
 from samestep.engine.tf32 import without_tf32
 from samestep.errors import InputError
@@ -72,13 +72,13 @@ class WithoutDoubles(torch.overrides.TorchFunctionMode):
 def test_doubles_in_a_batch_are_narrowed_for_mps_only_and_with_one_warning(caplog):
     batch = collate_items([{"x": np.ones(2), "target": 0.5, "more": [np.array([1j])], "label": 3}] * 2)
     with WithoutDoubles():
-        moved(batch, MPS)
-        found = moved(batch, MPS)
+        CustomBatch.of(batch, 2).to(MPS)
+        found = CustomBatch.of(batch, 2).to(MPS).value
     types = [found["x"].dtype, found["target"].dtype, found["more"][0].dtype, found["label"].dtype]
     assert types == [torch.float32, torch.float32, torch.complex64, torch.int64]
     assert found["target"].tolist() == [0.5, 0.5]
     assert caplog.text.count("MPS has no torch.float64") == 1
-    assert moved(batch, torch.device("cpu"))["x"].dtype == torch.float64
+    assert CustomBatch.of(batch, 2).to(torch.device("cpu")).value["x"].dtype == torch.float64
 
 
 def test_a_module_with_doubles_is_refused_on_mps_and_left_as_it_was():

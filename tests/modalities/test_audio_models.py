@@ -7,12 +7,11 @@ import torch
 from transformers import GenerationMixin
 
 from samestep import Trainer
-from samestep.config.load import load_config
 from samestep.data import summary
 from samestep.errors import InputError
 from samestep.inference import sample
-from samestep.modalities.detect import subject_for
 
+import building
 import jobs
 import media_models as tiny
 import plain
@@ -39,7 +38,7 @@ def hearing(setup, tmp_path, tmp_path_factory):
 
 
 def counts(config):
-    return summary.counts(subject_for(load_config(config)).inputs.train)
+    return summary.counts(building.modality_of(config).datasets.train)
 
 
 def assert_same_step(config, model, processor, rows):
@@ -168,7 +167,7 @@ def test_a_clip_is_never_cut(hearing):
 
 def test_clips_in_a_column_that_is_not_named_are_not_passed_over_quietly(hearing, caplog, tmp_path):
     records = [{"audio_filepath": "0.wav", "text": "one"}]
-    subject_for(load_config(hearing(records)))
+    building.modality_of(hearing(records))
     assert "No record has a clip" in caplog.text
     with pytest.raises(InputError, match=r"line 1: Whisper learns from .* name those in data\.columns"):
         counts(hearing(records, model__processor={"language": "en"}))

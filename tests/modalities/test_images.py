@@ -13,17 +13,16 @@ import pytest
 import torch
 
 from samestep import Trainer
-from samestep.config.load import load_config
 from samestep.data import summary
 from samestep.data.examples import Tokens
 from samestep.errors import InputError
 from samestep.inference import sample
-from samestep.modalities.detect import subject_for
 from samestep.modalities.images import decode
 from samestep.modalities.places import BadMedia
 from samestep.modalities.processor.encoding import aligned
-from samestep.modalities.text import Language
+from samestep.modalities.text import Text
 
+import building
 import jobs
 import media_models as tiny
 import plain
@@ -49,7 +48,7 @@ def asking(image="0.png", question="What?", answer="Noise"):
 
 
 def inputs_of(config):
-    return subject_for(load_config(config)).inputs
+    return building.modality_of(config).datasets
 
 
 def dump(config):
@@ -301,13 +300,10 @@ def test_a_bad_record_names_its_line(seeing, mixed, write):
 
 
 def _lose_a_file(config, file):
-    subject = subject_for(load_config(config))
-    subject.prepare(training=True)
-    world = Trainer(config)._world()
-    rig = subject.assemble(world, None, training=True)
-    world.on_rank0(Path(file).unlink)
+    setup, sampler = building.setup_of(config)
+    setup.engine.world.on_rank0(Path(file).unlink)
     with pytest.raises(InputError) as caught:
-        next(rig.steps(subject.inputs.train, subject.inputs.train.timeline.origin))
+        next(setup.steps(sampler, sampler.timeline.origin))
     return str(caught.value)
 
 
@@ -364,7 +360,7 @@ def test_a_causal_model_stays_one_until_a_record_has_an_image(seeing, setup, mix
     words = [{"text": "a"}] * 300
 
     def is_language(config):
-        return type(subject_for(load_config(config))) is Language
+        return type(building.modality_of(config)) is Text
 
     assert is_language(seeing(words, "gemma3"))
     assert not is_language(seeing([*words, asking()], "gemma3"))

@@ -16,14 +16,15 @@ from samestep import Trainer
 from samestep.config import Config
 from samestep.config.load import load_config
 from samestep.config.recipe import differences, recipe
-from samestep.engine.greedy import Request
+from samestep.engine.generation import Continuation
 from samestep.errors import InputError
 from samestep.inference import sample
 from samestep.modalities.audio.scoring import count_errors
 from samestep.planner import automatic
 from samestep.planner.cluster import Cluster
 from samestep.planner.report import Plan
-from samestep.verify.compare import verify
+from samestep.trainer.verify import verify
+from samestep.types import GenerationRequest
 
 import jobs
 import plain
@@ -157,14 +158,17 @@ def test_a_draft_changes_only_the_number_of_rounds():
     draw = random.Random(0)
     for _ in range(300):
         answer, draft = ([draw.randrange(1, 4) for _ in range(draw.randrange(12))] for _ in range(2))
-        request, rounds = Request([7], draw.choice([draft, answer]), limit := draw.randrange(14)), 0
+        limit = draw.randrange(14)
+        request, rounds = Continuation(GenerationRequest([7], limit, draw.choice([draft, answer]))), 0
         perfect = request.draft == answer
-        while request.asked > 0:
+        while request.to_predict > 0:
             ids, targets = request.document()
             before = [ids[1:at].tolist() for at in targets.nonzero()[0]]
-            request.accept([[*answer, 0][len(each)] if each == answer[: len(each)] else 9 for each in before], stop=0)
+            request.accept(
+                [[*answer, 0][len(each)] if each == answer[: len(each)] else 9 for each in before], stops={0}
+            )
             rounds += 1
-        assert request.said == answer[:limit] and (rounds <= 1 or not perfect)
+        assert request.tokens == answer[:limit] and (rounds <= 1 or not perfect)
 
 
 def test_generate_transcribes_a_file(trained, folder, clips, tmp_path):

@@ -11,15 +11,14 @@ import pytest
 import spoken
 
 from samestep import Trainer
-from samestep.config.load import load_config
 from samestep.data.loader import BatchingConfig, Loader
 from samestep.distributed import World
 from samestep.errors import InputError
 from samestep.modalities.audio.clips import Clip
-from samestep.modalities.detect import subject_for
 from samestep.modalities.speech import summary
 from samestep.types import Progress
 
+import building
 import jobs
 
 
@@ -39,9 +38,9 @@ def config_of(setup, records, tmp_path):
 @pytest.fixture
 def inputs_of(config_of):
     def inputs(*listed, **settings):
-        subject = subject_for(load_config(config_of(*listed, **settings)))
-        subject.prepare(training=True)
-        return subject.inputs
+        modality = building.modality_of(config_of(*listed, **settings))
+        modality.prepare(training=True)
+        return modality.datasets
 
     return inputs
 
@@ -189,8 +188,11 @@ def test_a_rank_decodes_only_its_own_clips_and_in_workers(inputs_of, monkeypatch
     monkeypatch.setattr(Clip, "samples", noting)
     for dp_rank in range(2):
         decoded.append([])
-        inputs.assembly.connect(loader := Loader(World.join("cpu"), "packed", 48, BatchingConfig(dp_rank, 2)))
-        list(loader.training(inputs.train, Progress()))
+        loader, modality = (
+            Loader(World.join("cpu"), BatchingConfig("packed", 48, None, dp_rank, 2)),
+            building.modality_of(inputs.config),
+        )
+        list(loader.steps(modality.training_feed(inputs.train, Progress())))
     names, threads = zip(*decoded[0], *decoded[1], strict=True)
     assert all(decoded) and len(names) == len(set(names)) == 7
     assert all(thread.startswith("samestep-audio") for thread in threads)

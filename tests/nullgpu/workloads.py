@@ -99,6 +99,6 @@ def count_steps(config, steps=3):
 
     The weights are left as they are allocated, since drawing a billion of them takes many seconds.
     """
-    model_spec.load = lambda *_, **__: None
+    model_spec.ModelSpec.load = lambda *_, **__: None
     samestep.Trainer(config, callbacks=[_FinishingCounter(steps)]).fit()
     raise AssertionError(f"the run needs more than {steps} steps")

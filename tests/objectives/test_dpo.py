@@ -21,7 +21,7 @@ from samestep.errors import InputError
 from samestep.planner.cluster import Cluster
 from samestep.planner.job import Job
 from samestep.trainer import reference_logprobs
-from samestep.verify import compare
+from samestep.trainer import verify as compare
 
 import families
 import jobs
@@ -287,7 +287,7 @@ def _killed_after_two_groups(config):
 
     with (
         mock.patch.object(LogprobTable, "keep", keep_and_die),
-        mock.patch.object(reference_logprobs, "_PAIRS_PER_HAND", 2),
+        mock.patch.object(reference_logprobs, "_PAIRS_PER_RANK", 2),
     ):
         jobs.fit(config)
 
@@ -300,7 +300,7 @@ def test_a_killed_computation_goes_on_and_each_group_tells_the_watchdog(setup, t
     damaged.write_bytes(damaged.read_bytes()[:-3])
     events, score = [], reference_logprobs.ReferenceLogprobs._score
     with (
-        mock.patch.object(reference_logprobs, "_PAIRS_PER_HAND", 2),
+        mock.patch.object(reference_logprobs, "_PAIRS_PER_RANK", 2),
         mock.patch.object(reference_logprobs.ReferenceLogprobs, "_score", lambda *a: events.append("S") or score(*a)),
         mock.patch.object(Watchdog, "beat", lambda *_, slow=False: events.append("b" * slow)),
     ):

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from samestep.data.microbatch import deal
 from samestep.parallel.context import zigzag
 from samestep.parallel.pipeline_schedule import (
     Action,
@@ -18,6 +17,8 @@ from samestep.parallel.pipeline_schedule import (
     rank_schedule,
     simulate,
 )
+
+import building
 
 CONFIGS = [
     ScheduleConfig(ranks, chunks, batches, backward, defer)
@@ -104,11 +105,11 @@ def test_zigzag_gives_each_rank_the_same_tokens_and_work():
         assert work.max() - work.min() <= 2 * sum(lengths)  # a rank has at most two of a document's leftovers
 
 
-def test_documents_are_dealt_by_their_cost():
+def test_documents_are_balanced_by_their_cost():
     def pairs(pair_cost):
         rows = [[SimpleNamespace(length=length)] for length in (4000, 4000, *[1000] * 8, *[100] * 80)]
-        dp_size = deal(rows, 3, 16384, "packed", pair_cost=pair_cost)
-        costs = [sum(d.length * (1 + d.length / 2000) for each in dp_rank for d in each) for dp_rank in dp_size]
+        by_rank = building.split(rows, 3, 16384, "packed", pair_cost=pair_cost)
+        costs = [sum(d.length * (1 + d.length / 2000) for each in batches for d in each) for batches in by_rank]
         return max(costs) / min(costs)
 
     assert pairs(1 / 1000) < 1.01
@@ -116,14 +117,14 @@ def test_documents_are_dealt_by_their_cost():
 
 
 @pytest.mark.parametrize("form", ["packed", "padded", "single"])
-def test_a_pipeline_gets_a_multiple_of_its_ranks_in_passes(form):
+def test_a_pipeline_gets_a_multiple_of_its_ranks_in_micro_batches(form):
     draw = random.Random(0)
     for _ in range(100):
         rows = [[SimpleNamespace(length=draw.randint(2, 32)) for _ in range(2)] for _ in range(draw.randint(1, 20))]
         multiple = draw.randint(1, 4)
-        dp_size = deal(rows, draw.randint(1, 4), 64, form, multiple, pair_cost=draw.random())
-        assert {len(dp_rank) % multiple for dp_rank in dp_size} == {0}
-        assert sorted(id(d) for dp_rank in dp_size for each in dp_rank for d in each) == sorted(
+        by_rank = building.split(rows, draw.randint(1, 4), 64, form, multiple, pair_cost=draw.random())
+        assert {len(batches) % multiple for batches in by_rank} == {0}
+        assert sorted(id(d) for batches in by_rank for each in batches for d in each) == sorted(
             id(d) for r in rows for d in r
         )
-        assert max(sum(d.length for d in each) for dp_rank in dp_size for each in dp_rank) <= 64
+        assert max(sum(d.length for d in each) for batches in by_rank for each in batches) <= 64

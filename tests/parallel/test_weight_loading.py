@@ -12,17 +12,15 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep import InputError
-from samestep.config.load import load_config
 from samestep.config.schema import Model
 from samestep.distributed import World, local_part
 from samestep.modalities.base_loading import load_base
-from samestep.modalities.datasets import Datasets
 from samestep.models import pretrained
 from samestep.models.architecture import Architecture
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.parallel import filling
-from samestep.trainer.build import assemble
 
+import building
 import families
 import jobs
 import plain
@@ -91,9 +89,8 @@ def count_reads():
 def bytes_read_to_start(configs):
     found = []
     for config in configs:
-        read, inputs = count_reads(), Datasets(load_config(config))
-        _ = inputs.train
-        assemble(inputs, World.join("cpu"), None, training=True)
+        read = count_reads()
+        building.setup_of(config)
         found.append(read)
     return found
 

@@ -12,26 +12,23 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from samestep import Callback, RunError
 from samestep.config import load_config, schema
-from samestep.distributed import World
 from samestep.engine import hardware
-from samestep.modalities.datasets import Datasets
 from samestep.models.architecture import Architecture
 from samestep.planner.autotune import Candidates, Prediction
 from samestep.planner.cluster import GIB, Cluster
 from samestep.planner.job import Job, Sizes
 from samestep.planner.trial import saved_per_token
-from samestep.trainer.build import assemble, same_circumstances
+from samestep.trainer.build import same_hardware_signature
 
+import building
 import jobs
 import plain
 from layouts import UNEVEN, configure, memory_for, processes
 
 
 def bytes_per_token(config):
-    inputs = Datasets(load_config(config))
-    _ = inputs.train
-    machine = assemble(inputs, World.join("cpu"), None, training=True)
-    return saved_per_token(machine.engine, *map(machine.fitting.trial_batch, (48, 96)), 1)
+    setup, _ = building.setup_of(config)
+    return saved_per_token(setup.engine, *map(setup.autotuner.trial_batch, (48, 96)), 1)
 
 
 @pytest.mark.slow
@@ -92,16 +89,14 @@ def test_slow_links_make_checkpointing_cheaper_than_more_micro_batches():
 def test_a_checkpoint_that_predates_a_layout_key_keeps_its_layout():
     now = {"device": "cpu", "asked": schema.Layout().model_dump(mode="json")}
     before = now | {"asked": {key: value for key, value in now["asked"].items() if key != "recompute_blocks"}}
-    assert same_circumstances(before, now)
-    assert not same_circumstances(before, now | {"asked": now["asked"] | {"recompute_blocks": 3}})
+    assert same_hardware_signature(before, now)
+    assert not same_hardware_signature(before, now | {"asked": now["asked"] | {"recompute_blocks": 3}})
 
 
 def fit_within(config, budgets):
     """Returns the layout that this rank chose."""
-    inputs, world = Datasets(load_config(config)), World.join("cpu")
-    _ = inputs.train
     with mock.patch.object(hardware, "memory_bytes", lambda world: budgets[world.rank]):
-        layout = assemble(inputs, world, None, training=True).layout
+        layout = building.setup_of(config)[0].autotuner.layout
     return layout.micro_batch_tokens, layout.recompute
 
 
@@ -116,13 +111,12 @@ def test_a_trial_chooses_for_the_rank_with_the_least_memory(setup):
 
 
 def predicted_bytes(config, usable):
-    inputs, found = Datasets(load_config(config)), []
-    _ = inputs.train
+    found = []
     with (
         mock.patch.object(hardware, "memory_bytes", lambda world: usable),
         mock.patch.object(Prediction, "announce", lambda prediction: found.append(prediction.peak)),
     ):
-        return assemble(inputs, World.join("cpu"), None, training=True).layout, found[0]
+        return building.setup_of(config)[0].autotuner.layout, found[0]
 
 
 def test_a_run_checkpoints_the_fewest_blocks_with_which_it_fits(setup):

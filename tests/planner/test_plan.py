@@ -17,12 +17,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 from samestep import Callback, Trainer
 from samestep.config import load_config
 from samestep.config.registry import REGISTERED
-from samestep.distributed import World
 from samestep.engine import hardware
 from samestep.engine.layout import Layout
 from samestep.errors import InputError
-from samestep.modalities.datasets import Datasets
-from samestep.objectives.lm import LanguageModelling
 from samestep.planner import automatic, search
 from samestep.planner.cluster import GIB, Cluster
 from samestep.planner.job import Job, Sizes
@@ -31,9 +28,9 @@ from samestep.planner.report import Plan
 from samestep.planner.timing import step_time
 from samestep.planner.trace import trace, traced_memory, with_depth
 from samestep.trainer import optimization
-from samestep.trainer.build import assemble
 from samestep.types import Progress
 
+import building
 import jobs
 import plain
 
@@ -67,16 +64,14 @@ def full_rows(setup, write):
 
 def _measured(config):
     """The peak of a real step's tensors, by torch's own tracker."""
-    inputs = Datasets(load_config(config))
-    rows, world = inputs.train, World.join("cpu")
-    machine = assemble(inputs, world, None, training=True)
-    optimizer = optimization.optimizer_for(inputs.config, machine)
-    data = next(machine.loader.training(rows, Progress()))
+    setup, sampler = building.setup_of(config)
+    optimizer, world = optimization.optimizer_for(setup), setup.engine.world
+    data = next(setup.steps(sampler, Progress()))
     tracker = MemTracker()
     tracker._mod_tracker = MagicMock()  # its account by module allows only one pass
-    tracker.track_external(*machine.tensors().values(), *optimizer.tensors().values())
+    tracker.track_external(*setup.state_dict().values(), *optimizer.tensors().values())
     with tracker:
-        machine.engine.train(data, LanguageModelling(), optimizer, 1, 1e-3)
+        setup.engine.train_step(data, setup.objective, optimizer, 1, 1e-3)
     return tracker.get_tracker_snapshot("peak")[world.device]["Total"]
 
 

@@ -19,12 +19,13 @@ def command(
 
     from samestep.console import messages
     from samestep.data import summary
-    from samestep.modalities.detect import subject_for
+    from samestep.modalities.detect import modality_for
     from samestep.modalities.speech import summary as speech_report
     from samestep.modalities.speech.datasets import SpeechDatasets
+    from samestep.objectives.registry import needs_of
 
     with messages():
-        inputs = subject_for(config).inputs
+        inputs = modality_for(config, needs_of(config.objective)).datasets
         plan, _, _ = inputs.train, inputs.eval, inputs.test
         report = speech_report if isinstance(inputs, SpeechDatasets) else summary
         if dump:

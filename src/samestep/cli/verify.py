@@ -17,7 +17,7 @@ def command(
     with as_rank(config, nproc):
         from samestep.console import messages
         from samestep.distributed import launched_as
-        from samestep.verify.compare import WITHIN, verify
+        from samestep.trainer.verify import WITHIN, verify
 
         first = launched_as()[0] == 0
         with messages(speaks=first):

@@ -6,13 +6,18 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import WrapValidator
 
 from samestep.errors import InputError, first_line
 
 REGISTERED: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+
+
+class RegisteredObjective(NamedTuple):
+    make: Callable[..., Any]
+    options: dict[str, Any]  # its config keys, with their defaults
 
 
 def or_registered(kind: str) -> WrapValidator:

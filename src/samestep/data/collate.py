@@ -1,4 +1,4 @@
-"""Documents as the tensors of one pass."""
+"""Turning documents into the tensors of one micro-batch."""
 
 from collections.abc import Sequence
 
@@ -16,16 +16,16 @@ def collate(
     multiple: int = 1,
     longest: int = 2,
 ) -> Batch:
-    """Each document is (token ids, weights), and its first weight is 0.
+    """Each document is (token ids, target weights). Its first weight is 0, because nothing predicts that token.
 
-    A packed pass is filled up to a `multiple` of tokens, with documents of at most `longest`.
+    A packed micro-batch is padded to a `multiple` of tokens with dummy documents of at most `longest` tokens.
     """
-    fillers = [] if documents else [2]  # a rank with no document still runs a pass, to take part in the collectives
+    dummies = [] if documents else [2]  # a rank with no document runs a dummy, to take part in the collectives
     if form == "packed":
-        whole, rest = divmod(-(sum(fillers) + sum(len(ids) for ids, _ in documents)) % multiple, longest)
-        fillers += [longest] * whole + [rest] * (rest > 0)
-    sources = [*(sources or [0] * len(documents)), *[0] * len(fillers)]
-    documents = [*documents, *((np.zeros(length, np.int64), np.zeros(length, np.float32)) for length in fillers)]
+        full, rest = divmod(-(sum(dummies) + sum(len(ids) for ids, _ in documents)) % multiple, longest)
+        dummies += [longest] * full + [rest] * (rest > 0)
+    sources = [*(sources or [0] * len(documents)), *[0] * len(dummies)]
+    documents = [*documents, *((np.zeros(length, np.int64), np.zeros(length, np.float32)) for length in dummies)]
     lengths = np.array([len(ids) for ids, _ in documents])
     boundaries = np.append(0, np.cumsum(lengths))
     ids = np.concatenate([ids for ids, _ in documents], dtype=np.int64, casting="unsafe")
@@ -53,5 +53,5 @@ def collate(
         target_ids=torch.from_numpy(ids[targets]),
         target_weights=torch.from_numpy(weights[targets]),
         target_documents=torch.from_numpy(owners[targets]),
-        fillers=len(fillers),
+        fillers=len(dummies),
     )

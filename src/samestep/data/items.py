@@ -1,235 +1,211 @@
-"""A user's dataset as steps. A row is one item, and which items a step has does not depend on the layout."""
+"""A user's dataset as steps. A row is one item, and which items a step has does not depend on the layout.
 
+The global random generators are seeded before each item is read, so that an augmentation depends only on the seed,
+the epoch and the item's index.
+"""
+
+import copy
 import itertools
 import logging
-import signal
-import sys
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.config import Config, Duration
+from samestep.data.custom_batch import CustomBatch
+from samestep.data.loader import CollateJob
 from samestep.data.permutation import permute
-from samestep.data.randomness import own_randomness, seed_host
+from samestep.data.randomness import preserved_rng, seed_host
+from samestep.data.steps import StepRows, evaluation_indices
 from samestep.errors import InputError
-from samestep.schedule import Timeline, derive_seed
+from samestep.schedule import EpochInfo, Ramp, Timeline, derive_seed
 from samestep.types import Progress
 
 log = logging.getLogger(__name__)
 
 _END = object()
-_EVAL_ROWS_PER_RANK = 64
+_NO_TOKENS = "train_data's tokens are not known beforehand, so give lengths in steps, rows or epochs"
 
 
-class Items:
-    """Map-style if it can be indexed and has a length, else iterable."""
+class Item(NamedTuple):
+    """The index of a map-style dataset's item, or an iterable's item itself."""
+
+    value: Any
+    epoch: int = 0
+    length: int = 0  # `split_by_rows` reads these two
+    kind: int = 0
+
+
+class ItemDataset:
+    """A user's dataset. It is map-style if it can be indexed and has a length, and otherwise iterable."""
 
     def __init__(self, name: str, dataset: Any) -> None:
-        self.name, self.dataset, self._begun = name, dataset, False
+        self.name, self.dataset, self._was_read = name, dataset, False
         sized = hasattr(dataset, "__len__")
-        self.indexed = sized and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+        self.is_map_style = sized and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
         if isinstance(dataset, DataLoader | str | bytes | Mapping) or not (
-            self.indexed or hasattr(dataset, "__iter__")
+            self.is_map_style or hasattr(dataset, "__iter__")
         ):
             raise InputError(
                 f"{name} should be a dataset of single items, with __len__ and __getitem__ or with __iter__, "
                 f"and is a {type(dataset).__name__}"
             )
-        self.once = isinstance(dataset, Iterator) and not self.indexed
-        self.size: int | None = len(dataset) if self.indexed else None
+        self.is_iterator = isinstance(dataset, Iterator) and not self.is_map_style
+        self.size: int | None = len(dataset) if self.is_map_style else None
         if self.size == 0:
             raise InputError(f"{name} is empty")
 
     @cached_property
-    def counted(self) -> int:
-        """The size of an iterable, for a length in epochs."""
+    def counted_size(self) -> int:
+        """The size of an iterable, which a length in epochs needs."""
         if hasattr(self.dataset, "__len__"):
             return len(self.dataset)
-        if self.once:
+        if self.is_iterator:
             raise InputError(f"{self.name} can be read only once, so give train.length in steps or rows")
         log.info(f"Reading {self.name} once to count it, since a length is given in epochs")
-        with own_randomness():
-            return sum(1 for _ in self.epoch(0, seed=0))
+        with preserved_rng():
+            return sum(1 for _ in self.read_epoch(0, seed=0))
 
     def first(self, count: int, seed: int) -> list[Any]:
-        with own_randomness():
-            return list(itertools.islice(self.epoch(0, seed), count))
+        with preserved_rng():
+            return list(itertools.islice(self.read_epoch(0, seed), count))
 
-    def begin(self) -> None:
-        if self.once and self._begun:
+    def begin_reading(self) -> None:
+        if self.is_iterator and self._was_read:
             raise InputError(f"{self.name} is an iterator that has been read from; give a list or an iterable")
-        self._begun = True
+        self._was_read = True
 
-    def epoch(self, number: int, seed: int) -> Iterator[Any]:
-        """An iterable's items. What it draws at random depends on its place alone."""
+    def read_epoch(self, epoch: int, seed: int) -> Iterator[Any]:
+        """The items of an iterable."""
         if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(number)
-        _seed(seed, number, -1)
+            self.dataset.set_epoch(epoch)
+        _seed(seed, epoch, -1)
         items = iter(self.dataset)
-        for at in itertools.count():
-            _seed(seed, number, at)
+        for index in itertools.count():
+            _seed(seed, epoch, index)
             if (item := next(items, _END)) is _END:
-                if at == 0:
-                    raise InputError(f"{self.name} " + ("has run out before the run's end" if number else "is empty"))
+                if index == 0:
+                    raise InputError(f"{self.name} " + ("has run out before the run's end" if epoch else "is empty"))
                 return
             yield item
 
-    def fetch(self, index: int, epoch: int, seed: int) -> Any:
-        _seed(seed, epoch, index)
-        return self.dataset[index]
+    def evaluation_rows(self, max_rows: int | None, seed: int) -> Iterator[list[Item]]:
+        """Every item once. With `max_rows`, the same sample each time, or the first items of an iterable."""
+        if self.size is None:
+            return ([Item(item)] for item in itertools.islice(self.read_epoch(0, seed), max_rows))
+        return ([Item(index)] for index in evaluation_indices(self.size, max_rows).tolist())
 
 
 @dataclass(frozen=True)
-class Dealt:
-    """A step, or a part of an evaluation."""
-
-    rows: int
-    passes: list[Any]  # this rank's. Each is a list of items or indices, and once loaded (batch, rows)
-    most_passes: int  # of any rank
-    epoch: int = 0  # that its rows are from
-    progress: Progress | None = None  # once it is done, but for the tokens
-
-
-@dataclass(frozen=True)
-class ItemLoader:
+class ItemCollator:
+    items: ItemDataset
     collate: Callable[[list[Any]], Any]
-    rank: int
-    ranks: int
-    micro_batch_rows: int | None  # None: a rank's whole share
-    workers: int
     seed: int
 
-    def training(self, items: Items, timeline: Timeline, start: Progress, shuffle: bool) -> Generator[Dealt]:
-        def indexed(size: int, progress: Progress) -> Iterator[Dealt]:
-            while progress.step < timeline.total_steps:
-                count, (epoch, first) = timeline.next_rows(progress), divmod(progress.rows, size)
-                indices = np.arange(first, first + count)
-                if shuffle:
-                    indices = permute(indices, size, derive_seed(self.seed, "items", epoch))
-                progress = Progress(progress.step + 1, progress.rows + count, epoch=(progress.rows + count) // size)
-                yield replace(self._deal(indices.tolist()), epoch=epoch, progress=progress)
+    def __call__(self, job: CollateJob) -> CustomBatch:
+        items = list(map(self._read, job.documents))
+        _seed(self.seed, "collate", job.step, job.batching.dp_rank, job.number)
+        return CustomBatch.of(self.collate(items), len(items))
 
-        def iterated(progress: Progress) -> Iterator[Dealt]:
-            began, size = progress.places.get("epoch_began", 0), timeline.course.epoch_rows
-            stream, rows = self._endless(items, progress.epoch, progress.rows - began, size), progress.rows
-            while progress.step < timeline.total_steps:
-                taken, epoch = [], progress.epoch
-                for item, is_last in itertools.islice(stream, timeline.next_rows(progress)):
-                    taken.append(item)
-                    rows += 1
-                    epoch, began = (epoch + 1, rows) if is_last else (epoch, began)
-                progress = Progress(progress.step + 1, rows, epoch=epoch, places={"epoch_began": began})
-                yield replace(self._deal(taken), progress=progress)
+    def _read(self, item: Item) -> Any:
+        if not self.items.is_map_style:
+            # A collate function may pop keys, and the step is collated again if memory runs out.
+            return copy.copy(item.value) if isinstance(item.value, dict | list) else item.value
+        _seed(self.seed, item.epoch, item.value)
+        return self.items.dataset[item.value]
 
-        items.begin()
-        return self._loaded(items, lambda: iterated(start) if items.size is None else indexed(items.size, start))
 
-    def evaluation(self, items: Items, max_rows: int | None, batch_size: int) -> Generator[Dealt]:
-        """Every item once. With `max_rows`, the same sample each time, or an iterable's first ones."""
+@dataclass(frozen=True)
+class ItemSampler:
+    """Decides which items each step has, as `data.sampler.Sampler` does for the config's files."""
 
-        def groups() -> Iterator[Dealt]:
-            if items.size is None:
-                chosen = itertools.islice(items.epoch(0, self.seed), max_rows)
-            else:
-                indices = np.arange(min(items.size, max_rows or items.size))
-                if len(indices) < items.size:
-                    indices = np.sort(permute(indices, items.size, derive_seed("evaluation")))
-                chosen = itertools.islice(indices.tolist(), None)
-            size = max(batch_size, _EVAL_ROWS_PER_RANK * self.ranks) if self.micro_batch_rows else batch_size
-            return map(self._deal, iter(lambda: list(itertools.islice(chosen, size)), []))
+    config: Config
+    items: ItemDataset
+    origin: Progress  # see Timeline
+    length: Duration | None = None  # in place of the config's
 
-        return self._loaded(items, groups)
+    def until(self, length: Duration) -> "ItemSampler":
+        if self.items.is_iterator:
+            raise InputError("train_data can be read only once, so the run's length cannot change")
+        if length.unit == "epochs" and self._size is None:
+            raise InputError("train_data's size is not known, so give train.length in steps or rows")
+        return replace(self, length=length)
 
-    def _endless(self, items: Items, first: int, skip: int, size: int | None) -> Iterator[tuple[Any, bool]]:
-        """Each item, and whether it ends its epoch."""
-        for epoch in itertools.count(first):
-            pairs = itertools.pairwise(itertools.chain(items.epoch(epoch, self.seed), [_END]))
-            for at, (item, following) in enumerate(pairs, start=1):
-                if size is not None and (following is _END) != (at == size):
-                    raise InputError(f"{items.name} should give {size} items in each epoch, and does not")
-                if at > skip:
+    @cached_property
+    def timeline(self) -> Timeline:
+        train, size, ramp = self.config.train, self._size, None
+        if train.length == "auto" and size is None:
+            raise InputError("train_data is an iterable, which may be endless; set train.length, like 500 or 2 epochs")
+        length = Duration.parse("1 epoch") if train.length == "auto" else train.length
+        if train.batch_ramp:
+            amount, unit = train.batch_ramp.length.amount, train.batch_ramp.length.unit
+            if unit == "percent":
+                amount, unit = length.amount * amount / 100, length.unit
+            if unit == "tokens":
+                raise InputError(_NO_TOKENS)
+            ramp_length = math.ceil(amount * (size or 1 if unit == "epochs" else 1))
+            ramp = Ramp(train.batch_ramp.start, ramp_length, unit == "steps")
+        epochs = EpochInfo(size, _no_tokens, whole_epochs=size is not None)
+        return Timeline(self.length or length, train.batch_size, epochs, self.origin, ramp)
+
+    def steps(self, start: Progress) -> Iterator[StepRows]:
+        """The loader adds each step's tokens, beginning at those of `start`."""
+        steps = self._iterated(start) if self.items.size is None else self._indexed(self.items.size, start)
+        for items, progress in steps:
+            yield StepRows([[item] for item in items], replace(progress, tokens=start.tokens), {"rows": len(items)})
+
+    def _indexed(self, size: int, progress: Progress) -> Iterator[tuple[list[Item], Progress]]:
+        while progress.step < self.timeline.total_steps:
+            count, (epoch, first) = self.timeline.next_rows(progress), divmod(progress.rows, size)
+            indices = np.arange(first, first + count)
+            if self.config.data.shuffle:
+                indices = permute(indices, size, derive_seed(self.config.seed, "items", epoch))
+            progress = Progress(progress.step + 1, progress.rows + count, epoch=(progress.rows + count) // size)
+            yield [Item(index, epoch) for index in indices.tolist()], progress
+
+    def _iterated(self, progress: Progress) -> Iterator[tuple[list[Item], Progress]]:
+        epoch_began, rows, epoch = progress.places.get("epoch_began", 0), progress.rows, progress.epoch
+        stream = self._endless(epoch, skip=rows - epoch_began)
+        while progress.step < self.timeline.total_steps:
+            items = []
+            for item, ends_epoch in itertools.islice(stream, self.timeline.next_rows(progress)):
+                items.append(Item(item))
+                rows += 1
+                if ends_epoch:
+                    epoch, epoch_began = epoch + 1, rows
+            progress = Progress(progress.step + 1, rows, epoch=epoch, places={"epoch_began": epoch_began})
+            yield items, progress
+
+    def _endless(self, first_epoch: int, skip: int) -> Iterator[tuple[Any, bool]]:
+        """Each item of an iterable, epoch after epoch, and whether it ends its epoch."""
+        size = self._size
+        for epoch in itertools.count(first_epoch):
+            pairs = itertools.pairwise(itertools.chain(self.items.read_epoch(epoch, self.config.seed), [_END]))
+            for count, (item, following) in enumerate(pairs, start=1):
+                if size is not None and (following is _END) != (count == size):
+                    raise InputError(f"{self.items.name} should give {size} items in each epoch, and does not")
+                if count > skip:
                     yield item, following is _END
             skip = 0
 
-    def _deal(self, rows: Sequence[Any]) -> Dealt:
-        most = -(-len(rows) // self.ranks)
-        size, mine = self.micro_batch_rows or most, rows[self.rank :: self.ranks]
-        return Dealt(len(rows), [mine[at : at + size] for at in range(0, len(mine), size)], -(-most // size))
-
-    def _loaded(self, items: Items, steps: Callable[[], Iterator[Dealt]]) -> Generator[Dealt]:
-        loading = _Loading(items, self.collate, self.seed, self.rank)
-        if not self.workers:
-            loaded: Generator[Dealt] = (loading[step] for step in steps())
-        elif items.indexed:
-            loaded = in_workers(loading, steps(), self.workers)
-        else:  # several workers would each take a part, and the order would depend on their number
-            loaded = in_workers(_Streaming(loading, steps), None, 1)
-        with closing(loaded):
-            while True:
-                with own_randomness():
-                    step = next(loaded, None)
-                if step is None:
-                    return
-                yield step
+    @property
+    def _size(self) -> int | None:
+        train, schedule = self.config.train, self.config.schedule
+        lengths = train.length, train.batch_ramp and train.batch_ramp.length
+        units = [getattr(length, "unit", None) for length in (*lengths, *dict(schedule).values())]
+        if self.items.size is None and ("epochs" in units or hasattr(self.items.dataset, "__len__")):
+            return self.items.counted_size
+        return self.items.size
 
 
-@dataclass(frozen=True)
-class _Loading:
-    items: Items
-    collate: Callable[[list[Any]], Any]
-    seed: int
-    rank: int
-
-    def __getitem__(self, step: Dealt) -> Dealt:
-        passes: list[tuple[Any, int]] = []
-        for rows in step.passes:
-            if self.items.indexed:
-                rows = [self.items.fetch(index, step.epoch, self.seed) for index in rows]
-            _seed(self.seed, "collate", step.progress.step if step.progress else 0, self.rank, len(passes))
-            passes.append((self.collate(rows), len(rows)))
-        return replace(step, passes=passes)
+def _no_tokens(position: int, tokens: int) -> int:
+    raise InputError(_NO_TOKENS)
 
 
-class _Streaming(IterableDataset[Dealt]):
-    def __init__(self, loading: _Loading, steps: Callable[[], Iterator[Dealt]]) -> None:
-        self._loading, self._steps = loading, steps
-
-    def __iter__(self) -> Iterator[Dealt]:
-        return map(self._loading.__getitem__, self._steps())
-
-
-def in_workers(dataset: Any, jobs: Iterator[Any] | None, workers: int) -> Generator[Any]:
-    """`dataset[job]` for each job, in their order. Without jobs, the dataset is iterable."""
-    forks = sys.platform == "linux" or jobs is None
-    options: dict[str, Any] = {"collate_fn": _same, "worker_init_fn": _leave_signals_to_the_run}
-    options["multiprocessing_context"] = "fork" if forks else None
-    loaded: Any = iter(DataLoader(dataset, None, sampler=jobs, num_workers=workers, **options))
-    try:
-        yield from loaded
-    finally:
-        # A traceback keeps the loader alive until Python exits, which waits for workers that ignore its SIGTERM.
-        try:
-            loaded._shutdown_workers()
-        finally:
-            for worker in loaded._workers:
-                worker.kill()
-                worker.join()
-
-
-def _leave_signals_to_the_run(worker: int) -> None:
-    """A scheduler signals every process, and a worker that died of it would fail the run before its save."""
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-
-
-def _same(step: Any) -> Any:
-    return step
-
-
-def _seed(*place: int | str) -> None:
-    seed_host(derive_seed("item", *place))
+def _seed(*position: int | str) -> None:
+    seed_host(derive_seed("item", *position))

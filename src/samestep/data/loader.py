@@ -1,121 +1,168 @@
-"""Steps, made ahead of time on a background thread. Each carries the progress that it leads to."""
+"""The loader: it splits each step's rows into micro-batches, collates this rank's, and prefetches them."""
 
-from collections import Counter, deque
+import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
+from itertools import tee
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
+from samestep.data import prefetch
 from samestep.data.collate import collate
-from samestep.data.microbatch import deal
-from samestep.data.permutation import permute
-from samestep.data.rows import Rows
-from samestep.data.sampler import Sampler
-from samestep.data.token_dataset import Document
+from samestep.data.microbatch import BatchingConfig, MicroBatch, split_by_rows, split_by_tokens
+from samestep.data.randomness import preserved_rng
+from samestep.data.steps import StepRows
 from samestep.distributed import World
-from samestep.schedule import derive_seed
-from samestep.types import Batch, BatchFormat, Progress, StepData
+from samestep.errors import InputError
+from samestep.types import Batch, StepData
 
-_STEPS_AHEAD = 2
-_EVAL_ROWS_PER_RANK = 64
+
+class CollateJob(NamedTuple):
+    """One micro-batch to collate."""
+
+    documents: Sequence[Any]
+    batching: BatchingConfig
+    step: int = 0  # 0 in an evaluation
+    number: int = 0  # among this rank's micro-batches of the step
+
+
+def collate_tokens(job: CollateJob) -> Batch:
+    documents = job.documents
+    return _collate([document.read() for document in documents], [d.source for d in documents], job.batching)
 
 
 @dataclass(frozen=True)
-class BatchingConfig:
-    """What the layout asks of a step's passes."""
+class Feed:
+    """What a modality gives the loader: steps of rows, and how to turn rows into tensors."""
 
-    dp_rank: int  # ranks that run a pass together get the same hand
-    dp_size: int
-    count_multiple: int = 1
-    pair_cost: float = 0.0
-    token_multiple: int = 1
-    longest_document: int = 2
-    divide: Callable[[Batch], Batch] = lambda batch: batch
+    steps: Callable[[], Iterator[StepRows]]
+    collate: Callable[[CollateJob], Any] = collate_tokens
+    by_rows: bool = False  # see `split_by_rows`
+    workers: int = 0  # processes. Without any, a background thread collates
+    #: A user's dataset and collate function draw from the global random generators, so they cannot share a process
+    #: with training on another thread. An iterable is read by one worker, or its order would depend on their number.
+    user_dataset: Literal["map", "iterable"] | None = None
 
 
-def evaluation_rows(parts: Sequence[Rows], max_rows: int | None) -> Iterator[list[Document]]:
-    """Every row once, or the same sample of `max_rows` each time."""
-    firsts = np.cumsum([0, *map(len, parts)])
-    size = int(firsts[-1])
-    chosen = np.arange(min(size, max_rows or size))
-    if len(chosen) < size:
-        chosen = np.sort(permute(chosen, size, derive_seed("evaluation")))
-    owners = firsts.searchsorted(chosen, side="right") - 1
-    return (parts[owner].documents(row - firsts[owner]) for row, owner in zip(chosen, owners, strict=True))
+class _Split(NamedTuple):
+    rows: StepRows
+    jobs: list[CollateJob]  # this rank's
+    most_jobs: int  # of any rank
+    batching: BatchingConfig
 
 
 @dataclass
 class Loader:
     world: World
-    form: BatchFormat
-    micro_batch_tokens: int  # may fall during a run
-    dealing: BatchingConfig = None  # type: ignore[assignment]  # by default, each rank has a hand of its own
-    #: Adds to a collated pass what its documents hold beside tokens. Its fillers come after them.
-    complete: Callable[[Batch, Sequence[Document]], Batch] = lambda batch, documents: batch
-    whole_rows: bool = False  # whether the objective needs a row's documents side by side in one pass
+    batching: BatchingConfig  # its micro-batch size may fall during a run
+    #: Adds this rank's `part` to a packed micro-batch.
+    shard: Callable[[Batch], Batch] = lambda batch: batch
+    # After the size has fallen, the training thread collates too, and a tokenizer serves one thread at a time.
+    _collating: threading.Lock = field(default_factory=threading.Lock)
 
-    def __post_init__(self) -> None:
-        self.dealing = self.dealing or BatchingConfig(self.world.rank, self.world.size)
+    def steps(self, feed: Feed) -> Generator[StepData]:
+        """Every rank takes every step."""
+        tokens_seen = None
+        with closing(self._prefetched(feed)) as loaded:
+            while True:
+                with preserved_rng(enabled=bool(feed.user_dataset)):
+                    split, batches = next(loaded, (None, []))
+                if split is None:
+                    return
+                batches, rows = self._checked(feed, batches), split.rows
+                if rows.counts and "tokens" not in rows.counts:  # a user's items have tokens only once collated
+                    local = torch.tensor(sum(batch.tokens for batch in batches), device="cpu")
+                    tokens = int(self.world.all_reduce_sum(local))
+                    tokens_seen = (rows.progress.tokens if tokens_seen is None else tokens_seen) + tokens
+                    progress = replace(rows.progress, tokens=tokens_seen)
+                    rows = replace(rows, progress=progress, counts={**rows.counts, "tokens": tokens})
+                step = self._step(feed, split._replace(rows=rows), batches)
+                yield step.split_again() if split.batching != self.batching and step.split_again else step
 
-    def training(self, plan: Sampler, start: Progress) -> Generator[StepData]:
-        timeline = plan.timeline
+    def batch(self, documents: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+        """A micro-batch of documents that are given as (token ids, target weights)."""
+        return self.finish(self.collate(documents))
 
-        def steps(progress: Progress) -> Iterator[StepData]:
-            while progress.step < timeline.total_steps:
-                rows, progress = plan.step(progress, timeline.next_rows(progress))
-                tokens: Counter[int] = Counter()
-                for row in rows:
-                    tokens[row[0].source] += sum(document.length for document in row)
-                counts = {"rows": len(rows), "tokens": tokens.total()}
-                if len(plan.sources) > 1:
-                    counts |= {f"tokens/{source.name}": tokens[at] for at, source in enumerate(plan.sources)}
-                pairs = sum(document.length * (document.length + 1) // 2 for row in rows for document in row)
-                again = partial(self._dealt_again, rows, self.micro_batch_tokens)
-                yield StepData(self.batches(rows), progress, counts, pairs, again)
+    def collate(self, documents: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
+        return _collate(documents, (), self.batching)
 
-        plan.seek(start)
-        return self._ahead(steps(start))
+    def finish(self, batch: Any) -> Any:
+        """Shard a collated micro-batch, and pin it so that copying it to the GPU does not block the host."""
+        batch = self.shard(batch) if self.batching.format == "packed" else batch
+        return batch.map(self.pinned) if self.world.device.type == "cuda" else batch
 
-    def evaluation(self, parts: Sequence[Rows], max_rows: int | None) -> Generator[StepData]:
-        rows = evaluation_rows(parts, max_rows)
-        groups = iter(lambda: list(islice(rows, _EVAL_ROWS_PER_RANK * self.dealing.dp_size)), [])
-        return self._ahead(StepData(self.batches(group)) for group in groups)
+    def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
+        can_pin = self.world.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided
+        return tensor.pin_memory() if can_pin else tensor
 
-    def batch(self, documents: Sequence[tuple[np.ndarray, np.ndarray]], sources: Sequence[int] = ()) -> Batch:
-        return self.ready(self.collated(documents, sources))
+    def _prefetched(self, feed: Feed) -> Generator[tuple[_Split, Any]]:
+        def splits() -> Iterator[_Split]:
+            return (self._split(feed, rows) for rows in feed.steps())
 
-    def collated(self, documents: Sequence[tuple[np.ndarray, np.ndarray]], sources: Sequence[int] = ()) -> Batch:
-        how = self.dealing
-        return collate(documents, self.form, sources, multiple=how.token_multiple, longest=how.longest_document)
+        def without_rows() -> Iterator[tuple[_Split, Any]]:
+            for split in splits():  # a user's items need not be picklable
+                yield split._replace(rows=replace(split.rows, rows=()), jobs=[]), _collate_all(feed.collate, split.jobs)
 
-    def ready(self, batch: Batch) -> Batch:
-        batch = self.dealing.divide(batch) if self.form == "packed" else batch
-        return batch.map(torch.Tensor.pin_memory) if self.world.device.type == "cuda" else batch
+        if not feed.workers:
+            loaded = ((split, self._load(feed, split)) for split in splits())
+            yield from loaded if feed.user_dataset else prefetch.in_thread(loaded, self.world.device)
+        elif feed.user_dataset == "iterable":
+            with closing(prefetch.in_one_worker(without_rows)) as results:
+                yield from ((split, self._finish_all(batches)) for split, batches in results)
+        else:
+            kept, sent = tee(splits())
+            work = partial(_collate_all, feed.collate), (split.jobs for split in sent), feed.workers
+            with closing(prefetch.in_workers(*work)) as collated:
+                yield from zip(kept, map(self._finish_all, collated), strict=True)
 
-    def batches(self, rows: list[list[Document]]) -> list[Batch]:
-        how = self.dealing
-        dp_size = deal(
-            rows, how.dp_size, self.micro_batch_tokens, self.form, how.count_multiple, how.pair_cost, self.whole_rows
-        )
-        return [
-            self.ready(self.complete(self.collated([d.read() for d in each], [d.source for d in each]), each))
-            for each in dp_size[how.dp_rank]
-        ]
+    def _split(self, feed: Feed, rows: StepRows) -> _Split:
+        batching = self.batching
+        by_rank: list[list[MicroBatch]] = (split_by_rows if feed.by_rows else split_by_tokens)(rows.rows, batching)
+        local = enumerate(by_rank[batching.dp_rank])
+        jobs = [CollateJob(documents, batching, rows.progress.step, number) for number, documents in local]
+        return _Split(rows, jobs, max(1, *map(len, by_rank)), batching)
 
-    def _dealt_again(self, rows: list[list[Document]], dealt_for: int) -> list[Batch] | None:
-        return None if dealt_for == self.micro_batch_tokens else self.batches(rows)
+    def _load(self, feed: Feed, split: _Split) -> list[Any] | InputError:
+        with self._collating:
+            return self._finish_all(_collate_all(feed.collate, split.jobs))
 
-    def _ahead(self, steps: Iterator[StepData]) -> Generator[StepData]:
-        with ThreadPoolExecutor(1, "samestep-loader", self._use_device) as thread:
-            coming = deque(thread.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
-            while (step := coming.popleft().result()) is not None:
-                coming.append(thread.submit(next, steps, None))
-                yield step
+    def _finish_all(self, batches: list[Any] | InputError) -> list[Any] | InputError:
+        return batches if isinstance(batches, InputError) else list(map(self.finish, batches))
 
-    def _use_device(self) -> None:
-        if self.world.device.type == "cuda":  # or pinning would open a context on GPU 0 from every rank
-            torch.cuda.set_device(self.world.device)
+    def _checked(self, feed: Feed, loaded: list[Any] | InputError) -> list[Any]:
+        def check() -> list[Any]:
+            if isinstance(loaded, InputError):
+                raise loaded
+            return loaded
+
+        # A media file or an item can fail on one rank alone, and all ranks have to stop with its message.
+        return self.world.on_all_ranks(check) if feed.by_rows else check()
+
+    def _step(self, feed: Feed, split: _Split, batches: list[Any]) -> StepData:
+        rows, documents = split.rows, [job.documents for job in split.jobs]
+        again = partial(self._split_again, feed, rows) if rows.rows else None
+        return StepData(batches, rows.progress, rows.counts, rows.attended_pairs, documents, split.most_jobs, again)
+
+    def _split_again(self, feed: Feed, rows: StepRows) -> StepData:
+        split = self._split(feed, rows)
+        with preserved_rng():
+            return self._step(feed, split, self._checked(feed, self._load(feed, split)))
+
+
+def _collate(
+    documents: Sequence[tuple[np.ndarray, np.ndarray]], sources: Sequence[int], batching: BatchingConfig
+) -> Batch:
+    multiple, longest = batching.token_multiple, batching.longest_document
+    return collate(documents, batching.format, sources, multiple=multiple, longest=longest)
+
+
+def _collate_all(function: Callable[[CollateJob], Any], jobs: list[CollateJob]) -> list[Any] | InputError:
+    """Bad input is returned and not raised, because a DataLoader would put a traceback into its message."""
+    try:
+        return [function(job) for job in jobs]
+    except InputError as error:
+        return InputError(str(error))

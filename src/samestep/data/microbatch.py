@@ -1,72 +1,100 @@
-"""Dealing a step's documents to ranks and passes.
+"""Splitting a step's rows into micro-batches for the data-parallel ranks.
 
-A step is only a list of documents, so any deal gives the same gradient. Every rank works out the
-same deal from the lengths alone, and all get the same number of passes, some perhaps empty.
+The gradient is a sum over documents, so every split gives the same step. Each rank computes the same split from the
+documents' lengths alone, without communication.
 """
 
 import heapq
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from samestep.data.token_dataset import Document
 from samestep.types import BatchFormat
 
-Pass = list[Document]
-_Unit = Sequence[Document]  # that stay together
+#: Documents, or anything else that has a `length`.
+MicroBatch = list[Any]
+_Unit = Sequence[Any]  # documents that have to stay together
 
 
-def deal(
-    rows: Sequence[Sequence[Document]],
-    ranks: int,
-    capacity: int,
-    form: BatchFormat,
-    multiple: int = 1,
-    pair_cost: float = 0,
-    whole_rows: bool = False,
-) -> list[list[Pass]]:
-    """Each rank's passes, a `multiple` of them. None has more than `capacity` tokens, padding included, if no row has.
+@dataclass(frozen=True)
+class BatchingConfig:
+    """What the layout, the kernels and the objective require of micro-batches."""
 
-    `pair_cost` is the work of attention for a pair of tokens, as a share of all the other work for one token.
-    With `whole_rows`, a row's documents stay side by side in one pass, whatever padding that takes.
+    format: BatchFormat
+    max_tokens: int  # padding included. A row that is longer gets a micro-batch of its own
+    max_rows: int | None = None  # only for `split_by_rows`
+    dp_rank: int = 0  # ranks in one tensor, context or pipeline group share it, and get the same micro-batches
+    dp_size: int = 1
+    keep_rows_together: bool = False  # so that both sides of a pair are next to each other in one micro-batch
+    #: Collectives inside the forward pass need every rank to run the same number of micro-batches, even empty ones.
+    equal_counts: bool = True
+    count_multiple: int = 1  # that number is a multiple of this
+    pair_cost: float = 0.0  # attention's work for a pair of tokens, relative to all other work for one token
+    token_multiple: int = 1  # a packed micro-batch is padded to a multiple of this with dummy documents
+    longest_document: int = 2  # which are at most this long
+
+
+def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches, balanced by their estimated work."""
+    ranks, multiple = config.dp_size, config.count_multiple
+
+    def cost(documents: _Unit) -> float:
+        return sum(document.length * (1 + config.pair_cost * document.length / 2) for document in documents)
+
+    # A lone token, cut off at the edge of a row, predicts nothing and is predicted by nothing.
+    rows = [[document for document in row if document.length > 1] for row in rows]
+    finest = rows if config.keep_rows_together else [[document] for row in rows for document in row]
+    if config.format != "packed":
+        shares = _balance(finest, ranks, cost, math.inf) or []
+        by_rank = [_group(sorted(share, key=_longest, reverse=True), config, _is_little_padding) for share in shares]
+        count = -(-max(1, *map(len, by_rank)) // multiple) * multiple if config.equal_counts else 0
+        return [batches + [[] for _ in range(count - len(batches))] for batches in by_rank]
+    count = max(1, -(-sum(map(_tokens, rows)) // (ranks * config.max_tokens * multiple))) * multiple
+    while True:
+        # Single documents balance best. Entire rows fill a micro-batch exactly where documents would not fit.
+        for units in (finest, rows):
+            if bins := _balance(units, ranks * count, cost, config.max_tokens):
+                batches = [[document for unit in contents for document in unit] for contents in bins]
+                batches.sort(key=cost, reverse=True)  # so that those which run at the same time take about as long
+                return [batches[rank::ranks] for rank in range(ranks)]
+        count += multiple
+
+
+def split_by_rows(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches, with about the same number of rows on every rank.
+
+    This is for rows whose work does not follow from their length, such as a clip or a user's item. Rows share a
+    micro-batch only if their documents have the same `kind`, because not every processor can mix kinds of media.
     """
 
-    def cost(documents: Sequence[Document]) -> float:
-        return sum(document.length * (1 + pair_cost * document.length / 2) for document in documents)
+    def fits(batch: list[_Unit], row: _Unit) -> bool:
+        return len(batch) < (config.max_rows or math.inf) and batch[0][0].kind == row[0].kind
 
-    # A lone token, cut off at a row's edge, predicts nothing and is predicted by nothing.
-    rows = [[document for document in row if document.length > 1] for row in rows]
-    loose = rows if whole_rows else [[document] for row in rows for document in row]
-    if form != "packed":
-        piles = _balance(loose, ranks, cost, math.inf) or []
-        dp_size = [_group(pile, capacity if form == "padded" else 0) for pile in piles]
-        passes = -(-max(1, *map(len, dp_size)) // multiple) * multiple
-        return [dp_rank + [[] for _ in range(passes - len(dp_rank))] for dp_rank in dp_size]
-    passes = max(1, -(-sum(map(_tokens, rows)) // (ranks * capacity * multiple))) * multiple
-    while True:
-        # Single documents balance best. Rows fill passes to the brim where documents would spill over.
-        for units in (loose, rows):
-            if piles := _balance(units, ranks * passes, cost, capacity) or []:
-                full = [[document for unit in pile for document in unit] for pile in piles]
-                full.sort(key=cost, reverse=True)  # passes that run together take about as long
-                return [full[rank::ranks] for rank in range(ranks)]
-        passes += multiple
+    ordered = sorted(rows, key=lambda row: (-row[0].kind, -_longest(row)))
+    return [_group(ordered[rank :: config.dp_size], config, fits) for rank in range(config.dp_size)]
 
 
-def _tokens(documents: Sequence[Document]) -> int:
+def _tokens(documents: _Unit) -> int:
     return sum(document.length for document in documents)
 
 
-def _longest(documents: Sequence[Document]) -> int:
+def _longest(documents: _Unit) -> int:
     return max(document.length for document in documents)
+
+
+def _is_little_padding(batch: list[_Unit], unit: _Unit) -> bool:
+    """Whether the unit's longest document would be at most half padding in this micro-batch."""
+    return 2 * _longest(unit) >= _longest(batch[0])
 
 
 def _balance(
     units: Sequence[_Unit], count: int, cost: Callable[[_Unit], float], capacity: float
 ) -> list[list[_Unit]] | None:
-    """`count` piles, longest unit first, each onto the cheapest pile that has room. None if one finds no room."""
-    piles: list[list[_Unit]] = [[] for _ in range(count)]
-    cheapest: list[tuple[float, int, int]] = [(0, pile, 0) for pile in range(count)]
-    too_full: list[tuple[int, int, float]] = []  # by their tokens; they come back when a unit is short enough
+    """Fill `count` bins: the longest unit goes first, into the cheapest bin with room. None if a unit finds no room."""
+    bins: list[list[_Unit]] = [[] for _ in range(count)]
+    cheapest: list[tuple[float, int, int]] = [(0, index, 0) for index in range(count)]  # (cost, bin, tokens)
+    too_full: list[tuple[int, int, float]] = []  # ordered by tokens; a bin comes back when a unit is short enough
     for tokens, work, at in sorted(((_tokens(unit), cost(unit), -at) for at, unit in enumerate(units)), reverse=True):
         while too_full and too_full[0][0] + tokens <= capacity:
             heapq.heappush(cheapest, heapq.heappop(too_full)[::-1])
@@ -74,20 +102,24 @@ def _balance(
             heapq.heappush(too_full, heapq.heappop(cheapest)[::-1])
         if not cheapest:
             return None
-        spent, pile, filled = cheapest[0]
-        piles[pile].append(units[-at])
-        heapq.heapreplace(cheapest, (spent + work, pile, filled + tokens))
-    return piles
+        spent, index, filled = cheapest[0]
+        bins[index].append(units[-at])
+        heapq.heapreplace(cheapest, (spent + work, index, filled + tokens))
+    return bins
 
 
-def _group(units: Sequence[_Unit], capacity: int) -> list[Pass]:
-    """Padded passes, in which no unit's longest row is more than half padding."""
-    groups: list[Pass] = []
-    width = 0
-    for unit in sorted(units, key=_longest, reverse=True):
-        if groups and width * (len(groups[-1]) + len(unit)) <= capacity and 2 * _longest(unit) >= width:
-            groups[-1] += unit
+def _group(
+    units: Sequence[_Unit], config: BatchingConfig, fits: Callable[[list[_Unit], _Unit], bool]
+) -> list[MicroBatch]:
+    """Padded micro-batches of consecutive units. The first unit of each is its longest."""
+    batches: list[list[_Unit]] = []
+    documents = 0  # in the last micro-batch
+    for unit in units:
+        documents += len(unit)
+        has_room = batches and config.format == "padded" and documents * _longest(batches[-1][0]) <= config.max_tokens
+        if has_room and fits(batches[-1], unit):
+            batches[-1].append(unit)
         else:
-            groups.append(list(unit))
-            width = _longest(unit)
-    return groups
+            batches.append([unit])
+            documents = len(unit)
+    return [[document for unit in batch for document in unit] for batch in batches]

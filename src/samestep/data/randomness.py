@@ -1,4 +1,4 @@
-"""The global generators that a user's code draws from."""
+"""Seeding and restoring the global random generators, from which dropout and a user's code draw."""
 
 import random
 from collections.abc import Iterator
@@ -14,19 +14,20 @@ def seed_host(seed: int) -> None:
     np.random.seed(seed % 2**32)
 
 
-def seed_all(seed: int) -> None:
-    """The devices' too."""
-    torch.manual_seed(seed)
+def seed_all(seed: int, device: torch.device) -> None:
+    if device.type != "cpu":  # on a CPU, torch.manual_seed would format a traceback for each absent device
+        torch.manual_seed(seed)
     seed_host(seed)
 
 
 @contextmanager
-def own_randomness() -> Iterator[None]:
-    """Leaves the host's generators as they were."""
-    before = torch.get_rng_state(), random.getstate(), np.random.get_state()
+def preserved_rng(enabled: bool = True) -> Iterator[None]:
+    """Restore the CPU generators of torch, `random` and NumPy afterwards. CUDA's is not restored."""
+    before = (torch.get_rng_state(), random.getstate(), np.random.get_state()) if enabled else None
     try:
         yield
     finally:
-        torch.set_rng_state(before[0])
-        random.setstate(before[1])
-        np.random.set_state(before[2])
+        if before:
+            torch.set_rng_state(before[0])
+            random.setstate(before[1])
+            np.random.set_state(before[2])

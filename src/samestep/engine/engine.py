@@ -1,143 +1,192 @@
-"""One optimizer step, and one evaluation. The same code runs on every layout."""
+"""One optimizer step, and one evaluation. The same code runs every modality and objective on every layout."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from samestep.distributed import World
-from samestep.errors import RunError, first_line
+from samestep.data.loader import Loader
+from samestep.data.randomness import preserved_rng, seed_all
+from samestep.distributed import World, local_part
+from samestep.engine import generation
+from samestep.engine.parallel_model import ParallelModel
+from samestep.errors import InputError, RunError, first_line
 from samestep.metrics import AVERAGES, MetricSums, read
+from samestep.models.heads import ZeroHead
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
-from samestep.parallel.sequential import SequentialRunner
 from samestep.schedule import derive_seed
 from samestep.timers import phase
-from samestep.types import Auxiliary, Batch, Objective, Placement, Runner, StepData
+from samestep.types import Batch, GenerationRequest, Metrics, Objective, StepData
 
-#: Called when a step runs out of memory, while all that filled it is still there.
+#: Called when a step runs out of memory, while the tensors that filled it are still allocated.
 when_out_of_memory: ContextVar[Callable[[], None]] = ContextVar("when_out_of_memory", default=lambda: None)
 
 
-def _give_up(cause: str) -> None:
+def _give_up(cause: str, can_split_again: bool) -> None:
     raise RunError(f"out of memory: {cause}")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Engine:
-    network: nn.Module
-    placement: Placement
-    world: World
-    seed: int
-    runner: Runner | None = None  # by default, one pass after the other
-    reports: bool = True  # ranks that share a pass all know its counts, and only one may add them
-    random_rank: int | None = None  # ranks that hold the same activations have to draw the same dropout
-    auxiliary: Auxiliary | None = None
-    on_oom: Callable[[str], None] = _give_up  # makes the passes smaller after memory ran out, or raises
+    """Every rank makes every call."""
 
-    def train(self, data: StepData, objective: Objective, optimizer: Optimizer, step: int, lr: float) -> MetricSums:
+    model: ParallelModel
+    loader: Loader
+    seed: int
+    #: Lowers the memory that a step needs after it has run out, or raises.
+    on_oom: Callable[[str, bool], None] = _give_up
+
+    @property
+    def world(self) -> World:
+        return self.model.world
+
+    def train_step(
+        self, data: StepData, objective: Objective, optimizer: Optimizer, step: int, lr: float
+    ) -> MetricSums:
         """Nothing in here waits for the device."""
+        module = self.model.network.model
+        if module.training != objective.needs.dropout:  # otherwise, parts that a user has put in eval mode stay so
+            module.train(objective.needs.dropout)
         while True:
             try:
-                passes, targets = self._gradients(data.current_batches(), objective, optimizer.scaler, step)
+                sums, targets = self._compute_gradients(data, objective, optimizer.scaler, step)
                 break
             except RuntimeError as error:
                 if not is_out_of_memory(error):
                     raise
                 cause = first_line(error)
                 when_out_of_memory.get()()
-            self.drop_gradients()  # out here, where the traceback no longer holds the activations
-            self.on_oom(cause)
+            self.model.zero_grad()  # outside the handler, where the traceback no longer holds the activations
+            self.on_oom(cause, data.split_again is not None)
+            data = data.split_again() if data.split_again else data
         with phase("optimizer"):
-            figures = optimizer.step(lr, targets)
-            self.placement.refresh()
-        figures |= self.auxiliary.figures(self.world.all_reduce_sum) if self.auxiliary else {}
-        for name, value in figures.items():
-            passes.note(name, value.to(self.world.device, non_blocking=self.world.device.type == "cuda"))
-        return passes
+            values = optimizer.step(lr, targets)
+            self.model.refresh()
+        if routing := getattr(self.model.network, "routing", None):
+            values |= routing.figures(self.world.all_reduce_sum)
+        device = self.world.device
+        sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
+        return sums
 
-    @torch.no_grad()
-    def evaluate(self, steps: Iterable[StepData], objective: Objective) -> dict[str, float]:
-        passes = MetricSums()
-        self.network.eval()
-        try:
-            for data in steps:
-                batches = [self.on_device(batch) for batch in data.batches]
-                self._add(passes, batches, [objective.count(batch) for batch in batches], objective, None)
-        finally:
-            self.network.train()
-            self.placement.refresh()
-        (values,) = read([passes], self.world.all_reduce_sum)
-        values = {name: value for name, value in values.items() if name not in AVERAGES}  # it is always by token
-        return {"loss": values["loss"], **objective.derive(values), **values}
-
-    @property
-    def run(self) -> Runner:
-        return self.runner or SequentialRunner(self.network, self.placement)
-
-    def on_device(self, batch: Batch) -> Batch:
-        pinned = self.world.device.type == "cuda"
-        return batch.map(lambda tensor: tensor.to(self.world.device, non_blocking=pinned))
-
-    def drop_gradients(self) -> None:
-        for weight in (*self.placement.weights.values(), *self.network.parameters()):
-            weight.grad = None
-        self.placement.refresh()
-
-    def _gradients(
-        self, batches: list[Batch], objective: Objective, scaler: LossScaler, step: int
-    ) -> tuple[MetricSums, Tensor]:
-        with phase("data"):
-            batches = [self.on_device(batch) for batch in batches]
-        with phase("forward"):
-            self._seed_dropout(step)
-            counts = [objective.count(batch) for batch in batches]
-            known = sum(len(batch.target_ids) for batch in batches), sum(batch.tokens for batch in batches)
-            own = torch.stack([torch.stack(counts).sum(), *(counts[0].new_full((), number) for number in known)])
-            # Dividing by the whole step's count is what makes any deal give the same gradient.
-            whole, targets, tokens = self.world.all_reduce_sum(own * self.reports)
-            scale = scaler.scale_for(whole).to(self.world.device)
-            if self.auxiliary:
-                self.auxiliary.begin(tokens, scale)
-            factor = scale / torch.where(whole > 0, whole, 1.0)
-        passes = MetricSums()
-        self._add(passes, batches, counts, objective, factor)
-        return passes, targets
-
-    def _seed_dropout(self, step: int) -> None:
-        seed = derive_seed(self.seed, "step", step, self.world.rank if self.random_rank is None else self.random_rank)
-        if self.world.device.type == "cpu":  # torch.manual_seed would format a traceback for each absent device
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.manual_seed(seed)
-
-    def _add(
+    def evaluate(
         self,
-        passes: MetricSums,
-        batches: list[Batch],
-        counts: Sequence[Tensor],
+        steps: Iterable[StepData],
         objective: Objective,
-        factor: Tensor | None,
+        extra_metrics: Callable[[Any, Any], Metrics] = lambda module, batch: {},
+    ) -> dict[str, float]:
+        """`extra_metrics` is called with the model and each micro-batch."""
+
+        def loss_fn(batch: Any, head: Any) -> tuple[Tensor, Metrics]:
+            loss, metrics = objective(batch, head)
+            return loss, metrics | extra_metrics(self.model.network.model, batch)
+
+        sums = MetricSums(self.model.in_lockstep)
+        with self.evaluating(), preserved_rng():
+            seed_all(derive_seed(self.seed, "evaluation", self.world.rank), self.world.device)
+            for data in steps:
+                batches, counts = self._prepare(data, objective)
+                self._add_metrics(sums, objective, batches, counts, self.model.forward(batches, loss_fn))
+        (values,), _ = read([sums], self.world)
+        values = {name: value for name, value in values.items() if name not in AVERAGES}  # the loss is always by token
+        return {"loss": math.nan, **objective.derive(values), **values}
+
+    def generate(
+        self,
+        requests: Sequence[GenerationRequest],
+        stops: set[int],
+        between: Callable[[], None],
+        temperature: float = 0.0,
+        add_inputs: Callable[[Batch, list[int]], Batch] = lambda batch, numbers: batch,
+    ) -> list[list[int]]:
+        """See `generation.generate`."""
+        with self.evaluating():
+            sampling = generation.Sampling(stops, temperature, self.seed)
+            return generation.generate(self.model, self.loader, requests, sampling, add_inputs, between)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Run the model in eval mode and without gradients. Afterwards each module has its earlier mode again."""
+        modes = {module: module.training for module in self.model.network.modules()}
+        self.model.network.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+            if self.model.in_lockstep:  # FSDP may still hold gathered weights
+                self.model.refresh()
+
+    def _compute_gradients(
+        self, data: StepData, objective: Objective, scaler: LossScaler, step: int
+    ) -> tuple[MetricSums, Tensor]:
+        """Returns the step's metrics and its number of targets.
+
+        Each micro-batch's summed loss is divided by the entire step's count, so every split gives the same gradient.
+        """
+        needs, device = objective.needs, self.world.device
+        seed_all(derive_seed(self.seed, "step", step, self.model.dropout_rank), device)
+        with phase("data"):
+            batches, counts = self._prepare(data, objective)
+        with phase("forward"):
+            if not needs.counts_first:  # the number of rows stands in until the losses have given the real count
+                total = targets = torch.full((), float(data.counts["rows"]), device=device)
+            elif needs.head == "module":
+                total = targets = tokens = self._sum_over_step(counts)[0]
+            else:
+                sizes = sum(len(batch.target_ids) for batch in batches), sum(batch.tokens for batch in batches)
+                total, targets, tokens = self._sum_over_step(counts, *sizes)
+            scale = scaler.scale_for(total).to(device)
+            if routing := getattr(self.model.network, "routing", None):
+                routing.begin(tokens, scale)
+            factor = scale / torch.where(total > 0, total, 1.0)
+        results = self.model.forward_backward(batches, objective, factor)
+        if not needs.counts_first:
+            (targets,) = self._sum_over_step([metrics["loss"][1] for _, metrics in results])
+        if not self.model.in_lockstep:
+            gradients = [local_part(weight.grad) for weight in self.model.weights.values() if weight.grad is not None]
+            if not gradients and targets > 0:
+                raise InputError("the loss has no gradient: it depends on no parameter that trains")
+            if gradients and not needs.counts_first:
+                torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
+        sums = MetricSums(self.model.in_lockstep)
+        self._add_metrics(sums, objective, batches, counts, results)
+        return sums, targets
+
+    def _prepare(self, data: StepData, objective: Objective) -> tuple[list[Any], list[Tensor]]:
+        """The micro-batches on the device, and their counts."""
+        batches = [batch.to(self.world.device) for batch in objective.prepare(data, self).batches]
+        return batches, [objective.count(batch) for batch in batches] if objective.needs.counts_first else []
+
+    def _sum_over_step(self, counts: Sequence[Tensor], *numbers: int) -> Tensor:
+        """The sum of `counts`, followed by `numbers`, each summed over all ranks in one collective."""
+        count = torch.stack(list(counts)).sum().float() if counts else torch.zeros((), device=self.world.device)
+        local = torch.stack([count, *(count.new_full((), number) for number in numbers)])
+        return self.world.all_reduce_sum(local * self.model.reports_metrics)
+
+    def _add_metrics(
+        self, sums: MetricSums, objective: Objective, batches: list[Any], counts: list[Tensor], results: list[Any]
     ) -> None:
-        for batch, count, result in zip(batches, counts, self.run(batches, objective, factor), strict=True):
-            loss, metrics = result or objective(batch, _NoHead())
-            passes.add({name: self._counted(pair) for name, pair in {"loss": (loss, count), **metrics}.items()})
+        for index, (batch, result) in enumerate(zip(batches, results, strict=True)):
+            loss, metrics = result or objective(batch, ZeroHead(batch))
+            metrics = {"loss": (loss, counts[index]), **metrics} if counts else metrics
+            if not self.model.reports_metrics:
+                metrics = {name: tuple(map(_zero_like, pair)) for name, pair in metrics.items()}
+            if metrics:
+                sums.add(metrics)
 
-    def _counted(self, pair: tuple[Tensor, Tensor | None]) -> Any:
-        return pair if self.reports else tuple(None if part is None else torch.zeros_like(part) for part in pair)
 
-
-class _NoHead:
-    """Lets a pipeline stage without the output layer learn which metrics there are."""
-
-    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return weights.new_zeros(()), torch.zeros_like(weights), torch.zeros_like(weights, dtype=torch.bool)
+def _zero_like(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else torch.zeros_like(tensor)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's has a class of its own."""
-    said = ("can't allocate memory", "MPS backend out of memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in said)
+    """Only CUDA has an exception class for it."""
+    messages = ("can't allocate memory", "MPS backend out of memory")
+    return isinstance(error, torch.OutOfMemoryError) or any(message in str(error) for message in messages)

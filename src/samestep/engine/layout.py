@@ -36,6 +36,7 @@ class Layout:
     swap_activations: bool = False
     attention: str = "auto"  # the kernel, which may have been chosen by timing
     recompute_blocks: int | None = None  # if given, selective checkpoints the first blocks instead of every n-th
+    micro_batch_rows: int | None = None  # for a model without FSDP
 
     @property
     def degrees(self) -> ParallelDims:

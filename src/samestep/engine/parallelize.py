@@ -1,9 +1,13 @@
-"""Putting a skeleton on the job's devices: cut by the tensor and expert axes, dealt to stages, then sharded."""
+"""Placing a model on the job's devices.
+
+`parallelize` shards a meta-device model's weights for the tensor and expert axes, drops the blocks of other pipeline
+stages, and hands the rest to FSDP. `replicate` keeps the full model on every rank.
+"""
 
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,15 +17,18 @@ from torch import Tensor
 
 from samestep.config import schema
 from samestep.console import chose
+from samestep.data.microbatch import BatchingConfig
 from samestep.distributed import World
 from samestep.engine.divisibility import Divisible
 from samestep.engine.layout import Layout
+from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.prefixes import prefix_sharing
 from samestep.errors import InputError
 from samestep.models.cost import Cost, block_flops
+from samestep.models.eager_network import EagerNetwork
 from samestep.models.network import Kernels, Network
 from samestep.models.structure import aliases, experts_in, stored_tensors
-from samestep.optim.norm import Norm, norm_over_stages, total_norm
+from samestep.optim.norm import norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import DeferredWeightGradients
 from samestep.parallel.experts import shard_experts
@@ -29,6 +36,7 @@ from samestep.parallel.fsdp import DataParallel, FSDPPolicy
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.pipeline_schedule import balance
+from samestep.parallel.replicated import Replicated
 from samestep.parallel.sequence_sharding import ModelParallelSharding
 from samestep.parallel.sequential import SequentialRunner
 from samestep.parallel.sharding import WeightSharder
@@ -37,31 +45,48 @@ from samestep.parallel.stages import Stages
 from samestep.parallel.tensor import TensorParallel
 from samestep.parallel.vocabulary import VocabParallel
 from samestep.parallel.weights import ReplicatedWeights, SplitWeights
-from samestep.types import Batch, Placement, Runner
+from samestep.types import Batch, Runner
 
 log = logging.getLogger(__name__)
 
 _COMPILED_ACTIVATION_BUDGET = 0.5  # of what the compiler would keep by itself
 
 
-@dataclass(frozen=True)
-class Placed:
-    placement: Placement
-    runner: Runner
-    held: dict[str, Tensor]  # this rank's stored tensors, by global name
-    norm: Norm = total_norm
-    axes: ParallelMesh | None = None
-    notes: list[str] = field(default_factory=list)  # what was chosen, for the log
+def replicate(network: EagerNetwork, world: World, layout: Layout) -> ParallelModel:
+    model = network.model
+    if is_empty := any(weight.is_meta for weight in model.parameters()):
+        SingleDevice(model, world.device, torch.float32)  # which allocates the weights
+    replicated = Replicated(model, world, layout.replicate, layout.shard, has_values=not is_empty)
+    return ParallelModel(
+        network, world, replicated, partial(replicated.run, network), replicated.stored, in_lockstep=False
+    )
 
 
-def place(
+def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_rows_together: bool) -> BatchingConfig:
+    """Call it once the network has its kernels."""
+    network, mesh, world = model.network, model.mesh, model.world
+    ranks = (mesh.dp_rank, mesh.dp_size) if mesh else (world.rank, world.size)
+    batching = BatchingConfig("padded", layout.micro_batch_tokens, layout.micro_batch_rows, *ranks, keep_rows_together)
+    if not model.in_lockstep or cost is None:
+        return replace(batching, equal_counts=False)
+    return replace(
+        batching,
+        format=network.kernels.form,
+        count_multiple=layout.pipeline,
+        pair_cost=cost.flops_per_pair / max(1.0, cost.flops_per_token + cost.flops_per_target),
+        token_multiple=network.kernels.token_multiple * network.spread.token_multiple,
+        longest_document=network.longest_document,
+    )
+
+
+def parallelize(
     network: Network,
     world: World,
     asked: schema.Layout,
     layout: Layout,
     dtype: torch.dtype,
     expects_prefixes: bool = False,
-) -> Placed:
+) -> ParallelModel:
     _check_options(asked, layout, world, dtype)
     model = network.model
     backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
@@ -69,7 +94,7 @@ def place(
     if world.size == 1 and not layout.offload:
         single = SingleDevice(model, world.device, dtype)
         runner = _with_settings(SequentialRunner(network, single, backward=backward), asked, layout, None)
-        return Placed(single, runner, stored_tensors(model) | single.weights)
+        return ParallelModel(network, world, single, runner, (stored_tensors(model) | single.weights).copy)
     if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # it stays, for later runs too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -84,7 +109,7 @@ def place(
         divisible, cost = Divisible.of(model, asked), Cost.of(model)
         layers = model.get_submodule(divisible.layers) if divisible.layers else torch.nn.ModuleList()
         costs = [block_flops(block, model) for block in layers]
-        network.spread = _share_passes(model, divisible, asked, axes, dense, notes)
+        network.spread = _shard_sequences(model, divisible, asked, axes, dense, notes)
         for module in experts if layout.expert > 1 else ():
             shard_experts(module, axes.expert, sparse)
         if layout.pipeline > 1:
@@ -114,24 +139,26 @@ def place(
         after_passes = _then(partial(sharded.flush_gradients, last=True), after_passes)
     if stages is None:
         runner = _recovering(SequentialRunner(network, weights, after_passes, backward), sharded)
-        return Placed(weights, _with_settings(runner, asked, layout, axes), held, total_norm, axes, notes)
+        runner = _with_settings(runner, asked, layout, axes)
+        return ParallelModel(network, world, weights, runner, held.copy, total_norm, axes, notes=notes)
 
     def blank(batch: Batch) -> Tensor:
         rows, tokens = batch.own().input_ids.shape
         shape = rows, tokens // network.spread.sequence_shares(network.kernels.form), stages.width
         return torch.empty(shape, dtype=dtype, device=world.device)
 
-    axes.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL wants all of a group in its first call
+    axes.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL's first call needs all of the group
     deferred = DeferredWeightGradients(stages.blocks) if asked.pipeline_schedule == "zero_bubble" else None
     runner = _recovering(Pipeline(network, weights, stages, axes.pipeline, deferred, blank, backward), sharded)
     counted_elsewhere = {*stages.everywhere, *stages.tied} if axes.pipeline.rank else set()
     norm = partial(
         norm_over_stages, counted_elsewhere, axes.pipeline.all_reduce_, "cpu" if layout.offload else world.device
     )
-    return Placed(weights, _with_settings(runner, asked, layout, axes), held, norm, axes, notes)
+    runner = _with_settings(runner, asked, layout, axes)
+    return ParallelModel(network, world, weights, runner, held.copy, norm, axes, notes=notes)
 
 
-def _share_passes(
+def _shard_sequences(
     model: Any, divisible: Divisible, asked: schema.Layout, axes: ParallelMesh, cutter: WeightSharder, notes: list[str]
 ) -> ModelParallelSharding:
     tensor = vocabulary = context = None
@@ -177,7 +204,7 @@ def _check_options(asked: schema.Layout, layout: Layout, world: World, dtype: to
 
 
 def _recovering(runner: Runner, sharded: DataParallel) -> Runner:
-    """A kernel that fails the probe, or a pass that runs out of memory, is not the end of the run."""
+    """Reset FSDP when a micro-batch raises, so that the run can go on after a failed probe or running out of memory."""
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
         try:
@@ -214,7 +241,7 @@ def _backward(output: Tensor, gradient: Tensor | None) -> None:
 
 
 def _with_settings(runner: Runner, asked: schema.Layout, layout: Layout, axes: ParallelMesh | None) -> Runner:
-    """The compiler's settings are the whole process's, so they hold only while passes run."""
+    """The compiler's settings are global to the process, so they are in force only while micro-batches run."""
     patches: list[Callable[[], Any]] = []
     if layout.compile and layout.recompute == "operations":
         from torch._functorch import config as autograd_config

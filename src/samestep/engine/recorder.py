@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from samestep.distributed import World
 from samestep.engine.gauges import Gauges
-from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, read_with_own, strict
+from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, strict
 from samestep.timers import IN_THE_MODEL, Stretch, Timers
 from samestep.types import Progress, Record, StepData
 
@@ -61,11 +61,7 @@ class Recorder:
         waiting, self._waiting, world = self._waiting, [], world or self._world
         if not waiting:
             return []
-        tallies = [step.tally for step in waiting]
-        if world.size == 1:
-            pairs = zip(waiting, read(tallies, world.all_reduce_sum), strict=True)
-            return [self._record(step, values, self._own(step, values)) for step, values in pairs]
-        everyones, own = read_with_own(tallies, world.all_reduce_sum)
+        everyones, own = read([step.tally for step in waiting], world)
         worst = largest_over_ranks([_turned(self._own(*pair)) for pair in zip(waiting, own, strict=True)], world)
         return [self._record(*parts) for parts in zip(waiting, everyones, map(_turned, worst), strict=True)]
 

@@ -1,10 +1,11 @@
-"""The output layer and its loss, a chunk of targets at a time, so that full logits never exist.
+"""The output layer fused with its loss, computed for a chunk of targets at a time so that full logits never exist.
 
-A chunk's gradients are made while its logits are at hand. That takes three matrix products, as
-many as the plain way, where recomputing the logits in the backward pass would take four.
+`chunked_cross_entropy` computes a chunk's gradients while its logits are at hand. That takes three matrix products, as
+many as the unfused loss. `chunked_logprobs` cannot know its gradient that early, so its backward pass computes the
+logits again, which makes four.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -15,7 +16,7 @@ from torch import Tensor
 from samestep.kernels.compiler import for_any_length
 from samestep.null_gpu import read_or_assume
 
-# Logits per chunk. A GPU needs long chunks to hide the pass over the weight's gradient that each costs.
+# Logits per chunk. Each chunk reads and writes the weight's entire gradient, and a GPU needs large chunks to hide that.
 _CHUNK_LOGITS = {"cuda": 1 << 28}
 _CHUNK_LOGITS_ELSEWHERE = 1 << 25
 _ROW_MULTIPLE = 128  # the side of a matrix product's tiles
@@ -52,30 +53,31 @@ def chunked_cross_entropy(
     rule: LogitRule,
     *,
     expected_gradient: Tensor | None = None,
-    compiled: bool = False,
-    chunk_rows: int | None = None,
-    score: Callable[..., Any] | None = None,
-    add_product: Callable[..., None] | None = None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The weighted sum of the losses in fp32; and for each target its loss, and whether it was the top choice.
+    """The weighted sum of the losses in fp32; then each target's loss, and whether it was the most likely token.
 
-    `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the
-    same gradients in exact arithmetic; the right one lets loss scaling protect them in fp16.
-    `score` stands in for `_score` where `weight` is only a part of the vocabulary.
-    The planner replaces it and `add_product` with fake kernels.
+    `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the same gradients in
+    exact arithmetic, but only the right one lets loss scaling protect them in fp16.
+    See `_Chunks.of` for the `options`.
     """
-    rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight))
+    chunks = _Chunks.of(hidden, weight, targets, rule, **options)
     scale = weights.new_ones(()) if expected_gradient is None else expected_gradient
-    score = score or (_compiled_score() if compiled else _score)
-    add_product = add_product or _add_product
-    learning = torch.is_grad_enabled()  # inside the function it never is
-    return _Chunked.apply(hidden, weight, bias, targets, weights, scale, rule, score, add_product, rows, learning)
+    training = torch.is_grad_enabled()  # inside an autograd function it never is
+    return _CrossEntropy.apply(hidden, weight, bias, weights, scale, chunks, training)
+
+
+def chunked_logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """Each target's log-probability in fp32, with a gradient, and whether it was the most likely token."""
+    return _Logprobs.apply(hidden, weight, bias, _Chunks.of(hidden, weight, targets, rule, **options))
 
 
 def _score(
     raw: Tensor, targets: Tensor, scaled_weights: Tensor | None, rule: LogitRule
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """A chunk's losses, hits and gradient with respect to `raw`. Eager, it works in place on `raw`."""
+    """A chunk's losses, top-1 hits, and gradient with respect to `raw`. In eager mode it overwrites `raw`."""
     logits = rule(raw.float())
     slope = None if rule.cap is None else 1 - (logits / rule.cap) ** 2
     wanted, fused = logits.gather(1, targets[:, None]), torch.compiler.is_compiling()
@@ -90,7 +92,7 @@ def _score(
     if scaled_weights is None:
         return losses, hits, None
     factor = scaled_weights[:, None] * rule.scale
-    if fused:  # a comparison joins the kernel, and a scatter would not
+    if fused:  # Inductor fuses a comparison into the kernel, and would not fuse a scatter
         gradient = odds * (factor / total) - factor * (
             torch.arange(raw.shape[1], device=raw.device) == targets[:, None]
         )
@@ -104,7 +106,7 @@ def compiled_for_logits(function: Callable[..., Any]) -> Callable[..., Any]:
     compiled = for_any_length(function)
 
     def run(raw: Tensor, *rest: Any) -> Any:
-        if len(raw) < 2:  # it would be compiled again, for nothing
+        if len(raw) < 2:  # the compiler specializes on sizes 0 and 1, and would compile again
             return function(raw, *rest)
         # With a symbolic width the rows' alignment is unknown, and each logit would be loaded by itself.
         torch._dynamo.mark_static(raw, 1)
@@ -118,60 +120,111 @@ def _compiled_score() -> Callable[..., Any]:
     return compiled_for_logits(_score)
 
 
-class _Chunked(torch.autograd.Function):
+@dataclass(frozen=True)
+class _Chunks:
+    """The loop over the chunks of a micro-batch's targets."""
+
+    targets: Tensor
+    rule: LogitRule
+    score: Callable[..., Any]
+    add_product: Callable[..., None]
+    rows: int
+
+    @classmethod
+    def of(
+        cls,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        rule: LogitRule,
+        compiled: bool = False,
+        chunk_rows: int | None = None,
+        score: Callable[..., Any] | None = None,
+        add_product: Callable[..., None] | None = None,
+    ) -> "_Chunks":
+        """A sharded vocabulary replaces `score`. The planner replaces it and `add_product` with fake kernels."""
+        rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight))
+        return cls(
+            targets, rule, score or (_compiled_score() if compiled else _score), add_product or _add_product, rows
+        )
+
+    def run(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, weights: Any, scale: Any, wanted: Sequence[bool]
+    ) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """The losses, the hits, and the `wanted` gradients of `scale * sum(weights * losses)` for the three inputs."""
+        targets = self.targets
+        d_hidden = torch.empty_like(hidden) if wanted[0] else None
+        allocate = torch.empty_like if len(targets) else torch.zeros_like  # the first chunk overwrites it
+        d_weight = allocate(weight, dtype=torch.float32) if wanted[1] else None
+        d_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+        losses, hits = torch.empty_like(targets, dtype=torch.float32), torch.empty_like(targets, dtype=torch.bool)
+        for start in range(0, len(targets), self.rows):
+            part = slice(start, start + self.rows)
+            raw = torch.nn.functional.linear(hidden[part], weight, bias)
+            chunk_weights = weights[part] * scale if any(wanted) else None
+            # The compiler would guard on the base of a view, so the targets are cloned.
+            losses[part], hits[part], gradient = self.score(raw, targets[part].clone(), chunk_weights, self.rule)
+            if d_hidden is not None:
+                torch.mm(gradient, weight, out=d_hidden[part])
+            if d_weight is not None:
+                self.add_product(d_weight, gradient.T, hidden[part], first=not start)
+            if d_bias is not None:
+                d_bias += gradient.sum(dim=0, dtype=torch.float32)
+            del raw, gradient  # before the next chunk's are allocated
+        return losses, hits, [d_hidden, d_weight, d_bias]
+
+
+class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        targets: Tensor,
         weights: Tensor,
         scale: Tensor,
-        rule: LogitRule,
-        score: Callable[..., Any],
-        add_product: Callable[..., None],
-        rows: int,
-        learning: bool,
+        chunks: _Chunks,
+        training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        wanted = [learning and needed for needed in ctx.needs_input_grad[:3]]
-        d_hidden = torch.empty_like(hidden) if wanted[0] else None
-        allocate = torch.empty_like if len(targets) else torch.zeros_like  # the first chunk overwrites it
-        d_weight = allocate(weight, dtype=torch.float32) if wanted[1] else None
-        d_bias = weights.new_zeros(len(weight)) if wanted[2] else None
-        losses, hits = torch.empty_like(weights), torch.empty_like(weights, dtype=torch.bool)
-        for start in range(0, len(targets), rows):
-            part = slice(start, start + rows)
-            raw = torch.nn.functional.linear(hidden[part], weight, bias)
-            scaled = weights[part] * scale if any(wanted) else None
-            losses[part], hits[part], gradient = score(raw, targets[part].clone(), scaled, rule)
-            if d_hidden is not None:
-                torch.mm(gradient, weight, out=d_hidden[part])
-            if d_weight is not None:
-                add_product(d_weight, gradient.T, hidden[part], first=not start)
-            if d_bias is not None:
-                d_bias += gradient.sum(dim=0, dtype=torch.float32)
-            del raw, gradient  # before the next chunk's are made
-        ctx.gradients, ctx.scale, ctx.dtype = (d_hidden, d_weight, d_bias), scale, hidden.dtype
+        wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
+        losses, hits, ctx.gradients = chunks.run(hidden, weight, bias, weights, scale, wanted)
+        ctx.scale, ctx.dtype = scale, hidden.dtype
         ctx.mark_non_differentiable(losses, hits)
         return (losses * weights).sum(), losses, hits
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_sum: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None  # handed over, so that autograd need not copy them
+        gradients, ctx.gradients = ctx.gradients, None  # with no other reference left, autograd need not copy them
         correction = d_sum / ctx.scale
 
         def corrected(gradient: Tensor) -> Tensor:
-            """And cast in the same pass."""
+            """Multiply and cast in one kernel."""
             out = gradient if gradient.dtype == ctx.dtype else torch.empty_like(gradient, dtype=ctx.dtype)
             return torch.mul(gradient, correction, out=out)
 
-        return *(None if gradient is None else corrected(gradient) for gradient in gradients), *[None] * 8
+        return *(None if gradient is None else corrected(gradient) for gradient in gradients), *[None] * 4
+
+
+class _Logprobs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Any:
+        losses, hits, _ = chunks.run(hidden, weight, bias, None, None, [False] * 3)
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.chunks = chunks
+        ctx.mark_non_differentiable(hits)
+        return -losses, hits
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_logprobs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        *_losses, gradients = ctx.chunks.run(hidden, weight, bias, d_logprobs, -1, ctx.needs_input_grad[:3])
+        return *(None if gradient is None else gradient.to(hidden.dtype) for gradient in gradients), None
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """`total += left @ right`, or `=` if it is the first. `total` is in fp32."""
+    """`total += left @ right`, or `total = left @ right` for the `first` chunk. `total` is in fp32."""
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
     elif left.is_cuda and _adds_in_fp32(left.device, left.dtype):
@@ -184,7 +237,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
 
 @cache
 def _adds_in_fp32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a half-precision product can go straight into an fp32 sum, which saves a pass over it."""
+    """Whether a half-precision product can go straight into an fp32 sum, which saves reading that sum again."""
     ones = torch.ones(16, 16, device=device, dtype=dtype)
     total = torch.full((16, 16), torch.nan, device=device)
     try:

@@ -1,1 +1,1 @@
-"""Audio and images: decoding, features, and how they reach a model."""
+"""What a run trains on, and the model that takes it: text, speech, media through a processor, or a user's parts."""

@@ -1,96 +1,114 @@
-"""What a run trains: a config's language model (`modalities.text`), or a user's parts (`modalities.custom`)."""
+"""The base class of the modalities. Its defaults are those of tokenized documents from the config's files."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from torch import Tensor
-
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, Duration
-from samestep.distributed import World
+from samestep.data.loader import Feed
+from samestep.data.microbatch import BatchingConfig
+from samestep.data.rows import Rows
+from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, evaluation_rows, in_groups, training_steps
 from samestep.errors import InputError
-from samestep.metrics import MetricSums, strict
-from samestep.optim.optimizer import Optimizer
+from samestep.modalities.datasets import Datasets
 from samestep.schedule import Timeline
-from samestep.types import Progress, Record, StepData
+from samestep.types import Generator, Metrics, Needs, Progress
 
+#: The name of the evaluation set that `eval.train_rows` samples from the training data.
 TRAIN_SAMPLE = "train_sample"
 
 
-class Course(Protocol):
-    """The run's data, laid out in steps."""
+class StepSampler(Protocol):
+    """Decides which rows each step has."""
 
     @property
     def timeline(self) -> Timeline: ...
 
     def until(self, length: Duration) -> Self:
-        """The same, with another end."""
+        """The same steps, for a run of another length."""
 
 
-class Rig(Protocol):
-    """The model on the job's devices. Every rank makes every call."""
+class Modality:
+    """A kind of data, and the model that takes it. It knows the objective only by its `needs`, and no layout."""
 
-    precision: str
+    datasets_class = Datasets
+    #: Completes "This is not possible ..." in messages.
+    when = "with a language model"
+    #: What `samestep generate RUN` could be given, to suggest at the end of a run.
+    example_prompt: str | None = None
 
-    def metadata(self) -> dict[str, Any]:
-        """For a checkpoint."""
-
-    def tensors(self) -> dict[str, Tensor]:
-        """The weights, under their names in a checkpoint."""
-
-    def optimizer(self) -> Optimizer: ...
-
-    def steps(self, course: Any, start: Progress) -> Generator[StepData]: ...
-
-    def train(self, data: StepData, optimizer: Optimizer, step: int, lr: float) -> MetricSums: ...
-
-    def flops(self, tokens: int, targets: int, pairs: int) -> float: ...
-
-    def evaluate(self, split: str, between: Callable[[], None]) -> Iterator[tuple[str, dict[str, float]]]:
-        """Each set of "eval" or "test", or the sample of "train". `between` is called before each group of passes."""
-
-    def samples(self, between: Callable[[], None]) -> list[str]:
-        """For `eval.prompts`."""
-
-
-class Subject(Protocol):
-    config: Config
-    #: The user's own module, which is to have the run's weights afterwards.
-    module: Any
+    def __init__(self, config: Config, needs: Needs) -> None:
+        self.config, self.needs, self.datasets = config, needs, self.datasets_class(config, needs)
+        self.model = self.datasets.model
 
     def prepare(self, *, training: bool) -> list[str]:
-        """Check what can be checked without weights or other ranks. Returns the names of the evaluation's sets."""
-
-    @property
-    def tokenizer(self) -> Any | None: ...
+        """Prepare the data, and check all that needs no weights or other ranks. Returns the evaluation sets' names."""
+        datasets = self.datasets
+        _ = self.model.architecture, (training or self.config.eval.train_rows) and datasets.train, datasets.eval
+        _ = training and datasets.test
+        return self._checked_names(list(datasets.eval))
 
     def fingerprints(self) -> dict[str, str]:
-        """Of what the config only points to."""
+        """Hashes of the data and the model, which the config only points to. A resumed run must have the same."""
+        sampler = self.datasets.train
+        stages = (" ".join(sampler.sources[at].fingerprint[:16] for at in stage.members) for stage in sampler.stages)
+        data = {"data.train (its tokens, after the tokenizer and template)": " | ".join(stages)}
+        return data | self.model.fingerprints()
 
-    def save_files(self, folder: Path) -> None:
-        """What an export needs beside the weights."""
+    def save_assets(self, folder: Path) -> None:
+        """Write what an export needs beside the weights."""
+        self.model.architecture.save(folder)
+        if self.model.tokenizer is not None:
+            self.model.tokenizer.save_pretrained(folder)
 
-    def course(self, origin: Progress) -> Course: ...
+    def micro_batch_limits(self) -> tuple[int, int | None]:
+        """The most tokens and rows of a micro-batch, for a model without FSDP. Otherwise the planner decides."""
+        raise NotImplementedError
 
-    def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> Rig:
-        """With the weights of `checkpoint`, or else the initial ones."""
+    def sampler(self, origin: Progress) -> StepSampler:
+        """`origin` is where the recipe last changed. See `Timeline`."""
+        return self.datasets.train.taking_effect_at(origin)
 
+    def training_feed(self, sampler: Any, start: Progress) -> Feed:
+        return self._feed(lambda: training_steps(sampler, start))
 
-def check_names(config: Config, sets: Sequence[str]) -> None:
-    if config.eval.train_rows and TRAIN_SAMPLE in sets:
-        raise InputError(f"eval.train_rows makes a set called {TRAIN_SAMPLE}; give yours another name")
+    def evaluation_feeds(self, split: str, batching: BatchingConfig) -> dict[str, Feed]:
+        """The sets of "eval" or "test" by name, or the sample of "train"."""
+        return {name: self.feed_of(rows, batching) for name, rows in self.evaluation_sets(split).items()}
 
+    def evaluation_sets(self, split: str) -> dict[str, Iterator[Any]]:
+        """The rows of each set. The sample of a stream is from its first block."""
+        settings, datasets = self.config.eval, self.datasets
+        sets: dict[str, list[Rows]]
+        if split == "train":
+            sets, max_rows = {TRAIN_SAMPLE: [source.rows for source in datasets.train.sources]}, settings.train_rows
+        else:
+            sets, max_rows = (datasets.eval, settings.max_rows) if split == "eval" else (datasets.test, None)
+        return {name: evaluation_rows(parts, max_rows) for name, parts in sets.items()}
 
-def evaluation(rig: Rig, config: Config, split: str, step: int, between: Callable[[], None]) -> list[Record]:
-    """The records of "eval" or "test"."""
-    sets = dict(rig.evaluate(split, between))
-    if split == "eval" and config.eval.train_rows:
-        ((_, seen),) = rig.evaluate("train", between)
-        sets = {name: values | {"gap": values["loss"] - seen["loss"]} for name, values in sets.items()}
-        sets[TRAIN_SAMPLE] = seen
-    records = [strict({"kind": "eval", "step": step, "set": name, **values}) for name, values in sets.items()]
-    if split == "eval" and config.eval.prompts:
-        pairs = zip(config.eval.prompts, rig.samples(between), strict=True)
-        records += [{"kind": "sample", "step": step, "prompt": prompt, "text": text} for prompt, text in pairs]
-    return records
+    def feed_of(self, rows: Iterable[Sequence[Any]], batching: BatchingConfig) -> Feed:
+        """These rows, without augmentation."""
+        return self._feed(lambda: in_groups(rows, EVAL_ROWS_PER_RANK * batching.dp_size))
+
+    def batch_metrics(self, module: Any, batch: Any) -> Metrics:
+        """Further metrics of a micro-batch, in an evaluation."""
+        return {}
+
+    def set_metrics(
+        self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
+    ) -> dict[str, float]:
+        """Further metrics of an evaluation set, which are the same on every rank."""
+        return {}
+
+    def samples(self, engine: Generator, checkpoint: Checkpoint | None, between: Callable[[], None]) -> list[str]:
+        """The answers to `eval.prompts`."""
+        raise NotImplementedError
+
+    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        return Feed(steps)
+
+    def _checked_names(self, sets: list[str]) -> list[str]:
+        if self.config.eval.train_rows and TRAIN_SAMPLE in sets:
+            raise InputError(f"eval.train_rows makes a set called {TRAIN_SAMPLE}; give yours another name")
+        return sets

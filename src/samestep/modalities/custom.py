@@ -1,30 +1,37 @@
-"""A run with a user's module, data or loss. See `modalities.base`."""
+"""A run with a user's module, dataset, collate function or loss."""
 
+import copy
 import hashlib
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
-from samestep.data.items import Items
-from samestep.data.nested import collate_items
+from samestep.data.custom_batch import CustomBatch, collate_items
+from samestep.data.items import ItemCollator, ItemDataset, ItemSampler
+from samestep.data.loader import Feed, collate_tokens
+from samestep.data.microbatch import BatchingConfig
+from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, in_groups
 from samestep.distributed import World
-from samestep.errors import InputError
-from samestep.modalities.base import Course, check_names
+from samestep.errors import InputError, some
+from samestep.modalities.base import TRAIN_SAMPLE, Modality, StepSampler
 from samestep.modalities.datasets import Datasets
-from samestep.modalities.feeds import Feeds, ItemCourse
-from samestep.modalities.text import data_fingerprint, model_fingerprint
-from samestep.modalities.whole_rig import WholeRig, check_layout
+from samestep.modalities.model_spec import ModelSpec
 from samestep.models import custom_adapter, custom_model
-from samestep.models.cost import cost_if_known
-from samestep.objectives.custom import OwnLoss
-from samestep.types import Progress
+from samestep.models.eager_network import EagerNetwork
+from samestep.models.patterns import matching
+from samestep.types import Needs, Progress
 
-_WHEN = "with a model, a loss, a collate or a dataset of your own"
+log = logging.getLogger(__name__)
+
+_MICRO_BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -32,85 +39,152 @@ class UserComponents:
     """What a Trainer was given beside its config."""
 
     model: nn.Module | None = None
-    train: Items | None = None
-    sets: dict[str, Items] = field(default_factory=dict)
+    train: ItemDataset | None = None
+    sets: dict[str, ItemDataset] = field(default_factory=dict)
     collate: Callable[[list[Any]], Any] | None = None
     loss: Callable[[Any, Any], Any] | None = None
     count: Callable[[Any], Any] | None = None
     metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None
 
 
-class Own:
-    def __init__(self, config: Config, parts: UserComponents) -> None:
-        self.config, self.parts, self.module, self.inputs = config, parts, parts.model, Datasets(config)
+class CustomModelSpec(ModelSpec):
+    """The user's module, or else the config's model."""
 
-    def prepare(self, *, training: bool) -> list[str]:
-        config, parts, inputs = self.config, self.parts, self.inputs
-        _check_config(config, parts)
-        if training or config.eval.train_rows:
-            _ = self.course(Progress()).timeline.total_steps
-        if parts.model is None:
-            _ = inputs.architecture
-        names = list(parts.sets or inputs.eval)
-        _ = training and inputs.test
-        check_names(config, names)
-        return names
-
-    @property
-    def tokenizer(self) -> Any | None:
-        return self.inputs.tokenizer
+    supports = frozenset()
 
     def fingerprints(self) -> dict[str, str]:
-        found = (
-            {"train_data (its size)": str(train.size)} if (train := self.parts.train) else data_fingerprint(self.inputs)
-        )
         if self.module is None:
-            return found | model_fingerprint(self.inputs)
+            return super().fingerprints()
         shapes = repr([(name, tuple(weight.shape)) for name, weight in self.module.named_parameters()])
-        return found | {"model (its parameters' names and shapes)": hashlib.sha256(shapes.encode()).hexdigest()[:16]}
+        return {"model (its parameters' names and shapes)": hashlib.sha256(shapes.encode()).hexdigest()[:16]}
 
-    def save_files(self, folder: Path) -> None:
+    def metadata(self) -> dict[str, Any]:
         if self.module is None:
-            self.inputs.architecture.save(folder)
-        elif custom_adapter.is_adapted(self.module):
-            custom_adapter.save_files(self.module, folder)
-        else:
-            custom_model.save_files(self.module, folder)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+            return {"own_model": False, "base_model": None}
+        return {"own_model": True, "base_model": custom_model.loaded_from(self.module)}
 
-    def course(self, origin: Progress) -> Course:
-        if self.parts.train is None:
-            return self.inputs.train.taking_effect_at(origin)
-        return ItemCourse(self.config, self.parts.train, origin)
+    def build(self, dtype: torch.dtype, *, training: bool) -> Any:
+        if (module := self.module) is None:
+            return super().build(dtype, training=training)
+        kept = matching(module, self.config.model.keep_trainable, "model.keep_trainable")
+        for name in matching(module, self.config.model.freeze, "model.freeze") - kept:
+            module.get_parameter(name).requires_grad_(False)
+        if others := [name for name, value in module.state_dict().items() if not isinstance(value, Tensor)]:
+            log.warning(f"Checkpoints hold tensors only, and so not {some(others)}")
+        return module
 
-    def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> WholeRig:
-        def loss(module: nn.Module) -> OwnLoss:
-            return OwnLoss(module, parts.loss, parts.count, parts.metrics)
+    def unplaced(self) -> Any:
+        return super().unplaced() if self.module is None else self.module
 
-        parts = self.parts
-        feeds = Feeds(self.inputs, parts.train, parts.sets, parts.collate or collate_items, world)
-        rig = WholeRig(self.inputs, parts.model, loss, feeds, world, checkpoint, training)
-        rig.cost = cost_if_known(rig.module) if parts.loss is None else None
-        return rig
+    def network(self, model: Any, longest_document: int, device: torch.device, dtype: torch.dtype) -> Any:
+        return EagerNetwork(model, device, dtype)
+
+    def load(self, tensors: Mapping[str, Tensor], checkpoint: Checkpoint | None, world: World) -> None:
+        if self.module is None:
+            super().load(tensors, checkpoint, world)
+        elif checkpoint is not None:
+            checkpoint.tensors.load_into(self.state_dict(tensors))
 
 
-def _check_config(config: Config, parts: UserComponents) -> None:
-    """No key is ignored."""
-    check_layout(config, _WHEN)
-    asked = {
-        "the objective section": config.objective != schema.Objective(),
-        "model.lora": parts.model is not None and config.model.lora,
-        "model.overrides": parts.model is not None and config.model.overrides,
-        "layout.micro_batch_tokens": parts.train and config.layout.micro_batch_tokens != "auto",
-        "data.max_records": parts.train and config.data.max_records,
-        "checkpoint.after = file": parts.train and "file" in config.checkpoint.after,
-    }
-    for key in (key for key, given in asked.items() if given):
-        raise InputError(f"{key} does not apply {_WHEN}; leave it out")
-    if parts.collate and not (parts.train or parts.sets):
-        raise InputError("collate is for the items of train_data and eval_data, and neither is given")
-    if parts.train and parts.train.once and config.eval.train_rows:
-        raise InputError("train_data can be read only once, so eval.train_rows cannot take a sample of it")
-    if parts.train and any(isinstance(share, float) for share in (config.data.eval, config.data.test)):
-        raise InputError("a share cannot be taken from train_data; split it yourself, and give eval_data")
+class _CustomDatasets(Datasets):
+    model_class = CustomModelSpec
+
+
+class Custom(Modality):
+    """Each of its sets is either a user's dataset or the config's files."""
+
+    datasets_class = _CustomDatasets
+    when = "with a model, a loss, a collate or a dataset of your own"
+
+    def __init__(self, config: Config, components: UserComponents) -> None:
+        super().__init__(config, Needs(head="module"))
+        self.components, self.model.module = components, components.model
+
+    def prepare(self, *, training: bool) -> list[str]:
+        self._check_config()
+        if training or self.config.eval.train_rows:
+            _ = self.sampler(Progress()).timeline.total_steps
+        _ = self.model.module is None and self.model.architecture
+        sets = list(self.components.sets or self.datasets.eval)
+        _ = training and self.datasets.test
+        return self._checked_names(sets)
+
+    def fingerprints(self) -> dict[str, str]:
+        if train := self.components.train:
+            return {"train_data (its size)": str(train.size)} | self.model.fingerprints()
+        return super().fingerprints()
+
+    def save_assets(self, folder: Path) -> None:
+        if (module := self.model.module) is None:
+            return super().save_assets(folder)
+        (custom_adapter if custom_adapter.is_adapted(module) else custom_model).save_files(module, folder)
+        if self.model.tokenizer is not None:
+            self.model.tokenizer.save_pretrained(folder)
+
+    def micro_batch_limits(self) -> tuple[int, int | None]:
+        layout, longest = self.config.layout, self.datasets.longest_row
+        rows = None if layout.micro_batch_rows == "auto" else layout.micro_batch_rows
+        if (tokens := layout.micro_batch_tokens) == "auto":
+            tokens = rows * longest if rows else _MICRO_BATCH_TOKENS
+        return max(longest, tokens), rows
+
+    def sampler(self, origin: Progress) -> StepSampler:
+        train = self.components.train
+        return ItemSampler(self.config, train, origin) if train else super().sampler(origin)
+
+    def training_feed(self, sampler: Any, start: Progress) -> Feed:
+        if (train := self.components.train) is None:
+            return super().training_feed(sampler, start)
+        _ = self._first_items
+        train.begin_reading()
+        return self._item_feed(train, lambda: sampler.steps(start))
+
+    def evaluation_feeds(self, split: str, batching: BatchingConfig) -> dict[str, Feed]:
+        config, train, sets = self.config, self.components.train, self.components.sets
+
+        def feed(items: ItemDataset, max_rows: int | None) -> Feed:
+            size = config.train.batch_size  # without a limit on rows, a rank's share of it is one micro-batch
+            size = max(size, EVAL_ROWS_PER_RANK * batching.dp_size) if batching.max_rows else size
+            return self._item_feed(items, lambda: in_groups(items.evaluation_rows(max_rows, config.seed), size))
+
+        if split == "train" and train is not None:
+            # The sample is copied, since a collate function may change its items.
+            items = ItemDataset(train.name, copy.deepcopy(self._first_items)) if self._first_items else train
+            return {TRAIN_SAMPLE: feed(items, config.eval.train_rows)}
+        if split == "eval" and sets:
+            return {name: feed(items, config.eval.max_rows) for name, items in sets.items()}
+        return super().evaluation_feeds(split, batching)
+
+    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        return Feed(steps, lambda job: CustomBatch.of_documents(collate_tokens(job)))
+
+    def _item_feed(self, items: ItemDataset, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        collator = ItemCollator(items, self.components.collate or collate_items, self.config.seed)
+        return Feed(
+            steps, collator, True, self.config.layout.loader_workers, "map" if items.is_map_style else "iterable"
+        )
+
+    @cached_property
+    def _first_items(self) -> list[Any]:
+        """An iterable's sample. It is drawn before training, because reading it again later could disturb its epoch."""
+        train, rows = self.components.train, self.config.eval.train_rows
+        return train.first(rows, self.config.seed) if train and rows and not train.is_map_style else []
+
+    def _check_config(self) -> None:
+        config, given = self.config, self.components
+        unused = {
+            "the objective section": config.objective != schema.Objective(),
+            "model.lora": given.model is not None and config.model.lora,
+            "model.overrides": given.model is not None and config.model.overrides,
+            "layout.micro_batch_tokens": given.train and config.layout.micro_batch_tokens != "auto",
+            "data.max_records": given.train and config.data.max_records,
+            "checkpoint.after = file": given.train and "file" in config.checkpoint.after,
+        }
+        for key in (key for key, is_set in unused.items() if is_set):
+            raise InputError(f"{key} does not apply {self.when}; leave it out")
+        if given.collate and not (given.train or given.sets):
+            raise InputError("collate is for the items of train_data and eval_data, and neither is given")
+        if given.train and given.train.is_iterator and config.eval.train_rows:
+            raise InputError("train_data can be read only once, so eval.train_rows cannot take a sample of it")
+        if given.train and any(isinstance(share, float) for share in (config.data.eval, config.data.test)):
+            raise InputError("a share cannot be taken from train_data; split it yourself, and give eval_data")

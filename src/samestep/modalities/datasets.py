@@ -1,4 +1,4 @@
-"""Everything that a config names and that can be checked before any weight is loaded."""
+"""The training, evaluation and test sets that a config names, checked against its model."""
 
 import logging
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
-
-import torch
 
 from samestep.config import Config, schema
 from samestep.data import announcements
@@ -19,53 +17,48 @@ from samestep.data.source_files import SourceFiles, names_of
 from samestep.data.sources import Indexed, Source
 from samestep.data.splits import Split
 from samestep.data.stream import Stream
-from samestep.data.template import single_tokens
 from samestep.data.token_dataset import TokenDataset
 from samestep.data.tokenising import Tokeniser
 from samestep.errors import InputError, some
+from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.prompt_format import PromptFormat
-from samestep.models.architecture import Architecture
-from samestep.models.tokenizer import Vocabulary, load_vocabulary
 from samestep.schedule import derive_seed
+from samestep.types import Needs
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_SEQ_LEN = 2048
+DEFAULT_SEQ_LEN = 2048
 
-EvalSets = dict[str, list[Rows]]  # a share of several sources has a part from each
+EvalSets = dict[str, list[Rows]]  # a set that is split off from several sources has a part from each
 
 
 class Datasets:
-    """Each part is prepared when it is first asked for, and says then what it holds and what it lost."""
+    """Each set is prepared when it is first asked for. The log then says what it holds and what was left out."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
-        self.base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set as the weights under LoRA are read
-        self.tuned: set[str] = set()  # the weights that a LoRA checkpoint had, and so later ones must
+    model_class = ModelSpec
+
+    def __init__(self, config: Config, needs: Needs | None = None) -> None:
+        self.config, self.needs = config, needs or Needs()
+        self.model = self.model_class(config, self.needs, self._has_chats)
         self._prepared: list[Rows] = []
         self._files: dict[str, SourceFiles] = {}
         self._corpora: dict[str, CachedDataset] = {}
 
     @property
     def tokenizer(self) -> Any | None:
-        return self._vocabulary.tokenizer
+        return self.model.tokenizer
 
     @property
-    def has_new_tokens(self) -> bool:
-        """Whether the chat template has tokens that the model lacks, or has a row for and never learnt to end on."""
-        words, eos = self._vocabulary, getattr(self.tokenizer, "eos_token_id", None)
-        return bool(words.added) or any(token != eos for token in words.stop_tokens[:1])
-
-    @cached_property
-    def architecture(self) -> Architecture:
-        return Architecture.load(self.config.model, self._vocabulary)
+    def max_positions(self) -> int:
+        """The most tokens of a prompt together with its generated answer."""
+        return min(self.seq_len, self.model.architecture.positions or self.seq_len)
 
     @cached_property
     def seq_len(self) -> int:
         if self.config.data.seq_len != "auto":
             return self.config.data.seq_len
-        positions = self.architecture.positions if self.config.model.name else None
-        return min(_DEFAULT_SEQ_LEN, positions or _DEFAULT_SEQ_LEN)
+        positions = self.model.architecture.positions if self.config.model.name else None
+        return min(DEFAULT_SEQ_LEN, positions or DEFAULT_SEQ_LEN)
 
     @cached_property
     def train(self) -> Sampler:
@@ -107,7 +100,7 @@ class Datasets:
 
     @cached_property
     def prompt_format(self) -> PromptFormat:
-        """That of the first source with chats. Without any, text is plain, and token ids may be either."""
+        """How the model is given its prompts: as in the first source with chats, or as plain text if none has any."""
         forms = [source.rows.store.stats.forms for source in self.train.sources]
         chats = [spec for spec, found in zip(self._train_specs, forms, strict=True) if found["chat"]]
         if chats:
@@ -121,37 +114,28 @@ class Datasets:
 
     @cached_property
     def stops(self) -> list[str]:
-        """What the training data's chats end their answers with."""
+        """The texts that end an answer in the training data's chats."""
         has_chats = any(source.rows.store.stats.forms["chat"] for source in self.train.sources)
         return self.prompt_format.stops(self.tokenizer) if has_chats else []
 
     @property
     def longest_row(self) -> int:
-        """Of the sets prepared so far."""
-        return max(rows.longest_row for rows in self._prepared)
+        """In tokens, over the sets that have been prepared so far."""
+        return max((rows.longest_row for rows in self._prepared), default=0)
 
     @property
     def longest_document(self) -> int:
-        return max(rows.longest_document for rows in self._prepared)
+        return max((rows.longest_document for rows in self._prepared), default=0)
 
     @property
     def _trains(self) -> bool:
-        """An evaluation by itself does not need the training files to be there."""
+        """False in an evaluation outside a run, which does not need the training files to exist."""
         return "train" in vars(self)
 
-    @cached_property
-    def _vocabulary(self) -> Vocabulary:
-        def has_chats() -> bool:
-            data = self.config.data
-            lists = {"train": self._train_specs, "validation": data.eval, "test": data.test}
-            sources = ((source, split) for split, each in lists.items() if isinstance(each, list) for source in each)
-            return any(self._files_of(*source).begins_with_chats() for source in sources)
-
-        words = load_vocabulary(self.config.model, has_chats)
-        if not words.has_new_template:
-            return words
-        stops = PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs).stops(words.tokenizer)
-        return replace(words, stop_tokens=tuple(single_tokens(words.tokenizer, stops)))
+    def _has_chats(self) -> bool:
+        lists = {"train": self._train_specs, "validation": self.config.data.eval, "test": self.config.data.test}
+        sources = ((source, split) for split, listed in lists.items() if isinstance(listed, list) for source in listed)
+        return any(self._files_of(*source).begins_with_chats() for source in sources)
 
     @cached_property
     def _encoder(self) -> Encoder:
@@ -160,7 +144,7 @@ class Datasets:
 
     @cached_property
     def _train_specs(self) -> list[schema.Source]:
-        """Each once, however many stages use it."""
+        """The training sources, each listed once however many stages use it."""
         specs = [_unweighted(source) for stage in self.config.data.training_stages for source in stage.train]
         return [spec for at, spec in enumerate(specs) if spec not in specs[:at]]
 
@@ -168,10 +152,13 @@ class Datasets:
         key = repr((source, split))
         if key not in self._files:
             found = SourceFiles.of(source, self.config.data, split)
-            if self.config.objective.kind == "dpo":
-                _check_for_pairs(self.config.data, streams=found.reading.stream and split == "train")
-                if found.reading.train_on == "each_turn":
-                    raise InputError("data.train_on = each_turn is not possible with objective.kind = dpo; use answers")
+            if self.needs.reference and found.reading.stream and split == "train":
+                raise InputError(
+                    f"objective.kind = {self.config.objective.kind} scores its data with the reference model before "
+                    "the first step, so it cannot stream; set data.stream=false"
+                )
+            if self.needs.pairs:
+                _check_for_pairs(self.config, found)
                 found = replace(found, reading=replace(found.reading, pairs=True))
             self._files[key] = found
         return self._files[key]
@@ -266,34 +253,33 @@ class Datasets:
 
     def _check(self, rows: Rows) -> None:
         self._check_vocabulary(rows.store)
-        positions = self.architecture.positions if self.config.model.name else None
+        positions = self.model.architecture.positions if self.config.model.name else None
         if positions is not None and rows.longest_document > positions:
             problem = f"a document has {rows.longest_document} tokens, and the model has {positions} positions"
-            if not getattr(self.architecture.text, "rope_parameters", None):
+            if not getattr(self.model.architecture.text, "rope_parameters", None):
                 raise InputError(f"{problem}; set data.seq_len={positions}")
             log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
         self._prepared.append(rows)
 
     def _check_vocabulary(self, store: TokenDataset) -> None:
         if self.config.model.name:
-            size, advice = self.architecture.text.vocab_size, ""
+            size, advice = self.model.architecture.text.vocab_size, ""
             if self.tokenizer is not None and len(self.tokenizer) > size:
                 advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
             store.check_vocabulary(size, advice)
 
 
-def _check_for_pairs(data: schema.Data, streams: bool) -> None:
-    if streams:
-        raise InputError(
-            "objective.kind = dpo scores its pairs before the first step, so it cannot stream; set data.stream=false"
-        )
+def _check_for_pairs(config: Config, source: SourceFiles) -> None:
+    data, impossible = config.data, f"is not possible with objective.kind = {config.objective.kind}"
     if data.packing not in ("auto", "none"):
         raise InputError(
-            f"data.packing = {data.packing} is not possible with objective.kind = dpo, where a row is one pair; "
+            f"data.packing = {data.packing} {impossible}, where a row is one pair; "
             "leave it out. No padding is computed either way"
         )
     if data.overlong == "split":
-        raise InputError("data.overlong = split is not possible with objective.kind = dpo; use cut, drop or error")
+        raise InputError(f"data.overlong = split {impossible}; use cut, drop or error")
+    if source.reading.train_on == "each_turn":
+        raise InputError(f"data.train_on = each_turn {impossible}; use answers")
 
 
 def _unweighted(source: schema.Source) -> schema.Source:

@@ -1,56 +1,46 @@
-"""Which subject a config asks for, by its objective, its model and its records."""
+"""Which modality a config asks for, judged by its objective's needs, its model and its records."""
 
 import logging
 from collections.abc import Iterator
 from itertools import islice
-from typing import Protocol
 
 from samestep.config import Config
 from samestep.config.schema.audio import Audio
 from samestep.data import locations
 from samestep.data.source_files import SourceFiles
 from samestep.errors import InputError
-from samestep.modalities.base import Subject
-from samestep.modalities.datasets import Datasets
+from samestep.modalities.base import Modality
 from samestep.modalities.processor.listing import Listing, glance
 from samestep.modalities.processor.records import NAME_THE_COLUMN, ROLES
-from samestep.modalities.text import Language
+from samestep.modalities.text import Text
 from samestep.models.architecture import ModelModalities, media_of
+from samestep.types import Needs
 
 log = logging.getLogger(__name__)
 
 _GLANCED_RECORDS = 100
 
 
-class Configured(Subject, Protocol):
-    @property
-    def inputs(self) -> Datasets: ...
-
-
-def subject_for(config: Config) -> Configured:
-    kind, name = config.objective.kind, config.model.name
-    takes = media_of(name) if name and kind not in ("dpo", "bestrq") else ModelModalities()
+def modality_for(config: Config, needs: Needs) -> Modality:
+    name = config.model.name
+    takes = media_of(name) if name and needs.labels == "tokens" else ModelModalities()
     if _needs_processor(config, takes):
         from samestep.modalities.processor.modality import Media
 
-        return Media(config)
+        return Media(config, needs)
     if takes.kinds == {"audio"} and any(_sources(config)):
         log.warning(f"No record has a clip, so only the model's decoder is used, on text; {NAME_THE_COLUMN}")
     if config.model.processor:
         raise InputError("model.processor is for a model that is given images or audio through one; leave it out")
-    if kind == "dpo":
-        from samestep.trainer.preferences import Preferences
-
-        return Preferences(config)
-    if is_speech(config):
+    if is_speech(config, needs):
         from samestep.modalities.speech.modality import Speech
 
-        return Speech(config)
-    return Language(config)
+        return Speech(config, needs)
+    return Text(config, needs)
 
 
 def _needs_processor(config: Config, takes: ModelModalities) -> bool:
-    """Some such models are causal language models too, and stay so unless a record has media that they take."""
+    """A model such as Gemma 3 is also a causal language model. It trains as one unless a record has media."""
     if not takes.kinds or not takes.text_alone or config.model.processor:
         return bool(takes.kinds)
     passed_over: list[locations.File] = []
@@ -58,7 +48,7 @@ def _needs_processor(config: Config, takes: ModelModalities) -> bool:
         columns = found.reading.columns
         if found.files[0].kind not in (*locations.TOKEN_KINDS, ".txt", ".pt"):
             kinds = glance(found, _GLANCED_RECORDS) if found.reading.stream else Listing(found).kinds
-            # Naming the columns of the text alone leaves the others out. Whisper has no use for that.
+            # If data.columns names only text columns, the media are left out. Whisper cannot train without them.
             named = {kind for role, kind in ROLES.items() if role in columns}
             by_name = kinds.in_columns if not columns or takes.kinds == {"audio"} else frozenset()
             if takes.kinds & (kinds.in_messages | named | by_name):
@@ -69,9 +59,9 @@ def _needs_processor(config: Config, takes: ModelModalities) -> bool:
     return False
 
 
-def is_speech(config: Config, *, look: bool = True, download: bool = True) -> bool:
-    """By the config, or else by a look at each source on this machine, or at the first if none is."""
-    if config.objective.kind == "bestrq" or config.data.audio != Audio():
+def is_speech(config: Config, needs: Needs, *, look: bool = True, download: bool = True) -> bool:
+    """Judged by the config, or else by the first records of each local source, or of the first remote one."""
+    if needs.labels == "audio_codes" or config.data.audio != Audio():
         return True
     if not look:
         return False
@@ -80,7 +70,7 @@ def is_speech(config: Config, *, look: bool = True, download: bool = True) -> bo
             return True
         try:
             kinds = glance(found, _GLANCED_RECORDS)
-        except InputError:  # which the subject raises again, if it gets so far
+        except InputError:  # which the modality raises again when it reads the source
             continue
         if "audio" in kinds.in_columns:
             if not found.reading.columns:
@@ -104,7 +94,7 @@ def _sources(config: Config, local: bool = False) -> Iterator[SourceFiles]:
     for source, split in sorted(listed, key=lambda each: each[0].path is None):
         if local and (source.path is None or "://" in str(source.path)):
             continue
-        # The subject warns and fails again if it needs this source, which an evaluation may not.
+        # The modality warns and fails again if it needs this source, which an evaluation may not.
         locations.log.addFilter(hush := lambda record: False)
         try:
             found = SourceFiles.of(source, data, split)

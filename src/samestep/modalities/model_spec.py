@@ -1,71 +1,128 @@
-"""Which weights a run has, where they start, and which of them a checkpoint holds.
+"""The config's model before it is placed: its tokenizer, its architecture, its initial weights and what is saved."""
 
-`held` maps global names to this rank's tensors. Under a pipeline a rank holds only some of the names.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samestep.checkpoint.store import Checkpoint
+from samestep.config import Config
 from samestep.config.schema import Model
+from samestep.data.template import single_tokens
 from samestep.distributed import World, fill
 from samestep.errors import InputError
 from samestep.modalities.base_loading import load_base
-from samestep.modalities.datasets import Datasets
+from samestep.modalities.prompt_format import PromptFormat
 from samestep.models import lora
+from samestep.models.architecture import Architecture
+from samestep.models.network import Network
 from samestep.models.structure import adopt_tables, plain_name
+from samestep.models.tokenizer import Vocabulary, load_vocabulary
 from samestep.models.trainable import choose_trainable
+from samestep.types import Batch, Needs
 
-#: A checkpoint with this tensor leaves out the frozen weights, and this is the checksum of the base model's.
+#: A checkpoint that has this tensor leaves out the frozen weights. It is the checksum of the base model's.
 BASE_CHECKSUM = "base/checksum"
 
 
-def meta_model(inputs: Datasets, dtype: torch.dtype, *, training: bool) -> Any:
-    """The model on the meta device, with `requires_grad` on what trains."""
-    config = inputs.config
-    model = inputs.architecture.meta_model(config.seed)
-    if dtype != torch.float32:
-        adopt_tables(model, inputs.architecture.meta_model(config.seed, dtype))
-    if training or config.model.lora:
-        choose_trainable(model, config.model, inputs.has_new_tokens)
-    if not training:
-        model.requires_grad_(False)
-    return model
+class ModelSpec:
+    """A causal language model. The other modalities subclass it. No weight is read before `load`."""
 
+    #: With "fsdp" come packing, the kernels and every parallel axis. Without it, each rank has the full model.
+    supports = frozenset({"fsdp", "recompute"})
+    #: A module that the user gave, which is trained in place.
+    module: nn.Module | None = None
 
-def saved(held: Mapping[str, Tensor], inputs: Datasets) -> dict[str, Tensor]:
-    """Under their names in a checkpoint."""
-    if not _leaves_out_base(inputs.config.model):
-        return {f"model/{name}": tensor for name, tensor in held.items()}
-    return {BASE_CHECKSUM: inputs.base_checksum} | {
-        f"model/{name}": tensor
-        for name, tensor in held.items()
-        if tensor.requires_grad or name in inputs.tuned or not isinstance(tensor, nn.Parameter)
-    }
+    def __init__(self, config: Config, needs: Needs, has_chats: Callable[[], bool]) -> None:
+        """`has_chats` looks at the data, to decide whether a model without a chat template needs one."""
+        self.config, self.needs, self._has_chats = config, needs, has_chats
+        self._base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set when a LoRA's base is read
+        self._tuned: set[str] = set()  # the weights that a LoRA checkpoint had, which later ones must have too
 
+    @property
+    def tokenizer(self) -> Any | None:
+        return self.vocabulary.tokenizer
 
-def load(held: Mapping[str, Tensor], inputs: Datasets, checkpoint: Checkpoint | None, world: World) -> None:
-    """The weights of `checkpoint`, or else the initial ones. Every rank calls it."""
-    spec, seed = inputs.config.model, inputs.config.seed
-    if checkpoint is not None:
-        _check_same_adapters(checkpoint, spec)
-    if checkpoint is None or _leaves_out_base(spec):
-        by_plain_name = {plain_name(name): tensor for name, tensor in held.items()}
-        checksum = load_base(by_plain_name, inputs.architecture, spec, seed, world, checksum=_leaves_out_base(spec))
-        inputs.base_checksum.fill_(checksum)
-    if checkpoint is None:
-        for name in filter(lora.is_adapter, held):
-            fill(held[name], lora.initial_value(name, held[name].shape, seed))
-        return
-    wanted = {f"model/{name}": tensor for name, tensor in held.items()}
-    if _leaves_out_base(spec):
-        check_base(checkpoint, inputs.base_checksum, spec)
-        wanted = {key: t for key, t in wanted.items() if key in checkpoint.tensors.entries or lora.is_adapter(key)}
-        inputs.tuned.update(key.removeprefix("model/") for key in wanted)
-    checkpoint.tensors.load_into(wanted)
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        vocabulary = load_vocabulary(self.config.model, self._has_chats)
+        if not vocabulary.has_new_template:
+            return vocabulary
+        stops = PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs).stops(vocabulary.tokenizer)
+        return replace(vocabulary, stop_tokens=tuple(single_tokens(vocabulary.tokenizer, stops)))
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.load(self.config.model, self.vocabulary)
+
+    @property
+    def has_new_tokens(self) -> bool:
+        """Whether the chat template has tokens that the model lacks, or a stop token that it has not learned."""
+        eos = getattr(self.tokenizer, "eos_token_id", None)
+        return bool(self.vocabulary.added) or any(token != eos for token in self.vocabulary.stop_tokens[:1])
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"model.name (its config.json)": self.architecture.fingerprint[:16]}
+
+    def metadata(self) -> dict[str, Any]:
+        """What a checkpoint has to say about the model, so that it can be exported."""
+        return {}
+
+    def build(self, dtype: torch.dtype, *, training: bool) -> Any:
+        """The model on the meta device, with `requires_grad` on the weights that train."""
+        model = self.architecture.meta_model(self.config.seed)
+        if dtype != torch.float32:
+            adopt_tables(model, self.architecture.meta_model(self.config.seed, dtype))
+        self._choose_trainable(model, training)
+        return model if training else model.requires_grad_(False)
+
+    def unplaced(self) -> Any:
+        """A model with every weight under its global name. The placed one may be a single stage of a pipeline."""
+        return self.build(torch.float32, training=True)
+
+    def network(self, model: Any, longest_document: int, device: torch.device, dtype: torch.dtype) -> Any:
+        return Network(model, longest_document)
+
+    def plain_forward(self, model: Any, batch: Batch, **options: Any) -> Any:
+        """The model's output for a batch of one document, without samestep's kernels. `verify` compares with it."""
+        return model(input_ids=batch.input_ids, use_cache=False, **options)
+
+    def load(self, tensors: Mapping[str, Tensor], checkpoint: Checkpoint | None, world: World) -> None:
+        """Fill this rank's `tensors` with the weights of `checkpoint`, or the initial ones. Every rank calls it."""
+        spec, seed = self.config.model, self.config.seed
+        if checkpoint is not None:
+            _check_same_adapters(checkpoint, spec)
+        if checkpoint is None or _leaves_out_base(spec):
+            by_plain_name = {plain_name(name): tensor for name, tensor in tensors.items()}
+            checksum = load_base(by_plain_name, self.architecture, spec, seed, world, checksum=_leaves_out_base(spec))
+            self._base_checksum.fill_(checksum)
+        if checkpoint is None:
+            for name in filter(lora.is_adapter, tensors):
+                fill(tensors[name], lora.initial_value(name, tensors[name].shape, seed))
+            return
+        wanted = {f"model/{name}": tensor for name, tensor in tensors.items()}
+        if _leaves_out_base(spec):
+            check_base(checkpoint, self._base_checksum, spec)
+            wanted = {key: t for key, t in wanted.items() if key in checkpoint.tensors.entries or lora.is_adapter(key)}
+            self._tuned.update(key.removeprefix("model/") for key in wanted)
+        checkpoint.tensors.load_into(wanted)
+
+    def state_dict(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those of this rank's `tensors` that a checkpoint holds, under their names there."""
+        if not _leaves_out_base(self.config.model):
+            return {f"model/{name}": tensor for name, tensor in tensors.items()}
+        return {BASE_CHECKSUM: self._base_checksum} | {
+            f"model/{name}": tensor
+            for name, tensor in tensors.items()
+            if tensor.requires_grad or name in self._tuned or not isinstance(tensor, nn.Parameter)
+        }
+
+    def _choose_trainable(self, model: Any, training: bool) -> None:
+        if training or self.config.model.lora:
+            choose_trainable(model, self.config.model, self.has_new_tokens)
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
@@ -81,18 +138,18 @@ def check_base(checkpoint: Checkpoint, checksum: Tensor, spec: Model) -> None:
 
 
 def _leaves_out_base(spec: Model) -> bool:
-    """Random weights are stored, since another version of PyTorch may draw others."""
+    """A random base is stored even under LoRA, because another version of PyTorch may draw other numbers."""
     return spec.lora is not None and spec.init == "pretrained"
 
 
 def _check_same_adapters(checkpoint: Checkpoint, spec: Model) -> None:
-    """With others, part of what was learnt would be dropped or rescaled."""
+    """With other adapter settings, part of what was learned would be dropped or rescaled."""
 
-    def shape(model: Model) -> dict[str, Any]:
+    def settings(model: Model) -> dict[str, Any]:
         adapters = model.lora and model.lora.model_dump(exclude={"dropout"})
         return {"lora": adapters} | (model.model_dump(include={"init", "freeze", "keep_trainable"}) if adapters else {})
 
-    before, now = shape(model_of(checkpoint)), shape(spec)
+    before, now = settings(model_of(checkpoint)), settings(spec)
     if key := next((key for key in before if before[key] != now[key]), None):
         raise InputError(
             f"{checkpoint.path} was trained with model.{key} = {before[key]}, and cannot be used with {now[key]}; "

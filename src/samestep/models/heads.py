@@ -1,19 +1,20 @@
-"""The two ways to get from a pass to its losses. See `samestep.types.Head`."""
+"""The implementations of `samestep.types.Head`, which turn a model's output into losses and log-probabilities."""
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from samestep.kernels.cross_entropy import LogitRule, chunked_cross_entropy
+from samestep.kernels.cross_entropy import LogitRule, chunked_cross_entropy, chunked_logprobs
 from samestep.kernels.gather import gather_rows
-from samestep.types import Batch
+from samestep.types import Batch, Head
 
 
 @dataclass(frozen=True)
-class ChunkedHead:
-    """Applies the output layer itself, to the targets only."""
+class ChunkedHead(Head):
+    """Applies the output layer itself, in chunks, and only at the positions that predict a target."""
 
     batch: Batch
     hidden: Tensor
@@ -24,27 +25,48 @@ class ChunkedHead:
     chunking: dict[str, Any]
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return chunked_cross_entropy(
-            gather_rows(self.hidden.flatten(0, -2), self.batch.target_positions),
-            self.layer.weight,
-            self.layer.bias,
-            self.batch.target_ids,
-            weights,
-            self.rule,
-            expected_gradient=self.expected_gradient,
-            compiled=self.compiled,
-            **self.chunking,
-        )
+        options = {"expected_gradient": self.expected_gradient, "compiled": self.compiled, **self.chunking}
+        return chunked_cross_entropy(*self._operands(), weights, self.rule, **options)
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        return chunked_logprobs(*self._operands(), self.rule, compiled=self.compiled, **self.chunking)
+
+    def logits_at(self, positions: Tensor) -> Tensor:
+        return self.rule(self.layer(self.hidden.flatten(0, -2)[positions]).float())
+
+    def _operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        hidden = gather_rows(self.hidden.flatten(0, -2), self.batch.target_positions)
+        return hidden, self.layer.weight, self.layer.bias, self.batch.target_ids
 
 
 @dataclass(frozen=True)
-class FullHead:
-    """Reads the logits that the model made. The plain path, and that of a model with an unusual output layer."""
+class FullHead(Head):
+    """Reads the logits that the model computed. It serves models with an unusual output layer, and as the reference."""
 
     batch: Batch
     logits: Tensor
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = gather_rows(self.logits.flatten(0, -2), self.batch.target_positions).float()
-        losses = F.cross_entropy(logits, self.batch.target_ids, reduction="none")
-        return (losses * weights).sum(), losses.detach(), logits.argmax(dim=1) == self.batch.target_ids
+        logprobs, hits = self.logprobs_and_hits()
+        return -(logprobs * weights).sum(), -logprobs.detach(), hits
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        logits, targets = gather_rows(self.logits.flatten(0, -2), self.batch.target_positions), self.batch.target_ids
+        return -F.cross_entropy(logits.float(), targets, reduction="none"), logits.argmax(dim=1) == targets
+
+    def logits_at(self, positions: Tensor) -> Tensor:
+        return self.logits.flatten(0, -2)[positions].float()
+
+
+@dataclass(frozen=True)
+class ZeroHead(Head):
+    """Answers with zeros, so that a pipeline stage without the output layer learns which metrics there are."""
+
+    batch: Batch
+
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return weights.new_zeros(()), *self.logprobs_and_hits()
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        weights = self.batch.target_weights
+        return torch.zeros_like(weights), torch.zeros_like(weights, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""A model together with the way it is run. This module is the root that gets sharded."""
+"""A causal language model together with its kernels and activation checkpointing. FSDP wraps this as its root."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -28,7 +28,7 @@ class Network(nn.Module):
         recompute: str = "none",
         embedded: Callable[[Tensor, Batch], Tensor] | None = None,
     ) -> None:
-        """`embedded` may change the token embedding's output. What the model then adds or scales, it still does."""
+        """`embedded` may change the token embedding's output. The model still adds positions or scales afterwards."""
         super().__init__()
         self.model, self._embedded = model, embedded
         self.switch = KernelSwitch(model)
@@ -41,9 +41,9 @@ class Network(nn.Module):
         )
         self.loss_options: dict[str, Any] = {}  # arguments of `chunked_cross_entropy`, for the planner's fake kernels
         self._batch: Batch | None = None
-        self._positions = count()  # of the blocks within one forward pass
+        self._positions = count()  # counts the blocks that one forward pass has run
         head = model.get_output_embeddings()
-        #: Of an output layer that can be fused with the loss, else 0. Only a last stage keeps the layer.
+        #: The width of the output layer if it can be fused with the loss, else 0. Only the last stage keeps the layer.
         self.vocabulary: int = head.out_features if type(head) is nn.Linear else 0
         accepted = inspect.signature(model.forward).parameters
         self._takes_positions = "position_ids" in accepted
@@ -58,7 +58,7 @@ class Network(nn.Module):
 
     @property
     def ordinary_ids(self) -> tuple[int, int]:
-        """The range of ids for a trial, which are inputs and targets both. Special ones sit at a vocabulary's ends."""
+        """A range of token ids for trial batches. It avoids the ends of the vocabulary, where special tokens are."""
         size = self.model.config.get_text_config().vocab_size
         size = min(size, self.vocabulary or size)
         return size // 4, max(1, size // 2)
@@ -71,9 +71,9 @@ class Network(nn.Module):
         self.switch.use(kernels)
 
     def forward(self, batch: Batch, read: Callable[[Head], Any], expected_gradient: Tensor | None = None) -> Any:
-        """Run the model and `read` its head. The reading happens in here, while the output layer is gathered.
+        """Run the model and call `read` with its head. That happens in here, while FSDP has the output layer gathered.
 
-        A pipeline stage that is not the last returns its hidden state.
+        A pipeline stage other than the last returns its hidden state instead.
         """
         self.switch.begin_pass()
         self._batch, self._positions = batch, count()
@@ -87,8 +87,8 @@ class Network(nn.Module):
     def _head(self, batch: Batch, expected_gradient: Tensor | None) -> Head:
         own = batch.own()
         inputs = {"input_ids": own.input_ids, **self._options}
-        # Even a packed pass has a mask, of ones. Without it transformers would look for the
-        # boundaries in the positions, and wait for the device to do so.
+        # Even a packed micro-batch gets a mask, of ones. Without one, transformers would search the positions for
+        # document boundaries, which waits for the device.
         inputs["attention_mask"] = own.attention_mask.long()
         with ExitStack() as stack:
             if change := self._embedded:
@@ -113,7 +113,7 @@ class Network(nn.Module):
         return ChunkedHead(own, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
 
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        training = torch.is_grad_enabled()  # evaluation is too short to repay a graph of its own
+        training = torch.is_grad_enabled()  # an evaluation is too short to repay compiling a graph for it
         run = partial(self.switch.for_blocks(_block_forward) if training else _block_forward, block, **kwargs)
         if self.routing:
             run = partial(self.routing.watching, run)
@@ -134,9 +134,9 @@ def _block_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def intercepted(layer: nn.Module, answer: Callable[[Tensor], Tensor]) -> Iterator[list[Tensor]]:
-    """Within the block, `layer` only notes its inputs and returns `answer`.
+    """In this context, `layer` only records its inputs and returns `answer(input)`.
 
-    The model's whole forward still runs, so whatever it does before its output layer is kept.
+    The model's entire forward still runs, so whatever it does before its output layer is kept.
     """
     seen: list[Tensor] = []
 

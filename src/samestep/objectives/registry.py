@@ -1,23 +1,53 @@
-"""The objective that a config names."""
+"""The objective that a config names, whether it is built in or registered."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
 
 from samestep.config import schema
 from samestep.config.registry import REGISTERED
-from samestep.objectives.dpo import DirectPreference
-from samestep.objectives.lm import LanguageModelling
-from samestep.types import Objective
+from samestep.errors import InputError
+from samestep.objectives.dpo import DPO
+from samestep.objectives.lm import BestRQ, LanguageModeling
+from samestep.types import Batch, Head, Metrics, Needs, Objective
+
+_BUILT_IN: dict[str, Any] = {"lm": LanguageModeling, "bestrq": BestRQ, "dpo": DPO}
+
+
+def needs_of(settings: schema.Objective) -> Needs:
+    """Known without making the objective, which may be slow for a registered one."""
+    registered = REGISTERED["objective"].get(settings.kind)
+    needs = getattr(registered.make if registered else _BUILT_IN[settings.kind], "needs", None)
+    return needs if isinstance(needs, Needs) else Needs()
 
 
 def for_training(settings: schema.Objective, sources: Sequence[str] = ()) -> Objective:
-    if make := REGISTERED["objective"].get(settings.kind):
-        return make()
-    if settings.kind == "dpo":
-        rejected_beta = settings.rejected_beta or settings.beta
-        return DirectPreference(settings.beta, rejected_beta, settings.positive_penalty, settings.sft_weight, sources)
-    return LanguageModelling(settings.average, settings.normalize, sources)
+    if not (registered := REGISTERED["objective"].get(settings.kind)):
+        return _BUILT_IN[settings.kind](settings, sources)
+    objective = registered.make(**settings.options)
+    needs = getattr(objective, "needs", None)
+    if isinstance(needs, Needs) and needs != needs_of(settings):
+        raise InputError(f"the objective {settings.kind} has needs, so register its class, with `needs` on the class")
+    return objective if Objective in type(objective).__mro__ else _WithDefaults(objective, needs_of(settings))
 
 
 def for_evaluation(settings: schema.Objective) -> Objective:
-    """Always by token, so that runs can be compared."""
+    """An evaluation always averages by token, so that runs can be compared."""
     return for_training(settings.model_copy(update={"average": "token", "normalize": "sum"}))
+
+
+class _WithDefaults(Objective):
+    """A registered objective that does not subclass `Objective`, and so lacks its default methods."""
+
+    def __init__(self, objective: Any, needs: Needs) -> None:
+        self._objective, self.needs = objective, needs
+
+    def count(self, batch: Batch) -> Tensor:
+        return self._objective.count(batch)
+
+    def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
+        return self._objective(batch, head)
+
+    def derive(self, values: Mapping[str, float]) -> dict[str, float]:
+        return self._objective.derive(values) if hasattr(self._objective, "derive") else {}

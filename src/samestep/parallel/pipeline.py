@@ -21,7 +21,7 @@ from samestep.parallel.pipeline_schedule import Action, Communication, ScheduleC
 from samestep.parallel.stages import Stages, unsupported_model
 from samestep.parallel.weights import SplitWeights
 from samestep.timers import phase
-from samestep.types import Batch, Read
+from samestep.types import Batch, LossFunction
 
 _MAX_TRANSFERS_IN_FLIGHT = 4
 
@@ -36,7 +36,9 @@ class Pipeline:
     hidden_buffer: Callable[[Batch], Tensor]  # allocates a micro-batch's hidden state between two blocks
     backward: Callable[..., None]
 
-    def __call__(self, batches: Sequence[Batch], read: Read, factor: Tensor | None, trial: bool = False) -> list[Any]:
+    def __call__(
+        self, batches: Sequence[Batch], read: LossFunction, factor: Tensor | None, trial: bool = False
+    ) -> list[Any]:
         chunks = len(self.stages.spans) // self.group.size
         config = ScheduleConfig(self.group.size, chunks, len(batches), factor is not None, self.deferred is not None)
         step = _PipelineStep(self, batches, read, factor, trial, [None] * len(batches))
@@ -62,7 +64,7 @@ class Pipeline:
 class _PipelineStep:
     pipeline: Pipeline
     batches: Sequence[Batch]
-    read: Read
+    read: LossFunction
     factor: Tensor | None
     trial: bool
     results: list[Any]

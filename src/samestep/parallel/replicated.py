@@ -1,11 +1,14 @@
-"""A user's module, whole on every rank. See `samestep.types.Placement`.
+"""Data parallelism with the full model on every rank, and optimizer state sharded as in ZeRO-1.
 
-Nothing travels during a pass, so ranks may take different branches, or run no pass at all. FSDP would
-hang there, and would change the module for good. The shard axis splits the masters and the optimizer.
+This serves models whose ranks may take different branches, as one with no image does, or run no micro-batch at all.
+FSDP would hang there, and would change a user's module permanently. Here nothing is communicated until the step's
+last backward pass has ended. Then the gradients are all-reduced, each rank updates its shard of the fp32 master
+weights, and the updated weights are all-gathered.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,34 +17,64 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from samestep.distributed import NARROWED_ON_MPS, World, local_part
 from samestep.errors import InputError, some
+from samestep.parallel.sequential import SequentialRunner
+from samestep.timers import phase
+from samestep.types import LossFunction
 
 _BUCKET_NUMBERS = 1 << 24
 
 
 class Replicated:
-    def __init__(self, module: nn.Module, world: World, replicate: int, shard: int) -> None:
+    """See `samestep.types.Placement`."""
+
+    def __init__(self, module: nn.Module, world: World, replicate: int, shard: int, has_values: bool = True) -> None:
+        """If the module `has_values` already, every rank takes rank 0's."""
         _check_types(module, world.device)
         self._module, self._world = module.to(world.device), world
         self._mesh = world.mesh(replicate=replicate, shard=shard) if shard > 1 else None
         self._working = dict(module.named_parameters())
         self._frozen = {name for name, weight in self._working.items() if not weight.requires_grad}
-        tables = (each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag))
-        self._capped = [table.weight for table in tables if table.max_norm is not None and world.size > 1]
+        tables = (child for child in module.modules() if isinstance(child, nn.Embedding | nn.EmbeddingBag))
+        self._max_norm_tables = [table.weight for table in tables if table.max_norm is not None and world.size > 1]
         self._sums: dict[str, Tensor] = {}
         module.zero_grad()
-        self._from_first([*self._working.values(), *module.buffers()])
+        self._broadcast_from_rank0([*(self._working.values() if has_values else ()), *module.buffers()])
         self.weights = {name: self._master(weight) for name, weight in self._working.items()}
 
     def stored(self) -> dict[str, Tensor]:
-        """The weights, and the buffers that a `state_dict` has."""
+        """The master weights, and the buffers that a `state_dict` has. Every rank calls it."""
+        self._take_in_place_changes()
+        return self._buffers() | self.weights
+
+    def run(
+        self,
+        network: nn.Module,
+        batches: Sequence[Any],
+        loss_fn: LossFunction,
+        factor: Tensor | None,
+        trial: bool = False,
+    ) -> list[Any]:
+        """See `samestep.types.Runner`. If a user's loss refuses its input on one rank, all ranks raise that error."""
+        runner = SequentialRunner(network, self, backward=self._backward)
+        try:
+            results = self._world.on_all_ranks(partial(runner, batches, loss_fn, factor))
+            if factor is not None:
+                with phase("backward"):
+                    self._reduce()
+        finally:
+            self._sums = {}
+        return results
+
+    def _buffers(self) -> dict[str, Tensor]:
         kept = self._module.state_dict(keep_vars=True)
-        return {name: buffer for name, buffer in self._module.named_buffers() if name in kept} | self.weights
+        return {name: buffer for name, buffer in self._module.named_buffers() if name in kept}
 
     def before_pass(self, last: bool) -> None:
-        """Gradients stay on their rank until `reduce`."""
+        """Gradients stay on their rank until all micro-batches have run."""
 
-    def after_pass(self) -> None:
-        """Passes are added up in the masters' precision."""
+    def _backward(self, loss: Tensor) -> None:
+        """Gradients accumulate in the precision of the master weights."""
+        loss.backward()
         for name, weight in self._working.items():
             if (gradient := weight.grad) is not None:
                 if name in self._frozen:
@@ -53,46 +86,41 @@ class Replicated:
                 weight.grad, gradient = None, gradient.to_dense().to(self.weights[name].dtype)
                 self._sums[name] = self._sums[name].add_(gradient) if name in self._sums else gradient
 
-    def used(self) -> list[str]:
-        return list(self._sums)
-
     @torch.no_grad()
-    def take_changes(self) -> None:
-        """What was done to the module's weights in place goes into the masters. All ranks call it."""
-        for weight in self._capped:  # each rank has shrunk the rows that it looked up
+    def _take_in_place_changes(self) -> None:
+        """Copy into the master weights what the model or a callback has done to its weights in place."""
+        for weight in self._max_norm_tables:  # with max_norm, each rank has shrunk the rows that it looked up
             dist.all_reduce(sizes := weight.abs().contiguous(), dist.ReduceOp.MIN, self._world.group)
             weight.copy_(sizes.copysign(weight))
         for name, master in self.weights.items():
             if master is (weight := self._working[name]):
                 continue
-            mine, part = local_part(master), weight.detach()
+            local, part = local_part(master), weight.detach()
             if isinstance(master, DTensor):
                 mesh = master.device_mesh
                 first = -(-len(part) // mesh.size(1)) * mesh.get_local_rank("shard")
-                part = part[first : first + len(mine)].reshape(mine.shape)
-            # A number that is still its master's rounding keeps the master's further digits.
-            mine.copy_(part if part.dtype == mine.dtype else torch.where(part == mine.to(part.dtype), mine, part))
+                part = part[first : first + len(local)].reshape(local.shape)
+            # An element that still equals its rounded master value is unchanged, and keeps its full precision.
+            local.copy_(part if part.dtype == local.dtype else torch.where(part == local.to(part.dtype), local, part))
 
     @torch.no_grad()
-    def reduce(self, used: Collection[str], factor: float) -> None:
-        """`used` by any rank. The others keep no gradient, and so their values, as in plain PyTorch."""
-        self.take_changes()
-        sums, self._sums = self._sums, {}
+    def _reduce(self) -> None:
+        """A weight that no rank has used gets no gradient, and so is not updated, as in plain PyTorch."""
+        self._take_in_place_changes()
+        sums, flags = self._sums, self._world.all_reduce_max([name in self._sums for name in self._working])
+        used = [name for name, flag in zip(self._working, flags, strict=True) if flag]
         for name in used:
             if name not in sums:
                 sums[name] = torch.zeros_like(self._working[name], dtype=self.weights[name].dtype)
         if self._world.size > 1:
-            _in_buckets(
-                [sums[name] for name in self._working if name in used],
-                partial(dist.all_reduce, group=self._world.group),
-            )
+            _in_buckets([sums[name] for name in used], partial(dist.all_reduce, group=self._world.group))
         for name in used:
-            master, gradient = self.weights[name], sums.pop(name).mul_(factor)
+            master, gradient = self.weights[name], sums.pop(name)
             master.grad = self._sharded(gradient) if isinstance(master, DTensor) else gradient
 
     @torch.no_grad()
     def refresh(self) -> None:
-        """Buffers follow rank 0's, so that no state belongs to a rank."""
+        """Copy the master weights into the module. Buffers follow rank 0's, so that no state belongs to one rank."""
         sharded = []
         for name, master in self.weights.items():
             if isinstance(master, DTensor):
@@ -102,7 +130,7 @@ class Replicated:
         for bucket in _buckets([self._working[name] for name in sharded]):
             self._gather([sharded[at] for at in bucket])
         if self._world.size > 1:
-            self._from_first([tensor for name, tensor in self.stored().items() if name not in self.weights])
+            self._broadcast_from_rank0(list(self._buffers().values()))
 
     def _master(self, weight: nn.Parameter) -> nn.Parameter:
         if not weight.requires_grad:
@@ -112,31 +140,31 @@ class Replicated:
             return nn.Parameter(self._sharded(value))
         return weight if value.dtype == weight.dtype else nn.Parameter(value)
 
-    def _sharded(self, whole: Tensor) -> Tensor:
+    def _sharded(self, full: Tensor) -> Tensor:
         """A copy of this rank's rows."""
-        return distribute_tensor(whole.contiguous(), self._mesh, (Replicate(), Shard(0)), src_data_rank=None).clone()
+        return distribute_tensor(full.contiguous(), self._mesh, (Replicate(), Shard(0)), src_data_rank=None).clone()
 
     def _gather(self, names: Sequence[str]) -> None:
         assert self._mesh is not None
-        group, wholes = self._mesh.get_group("shard"), [self._working[name] for name in names]
-        rows = [-(-len(whole) // group.size()) for whole in wholes]
-        sizes = [count * whole[0].numel() for count, whole in zip(rows, wholes, strict=True)]
-        mine = wholes[0].new_zeros(sum(sizes))
-        for name, room in zip(names, mine.split(sizes), strict=True):
+        group, full_weights = self._mesh.get_group("shard"), [self._working[name] for name in names]
+        rows = [-(-len(full) // group.size()) for full in full_weights]
+        sizes = [count * full[0].numel() for count, full in zip(rows, full_weights, strict=True)]
+        local = full_weights[0].new_zeros(sum(sizes))
+        for name, room in zip(names, local.split(sizes), strict=True):
             part = local_part(self.weights[name]).flatten()
             room[: len(part)] = part
-        everyones = mine.new_empty(group.size(), len(mine))
-        dist.all_gather(list(everyones), mine, group=group)
-        for whole, parts in zip(wholes, everyones.split(sizes, dim=1), strict=True):
-            whole.copy_(parts.flatten()[: whole.numel()].view(whole.shape))
+        gathered = local.new_empty(group.size(), len(local))
+        dist.all_gather(list(gathered), local, group=group)
+        for full, parts in zip(full_weights, gathered.split(sizes, dim=1), strict=True):
+            full.copy_(parts.flatten()[: full.numel()].view(full.shape))
 
-    def _from_first(self, tensors: Sequence[Tensor]) -> None:
+    def _broadcast_from_rank0(self, tensors: Sequence[Tensor]) -> None:
         if self._world.size > 1:
             _in_buckets(tensors, partial(_broadcast_bytes, src=0, group=self._world.group))
 
 
 def _check_types(module: nn.Module, device: torch.device) -> None:
-    """The module is the caller's, and narrowing its tensors would change it for good."""
+    """The module is the caller's, and converting its tensors to fp32 would change it permanently."""
     tensors = (*module.named_parameters(), *module.named_buffers())
     if device.type == "mps" and (wide := [name for name, tensor in tensors if tensor.dtype in NARROWED_ON_MPS]):
         raise InputError(
@@ -146,7 +174,7 @@ def _check_types(module: nn.Module, device: torch.device) -> None:
 
 
 def _broadcast_bytes(flat: Tensor, src: int, group: dist.ProcessGroup | None) -> None:
-    """Not every backend carries every type."""
+    """Not every backend supports every dtype."""
     dist.broadcast(flat.view(torch.uint8), src, group)
 
 
@@ -160,7 +188,7 @@ def _in_buckets(tensors: Sequence[Tensor], collective: Callable[[Tensor], object
 
 
 def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """Indices of tensors of one type, to send as one message."""
+    """Groups of indices of tensors with one dtype, each to be sent as one message."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         bucket, size = [], 0
         for at, tensor in enumerate(tensors):

@@ -1,4 +1,4 @@
-"""One pass on the tensor and context ranks that share it. See `samestep.types.SequenceSharding`."""
+"""How the tensor- and context-parallel ranks divide a micro-batch. See `samestep.types.SequenceSharding`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -18,7 +18,7 @@ from samestep.types import Batch, BatchFormat, Head, SequenceSharding, TokenShar
 
 @dataclass(frozen=True)
 class ModelParallelSharding(SequenceSharding):
-    """Only packed passes are divided by token. Any other runs whole on each of these ranks."""
+    """Only packed micro-batches are divided by token. Every one of these ranks computes all tokens of a padded one."""
 
     axes: ParallelMesh
     tensor: TensorParallel | None
@@ -50,7 +50,11 @@ class ModelParallelSharding(SequenceSharding):
 
     def head(self, head: Head, batch: Batch, chunked: bool) -> Head:
         copies = (1 if batch.part else self.axes.context.size) * (1 if chunked else self.axes.tensor.size)
-        return head if copies == 1 and not batch.part else _SharedHead(head, batch.part, self.axes.context, copies)
+        return (
+            head
+            if copies == 1 and not batch.part
+            else _SharedHead(head, batch.part, len(batch.target_ids), self.axes.context, copies)
+        )
 
     def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
         own = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
@@ -64,22 +68,31 @@ class ModelParallelSharding(SequenceSharding):
 
 
 @dataclass(frozen=True)
-class _SharedHead:
-    """Shows every rank the whole pass's figures, and lets each send back its own share of the gradient."""
+class _SharedHead(Head):
+    """Gives every rank the values of the full micro-batch, while each backpropagates only its own share."""
 
     own: Head
     part: TokenShard | None
+    targets: int  # in the full micro-batch
     group: Group
-    copies: int  # ranks that would all send back the same gradient
+    copies: int  # the number of ranks that would all backpropagate the same gradient
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.own, name)
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if self.part is None:
-            loss, losses, hits = self.own.cross_entropy(weights)
-        else:
-            loss, losses, hits = self.own.cross_entropy(weights[self.part.targets])
-            whole = weights.new_zeros(2, len(weights)).index_copy_(1, self.part.targets, torch.stack([losses, hits]))
-            losses, hits = self.group.all_reduce_(whole)[0], whole[1] > 0
+        loss, losses, hits = self.own.cross_entropy(weights[self.part.targets] if self.part else weights)
+        losses, hits = self._gather(losses, hits)
         return (losses * weights.detach()).sum() + (loss - loss.detach()) / self.copies, losses, hits
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        local, hits = self.own.logprobs_and_hits()
+        logprobs, hits = self._gather(local.detach(), hits)
+        zero = (local - local.detach()) / self.copies  # it adds nothing to the value, and carries the gradient
+        return logprobs.index_add(0, self.part.targets, zero) if self.part else logprobs + zero, hits
+
+    def _gather(self, values: Tensor, hits: Tensor) -> tuple[Tensor, Tensor]:
+        if self.part is None:
+            return values, hits
+        full = values.new_zeros(2, self.targets).index_copy_(1, self.part.targets, torch.stack([values, hits]))
+        return self.group.all_reduce_(full)[0], full[1] > 0

@@ -5,23 +5,23 @@ model then correct that prediction. If memory runs out all the same, a single pr
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 
-from samestep.data.loader import Loader
 from samestep.distributed import local_part
 from samestep.engine import cuda_memory
 from samestep.engine import layout as layouts
 from samestep.engine.divisibility import axes
 from samestep.engine.engine import Engine, is_out_of_memory
-from samestep.engine.layout import Layout, Workload
+from samestep.engine.layout import Layout
 from samestep.errors import RunError, first_line
-from samestep.models.network import Network
 from samestep.planner import trial
 from samestep.planner.cluster import GIB
 from samestep.planner.job import Job, Sizes
@@ -96,18 +96,22 @@ class Prediction:
 
 
 class MemoryAutotuner:
-    """Holds the layout in force."""
+    """Holds the layout that is in force, and changes it to fit the memory."""
 
-    def __init__(self, layout: Layout, load: Workload, network: Network, loader: Loader) -> None:
-        self.layout, self._load, self._network, self._loader = layout, load, network, loader
+    def __init__(
+        self, layout: Layout, engine: Engine, longest_row: int, rows_per_rank: int, can_recompute: bool
+    ) -> None:
+        self.layout, self._engine, self._network, self._loader = layout, engine, engine.model.network, engine.loader
+        self._longest_row, self._rows_per_rank, self._can_recompute = longest_row, rows_per_rank, can_recompute
 
-    def by_trial(self, candidates: Candidates, engine: Engine) -> Prediction | None:
+    def by_trial(self, candidates: Candidates) -> Prediction | None:
         """Take the fastest candidate that a full-size trial shows to fit on every rank, or else the smallest.
 
         Each trial corrects the formula for the next choice, so one or two are usually enough.
         """
+        engine = self._engine
         candidates = replace(candidates, layouts=list(filter(self._can_switch_to, candidates.layouts)))
-        usable, on_cuda = candidates.usable_bytes, self._load.device == "cuda"
+        usable, on_cuda = candidates.usable_bytes, engine.world.device.type == "cuda"
         tight = candidates.memory(candidates.layouts[0]).total > _ROOMY * usable
         if not on_cuda and not (tight and len(candidates.layouts) > 1):
             return None  # a CPU takes seconds for a trial
@@ -137,31 +141,42 @@ class MemoryAutotuner:
         torch.cuda.empty_cache()
         return Prediction(peaks[layout], usable, -least)
 
-    def on_oom(self, cause: str) -> None:
-        layout, shortest = self.layout, self._load.longest_row
-        if self._load.processes > 1:
-            raise RunError(
-                f"out of memory ({cause}); lower layout.micro_batch_tokens from {layout.micro_batch_tokens}, or set "
-                "layout.recompute=full or layout.reshard=true. The same command then goes on, with the same result"
-            )
-        if layout.micro_batch_tokens > shortest:
-            self._use(replace(layout, micro_batch_tokens=max(shortest, layout.micro_batch_tokens // 2)))
-            change = f"micro_batch_tokens {self.layout.micro_batch_tokens}"
-        elif layout.recompute != "full":
+    def on_oom(self, cause: str, can_split_again: bool) -> None:
+        """Halve the micro-batches, or else turn on activation checkpointing. Raises if neither is possible."""
+        layout, model = self.layout, self._engine.model
+        if model.world.size > 1 or not can_split_again:  # the other ranks may be waiting in a collective
+            advice = "lower layout.micro_batch_rows or layout.micro_batch_tokens"
+            if model.in_lockstep:
+                advice = f"lower layout.micro_batch_tokens from {layout.micro_batch_tokens}, or set "
+                advice += "layout.recompute=full or layout.reshard=true"
+            raise RunError(f"out of memory ({cause}); {advice}. The same command then goes on, with the same result")
+        smaller: dict[str, Any] = {}
+        if layout.micro_batch_tokens > self._longest_row > 0:
+            smaller["micro_batch_tokens"] = max(self._longest_row, layout.micro_batch_tokens // 2)
+        if not model.in_lockstep and (rows := min(self._rows_per_rank, layout.micro_batch_rows or math.inf)) > 1:
+            smaller["micro_batch_rows"] = int(rows) // 2
+        if smaller:
+            self._use(replace(layout, **smaller))
+            change = ", ".join(f"{key} {value}" for key, value in smaller.items())
+        elif self._can_recompute and layout.recompute != "full":
             self._use(replace(layout, recompute="full", recompute_blocks=None))
             change = "recompute full"
         else:
-            raise RunError(f"out of memory, even with one row a pass and full recomputation ({cause}); {_ADVICE}")
-        log.warning(f"Out of memory: taking the step again with {change}, which gives the same result")
-        if self._load.device == "cuda":
+            advice = _ADVICE if model.in_lockstep else "use shorter rows, freeze more weights, or use a larger device"
+            tried = " and full activation checkpointing" * self._can_recompute
+            raise RunError(f"out of memory, even with one row in a micro-batch{tried} ({cause}); {advice}")
+        unless = "" if model.in_lockstep else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
+        log.warning(f"Out of memory: taking the step again with {change}, which gives the same result{unless}")
+        if model.world.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def trial_batch(self, tokens: int) -> Batch:
         """Documents of the greatest length, with random ids. Every token that can be a target is one."""
-        form, longest = self._loader.form, min(tokens, self._network.longest_document)
+        form, longest = self._loader.batching.format, min(tokens, self._network.longest_document)
         if form != "packed":  # padding counts towards a micro-batch's tokens
             tokens = longest * (tokens // longest if form == "padded" else 1)
-        ids = np.random.default_rng(0).integers(*self._network.ordinary_ids, tokens)
+        low, high = self._network.ordinary_ids
+        ids = np.random.default_rng(0).integers(low, high, tokens)
         documents = np.split(ids, range(longest, tokens, longest))
         return self._loader.batch([(each, np.arange(len(each)) > 0) for each in documents])
 
@@ -173,7 +188,8 @@ class MemoryAutotuner:
     def _use(self, layout: Layout) -> None:
         self.layout = replace(layout, attention=self.layout.attention)
         self._network.activation_policy = layout.activation_policy
-        self._loader.micro_batch_tokens = layout.micro_batch_tokens
+        sizes: Any = {"max_tokens": layout.micro_batch_tokens, "max_rows": layout.micro_batch_rows}
+        self._loader.batching = replace(self._loader.batching, **sizes)
 
     def _saved_over_formula(self, candidates: Candidates, engine: Engine) -> float:
         """What this model's blocks save with these kernels, as a multiple of what the formula expects.
@@ -185,7 +201,7 @@ class MemoryAutotuner:
         by_formula = saved_per_token(job, sizes, layout, max(sizes.blocks_by_rank(layout))) / layout.context
         affordable = _SMALL_TRIAL_SHARE * candidates.usable_bytes / by_formula
         tokens = int(max(2, min(max(16, affordable), _MOST_SMALL_TRIAL_TOKENS, self._network.longest_document // 2)))
-        tokens += -tokens % self._loader.dealing.token_multiple
+        tokens += -tokens % self._loader.batching.token_multiple
         short, long = self.trial_batch(tokens), self.trial_batch(2 * tokens)
         self._use(layout)
         try:
@@ -201,7 +217,7 @@ class MemoryAutotuner:
         if device.type == "cuda":
             before = torch.cuda.memory_allocated()
         else:
-            weights = map(local_part, {*engine.placement.weights.values(), *self._network.parameters()})
+            weights = map(local_part, {*engine.model.weights.values(), *self._network.parameters()})
             before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
         # From the second round on, gradients are there beside the activations.
         count = min(job.passes(layout).count, 2 * layout.pipeline)
@@ -215,5 +231,5 @@ class MemoryAutotuner:
     def _reraise_unless_recoverable(self, error: RuntimeError) -> None:
         if not is_out_of_memory(error):
             raise error
-        if self._load.processes > 1:
-            self.on_oom(first_line(error))  # which says what to set
+        if self._engine.world.size > 1:
+            self.on_oom(first_line(error), can_split_again=False)  # which says what to set

@@ -11,12 +11,13 @@ from samestep.engine.divisibility import Divisible
 from samestep.engine.hardware import DTYPES
 from samestep.engine.layout import Layout, Workload
 from samestep.errors import InputError
-from samestep.modalities.datasets import _DEFAULT_SEQ_LEN
-from samestep.modalities.speech.skeleton import add_speech_layers
+from samestep.modalities.datasets import DEFAULT_SEQ_LEN
+from samestep.modalities.speech.model_spec import add_speech_layers
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
 from samestep.models.structure import blocks, experts_in
 from samestep.models.trainable import choose_trainable
+from samestep.objectives.registry import needs_of
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.tensor_plan import is_attention
 from samestep.planner.cluster import Cluster
@@ -46,8 +47,8 @@ class Job:
             raise InputError(f"train.precision is {precision}, which the {device.name} lacks; use auto")
         seq_len, compile = config.data.seq_len, config.layout.compile
         if seq_len == "auto":
-            seq_len = min(_DEFAULT_SEQ_LEN, architecture.positions or _DEFAULT_SEQ_LEN)
-        if config.objective.kind == "dpo":  # a row is a pair, and a pass holds at least one
+            seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
+        if needs_of(config.objective).pairs:  # a row is a pair, and a pass holds at least one
             seq_len, asked = 2 * seq_len, config.layout
             if asked.micro_batch_tokens != "auto" and asked.micro_batch_tokens < seq_len:
                 config = config.model_copy(update={"layout": asked.model_copy(update={"micro_batch_tokens": seq_len})})
@@ -82,7 +83,7 @@ class Job:
     def meta_model(self) -> Any:
         model = self.architecture.meta_model(self.config.seed)
         if self.has_audio:
-            add_speech_layers(model, self.config, self.new_tokens)
+            add_speech_layers(model, self.config, needs_of(self.config.objective), self.new_tokens)
         else:
             choose_trainable(model, self.config.model, self.new_tokens)
         return model

@@ -9,6 +9,7 @@ from samestep.engine.kernel_selection import worth_compiling
 from samestep.engine.layout import compiles
 from samestep.errors import InputError
 from samestep.modalities.detect import is_speech
+from samestep.objectives.registry import needs_of
 from samestep.planner import search
 from samestep.planner.advice import why_not
 from samestep.planner.cluster import GIB, Cluster
@@ -31,7 +32,7 @@ class Plan:
         job = Job.of(config.model_copy(update={"layout": search.opened(config.layout)}), cluster)
         # A plan needs no data, but these keys may mean something else where there is a projection of frames.
         look = bool(config.model.freeze or config.model.keep_trainable or config.optimizer.groups)
-        job = replace(job, has_audio=config.objective.kind != "dpo" and is_speech(config, look=look, download=False))
+        job = replace(job, has_audio=is_speech(config, needs_of(config.objective), look=look, download=False))
         _refuse_as_a_run_would(job)
         model = job.meta_model()
         sizes = Sizes.of(model, config)

@@ -22,13 +22,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from samestep.data.loader import Loader
 from samestep.distributed import World, local_part
+from samestep.engine.engine import Engine
 from samestep.engine.layout import Layout
-from samestep.engine.parallelize import place
-from samestep.engine.running import dealing, engine_for
+from samestep.engine.parallelize import batching_for, parallelize
 from samestep.models.cost import Cost
 from samestep.models.network import Network
 from samestep.models.structure import hidden_matrices
-from samestep.objectives.lm import LanguageModelling
+from samestep.objectives.lm import LanguageModeling
 from samestep.optim.optimizer import Optimizer, Roles
 from samestep.optim.scaler import LossScaler
 from samestep.planner.fake_kernels import use_fake_kernels
@@ -91,26 +91,24 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
         network.activation_policy = replace(layout.activation_policy, swap=False)
         asked = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
         with tracker:
-            placed = place(network, world, asked, replace(layout, compile=False), job.dtype)
-            placed.placement.refresh()
+            placed = parallelize(network, world, asked, replace(layout, compile=False), job.dtype)
+            placed.refresh()
             tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
-            optimizer = Optimizer(
-                placed.placement.weights, config.optimizer, scaler, True, placed.norm, roles, job.dtype
-            )
+            optimizer = Optimizer(placed.weights, config.optimizer, scaler, True, placed.grad_norm, roles, job.dtype)
             tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():
                 use_fake_kernels(network, job, layout)
-                loader = Loader(world, "packed", layout.micro_batch_tokens, dealing(network, placed, world, cost))
+                loader = Loader(world, batching_for(placed, layout, cost, False), network.spread.divide)
                 numbers = range(job.passes(layout).rows)  # rows that began alike would share their work
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])
             batch = batch.map(lambda real: torch.empty(real.shape, dtype=real.dtype))
             data = StepData([batch] * _passes(job, layout, rank * layout.pipeline // world.size))
             _mark_phases(network, optimizer, tracker)
             tracker.begin_phase("step")
-            objective = LanguageModelling(config.objective.average, config.objective.normalize)
-            engine_for(network, placed, world, config.seed).train(data, objective, optimizer, 1, 1e-3)
+            objective = LanguageModeling(config.objective)
+            Engine(placed, loader, config.seed).train_step(data, objective, optimizer, 1, 1e-3)
     peaks = tracker.peaks()
     return Trace(peaks, peaks.pop(None).total, at_start, tracker.collectives - at_start)
 

@@ -19,7 +19,7 @@ from samestep.types import Batch
 def peak_bytes(engine: Engine, batch: Batch, count: int) -> int:
     """The most that is allocated while `count` such micro-batches run, beyond what was allocated before."""
     with _meter(engine) as meter:
-        _run(engine, [engine.on_device(batch)] * count)
+        _run(engine, [batch.to(engine.world.device)] * count)
         return meter.peak
 
 
@@ -32,11 +32,11 @@ def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> fl
     saved = []
     with (
         _meter(engine) as meter,
-        engine.network.register_forward_pre_hook(lambda *_: marks.append(meter.live)),
-        engine.network.register_forward_hook(lambda *_: marks.append(meter.live), prepend=True),
+        engine.model.network.register_forward_pre_hook(lambda *_: marks.append(meter.live)),
+        engine.model.network.register_forward_hook(lambda *_: marks.append(meter.live), prepend=True),
     ):
         for batch in (short, long):
-            _run(engine, [engine.on_device(batch)] * count)
+            _run(engine, [batch.to(engine.world.device)] * count)
             saved.append(marks[-1] - marks[-2])
     return max(0, saved[1] - saved[0]) / max(1, long.input_ids.numel() - short.input_ids.numel())
 
@@ -44,9 +44,11 @@ def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> fl
 def _run(engine: Engine, batches: Sequence[Batch]) -> None:
     factor = torch.ones((), device=engine.world.device)
     try:
-        engine.run(batches, lambda batch, head: (head.cross_entropy(batch.target_weights)[0], {}), factor)
+        engine.model.forward_backward(
+            batches, lambda batch, head: (head.cross_entropy(batch.target_weights)[0], {}), factor
+        )
     finally:
-        engine.drop_gradients()
+        engine.model.zero_grad()
 
 
 def _meter(engine: Engine) -> Any:

@@ -11,17 +11,16 @@ from typing import Any
 
 import yaml
 
-import samestep
 from samestep.config.schema.audio import Audio
+from samestep.config.schema.objective import Objective, keys_of
 from samestep.report.settings import public
 from samestep.storage import Place
+from samestep.version import installed_version
 
 log = logging.getLogger(__name__)
 
 NAME, BESIDE = "README.md", "README.samestep.md"
 _RECIPE = ("seed", "model", "data", "objective", "train", "optimizer", "schedule")
-_OBJECTIVE_KEYS: dict[str, tuple[str, ...]] = dict.fromkeys(("average", "normalize"), ("lm", "bestrq"))
-_OBJECTIVE_KEYS |= dict.fromkeys(("beta", "rejected_beta", "positive_penalty", "sft_weight"), ("dpo",))
 _PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
@@ -77,10 +76,10 @@ def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
-    kind = recipe["objective"]["kind"]
-    for key, kinds in _OBJECTIVE_KEYS.items():
-        if kind not in kinds:
-            recipe["objective"].pop(key, None)
+    objective, defaults = recipe["objective"], Objective().model_dump()
+    for key in defaults.keys() - {"kind", *keys_of(objective["kind"])}:
+        if objective.get(key, defaults[key]) == defaults[key]:  # or it is an option of a registered objective
+            objective.pop(key, None)
     return recipe
 
 
@@ -127,7 +126,7 @@ def _lines(
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
     yield f"| Trained on | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
     yield f"| Precision | {metadata['precision']} |"
-    yield f"| Exported by | samestep {samestep.__version__} |"
+    yield f"| Exported by | samestep {installed_version()} |"
 
     yield "\n## Metrics\n"
     if not records:

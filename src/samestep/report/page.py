@@ -8,10 +8,10 @@ from importlib.util import find_spec
 
 from jinja2 import Environment, StrictUndefined
 
-import samestep
 from samestep.errors import InputError
 from samestep.report import charts, tables
 from samestep.report.run import RunData
+from samestep.version import installed_version
 
 
 def plotly_script() -> str:
@@ -38,7 +38,7 @@ def render(runs: Sequence[RunData], library: str) -> str:
         shares=shares,
         tables=tables,
         color=charts.color,
-        written=f"samestep {samestep.__version__}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+        written=f"samestep {installed_version()}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         chart_data=chart_data.replace("<", r"\u003c"),  # otherwise a name could close the script element
         library=library,
         script=files.joinpath("page.js").read_text(encoding="utf-8"),

@@ -1,4 +1,4 @@
-"""From a Trainer's arguments to what it trains."""
+"""Checking the objects that a Trainer is given beside its config."""
 
 import hashlib
 import json
@@ -15,15 +15,13 @@ from samestep.callbacks.base import Callback
 from samestep.config import Config, schema
 from samestep.config.registry import REGISTERED
 from samestep.data.cache import cache_root
-from samestep.data.items import Items
+from samestep.data.items import ItemDataset
 from samestep.errors import InputError, first_line, why_unwritten
-from samestep.modalities.base import Subject
-from samestep.modalities.custom import Own, UserComponents
-from samestep.modalities.detect import subject_for
+from samestep.modalities.custom import UserComponents
 from samestep.modalities.processor.records import with_portable_media
 
 
-def parts_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> UserComponents:
+def components_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> UserComponents:
     if model is not None and not isinstance(model, nn.Module):
         raise InputError(
             f"model should be a torch.nn.Module, and is a {type(model).__name__}; a name goes in model.name"
@@ -37,36 +35,38 @@ def parts_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> U
             raise InputError(f"{name} should be a function, and is a {type(function).__name__}")
     named = {} if eval_data is None else eval_data if isinstance(eval_data, Mapping) else {"eval": eval_data}
     sets = {
-        str(name): Items(f"eval_data[{name!r}]", list(data) if isinstance(data, Iterator) else data)
+        str(name): ItemDataset(f"eval_data[{name!r}]", list(data) if isinstance(data, Iterator) else data)
         for name, data in named.items()
     }
-    return UserComponents(model, None if train_data is None else Items("train_data", train_data), sets, **functions)
+    return UserComponents(
+        model, None if train_data is None else ItemDataset("train_data", train_data), sets, **functions
+    )
 
 
-def as_files(config: Config, parts: UserComponents) -> tuple[Config, UserComponents]:
-    """Records for the config's model and objective are as good as a file, which runs on every layout."""
-    datasets = [items for items in (parts.train, *parts.sets.values()) if items]
-    if not datasets or replace(parts, train=None, sets={}) != UserComponents() or not all(map(_has_records, datasets)):
-        return config, parts
+def as_files(config: Config, components: UserComponents) -> tuple[Config, UserComponents]:
+    """Turn datasets of plain records into files, if nothing else was given. They then train on every layout."""
+    datasets = [items for items in (components.train, *components.sets.values()) if items]
+    if (
+        not datasets
+        or replace(components, train=None, sets={}) != UserComponents()
+        or not all(map(_has_records, datasets))
+    ):
+        return config, components
     by_rows = config.layout.micro_batch_rows != "auto" or config.layout.loader_workers
     if by_rows and all("input_ids" in items.dataset[0] for items in datasets):
-        return config, parts
+        return config, components
     changes: dict[str, Any] = {}
-    if parts.train:
-        changes = {"train": [schema.Source(path=_written(parts.train, config.data))], "stages": None}
-    if parts.sets:
+    if components.train:
+        changes = {"train": [schema.Source(path=_written(components.train, config.data))], "stages": None}
+    if components.sets:
         changes["eval"] = [
-            schema.Source(path=_written(items, config.data), name=name) for name, items in parts.sets.items()
+            schema.Source(path=_written(items, config.data), name=name) for name, items in components.sets.items()
         ]
     return config.model_copy(update={"data": config.data.model_copy(update=changes)}), UserComponents()
 
 
-def subject_of(config: Config, parts: UserComponents) -> Subject:
-    return subject_for(config) if parts == UserComponents() else Own(config, parts)
-
-
 def callbacks_of(config: Config, given: Sequence[Any]) -> tuple[list[Callback], list[Any]]:
-    """Ours, and transformers'. The config's come first."""
+    """The samestep callbacks and the transformers callbacks. In each list, those of the config come first."""
     made = []
     for name, options in config.callbacks.items():
         try:
@@ -74,19 +74,19 @@ def callbacks_of(config: Config, given: Sequence[Any]) -> tuple[list[Callback], 
         except TypeError as error:
             raise InputError(f"callbacks.{name}: {first_line(error)}") from None
     members = [member() if isinstance(member, type) else member for member in (*made, *given)]
-    theirs = [member for member in members if not isinstance(member, Callback)]
-    for member in theirs:
+    from_transformers = [member for member in members if not isinstance(member, Callback)]
+    for member in from_transformers:
         if "TrainerCallback" not in (kind.__name__ for kind in type(member).__mro__):
             raise InputError(f"a callback is a samestep.Callback or a TrainerCallback, not a {type(member).__name__}")
-    return [member for member in members if isinstance(member, Callback)], theirs
+    return [member for member in members if isinstance(member, Callback)], from_transformers
 
 
-def _has_records(items: Items) -> bool:
-    return items.indexed and isinstance(items.dataset[0], Mapping | str)
+def _has_records(items: ItemDataset) -> bool:
+    return items.is_map_style and isinstance(items.dataset[0], Mapping | str)
 
 
-def _written(items: Items, data: schema.Data) -> str:
-    """As JSON Lines in the cache, named by their content."""
+def _written(items: ItemDataset, data: schema.Data) -> str:
+    """Write the records to the cache as JSON Lines, in a file that is named by their hash."""
     folder, digest = cache_root() / "given", hashlib.sha256()
     try:
         folder.mkdir(parents=True, exist_ok=True)

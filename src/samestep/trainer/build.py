@@ -1,197 +1,252 @@
-"""The model, placed on the job's devices with its weights and its kernels."""
+"""Building a run from its modality, its objective and its layout. Training, evaluation and `verify` all start here."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Generator
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.checkpoint.store import Checkpoint
-from samestep.config import schema
+from samestep.config import Config, schema
+from samestep.console import chose
 from samestep.data.loader import Loader
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware, kernel_selection
 from samestep.engine.engine import Engine
 from samestep.engine.layout import Layout, Workload, compiles
-from samestep.engine.parallelize import place
+from samestep.engine.parallel_model import ParallelModel
+from samestep.engine.parallelize import batching_for, parallelize, replicate
 from samestep.engine.prefixes import has_shared_prefixes
 from samestep.engine.probe import Probe
-from samestep.engine.running import dealing, engine_for
-from samestep.errors import InputError, some
-from samestep.modalities import model_spec
-from samestep.modalities.datasets import Datasets
-from samestep.models.cost import Cost
-from samestep.models.network import Network
-from samestep.models.structure import random_settings
-from samestep.optim.norm import Norm
+from samestep.modalities.base import Modality
+from samestep.modalities.custom import Custom, UserComponents
+from samestep.modalities.detect import modality_for
+from samestep.modalities.text import Text
+from samestep.models.cost import Cost, cost_if_known
+from samestep.objectives import registry
+from samestep.objectives.custom import CustomObjective
 from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
 from samestep.planner.cluster import Cluster
 from samestep.planner.job import Job, Sizes
+from samestep.trainer import checks
+from samestep.trainer.reference_logprobs import ReferenceLogprobs
+from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
 
 _COMPILE_PROBE_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Machine:
+@dataclass
+class Setup:
+    """A model on the job's devices with its weights, and all that is needed to train and evaluate it."""
+
+    modality: Modality
     engine: Engine
-    network: Network
-    loader: Loader
-    cost: Cost
-    fitting: MemoryAutotuner
+    objective: Objective
+    eval_objective: Objective
+    checkpoint: Checkpoint | None  # that the weights were loaded from
     precision: str
-    circumstances: dict[str, Any]  # what `layout` was chosen for
-    saved: dict[str, Tensor]
-    norm: Norm
+    cost: Cost | None  # None if a micro-batch is not one plain call of a transformers model
+    autotuner: MemoryAutotuner
+    hardware_signature: dict[str, Any] | None  # what the planner chose the layout for
+    reference: ReferenceLogprobs | None = None
 
-    @property
-    def layout(self) -> Layout:
-        return self.fitting.layout
+    def steps(self, sampler: Any, start: Progress) -> Generator[StepData]:
+        if self.reference:  # a control file may have made the run longer
+            self.reference.require_for_training(sampler)
+        return self.engine.loader.steps(self.modality.training_feed(sampler, start))
 
-    def tensors(self) -> dict[str, Tensor]:
-        return dict(self.saved)
+    def state_dict(self) -> dict[str, Tensor]:
+        """This rank's tensors for a checkpoint, without the optimizer's. Every rank calls it."""
+        weights = self.modality.model.state_dict(self.engine.model.tensors())
+        return weights | (self.reference.state_dict() if self.reference else {})
 
+    def metadata(self) -> dict[str, Any]:
+        layout = asdict(self.autotuner.layout)
+        if not self.engine.model.in_lockstep:
+            layout = {key: layout[key] for key in ("replicate", "shard")}
+        known = {"precision": self.precision, "layout": layout, "circumstances": self.hardware_signature}
+        return known | self.modality.model.metadata() | (self.reference.metadata() if self.reference else {})
 
-class Assembly:
-    """The steps at which a modality adds to a language model. Inputs that bring one have it as `assembly`."""
-
-    def meta_model(self, inputs: Datasets, dtype: torch.dtype, *, training: bool) -> Any:
-        return model_spec.meta_model(inputs, dtype, training=training)
-
-    def network(self, model: Any, longest_document: int) -> Network:
-        return Network(model, longest_document)
-
-    def load(self, held: Mapping[str, Tensor], inputs: Datasets, checkpoint: Checkpoint | None, world: World) -> None:
-        model_spec.load(held, inputs, checkpoint, world)
-
-    def saved(self, held: Mapping[str, Tensor], inputs: Datasets) -> dict[str, Tensor]:
-        return model_spec.saved(held, inputs)
-
-    def connect(self, loader: Loader) -> None:
-        """Before the loader makes its first pass."""
+    def flops(self, tokens: int, targets: int, attended_pairs: int) -> float:
+        if self.cost is None or not attended_pairs:
+            return math.nan
+        makes_all_logits = self.objective.needs.head == "module"
+        return self.cost.flops(tokens, tokens if makes_all_logits else targets, attended_pairs)
 
 
-def assembly_of(inputs: Datasets) -> Assembly:
-    return getattr(inputs, "assembly", Assembly())
+@dataclass(frozen=True)
+class _Placed:
+    model: ParallelModel
+    layout: Layout
+    cost: Cost | None
+    hardware_signature: dict[str, Any] | None = None
+    candidates: Candidates | None = None  # the layouts that trial micro-batches are still to choose among
 
 
-def assemble(inputs: Datasets, world: World, checkpoint: Checkpoint | None, *, training: bool) -> Machine:
-    """With the weights of `checkpoint`, or else the initial ones. The data that it will run must be prepared."""
-    config, asked = inputs.config, inputs.config.layout
+def choose_modality(config: Config, components: UserComponents) -> Modality:
+    is_custom = components != UserComponents()
+    modality = Custom(config, components) if is_custom else modality_for(config, registry.needs_of(config.objective))
+    checks.check_config(modality)
+    return modality
+
+
+def build(modality: Modality, world: World, checkpoint: Checkpoint | None, sampler: Any | None) -> Setup:
+    """With the weights of `checkpoint`, or else the initial ones. Without a `sampler`, it is only for evaluating."""
+    config, datasets, training = modality.config, modality.datasets, sampler is not None
     precision = hardware.precision_for(config.train.precision, world.device)
-    dtype = hardware.DTYPES[precision]
-    assembly = assembly_of(inputs)
-    model = assembly.meta_model(inputs, dtype, training=training)
-    skipping = [key for key in random_settings(model) if key.endswith("layerdrop")]
-    if training and world.size > 1 and skipping:
-        raise InputError(f"ranks that skip different layers would hang; set model.overrides.{skipping[0]}=0.0")
-    if not (planned := divisibility.need_a_plan(asked, world.size)):
-        divisibility.checked(model, asked, world.size)
-    kernel_selection.adapt(model, config, precision)
-    sizes = Sizes.of(model, config, with_plan=asked.tensor != 1)
-    cost = sizes.cost
+    place = _place_with_fsdp if "fsdp" in modality.model.supports else _place_replicated
+    placed = place(modality, world, checkpoint, precision, training)
+    model, network = placed.model, placed.model.network
 
-    load = Workload(cost, world.device.type, world.size, inputs.longest_row, config.train.batch_size)
-    circumstances = {
+    loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.pairs))
+    if model.in_lockstep:
+        loader.shard = network.spread.divide
+    engine, can_recompute = Engine(model, loader, config.seed), "recompute" in modality.model.supports
+    autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
+    engine.on_oom = autotuner.on_oom
+    prediction = autotuner.by_trial(placed.candidates) if training and placed.candidates else None
+    _announce(placed, autotuner.layout, precision, training)
+    if prediction:
+        prediction.announce()
+    if training:
+        checks.announce_exceptions(modality, network)
+
+    objective, eval_objective = objectives_for(modality, world, training)
+    setup = Setup(
+        modality, engine, objective, eval_objective, checkpoint, precision, placed.cost, autotuner,
+        placed.hardware_signature,
+    )  # fmt: skip
+    if modality.needs.reference:
+        setup.reference = reference = ReferenceLogprobs(modality, engine, precision, checkpoint, sampler)
+        setup.objective, setup.eval_objective = reference.added_to(objective, True), reference.added_to(eval_objective)
+    return setup
+
+
+def same_hardware_signature(stored: dict[str, Any] | None, signature: dict[str, Any]) -> bool:
+    """A layout key that is newer than the checkpoint counts as having been at its default."""
+    defaults = schema.Layout().model_dump(mode="json")
+    return stored is not None and stored | {"asked": defaults | stored.get("asked", {})} == signature
+
+
+def objectives_for(modality: Modality, world: World, training: bool) -> tuple[Objective, Objective]:
+    """The objectives for training and for evaluation."""
+    if isinstance(modality, Custom):
+        functions = modality.components.loss, modality.components.count, modality.components.metrics
+        return CustomObjective(world, *functions, training=True), CustomObjective(world, *functions, training=False)
+    sources = [source.name for source in modality.datasets.train.sources] if training else []
+    return registry.for_training(modality.config.objective, sources), registry.for_evaluation(modality.config.objective)
+
+
+def _place_replicated(
+    modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
+) -> _Placed:
+    asked, spec = modality.config.layout, modality.model
+    dims, (tokens, rows) = divisibility.axes(asked, world.size), modality.micro_batch_limits()
+    recompute = "full" if asked.recompute == "full" else "none"
+    layout = Layout(dims.replicate, dims.shard, tokens, recompute, reshard=False, compile=False, micro_batch_rows=rows)
+    chose({"layout.recompute": recompute, "layout.compile": False, "layout.micro_batch_rows": rows})
+    network = spec.network(spec.build(torch.float32, training=training), 0, world.device, hardware.DTYPES[precision])
+    network.activation_policy = layout.activation_policy
+    model = replicate(network, world, layout)
+    spec.load(model.tensors(), checkpoint, world)
+    model.refresh()
+    is_plain_call = isinstance(modality, Custom) and modality.components.loss is None
+    return _Placed(model, layout, cost_if_known(network.model) if is_plain_call else None)
+
+
+def _place_with_fsdp(
+    modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
+) -> _Placed:
+    """Choose the layout, place the model, load its weights and select its kernels. One device needs no FSDP itself."""
+    config, datasets, spec, dtype = (
+        _with_room_for_pairs(modality),
+        modality.datasets,
+        modality.model,
+        hardware.DTYPES[precision],
+    )
+    asked, meta_model = config.layout, spec.build(dtype, training=training)
+    if training:
+        checks.check_layerdrop(meta_model, world.size)
+    if not (needs_plan := divisibility.need_a_plan(asked, world.size)):
+        divisibility.checked(meta_model, asked, world.size)
+    kernel_selection.adapt(meta_model, config, precision)
+    sizes = Sizes.of(meta_model, config, with_plan=asked.tensor != 1)
+
+    workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, config.train.batch_size)
+    signature = {
         "device": hardware.device_name(world.device),
         "processes": world.size,
         "asked": asked.model_dump(mode="json"),
-        "work": [precision, cost.trainable, load.longest_row, load.rows_per_step],
+        "work": [precision, sizes.cost.trainable, workload.longest_row, workload.rows_per_step],
     }
-    chosen_before = checkpoint is not None and same_circumstances(checkpoint.metadata["circumstances"], circumstances)
     candidates = None
-    if checkpoint is not None and chosen_before:
-        layout = Layout(**checkpoint.metadata["layout"])
+    if checkpoint is not None and same_hardware_signature(checkpoint.metadata["circumstances"], signature):
+        layout = Layout(**checkpoint.metadata["layout"])  # so that the resumed run is bit-identical
     else:
-        worth_compiling = training and kernel_selection.worth_compiling(load, inputs.train.timeline.total_steps)
-        job = _job(inputs, model, world, precision, compiles(asked, load, worth_compiling))
-        if planned:
-            layout = world.on_rank0(lambda: best_layout(job, model, training))
+        worth_compiling = training and kernel_selection.worth_compiling(workload, datasets.train.timeline.total_steps)
+        job = Job(
+            config, spec.architecture, _cluster(world), precision, datasets.longest_row,
+            compiles(asked, workload, worth_compiling), spec.has_new_tokens, has_audio=hasattr(meta_model, "speech"),
+        )  # fmt: skip
+        if needs_plan:
+            layout = world.on_rank0(lambda: best_layout(job, meta_model, training))
         else:
             candidates = Candidates.of(job, sizes)
             layout = world.on_rank0(candidates.by_formula)
 
-    network = assembly.network(model, inputs.longest_document)
+    network = spec.network(meta_model, datasets.longest_document, world.device, dtype)
     network.activation_policy = layout.activation_policy
-    only_text = type(assembly) is Assembly  # beside audio, equal token ids do not mean equal inputs
-    prefixes = training and only_text and has_shared_prefixes(inputs.train, config.train.batch_size)
-    placed = place(network, world, asked, layout, dtype, prefixes)
-    assembly.load(placed.held, inputs, checkpoint, world)
-    placed.placement.refresh()
+    # Beside audio, equal token ids do not mean equal inputs.
+    prefixes = training and isinstance(modality, Text) and has_shared_prefixes(datasets.train, config.train.batch_size)
+    model = parallelize(network, world, asked, layout, dtype, prefixes)
+    spec.load(model.tensors(), checkpoint, world)
+    model.refresh()
 
     compile_tokens = min(layout.micro_batch_tokens, _COMPILE_PROBE_TOKENS) if world.device.type == "cuda" else 0
-    probe = Probe(network, placed.placement, world.device, dtype, compile_tokens, placed.runner, world)
+    probe = Probe(network, model.placement, world.device, dtype, compile_tokens, model.runner, world)
     kernels = kernel_selection.pick(network, probe, world, config, layout, dtype, training)
-    _check_unpacked(network, layout)
-    layout = replace(layout, attention=kernels.attention)
+    checks.check_batch_format(modality, network, layout)
+    return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
 
-    loader = Loader(world, kernels.form, layout.micro_batch_tokens, dealing(network, placed, world, cost))
-    assembly.connect(loader)
-    fitting = MemoryAutotuner(layout, load, network, loader)
-    engine = replace(engine_for(network, placed, world, config.seed), on_oom=fitting.on_oom)
-    prediction = fitting.by_trial(candidates, engine) if training and candidates else None
 
-    share = cost.trainable / cost.parameters
-    log.info(
-        f"Model: {model.config.model_type}, {cost.parameters:,} parameters"
-        + (f" ({cost.trainable:,} train, {share:.2%})" if training and share < 1 else "")
-        + f", {precision} on {world.size} x {circumstances['device']}"
+def _with_room_for_pairs(modality: Modality) -> Config:
+    """A pair cannot be divided between micro-batches, so a size that fits only one of its sides is raised."""
+    config, datasets, asked = modality.config, modality.datasets, modality.config.layout.micro_batch_tokens
+    if not modality.needs.pairs or asked == "auto" or not datasets.longest_document <= asked < datasets.longest_row:
+        return config
+    log.warning(
+        f"A micro-batch holds both sides of a pair, so layout.micro_batch_tokens is raised to {datasets.longest_row}"
     )
-    log.info(f"Layout: {'; '.join([str(fitting.layout), *placed.notes])}")
-    log.info(f"Kernels: {kernel_selection.describe(kernels)}")
-    if prediction:
-        prediction.announce()
-    if training:
-        _announce_exceptions(network, asked.reduce_dtype, drops_out=config.objective.kind != "dpo")
-    saved = assembly.saved(placed.held, inputs)
-    return Machine(engine, network, loader, cost, fitting, precision, circumstances, saved, placed.norm)
+    layout = config.layout.model_copy(update={"micro_batch_tokens": datasets.longest_row})
+    return config.model_copy(update={"layout": layout})
 
 
-def same_circumstances(stored: dict[str, Any] | None, circumstances: dict[str, Any]) -> bool:
-    """A layout key that is newer than the checkpoint counts as having been at its default."""
-    defaults = schema.Layout().model_dump(mode="json")
-    return stored is not None and stored | {"asked": defaults | stored.get("asked", {})} == circumstances
-
-
-def _job(inputs: Datasets, model: Any, world: World, precision: str, compile: bool) -> Job:
+def _cluster(world: World) -> Cluster:
     """All ranks plan with the memory of the one that has the least."""
     (least,) = world.all_reduce_max_float([-hardware.memory_bytes(world)])
-    cluster = Cluster.found(hardware.device_name(world.device), -least, world.size, world.local_size)
-    return Job(
-        inputs.config, inputs.architecture, cluster, precision, inputs.longest_row, compile,
-        inputs.has_new_tokens, has_audio=hasattr(model, "speech"),
-    )  # fmt: skip
+    return Cluster.found(hardware.device_name(world.device), -least, world.size, world.local_size)
 
 
-def _check_unpacked(network: Network, layout: Layout) -> None:
-    """Only packed passes can be divided by token."""
-    if network.kernels.form == "packed":
-        return
-    if layout.context > 1:
-        raise InputError(
-            f"layout.context = {layout.context} is not possible: the model cannot be packed. "
-            f"The nearest layout that works here is layout.context=1 layout.shard={layout.shard * layout.context}"
-        )
-    if network.spread.sequence_shares("packed") > 1:
-        log.warning("Running without sequence parallelism, which needs packed passes")
-
-
-def _announce_exceptions(network: Network, reduce_dtype: str, drops_out: bool) -> None:
-    text = network.model.config.get_text_config()
-    if drops_out and (sources := random_settings(network.model)):
-        log.info(f"This model has {some(sources)}, so its results depend on the layout. Resuming on one is exact")
-    rope = str(getattr(text, "rope_parameters", None))
-    if "'dynamic'" in rope or "'longrope'" in rope:
-        log.info("This model's RoPE follows the longest document of a pass, so past its original length "
-                 "results depend on the layout")  # fmt: skip
-    if reduce_dtype == "bf16":
-        log.info("Gradients are summed in bf16 (layout.reduce_dtype), so layouts agree less closely")
-    if coefficient := getattr(text, "router_aux_loss_coef", 0):
-        if network.routing:
-            log.info(f"Balancing the experts within each document, with router_aux_loss_coef {coefficient:g}")
-        else:
-            log.warning("The experts' balancing loss (router_aux_loss_coef) is not applied: no router can be read")
+def _announce(placed: _Placed, layout: Layout, precision: str, training: bool) -> None:
+    model, world, module = placed.model, placed.model.world, placed.model.network.model
+    if model.in_lockstep and placed.cost:  # this rank may hold only a part of the module
+        name, size, trainable = module.config.model_type, placed.cost.parameters, placed.cost.trainable
+    else:
+        name, size = type(module).__name__, sum(weight.numel() for weight in module.parameters())
+        trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
+    log.info(
+        f"Model: {name}, {size:,} parameters"
+        + (f" ({trainable:,} train, {trainable / size:.2%})" if training and trainable < size else "")
+        + f", {precision} on {world.size} x {hardware.device_name(world.device)}"
+    )
+    if model.in_lockstep:
+        log.info(f"Layout: {'; '.join([str(layout), *model.notes])}")
+        log.info(f"Kernels: {kernel_selection.describe(model.network.kernels)}")
+    else:
+        log.info(f"Layout: replicate {layout.replicate}, shard {layout.shard}")

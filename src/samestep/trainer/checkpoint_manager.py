@@ -5,8 +5,9 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,47 +16,65 @@ from torch import Tensor
 
 from samestep import storage
 from samestep.callbacks.base import Callbacks, State
-from samestep.callbacks.watchdog import Watchdog
+from samestep.callbacks.watchdog import is_lost_peer, start_seconds
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.saver import Saver, Target, facts_file, prune
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.errors import RunError, why_unwritten
-from samestep.modalities.base import Subject
+from samestep.trainer import resume
+from samestep.trainer.context import RunContext
 from samestep.trainer.resume import PENDING
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
+_LAST_SAVE_SECONDS = 300  # how long a failed run waits for a save that is still running in the background
+
+
+@contextmanager
+def open_saver(run: RunContext) -> Iterator[Saver]:
+    saver = Saver(run.world, start_seconds(run.config.timeout), run.folder.upload)
+    try:
+        yield saver
+    except BaseException as error:
+        run.watchdog.allow_long()
+        at_once = not isinstance(error, Exception)  # a second Ctrl-C
+        saver.give_up(0 if at_once else 1 if is_lost_peer(error) else _LAST_SAVE_SECONDS)
+        raise
+    saver.close()
+
+
 class CheckpointManager:
-    subject: Subject
-    folder: RunFolder
-    world: World
-    saver: Saver
-    watchdog: Watchdog
-    state: State
-    callbacks: Callbacks
-    weights: Callable[[], Mapping[str, Tensor]]
-    optimizer: Callable[[], Mapping[str, Tensor]]
-    metadata: Callable[[], dict[str, Any]]
-    in_trouble: Callable[[], bool]  # then the older checkpoints may be the last good ones
-    in_use: Callable[[], set[int]]  # steps whose checkpoints a program is reading
-    sync_records: Callable[[], None]  # a checkpoint counts on the records that were written before it
-    saved_step: int | None  # of the newest checkpoint in the folder
-    is_recovery: bool  # whether that is a recovery checkpoint, which the next checkpoint replaces
-    saved_at: float = field(default=-math.inf, init=False)  # on the clock of time.monotonic()
-    _under_way: tuple[State, list[Target]] | None = field(default=None, init=False)
+    def __init__(
+        self,
+        run: RunContext,
+        saver: Saver,
+        callbacks: Callbacks,
+        in_trouble: Callable[[], bool] = lambda: False,
+        sync_records: Callable[[], None] = lambda: None,
+    ) -> None:
+        """While the run is `in_trouble`, no checkpoint is removed, since the older ones may be the last good ones.
+
+        `sync_records` flushes metrics.jsonl, because a checkpoint counts on the records that were written before it.
+        """
+        self._run, self.saver, self.callbacks = run, saver, callbacks
+        self.modality, self.folder, self.world, self.watchdog = run.setup.modality, run.folder, run.world, run.watchdog
+        self.state, self.in_trouble, self.sync_records = run.start.state, in_trouble, sync_records
+        self.saved_step = self.state.step if run.start.is_ours else None  # of the newest checkpoint in the folder
+        self.is_recovery = run.start.pending is not None  # whether that one is a recovery checkpoint, to be replaced
+        self.saved_at = -math.inf  # on the clock of time.monotonic()
+        self._under_way: tuple[State, list[Target]] | None = None
 
     def save(self, *, checkpoint: bool, snapshot: bool, last: bool) -> None:
-        state, settings = self.state, self.subject.config.checkpoint
+        state, settings = self.state, self._run.config.checkpoint
         self.watchdog.beat(f"saving step {state.step}", slow=True)
         self.finish()
         is_written = state.step == self.saved_step  # before the step's evaluation, or by an earlier start
         state.checkpoints += checkpoint and (self.is_recovery or not is_written)
         metadata, files = self._contents({"callbacks": self.callbacks.state_dict()}, self.world)
-        weights = self.weights()
-        tensors = {**weights, **self.optimizer()}
+        weights = self._run.setup.state_dict()
+        tensors = {**weights, **self._run.optimizer.tensors()}
         # The snapshot comes first: a run that resumes from the checkpoint does not pass this step again.
         targets = [Target(self.folder.snapshots, weights.keys())] if snapshot else []
         if checkpoint and not is_written:
@@ -77,7 +96,9 @@ class CheckpointManager:
         self.watchdog.beat(f"saving step {self.state.step}", slow=True)
         self.saver.wait()
         metadata, files = self._contents(earlier | {PENDING: pending}, self.saver.world)
-        tensors = {name: buffers.get(name, tensor) for name, tensor in self.weights().items()} | dict(self.optimizer())
+        tensors = {name: buffers.get(name, tensor) for name, tensor in self._run.setup.state_dict().items()} | dict(
+            self._run.optimizer.tensors()
+        )
         target = self._new_checkpoint(tensors, is_recovery=True)
         self.saver.start(self.state.step, tensors, metadata, files, [target], background=False)
 
@@ -99,7 +120,8 @@ class CheckpointManager:
     def _contents(self, further: dict[str, Any], world: World) -> tuple[dict[str, Any], dict[str, bytes]]:
         def collect() -> tuple[dict[str, Any], dict[str, bytes]]:
             self.sync_records()
-            return self.metadata() | further, self._files
+            metadata = resume.metadata(self.modality, self.state, self._run.start.origin) | self._run.setup.metadata()
+            return metadata | further, self._files
 
         return world.on_all_ranks(collect)
 
@@ -111,8 +133,12 @@ class CheckpointManager:
 
     def _pruning(self, target: Target) -> Target:
         state = self.state
-        spared = {*state.kept, *(standing["step"] for standing in state.best.values()), *self.in_use()}
-        keep = None if self.in_trouble() and not state.finished else self.subject.config.checkpoint.keep
+        spared = {
+            *state.kept,
+            *(standing["step"] for standing in state.best.values()),
+            *self._run.programs.steps_in_use(),
+        }
+        keep = None if self.in_trouble() and not state.finished else self._run.config.checkpoint.keep
         return replace(target, newest=keep, spared=spared)
 
     def _amend(self, metadata: dict[str, Any]) -> None:
@@ -136,7 +162,7 @@ class CheckpointManager:
 
         def make() -> dict[str, bytes]:
             with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
-                self.subject.save_files(Path(scratch))
+                self.modality.save_assets(Path(scratch))
                 return {f"model/{name}": Path(scratch, name).read_bytes() for name in storage.files(Path(scratch))}
 
         try:

@@ -9,8 +9,9 @@ from samestep.callbacks.intervals import Intervals
 from samestep.config import Config, Duration
 from samestep.config.live_control import steered
 from samestep.errors import InputError
-from samestep.modalities.base import Course, Rig
+from samestep.modalities.base import StepSampler
 from samestep.trainer import optimization
+from samestep.trainer.build import Setup
 from samestep.types import StepData
 
 _LONGEST = 10**15  # in any unit. Positions are 64-bit numbers
@@ -19,27 +20,27 @@ _LONGEST = 10**15  # in any unit. Positions are 64-bit numbers
 class LiveConfig:
     """All of it is a function of the config and `state.steered`."""
 
-    def __init__(self, config: Config, course: Course, state: State, wall_time: bool) -> None:
-        self._asked, self._planned, self._state = config, course, state
+    def __init__(self, config: Config, sampler: StepSampler, state: State, wall_time: bool) -> None:
+        self._asked, self._planned, self._state = config, sampler, state
         self.config = steered(config, state.steered)
-        self.course = self._course_for(self.config) if "train.length" in state.steered else course
-        self.intervals = Intervals(_intervals(self.config), self.course.timeline, wall_time)
+        self.sampler = self._sampler_for(self.config) if "train.length" in state.steered else sampler
+        self.intervals = Intervals(_intervals(self.config), self.sampler.timeline, wall_time)
         self._rate: Callable[[int], float] | None = None
-        state.total_steps = self.course.timeline.total_steps
+        state.total_steps = self.sampler.timeline.total_steps
 
     def rate(self, step: int) -> float:
-        self._rate = self._rate or optimization.rate(self.config, self.course.timeline)
+        self._rate = self._rate or optimization.lr_schedule(self.config, self.sampler.timeline)
         return self._rate(step)
 
-    def steps(self, rig: Rig) -> Generator[StepData]:
+    def steps(self, setup: Setup) -> Generator[StepData]:
         """Steps are made ahead of time, so a new length starts them afresh."""
-        course = None
-        while course is not self.course:
-            course = self.course
-            with closing(rig.steps(course, self._state.progress)) as steps:
+        sampler = None
+        while sampler is not self.sampler:
+            sampler = self.sampler
+            with closing(setup.steps(sampler, self._state.progress)) as steps:
                 for data in steps:
                     yield data
-                    if course is not self.course:
+                    if sampler is not self.sampler:
                         break
 
     def prepare(self, changes: dict[str, Any]) -> Callable[[], None]:
@@ -48,8 +49,8 @@ class LiveConfig:
         config = steered(self._asked, state.steered | changes)
         if "train.length" in changes and getattr(config.train.length, "amount", 0) > _LONGEST:
             raise InputError(f"train.length is more than {_LONGEST:.0e}")
-        course = self._course_for(config) if "train.length" in changes else self.course
-        timeline = course.timeline
+        sampler = self._sampler_for(config) if "train.length" in changes else self.sampler
+        timeline = sampler.timeline
         if "train.length" in changes and timeline.total_rows > _LONGEST:
             raise InputError(f"train.length is more than {_LONGEST:.0e} rows")
         if timeline.total_steps < state.step:
@@ -57,16 +58,16 @@ class LiveConfig:
         for interval in filter(None, _intervals(config).values()):
             if interval.unit != "seconds":
                 timeline.due(interval, state.progress, state.progress)
-        rate = optimization.rate(config, timeline)
+        rate = optimization.lr_schedule(config, timeline)
 
         def apply() -> None:
-            self.config, self.course, self._rate = config, course, rate
+            self.config, self.sampler, self._rate = config, sampler, rate
             state.steered, state.total_steps = state.steered | changes, timeline.total_steps
             self.intervals.change(_intervals(config), timeline)
 
         return apply
 
-    def _course_for(self, config: Config) -> Course:
+    def _sampler_for(self, config: Config) -> StepSampler:
         if config.train.length == "auto":
             raise InputError("train.length = 'auto': should be a duration")
         return self._planned.until(config.train.length)

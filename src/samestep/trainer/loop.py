@@ -1,70 +1,89 @@
-"""The training loop. It knows no objective, modality, parallel axis or logger."""
+"""The training loop: it takes each step, and between steps it runs the callbacks, the evaluations and the saves."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
-from samestep.callbacks.base import HOOKS_AFTER_UPDATE, HOOKS_BEFORE_UPDATE, Callbacks, Requests, State
-from samestep.engine.recorder import Recorder
-from samestep.metrics import MetricSums
+from samestep.callbacks.base import HOOKS_AFTER_UPDATE, HOOKS_BEFORE_UPDATE, Callback, Callbacks, Requests
+from samestep.callbacks.control import Control
+from samestep.callbacks.garbage import GarbageCollection
+from samestep.callbacks.intervals import Milestones, SaveByClock
+from samestep.callbacks.stopping import Divergence, Pause
+from samestep.checkpoint.saver import Saver
+from samestep.config.recipe import recipe
+from samestep.errors import first_line
 from samestep.timers import phase, timed
+from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
+from samestep.trainer.context import RunContext
+from samestep.trainer.evaluation import evaluate
+from samestep.trainer.monitoring import Monitoring
+from samestep.trainer.recovery import Recovery
+from samestep.trainer.resume import Pending
 from samestep.types import Record, StepData
 
-
-@dataclass
-class Pending:
-    """What the loop has yet to do for the last trained step. A run that resumes from a recovery checkpoint does it."""
-
-    requests: Requests = field(default_factory=Requests)
-    step_end: bool = False  # whether the users' `on_step_end`, and all that follows it, is still to come
-    records: list[Record] = field(default_factory=list)  # read from the device, and not yet published
-    notes: list[Record] = field(default_factory=list)
-
-
-class Saves(Protocol):
-    def save(self, *, checkpoint: bool, snapshot: bool, last: bool) -> None:
-        """Unless it is the `last`, it may go on in the background."""
-
-    def poll(self) -> None:
-        """Announce a save that has become whole, or raise its failure."""
-
-
-class Recovers(Protocol):
-    def mark(self, pending: Pending) -> None:
-        """Remember the run's state. A failure inside `guard` saves it, with the weights as they are now."""
-
-    def guard(self) -> AbstractContextManager[None]:
-        """Around code that may fail and that leaves the weights alone."""
-
-    def before_evaluation(self) -> None:
-        """Save the marked state now if that is affordable, since a process that is killed saves nothing."""
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loop:
-    state: State
-    rate: Callable[[int], float]
-    train: Callable[[StepData, int, float], MetricSums]  # (data, step, lr)
-    evaluate: Callable[[str], list[Record] | None]  # of "eval" or "test"; None if a stop broke it off
-    saves: Saves
-    recovery: Recovers
-    recorder: Recorder
-    callbacks: Callbacks
+class Limits:
+    """Where to save and pause."""
 
-    def run(self, steps: Iterable[StepData], pending: Pending | None = None) -> None:
-        state, callbacks = self.state, self.callbacks
-        if (pending or state.evaluation_due) and not self._finish_step(pending or Pending()):
-            return
+    stop_at: int | None = None
+    deadline: float | None = None  # on the clock of time.monotonic()
+
+
+class _EvaluationInterrupted(Exception):
+    """Raised on all ranks between two groups of an evaluation's micro-batches."""
+
+
+class Loop:
+    """Every rank runs it. It knows no modality, objective or parallel axis."""
+
+    def __init__(self, run: RunContext, monitoring: Monitoring, has_eval_sets: bool) -> None:
+        self._run, self._monitoring, self._recorder = run, monitoring, monitoring.recorder
+        self._config, self._state, self._first_step = run.config, run.start.state, run.start.state.step
+        settings = run.config.eval
+        self._evaluates = bool(has_eval_sets or settings.train_rows or settings.prompts or run.config.data.test)
+
+    def run(self, limits: Limits, user_callbacks: Sequence[Callback]) -> None:
+        run, state, start = self._run, self._state, self._run.start
+        with ExitStack() as stack:
+            self._set_up(stack.enter_context(open_saver(run)), limits, user_callbacks)
+            stack.callback(self._callbacks.tell, "on_end")
+            stack.enter_context(self._reporting_errors())
+            self._callbacks.tell("on_start")
+            if self._config.eval.at_start and state.step == state.evaluations == 0:
+                state.evaluation_due = "eval"
+            self._recovery = stack.enter_context(Recovery(self._checkpoints, self._recorder, self._evaluates))
+            self._callbacks.guard = self._recovery.guard
+            stack.enter_context(self._monitoring.running())
+            if start.chosen and start.checkpoint:
+                origin = {"checkpoint": str(start.checkpoint.path), "without": start.chosen.without}
+                self._publish({"kind": "resume", "step": state.step, **origin}, to_log=False)
+            if start.changes:
+                self._publish({"kind": "change", "step": state.step, "changes": start.changes}, to_log=False)
+            if not (start.pending or state.evaluation_due) or self._finish_step(start.pending or Pending()):
+                self._take_steps(stack.enter_context(closing(run.live.steps(run.setup))))
+
+    def _take_steps(self, steps: Iterable[StepData]) -> None:
+        run, state, callbacks = self._run, self._state, self._callbacks
         for data in timed("data", steps):
             if callbacks.users_listen(*HOOKS_BEFORE_UPDATE):
-                self.recovery.mark(Pending())
+                self._recovery.mark(Pending())
             if state.epoch_step == 0:
                 callbacks.tell("on_epoch_start")
             callbacks.tell("on_step_start")
-            before, lr = state.progress, self.rate(state.step + 1)
-            self.recorder.add(before, data, lr, self.train(data, state.step + 1, lr))
-            state.advance(data.progress, len(data.batches))
+            before, step, lr = state.progress, state.step + 1, run.live.rate(state.step + 1)
+            run.watchdog.before_step(step)
+            run.optimizer.clip = run.live.config.optimizer.clip
+            with self._monitoring.step(data):
+                sums = run.setup.engine.train_step(data, run.setup.objective, run.optimizer, step, lr)
+            self._recorder.add(before, data, lr, sums)
+            state.advance(data.progress, data.micro_batches)
 
             # The built-in callbacks compare each step with the one before, so a resumed run cannot ask them again.
             callbacks.tell_built_in("on_step_end", requests := Requests())
@@ -72,65 +91,128 @@ class Loop:
             if not self._finish_step(Pending(requests, step_end=True, notes=notes)):
                 return
 
-    def publish(self, record: Record, heard: bool) -> None:
-        self.callbacks.add_metrics(record)
-        self.callbacks.tell("on_metrics", record)
-        if heard:
-            self.callbacks.tell("on_log", record)
-
     def _finish_step(self, pending: Pending) -> bool:
-        """Publish the records, evaluate and save, and say whether the run goes on."""
-        state, callbacks, asked = self.state, self.callbacks, replace(pending.requests)
-        sums_up = pending.step_end and state.end_of_epoch and callbacks.wants_epoch_ends
+        """Publish the records, evaluate and save. Returns whether the run goes on."""
+        state, callbacks, requests = self._state, self._callbacks, replace(pending.requests)
+        ends_epoch = pending.step_end and state.end_of_epoch and callbacks.wants_epoch_ends
         if callbacks.users_listen(*HOOKS_AFTER_UPDATE):
-            self.recovery.mark(pending)
+            self._recovery.mark(pending)
         if pending.step_end:
-            callbacks.tell_users("on_step_end", asked)
-            asked = callbacks.agree(asked)
-            if any(asked.flags) or state.finished or sums_up or self.recorder.wants_reading:
-                pending.records += self.recorder.read()
+            callbacks.tell_users("on_step_end", requests)
+            requests = callbacks.agree(requests)
+            if any(requests.flags) or state.finished or ends_epoch or self._recorder.wants_reading:
+                pending.records += self._recorder.read()
         for record in map(dict, pending.records):  # a copy, since callbacks add to it
             state.count(record)
-            self.publish(record, heard=asked.log and record["step"] == state.step)
+            self._publish(record, to_log=requests.log and record["step"] == state.step)
         for note in pending.notes:
-            self.publish(note, heard=False)
-        if sums_up:
-            asked = callbacks.ask("on_epoch_end", besides=asked)
-        if pending.step_end and (asked.evaluate or state.finished):
+            self._publish(note, to_log=False)
+        if ends_epoch:
+            requests = callbacks.ask("on_epoch_end", besides=requests)
+        if pending.step_end and (requests.evaluate or state.finished):
             state.evaluation_due = "eval"
-        return self._conclude(asked)
+        return self._evaluate_and_save(requests)
 
-    def _conclude(self, asked: Requests) -> bool:
-        state = self.state
-        saving = asked.save or asked.keep or asked.snapshot or asked.stop
-        if state.evaluation_due or saving or self.callbacks.users_listen("on_save"):
-            self.recovery.mark(Pending(asked))
+    def _evaluate_and_save(self, requests: Requests) -> bool:
+        state = self._state
+        saves = requests.save or requests.keep or requests.snapshot or requests.stop
+        if state.evaluation_due or saves or self._callbacks.users_listen("on_save"):
+            self._recovery.mark(Pending(requests))
         with phase("checkpoint"):
-            self.saves.poll()
+            self._checkpoints.poll()
         if state.evaluation_due:
             with phase("checkpoint"):
-                self.recovery.before_evaluation()
-            with self.recovery.guard():
-                asked = self._run_evaluations(asked)
-        if asked.keep:
+                self._recovery.before_evaluation()
+            with self._recovery.guard():
+                requests = self._run_evaluations(requests)
+        if requests.keep:
             state.kept.append(state.step)
-        last = asked.stop or state.finished or state.evaluation_due is not None
-        if (checkpoint := asked.save or asked.keep or last) or asked.snapshot:
+        last = requests.stop or state.finished or state.evaluation_due is not None
+        if (checkpoint := requests.save or requests.keep or last) or requests.snapshot:
             with phase("checkpoint"):
-                self.saves.save(checkpoint=checkpoint, snapshot=asked.snapshot, last=last)
+                self._checkpoints.save(checkpoint=checkpoint, snapshot=requests.snapshot, last=last)
         return not last
 
-    def _run_evaluations(self, asked: Requests) -> Requests:
-        state = self.state
+    def _run_evaluations(self, requests: Requests) -> Requests:
+        state = self._state
         while state.evaluation_due:
-            with phase("evaluation"):
-                records = self.evaluate(state.evaluation_due)
-            if records is None:
+            try:
+                with phase("evaluation"):
+                    records = evaluate(self._run.setup, state.evaluation_due, state.step, self._during_evaluation)
+            except _EvaluationInterrupted:
+                log.info(f"The evaluation of step {state.step} was interrupted. It runs again when the run resumes")
                 break
             for record in records:
-                self.publish(record, heard=True)
-            if state.evaluation_due == "eval" and (sets := [each for each in records if each["kind"] == "eval"]):
+                self._publish(record, to_log=True)
+            if state.evaluation_due == "eval" and (sets := [record for record in records if record["kind"] == "eval"]):
                 state.evaluations += 1
-                asked = self.callbacks.ask("on_evaluate", sets, besides=asked)
+                requests = self._callbacks.ask("on_evaluate", sets, besides=requests)
             state.evaluation_due = "test" if state.evaluation_due == "eval" and state.finished else None
-        return asked
+        return requests
+
+    def _during_evaluation(self) -> None:
+        """A signal or the time limit interrupts an evaluation, since a scheduler does not wait for a long one.
+
+        It is rerun on resume without the time limit; otherwise short jobs would never finish it.
+        """
+        run, step = self._run, self._state.step
+        run.watchdog.beat(f"evaluating step {step}", slow=True)
+        out_of_time = step > self._first_step and self._pause.too_late()
+        if run.world.all_reduce_max([bool(run.signals.received or out_of_time)])[0]:
+            raise _EvaluationInterrupted
+
+    def _publish(self, record: Record, to_log: bool) -> None:
+        self._callbacks.add_metrics(record)
+        self._callbacks.tell("on_metrics", record)
+        if to_log:
+            self._callbacks.tell("on_log", record)
+
+    def _set_up(self, saver: Saver, limits: Limits, user_callbacks: Sequence[Callback]) -> None:
+        run, config, state = self._run, self._config, self._state
+        self._pause = Pause(limits.stop_at, limits.deadline, lambda: saver.seconds)
+        clock = SaveByClock(lambda: run.live.config.checkpoint, lambda: self._checkpoints.saved_at)
+        divergence = Divergence(config.train.max_skipped_steps, scaled=run.setup.precision == "fp16")
+        built_in = [
+            run.watchdog,
+            *self._monitoring.callbacks,
+            self._open_control(),  # it may change the run's length, so it precedes all that ask for the last step
+            run.live.intervals,
+            run.programs,
+            Milestones(config.checkpoint.after),
+            run.best,
+            self._pause,
+            *([clock] if run.world.rank == 0 else []),
+            run.signals,
+            GarbageCollection(),
+            divergence,
+        ]
+        self._callbacks = callbacks = Callbacks(built_in, user_callbacks, state, run.world)
+        callbacks.load_state_dict(run.start.callbacks)
+        callbacks.state_dict()  # refuses two callbacks of one name now, and not at the first save
+        self._checkpoints: CheckpointManager = CheckpointManager(
+            run, saver, callbacks, lambda: divergence.in_a_row > 0, self._monitoring.metrics_file.sync
+        )
+        run.optimizer.before_update = partial(callbacks.tell, "on_before_update")
+
+    def _open_control(self) -> Control:
+        run, start = self._run, self._run.start
+        identity = recipe(self._config) | run.setup.modality.fingerprints()
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()[:16]
+        control = Control(
+            run.folder.path, run.world, run.live.prepare, lambda note: self._callbacks.notes.append(note), digest
+        )
+        repeat, fresh = not (start.chosen or start.changes), start.checkpoint is None
+        run.world.on_rank0(lambda: writing(run.folder, lambda: control.open(self._state.step, repeat, fresh)))
+        return control
+
+    @contextmanager
+    def _reporting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            for member in self._callbacks.members:
+                try:
+                    member.on_error(self._state, error)
+                except Exception as other:  # the first error is the one to raise
+                    log.warning(f"{member.name}.on_error failed too: {first_line(other)}")
+            raise

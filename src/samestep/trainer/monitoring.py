@@ -18,40 +18,33 @@ from samestep.callbacks.trackers.base import Run, Tracker, Tracking, hyperparame
 from samestep.callbacks.trackers.mlflow import MLflow
 from samestep.callbacks.trackers.tensorboard import TensorBoard
 from samestep.callbacks.trackers.wandb import WeightsAndBiases
-from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.recipe import differences
-from samestep.distributed import World
 from samestep.engine import hardware
 from samestep.engine.engine import is_out_of_memory, when_out_of_memory
 from samestep.engine.recorder import Recorder, Work
 from samestep.errors import some
-from samestep.modalities.base import Rig
-from samestep.optim.optimizer import Optimizer
 from samestep.timers import Timers
-from samestep.trainer.live_config import LiveConfig
-from samestep.trainer.resume import Start
+from samestep.trainer.context import RunContext
 from samestep.types import StepData
 
 log = logging.getLogger(__name__)
 
 
 class Monitoring:
-    def __init__(
-        self,
-        steering: LiveConfig,
-        start: Start,
-        folder: RunFolder,
-        world: World,
-        rig: Rig,
-        optimizer: Optimizer,
-        chosen: Mapping[str, Any],
-    ) -> None:
+    def __init__(self, context: RunContext, chosen: Mapping[str, Any]) -> None:
         """`chosen` is what each `auto` has become."""
-        config, state = steering.config, start.state
-        self._steering, self._start, self._world, self._rig = steering, start, world, rig
+        steering, start, world, folder, setup = (
+            context.live,
+            context.start,
+            context.world,
+            context.folder,
+            context.setup,
+        )
+        config, state, optimizer = steering.config, start.state, context.optimizer
+        self._steering, self._start, self._world, self._setup = steering, start, world, setup
         self._timers, self._gave_way = Timers(world.device), False
-        peak = config.log.peak_tflops or hardware.peak_tflops(world.device, rig.precision)
-        work = Work(rig.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
+        peak = config.log.peak_tflops or hardware.peak_tflops(world.device, setup.precision)
+        work = Work(setup.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
         unpublished = start.pending.records if start.pending else []
         skipped = state.skipped_steps + sum(record.get("skipped", False) for record in unpublished)
         self.recorder = Recorder(world, self._timers, work, skipped)
@@ -65,7 +58,7 @@ class Monitoring:
         remote: dict[str, Tracker] = {"wandb": WeightsAndBiases(here), "mlflow": MLflow(here / "mlflow")}
         names = config.log.to if world.rank == 0 else []
         self._trackers = {name: Tracking(remote.get(name, self._board), run, name in remote) for name in names}
-        self._histograms = Histograms(world, rig.tensors, lambda: optimizer.scaler.scale, self._write_histograms)
+        self._histograms = Histograms(world, setup.state_dict, lambda: optimizer.scaler.scale, self._write_histograms)
         self.time_split = TimeSplit(self._timers, world, folder.timers)
         self._memory = MemorySnapshots(config.log.memory_steps, world, folder.memory, is_out_of_memory)
         self.callbacks: list[Callback] = [
@@ -92,7 +85,7 @@ class Monitoring:
     @contextmanager
     def step(self, data: StepData) -> Iterator[None]:
         if (every := self._steering.config.log.histograms_every) is not None:
-            self._histograms.due = self._steering.course.timeline.due(every, self._start.state.progress, data.progress)
+            self._histograms.due = self._steering.sampler.timeline.due(every, self._start.state.progress, data.progress)
         yield
         if self._gave_way:
             self._gave_way = False
@@ -122,7 +115,7 @@ class Monitoring:
             self._note("layout", changes=changes)
 
     def _layout_now(self) -> dict[str, Any]:
-        return _layout({"precision": self._rig.precision} | self._rig.metadata())
+        return _layout(self._setup.metadata())
 
     def _note(self, kind: str, **fields: Any) -> None:
         """For the file alone: they tell of the job and not of the training, and a callback sees the same on any job."""

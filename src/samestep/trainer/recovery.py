@@ -27,7 +27,7 @@ from samestep.distributed import World
 from samestep.engine.recorder import Recorder
 from samestep.errors import InputError, first_line
 from samestep.trainer.checkpoint_manager import CheckpointManager
-from samestep.trainer.loop import Pending
+from samestep.trainer.resume import Pending
 
 log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ class Recovery:
 
     def _buffers(self) -> dict[str, Tensor]:
         """`on_before_update` comes after the forward passes, which may have changed buffers such as BatchNorm's."""
-        module = self._saving.subject.module
+        module = self._saving.modality.model.module
         if module is None or not self._callbacks.users_listen("on_before_update"):
             return {}
         return {f"model/{name}": buffer.clone() for name, buffer in module.named_buffers()}

@@ -1,8 +1,8 @@
-"""Each answer's log-probability under the weights that the run began with, so that no second model is held.
+"""The log-probability of each answer under the weights that the run began with, so that no second model is held.
 
-Only the pairs that the run will read are scored, by the run's own model. Each group of scores goes
-to the cache once it is made, and every checkpoint has all of them. If more are needed later, the
-initial weights take the place of the trained ones meanwhile.
+The run's own model scores the pairs that the run will read, before the first step. Each group of scores goes to the
+cache as soon as it is computed, and every checkpoint has all of them. If more are needed later, the initial weights
+are loaded in place of the trained ones for as long as that takes.
 """
 
 import hashlib
@@ -10,10 +10,11 @@ import json
 import logging
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -28,28 +29,30 @@ from samestep.data.cache import cache_root
 from samestep.data.logprob_table import LogprobTable
 from samestep.data.token_dataset import Document, TokenDataset
 from samestep.distributed import local_part
+from samestep.engine.engine import Engine
 from samestep.errors import InputError, RunError, first_line, why_unwritten
-from samestep.modalities import model_spec
-from samestep.modalities.datasets import Datasets
+from samestep.metrics import widest_float
+from samestep.modalities.base import Modality
 from samestep.models.base_weights import base_weights, checksummed
-from samestep.objectives.dpo import REFERENCE, log_probabilities, wide_type
-from samestep.trainer.build import Machine
-from samestep.types import Batch, Head
+from samestep.types import Batch, Head, Metrics, Objective, StepData
 
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
-_PAIRS_PER_HAND = 64
+_PAIRS_PER_RANK = 64
 _PROGRESS_EVERY_SECONDS = 30
 _DOING = "computing the reference's log-probabilities"
 
 
 class ReferenceLogprobs:
-    """Every rank makes every call, but for `complete`."""
+    """Serves an objective that has `Needs.reference`. Every rank makes every call."""
 
-    def __init__(self, inputs: Datasets, machine: Machine, checkpoint: Checkpoint | None, training: bool) -> None:
-        """`machine` has the weights of `checkpoint`."""
-        self._inputs, self._machine, self._world = inputs, machine, machine.engine.world
+    def __init__(
+        self, modality: Modality, engine: Engine, precision: str, checkpoint: Checkpoint | None, sampler: Any | None
+    ) -> None:
+        """The engine has the weights of `checkpoint`. Without a `sampler`, only the evaluation sets are scored."""
+        self._modality, self._config, self._engine, self._world = modality, modality.config, engine, engine.world
+        self._precision, training = precision, sampler is not None
         self._tables: dict[TokenDataset, LogprobTable] = {}
         self._inherited = checkpoint if checkpoint and self._goes_on_from(checkpoint) else None
         begins_here = training and not self._inherited
@@ -63,22 +66,36 @@ class ReferenceLogprobs:
             if origin:
                 where = str(origin.path if isinstance(origin.path, storage.Url) else origin.path.resolve())
             if checkpoint:
-                log.info(f"The reference model is {where or inputs.config.model.name}")
+                log.info(f"The reference model is {where or self._config.model.name}")
             identity = self._world.on_rank0(lambda: self._identity(origin))
             self._origin = {"format": _FORMAT, "weights": identity, "checkpoint": where}
+        # Everything is scored now, while the weights may still be the initial ones.
+        splits = ["eval", *["test"] * training, *["train"] * bool(self._config.eval.train_rows)]
+        held_out = (rows for split in splits for rows in modality.evaluation_sets(split).values())
+        self._rows_scored = sampler.timeline.total_rows if sampler else 0
+        self._require(sampler.rows_used() if sampler else (), *held_out)
+
+    def require_for_training(self, sampler: Any) -> None:
+        if sampler.timeline.total_rows > self._rows_scored:
+            self._require(sampler.rows_used())
+            self._rows_scored = sampler.timeline.total_rows
+
+    def added_to(self, objective: Objective, trains: bool = False) -> Objective:
+        return _WithReference(objective, self, trains)
 
     def metadata(self) -> dict[str, Any]:
         return {"reference": self._origin}
 
-    def tensors(self) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         return {f"reference/{table.name}": torch.from_numpy(table.values) for table in self._tables.values()}
 
-    def complete(self, batch: Batch, documents: Sequence[Document]) -> Batch:
+    def attach(self, batch: Batch, documents: Sequence[Document]) -> Batch:
         values = [self._tables[document.store].of(document) for document in documents]
-        return replace(batch, per_document={REFERENCE: torch.tensor(values, dtype=wide_type(self._world.device))})
+        reference = self._engine.loader.pinned(torch.tensor(values, dtype=widest_float(self._world.device)))
+        return replace(batch, per_document={**batch.per_document, "reference": reference})
 
-    def require(self, *groups: Iterable[Sequence[Document]]) -> None:
-        """Have the scores of these rows."""
+    def _require(self, *groups: Iterable[Sequence[Document]]) -> None:
+        """Get the scores of these rows from the cache, or compute them."""
         wanted: dict[LogprobTable, list[int]] = {}
         for row in (row for rows in groups for row in rows):
             still_working(_DOING)
@@ -94,14 +111,14 @@ class ReferenceLogprobs:
                 self._compute(missing, total)
 
     def _goes_on_from(self, checkpoint: Checkpoint) -> bool:
-        """Otherwise preference tuning begins at it: in a new run, or after another objective."""
-        config = self._inputs.config
+        """False if the checkpoint's own weights are the reference: in a new run, or after another objective."""
+        config = self._config
         is_ours = checkpoint.path.parent.parent == storage.place(str(config.output))
         return "reference" in checkpoint.metadata and (is_ours or "data" not in config.resume.without)
 
     def _table(self, store: Any) -> LogprobTable:
         if store not in self._tables:
-            table = LogprobTable(store, self._inputs.seq_len)
+            table = LogprobTable(store, self._modality.datasets.seq_len)
             twin = next((other for other in self._tables.values() if other.name == table.name), None)
             key = f"reference/{table.name}"
             if twin is None and self._inherited and key in self._inherited.tensors.entries:
@@ -111,20 +128,20 @@ class ReferenceLogprobs:
 
     @cached_property
     def _key(self) -> list[Any]:
-        """Of the cache. The layout is no part of it, as it changes the scores by rounding only."""
-        architecture, spec = self._inputs.architecture, self._inputs.config.model
+        """The cache key. The layout is not part of it, because it changes the scores by rounding only."""
+        architecture, spec = self._modality.model.architecture, self._config.model
         model = [architecture.fingerprint, repr(sorted(spec.overrides.items())), architecture.added_tokens]
-        return [self._origin["weights"], model, self._machine.precision, self._world.device.type]
+        return [self._origin["weights"], model, self._precision, self._world.device.type]
 
     def _identity(self, checkpoint: Checkpoint | None) -> str:
-        """Of the weights themselves: a folder or a hub id may hold others tomorrow."""
+        """A hash of the weights themselves, since a folder or a Hub id may hold other weights later."""
         if checkpoint:
             files = {
                 name: entry for name, entry in (manifest.read(checkpoint.path) or {}).items() if "tensors/" in name
             }
             return hashlib.sha256(json.dumps(files or checkpoint.metadata, sort_keys=True).encode()).hexdigest()[:32]
-        config, checksum = self._inputs.config, torch.zeros((), dtype=torch.int64, device="cpu")
-        for _ in checksummed(base_weights(self._inputs.architecture, config.model, config.seed), checksum):
+        config, checksum = self._config, torch.zeros((), dtype=torch.int64, device="cpu")
+        for _ in checksummed(base_weights(self._modality.model.architecture, config.model, config.seed), checksum):
             still_working(_DOING)
         return f"{int(checksum):x}"
 
@@ -143,26 +160,27 @@ class ReferenceLogprobs:
                 problem = first_line(error)
             if problem:
                 raise InputError(
-                    f"new pairs need the reference model, {where or self._inputs.config.model.name}, as it was when "
+                    f"new pairs need the reference model, {where or self._config.model.name}, as it was when "
                     f"this run began ({problem}); put it back, or leave those pairs out"
                 )
 
         self._world.on_rank0(check)
-        saved, placement = self._machine.tensors(), self._machine.engine.placement
-        held = {key.removeprefix("model/"): tensor for key, tensor in saved.items() if key.startswith("model/")}
-        parts = [part for tensor in saved.values() if (part := local_part(tensor.detach())).numel()]
+        model, spec = self._engine.model, self._modality.model
+        tensors = model.tensors()
+        saved = set(map(id, spec.state_dict(tensors).values()))  # which leaves out the frozen base under LoRA
+        trained = {name: tensor for name, tensor in tensors.items() if id(tensor) in saved}
+        parts = [part for tensor in trained.values() if (part := local_part(tensor.detach())).numel()]
         with ExitStack() as stack:
             aside = self._world.on_all_ranks(lambda: _set_aside(parts, stack))
-            model_spec.load(held, self._inputs, origin, self._world)
-            placement.refresh()
+            spec.load(trained, origin, self._world)
+            model.refresh()
             yield
             for part in parts:
                 part.copy_(torch.from_numpy(np.load(aside)).view(part.dtype).view(part.shape))
-            placement.refresh()
+            model.refresh()
 
     def _compute(self, missing: dict[LogprobTable, np.ndarray], total: int) -> None:
-        size, done, said = _PAIRS_PER_HAND * self._machine.loader.dealing.dp_size, 0, time.monotonic()
-        self._machine.network.eval()
+        size, done, said = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, time.monotonic()
         for table, pairs in missing.items():
             for group in (pairs[first : first + size] for first in range(0, len(pairs), size)):
                 still_working(_DOING)
@@ -178,28 +196,45 @@ class ReferenceLogprobs:
                 if time.monotonic() - said > _PROGRESS_EVERY_SECONDS:
                     said = time.monotonic()
                     log.info(f"The reference's log-probabilities: {done:,} of {total:,} pairs")
-        self._machine.engine.placement.refresh()
 
-    @torch.no_grad()
     def _score(self, rows: list[list[Document]]) -> np.ndarray:
-        places = {document.start: at for at, document in enumerate(document for row in rows for document in row)}
+        def logprobs(batch: Batch, head: Head) -> tuple[Tensor, None]:
+            return batch.sum_per_document(head.logprobs() * batch.target_weights), None
 
-        def number(batch: Batch, documents: Sequence[Document]) -> Batch:
-            return replace(batch, per_document={"places": torch.tensor([places[d.start] for d in documents]).long()})
+        engine, indices = self._engine, {d.start: index for index, d in enumerate(chain.from_iterable(rows))}
+        scores = torch.zeros(len(indices), dtype=torch.float64, device="cpu")
+        with engine.evaluating():
+            for data in engine.loader.steps(self._modality.feed_of(rows, engine.loader.batching)):
+                results = engine.model.forward([batch.to(self._world.device) for batch in data.batches], logprobs)
+                for documents, result in zip(data.documents, results, strict=True):
+                    if engine.model.reports_metrics:
+                        scores[[indices[document.start] for document in documents]] = result[0].cpu().double()
+        return self._world.all_reduce_sum(scores).view(-1, 2).numpy()
 
-        def read(batch: Batch, head: Head) -> tuple[Tensor, None]:
-            return log_probabilities(batch, head)[0], None
 
-        engine, found = self._machine.engine, torch.zeros(len(places), dtype=torch.float64, device="cpu")
-        batches = replace(self._machine.loader, complete=number).batches(rows)
-        for batch, result in zip(batches, engine.run(list(map(engine.on_device, batches)), read, None), strict=True):
-            if engine.reports:
-                found[batch.per_document["places"]] = result[0].cpu().double()
-        return self._world.all_reduce_sum(found).view(-1, 2).numpy()
+class _WithReference(Objective):
+    """Adds the reference's log-probabilities to each micro-batch before the objective sees it."""
+
+    def __init__(self, objective: Objective, reference: ReferenceLogprobs, trains: bool) -> None:
+        self._objective, self._reference, self._trains, self.needs = objective, reference, trains, objective.needs
+
+    def prepare(self, step: StepData, engine: Any) -> StepData:
+        self._reference.weights_have_moved |= self._trains
+        batches = list(map(self._reference.attach, step.batches, step.documents))
+        return self._objective.prepare(replace(step, batches=batches), engine)
+
+    def count(self, batch: Batch) -> Tensor:
+        return self._objective.count(batch)
+
+    def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
+        return self._objective(batch, head)
+
+    def derive(self, values: Mapping[str, float]) -> dict[str, float]:
+        return self._objective.derive(values)
 
 
 def _set_aside(parts: Sequence[Tensor], stack: ExitStack) -> Any:
-    """In a file without a name, so that a kill leaves nothing behind."""
+    """Write the tensors to an unnamed temporary file, so that a kill leaves nothing behind."""
     try:
         cache_root().mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(tempfile.TemporaryFile(dir=cache_root()))  # noqa: SIM115

@@ -18,9 +18,8 @@ from samestep.config.problems import describe
 from samestep.config.recipe import differences, recipe
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, some
-from samestep.modalities.base import Subject
-from samestep.trainer.loop import Pending
-from samestep.types import Progress
+from samestep.modalities.base import Modality
+from samestep.types import Progress, Record
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +34,16 @@ _CORRECTED = (
 )
 
 
+@dataclass
+class Pending:
+    """What the loop has yet to do for the last trained step. A run that resumes from a recovery checkpoint does it."""
+
+    requests: Requests = field(default_factory=Requests)
+    step_end: bool = False  # whether the users' `on_step_end`, and all that follows it, is still to come
+    records: list[Record] = field(default_factory=list)  # read from the device, and not yet published
+    notes: list[Record] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Start:
     checkpoint: Checkpoint | None = None
@@ -47,26 +56,26 @@ class Start:
     pending: Pending | None = None  # if it is a recovery checkpoint
 
 
-def metadata(subject: Subject, state: State, origin: Progress) -> dict[str, Any]:
+def metadata(modality: Modality, state: State, origin: Progress) -> dict[str, Any]:
     """What `find_start` reads back."""
     return {
         "state": asdict(state),
         "origin": asdict(origin),
-        "config": subject.config.model_dump(mode="json"),
-        "fingerprints": subject.fingerprints(),
+        "config": modality.config.model_dump(mode="json"),
+        "fingerprints": modality.fingerprints(),
         "data_rules": _DATA_RULES,
     }
 
 
-def find_start(subject: Subject, folder: RunFolder, world: World, accept_changes: bool) -> Start:
+def find_start(modality: Modality, folder: RunFolder, world: World, accept_changes: bool) -> Start:
     """Changes nothing in the folder.
 
     The `resume` section applies once. After that the checkpoints have it in their config, and the
     same command goes on from the newest of them, as a scheduler's requeue must.
     """
-    asked, newest = subject.config.resume, folder.checkpoints.newest(world)
+    asked, newest = modality.config.resume, folder.checkpoints.newest(world)
     if asked == schema.Resume() or (newest and schema.Resume(**newest.metadata["config"].get("resume", {})) == asked):
-        return _from(subject, newest, accept_changes) if newest else Start()
+        return _from(modality, newest, accept_changes) if newest else Start()
     source = folder if asked.run is None else RunFolder(asked.run)
     if source.path == folder.path:
         if asked.step is None or "data" in asked.without:
@@ -96,7 +105,7 @@ def find_start(subject: Subject, folder: RunFolder, world: World, accept_changes
 
     if "data" in asked.without:  # a new run, with a recipe of its own
         return Start(checkpoint, chosen=asked)
-    start = replace(_from(subject, checkpoint, accept_changes), chosen=asked)
+    start = replace(_from(modality, checkpoint, accept_changes), chosen=asked)
     if source.path == folder.path:
         return start
     # The records, the best steps and the kept ones stay behind in the other folder.
@@ -106,7 +115,7 @@ def find_start(subject: Subject, folder: RunFolder, world: World, accept_changes
     return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
 
 
-def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Start:
+def _from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
     saved = checkpoint.metadata
     try:
         before = Config.model_validate(saved["config"])
@@ -117,7 +126,7 @@ def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Sta
         ) from None
     changes = differences(
         recipe(before) | saved["fingerprints"],
-        recipe(subject.config) | subject.fingerprints(),
+        recipe(modality.config) | modality.fingerprints(),
     )
     listed = "".join(f"\n  {key}: {before} -> {now}" for key, (before, now) in changes.items())
     new_tokens = any(key.startswith("data.train (its tokens") for key in changes)
@@ -141,7 +150,7 @@ def _from(subject: Subject, checkpoint: Checkpoint, accept_changes: bool) -> Sta
     if new_tokens:
         log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")
     state = State(**saved["state"])
-    state.steered = still_in_force(state.steered, before, subject.config)
+    state.steered = still_in_force(state.steered, before, modality.config)
     origin = state.progress if changes else Progress(**saved["origin"])
     return Start(checkpoint, state, origin, changes, saved["callbacks"], is_ours=True, pending=_pending(saved))
 

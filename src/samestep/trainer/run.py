@@ -1,4 +1,4 @@
-"""One call of `fit`: claim the folder, find the start, run the loop, export."""
+"""One call of `fit`: claim the run folder, find the checkpoint to start from, run the loop, and export."""
 
 import logging
 import signal
@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from samestep import storage
-from samestep.callbacks.base import Callback, State
+from samestep.callbacks.base import Callback, Callbacks, State
 from samestep.callbacks.best import BestRules
 from samestep.callbacks.programs import Programs
 from samestep.callbacks.stopping import Signals
@@ -17,17 +17,19 @@ from samestep.checkpoint.run_folder import RunFolder, exported_step, mark_outdat
 from samestep.config import schema
 from samestep.config.load import to_yaml
 from samestep.console import Messages
-from samestep.data.randomness import own_randomness
+from samestep.data.randomness import preserved_rng
 from samestep.distributed import World
 from samestep.engine import hardware
 from samestep.errors import Interrupted, RunError
 from samestep.export.publish import publish_export
-from samestep.modalities.base import Rig, Subject
+from samestep.modalities.base import Modality
 from samestep.storage import Place
-from samestep.trainer import arguments, resume, summary
-from samestep.trainer.checkpoint_manager import writing
+from samestep.trainer import arguments, optimization, resume, summary
+from samestep.trainer.build import Setup, build
+from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
+from samestep.trainer.context import RunContext
 from samestep.trainer.live_config import LiveConfig
-from samestep.trainer.looping import Limits, Looping
+from samestep.trainer.loop import Limits, Loop
 from samestep.trainer.monitoring import Monitoring
 
 log = logging.getLogger(__name__)
@@ -35,23 +37,21 @@ log = logging.getLogger(__name__)
 _HOOKS_LOG = "hooks.log"
 
 
-class Training:
+class Run:
     def __init__(
         self,
-        subject: Subject,
-        extra: Sequence[Any],
+        modality: Modality,
+        callbacks: Sequence[Any],
         messages: Messages,
         accept_changes: bool,
         stack: ExitStack,
     ) -> None:
         """The folder is claimed until `stack` closes. No weight is loaded yet."""
-        self.subject, self.config, self._messages = subject, subject.config, messages
-        stack.enter_context(own_randomness())
-        for weight in () if subject.module is None else subject.module.parameters():
-            stack.callback(weight.requires_grad_, weight.requires_grad)  # model.freeze is for this run alone
-        self._extra, self._theirs = arguments.callbacks_of(self.config, extra)
-        # Before the job is joined, so that however long this takes, no collective is waiting.
-        self._sets = subject.prepare(training=True)
+        self.modality, self.config, self._messages = modality, modality.config, messages
+        stack.enter_context(preserved_rng())
+        self._callbacks, self._from_transformers = arguments.callbacks_of(self.config, callbacks)
+        # The data is prepared before the process group exists, so that no collective can time out meanwhile.
+        self._sets = modality.prepare(training=True)
         self._best = BestRules(self.config.eval.best, self._sets)
         self.world = world = World.join(self.config.layout.device, start_seconds(self.config.timeout))
         self.folder = RunFolder(str(self.config.output))
@@ -60,15 +60,16 @@ class Training:
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
         stack.enter_context(hardware.numerics(world.device, self.config.layout, self.config.train.precision))
-        if world.all_reduce_max([world.on_rank0(subject.fingerprints) != subject.fingerprints()])[0]:
+        if world.all_reduce_max([world.on_rank0(modality.fingerprints) != modality.fingerprints()])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
 
         world.on_rank0(self.folder.claim)
         messages.copy_to(self.folder.log)
         self._watchdog.folder, self._watchdog.last_words = self.folder.hangs, self.folder.upload
-        self.start = resume.find_start(subject, self.folder, world, accept_changes)
+        self.start = resume.find_start(modality, self.folder, world, accept_changes)
         self.state = self.start.state
-        self._steering = LiveConfig(self.config, subject.course(self.start.origin), self.state, world.rank == 0)
+        self._sampler = modality.sampler(self.start.origin)
+        self._live = LiveConfig(self.config, self._sampler, self.state, world.rank == 0)
         self._best.adopt(self.state, world.on_rank0(self.folder.checkpoints.steps))
         self._complete_older_state()
         self._signals = Signals()
@@ -77,7 +78,7 @@ class Training:
             Programs(hooks, self.folder.path, self.folder.log.with_name(_HOOKS_LOG))
         )
 
-    def run(self, limits: Limits) -> State:
+    def fit(self, limits: Limits) -> State:
         state, folder = self.state, self.folder
         if was_finished := state.finished and not state.evaluation_due:
             log.info(f"This run is finished, at step {state.step}. There is nothing left to train.")
@@ -85,8 +86,8 @@ class Training:
                 self.save()
         elif limits.stop_at is None or state.step < limits.stop_at or state.finished:
             self._train(limits)
-        if self.subject.module is not None:
-            _ = self._rig  # which gives the module the run's weights, even if nothing was left to train
+        if self.modality.model.module is not None:
+            _ = self._setup  # which gives the module the run's weights, even if nothing was left to train
         if state.skipped_steps:
             log.warning(
                 f"{state.skipped_steps} of {state.step} steps were skipped: their gradient was not finite, or a spike"
@@ -98,7 +99,7 @@ class Training:
                 log.info(f"Stopped early, since the patience of eval.best has run out ({', '.join(state.best)})")
             self._watchdog.beat("exporting", slow=True)
             self.world.on_rank0(lambda: writing(folder, partial(self._export, was_finished)))
-            summary.finished(self.subject, state, folder)
+            summary.finished(self.modality, state, folder)
             return state
         paused = f"at step {state.step} of {state.total_steps}. The same command goes on from there."
         (number,) = self.world.all_reduce_max([self._signals.received])
@@ -108,45 +109,48 @@ class Training:
         return state
 
     def save(self) -> Place:
-        """A checkpoint of the start, in a folder that has none."""
-        self._looping().save()
+        """Save the state that the run starts from, in a folder that has no checkpoint."""
+        run = self._context()
+        with open_saver(run) as saver:
+            no_callbacks = Callbacks([], [], self.state, self.world)
+            CheckpointManager(run, saver, no_callbacks).save(checkpoint=True, snapshot=False, last=True)
         return self.folder.checkpoints.at(self.state.step).path
 
     @cached_property
-    def _rig(self) -> Rig:
-        return self.subject.assemble(self.world, self.start.checkpoint, training=True)
+    def _setup(self) -> Setup:
+        return build(self.modality, self.world, self.start.checkpoint, self._sampler)
 
-    def _looping(self) -> Looping:
-        optimizer = self._rig.optimizer()
-        resume.load_optimizer(self.start, optimizer.tensors(), self._rig.precision)
-        return Looping(
-            self.subject, self.world, self.folder, self.start, self._steering, self._rig, optimizer,
-            self._watchdog, self._best, self._programs, self._signals, bool(self._sets),
+    def _context(self) -> RunContext:
+        optimizer = optimization.optimizer_for(self._setup)
+        resume.load_optimizer(self.start, optimizer.tensors(), self._setup.precision)
+        return RunContext(
+            self.config, self._live, self.world, self.folder, self.start, self._setup, optimizer,
+            self._watchdog, self._signals, self._best, self._programs,
         )  # fmt: skip
 
     def _train(self, limits: Limits) -> None:
-        looping, steering, world = self._looping(), self._steering, self.world
-        chosen = summary.resolved(steering.config, steering.course, self._rig, world, self._messages.chosen)
+        run, world = self._context(), self.world
+        chosen = summary.resolved(run, self._messages.chosen)
         if advice := hardware.precision_advice(self.config.train.precision, world.device):
             log.info(advice)
-        summary.opening(steering, self.start, chosen)
+        summary.opening(run, chosen)
         world.on_rank0(lambda: writing(self.folder, self._prepare_folder))
-        watching = Monitoring(steering, self.start, self.folder, world, self._rig, looping.optimizer, chosen)
-        looping.run(limits, watching, [*self._extra, *self._adapted()])
-        summary.time_spent(watching.time_split.summary, watching.display.last_step)
+        monitoring = Monitoring(run, chosen)
+        Loop(run, monitoring, bool(self._sets)).run(limits, [*self._callbacks, *self._adapted_callbacks()])
+        summary.time_spent(monitoring.time_split.summary, monitoring.display.last_step)
 
-    def _adapted(self) -> list[Callback]:
-        if not self._theirs:
+    def _adapted_callbacks(self) -> list[Callback]:
+        if not self._from_transformers:
             return []
         from samestep.callbacks.adapter import TransformersCallbacks  # slow to import
 
-        parts = {"model": self.subject.module, "processing_class": self.subject.tokenizer}
-        timeline = self._steering.course.timeline
-        return [TransformersCallbacks(self._theirs, self.config, timeline, self.world, self._sets, parts)]
+        parts = {"model": self.modality.model.module, "processing_class": self.modality.model.tokenizer}
+        timeline = self._live.sampler.timeline
+        return [TransformersCallbacks(self._from_transformers, self.config, timeline, self.world, self._sets, parts)]
 
     def _complete_older_state(self) -> None:
-        """A checkpoint may be from before the step within the epoch was kept."""
-        state, timeline = self.state, self._steering.course.timeline
+        """Older checkpoints do not store the step within the epoch, so it is computed."""
+        state, timeline = self.state, self._live.sampler.timeline
         if state.step and not state.epoch_step and not state.end_of_epoch:
             state.epoch_step = state.step - timeline.step_at(state.epoch * (timeline.course.epoch_rows or 0))
             state.end_of_epoch = not state.epoch_step
@@ -161,18 +165,18 @@ class Training:
         finally:
             try:
                 self.folder.upload()
-            except (OSError, RunError) as error:  # each checkpoint came with the records that it needs
+            except (OSError, RunError) as error:  # no loss: each checkpoint was uploaded with its records
                 log.warning(f"The last lines of the log were not sent to {self.folder.path}: {error}")
             finally:
                 self.folder.release()
 
     def _prepare_folder(self) -> None:
-        """Only now that the start is known to load, so that a command that is refused changes nothing."""
+        """This comes after the checkpoint has loaded, so that a command which is refused changes nothing."""
         mark_outdated(self.folder.model)
         self.folder.set_aside_after(self.state.step, snapshots=bool(self.start.chosen or self.start.changes))
         storage.write_text(self.folder.config, to_yaml(self.config))
         there, here = self.folder.path / _HOOKS_LOG, self.folder.log.with_name(_HOOKS_LOG)
-        if there != here and there.exists():  # at a URL, it would be replaced by this start's
+        if there != here and there.exists():  # at a URL, this start's log would otherwise replace it
             storage.copy(there, here)
 
     def _export(self, was_finished: bool) -> None:

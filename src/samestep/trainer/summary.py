@@ -1,4 +1,4 @@
-"""What a run says before its first step and after its last."""
+"""What a run logs before its first step and after its last."""
 
 import logging
 import shlex
@@ -8,14 +8,10 @@ from typing import Any
 from samestep.callbacks.base import State
 from samestep.callbacks.best import mode_of
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.config import Config
 from samestep.console import clock
-from samestep.distributed import World
-from samestep.modalities.base import Course, Rig, Subject
-from samestep.modalities.text import Language
+from samestep.modalities.base import Modality
 from samestep.trainer import optimization
-from samestep.trainer.live_config import LiveConfig
-from samestep.trainer.resume import Start
+from samestep.trainer.context import RunContext
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
@@ -23,25 +19,25 @@ log = logging.getLogger(__name__)
 _LEAST_SHARE = 0.005  # of the time, for a phase to be named
 
 
-def resolved(config: Config, course: Course, rig: Rig, world: World, told: Mapping[str, Any]) -> dict[str, Any]:
-    """What each `auto` that bears on this run has become. `told` is from `console.chose`."""
-    layout = dict(rig.metadata()["layout"])
+def resolved(run: RunContext, reported: Mapping[str, Any]) -> dict[str, Any]:
+    """The value that each `auto` in this run's config has become. `reported` is from `console.chose`."""
+    config, sampler, layout = run.live.config, run.live.sampler, dict(run.setup.metadata()["layout"])
     known: dict[str, Any] = {
-        "train.length": course.timeline.length.written,
-        "train.precision": rig.precision,
+        "train.length": sampler.timeline.length.written,
+        "train.precision": run.setup.precision,
         "optimizer.lr": optimization.peak_lr(config),
-        "layout.device": world.device.type,
+        "layout.device": run.world.device.type,
         **{f"eval.best.{name}.mode": mode_of(rule) for name, rule in config.eval.best.items()},
     }
-    if rows := [source.rows for source in getattr(course, "sources", ())]:
+    if rows := [source.rows for source in getattr(sampler, "sources", ())]:
         known["data.seq_len"] = getattr(rows[0], "seq_len", None)
-        known["data.packing"] = "/".join(dict.fromkeys(getattr(each, "packing", "none") for each in rows))
+        known["data.packing"] = "/".join(dict.fromkeys(getattr(part, "packing", "none") for part in rows))
     if config.optimizer.kind in ("sgd", "muon"):
         known["optimizer.momentum"] = config.optimizer.momentum_in_use
     chunks = layout.pop("pipeline_chunks", 1)
     if layout.get("pipeline", 1) > 1:
         layout |= {"pipeline_chunks": chunks, "pipeline_schedule": "interleaved" if chunks > 1 else "1f1b"}
-    known |= dict(told) | {f"layout.{key}": value for key, value in layout.items()}
+    known |= dict(reported) | {f"layout.{key}": value for key, value in layout.items()}
     return {key: known[key] for key in _left_open(config.model_dump(mode="json")) if known.get(key) is not None}
 
 
@@ -53,16 +49,16 @@ def _left_open(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield prefix + key
 
 
-def opening(steering: LiveConfig, start: Start, chosen: Mapping[str, Any]) -> None:
-    config, state = steering.config, start.state
+def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:
+    config, start, state = run.live.config, run.start, run.start.state
     if chosen:  # as overrides, ready to be copied
         values = {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in chosen.items()}
         log.info(f"Auto: {' '.join(f'{key}={shlex.quote(value)}' for key, value in values.items())}")
     if state.steered:
         log.info(f"As control files asked: {', '.join(f'{key} = {value}' for key, value in state.steered.items())}")
-    warmup = steering.course.timeline.steps(config.schedule.warmup)
+    warmup = run.live.sampler.timeline.steps(config.schedule.warmup)
     if warmup > state.total_steps:
-        log.warning(f"The warm-up of {warmup} steps is longer than the run, so optimizer.lr is never reached")
+        log.warning(f"The warm-up of {warmup} steps is longer than the run, so optimizer.lr is never rparted")
     log.info(
         (f"Resuming at step {state.step} of" if start.is_ours or state.step else "Training for")
         + f" {state.total_steps} steps of {config.train.batch_size} rows: "
@@ -71,7 +67,7 @@ def opening(steering: LiveConfig, start: Start, chosen: Mapping[str, Any]) -> No
 
 
 def time_spent(summary: Mapping[str, Any] | None, last_step: Record | None) -> None:
-    """Of this start. See `callbacks.time_split`."""
+    """Log where this start's time went. See `callbacks.time_split`."""
     if summary is None or not (total := sum(phase["mean_s"] for phase in summary["phases"].values())):
         return
     shares = sorted(((phase["mean_s"] / total, name) for name, phase in summary["phases"].items()), reverse=True)
@@ -85,17 +81,13 @@ def time_spent(summary: Mapping[str, Any] | None, last_step: Record | None) -> N
         )
 
 
-def finished(subject: Subject, state: State, folder: RunFolder) -> None:
+def finished(modality: Modality, state: State, folder: RunFolder) -> None:
     seen = f"{state.tokens:,} tokens" if state.tokens else f"{state.rows:,} rows"
     log.info(f"Finished after {state.step} steps and {seen}. The model is in {folder.model}")
     run, commands = shlex.quote(str(folder.path)), []
-    if isinstance(subject, Language):
-        transcribed = getattr(subject.inputs, "transcribed", None)  # which only speech has
-        if transcribed:
-            commands.append(f"samestep generate {run} recording.wav")
-        elif transcribed is None and subject.tokenizer is not None:
-            commands.append(f'samestep generate {run} "Hello"')
+    if modality.example_prompt:
+        commands.append(f"samestep generate {run} {modality.example_prompt}")
     commands.append(f"samestep report {run} --to report.html")
-    if "tensorboard" in subject.config.log.to:
+    if "tensorboard" in modality.config.log.to:
         commands.append(f"tensorboard --logdir {shlex.quote(str(folder.path / 'tensorboard'))}")
     log.info("Next:%s", "".join(f"\n  {command}" for command in commands))

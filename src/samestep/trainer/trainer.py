@@ -16,16 +16,18 @@ from samestep.callbacks.watchdog import Watchdog, start_seconds
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.load import ConfigLike, load_config
-from samestep.console import messages
+from samestep.console import Messages, messages
 from samestep.distributed import World, launched_as
 from samestep.engine import hardware
 from samestep.errors import InputError
 from samestep.export.publish import publish_export
-from samestep.modalities.base import evaluation
 from samestep.storage import Place
 from samestep.trainer import arguments
-from samestep.trainer.looping import Limits
-from samestep.trainer.run import Training
+from samestep.trainer.build import build, choose_modality
+from samestep.trainer.evaluation import evaluate
+from samestep.trainer.loop import Limits
+from samestep.trainer.run import Run
+from samestep.trainer.verify import Verdict, verify
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
@@ -51,11 +53,11 @@ class Trainer:
         metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None,
         callbacks: Sequence[Any] = (),
     ) -> None:
-        parts = arguments.parts_of(
+        components = arguments.components_of(
             model, train_data, eval_data, collate=collate, loss=loss, count=count, metrics=metrics
         )
-        config = load_config(config, needs=["model.name"] * (model is None), has_eval=bool(parts.sets))
-        self.config, self._parts = arguments.as_files(config, parts)
+        config = load_config(config, needs=["model.name"] * (model is None), has_eval=bool(components.sets))
+        self.config, self._components = arguments.as_files(config, components)
         self._callbacks, self._has_fitted = list(callbacks), False
 
     def fit(
@@ -66,39 +68,39 @@ class Trainer:
         `stop_at` and `time_limit_s` save and pause, without changing the schedule.
         """
         deadline = None if time_limit_s is None else time.monotonic() + time_limit_s
-        with self._training(accept_changes) as training:
-            if self._has_fitted and self._parts.model is not None and training.start.checkpoint is None:
+        with self._open_run(accept_changes) as run:
+            if self._has_fitted and self._components.model is not None and run.start.checkpoint is None:
                 log.warning(
                     "The last fit left no checkpoint, so this one starts from the model's weights as it left them"
                 )
             self._has_fitted = True
-            return training.run(Limits(stop_at, deadline))
+            return run.fit(Limits(stop_at, deadline))
 
     def evaluate(self) -> list[Record]:
-        """The records of an evaluation, for the newest checkpoint or else the initial model."""
+        """Evaluate the newest checkpoint, or the initial model if there is none, and return the records."""
         config = self.config
-        if config.data.eval is None and not self._parts.sets:
+        if config.data.eval is None and not self._components.sets:
             raise InputError("data.eval is missing; set it like data.eval=held_out.jsonl")
-        with messages(speaks=launched_as()[0] == 0):
-            subject = arguments.subject_of(config, self._parts)
-            subject.prepare(training=False)
+        with self._call_scope():
+            modality = choose_modality(config, self._components)
+            modality.prepare(training=False)
             world = self._world()
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
             numerics = hardware.numerics(world.device, config.layout, config.train.precision)
             with Watchdog(world, config.timeout) as watchdog, numerics:
-                rig = subject.assemble(world, checkpoint, training=False)
+                setup = build(modality, world, checkpoint, sampler=None)
                 step = checkpoint.metadata["state"]["step"] if checkpoint else 0
                 beat = partial(watchdog.beat, "evaluating", slow=True)
-                return evaluation(rig, config, "eval", step, beat)
+                return evaluate(setup, "eval", step, beat)
 
     def save(self) -> Place:
         """The path of a checkpoint of the run as it stands. `fit` leaves one; before it, one is written."""
         if checkpoint := self._newest(self._world()):
             return checkpoint.path
-        with self._training(accept_changes=False) as training:
-            return training.save()
+        with self._open_run(accept_changes=False) as run:
+            return run.save()
 
     def export(self, path: str | os.PathLike[str], *, best: str | None = None, merge: bool = False) -> Place:
         """Write the run as it stands, or its best step by a rule of `eval.best`, as a Hugging Face folder."""
@@ -110,6 +112,19 @@ class Trainer:
 
         return self._world().on_rank0(write)
 
+    def verify(self, steps: int = 2) -> Verdict:
+        """Run a few steps on this layout and in plain PyTorch, and compare every parameter's gradient."""
+        with self._call_scope():
+            return verify(self.config, steps, self._components)
+
+    @contextmanager
+    def _call_scope(self) -> Iterator[Messages]:
+        """Send the log to the console. Afterwards a user's module has its `requires_grad` flags again."""
+        with messages(speaks=launched_as()[0] == 0) as console, ExitStack() as stack:
+            for weight in () if self._components.model is None else self._components.model.parameters():
+                stack.callback(weight.requires_grad_, weight.requires_grad)
+            yield console
+
     def _world(self) -> World:
         return World.join(self.config.layout.device, start_seconds(self.config.timeout))
 
@@ -118,10 +133,10 @@ class Trainer:
         return None if output is None else RunFolder(output).checkpoints.newest(world)
 
     @contextmanager
-    def _training(self, accept_changes: bool) -> Iterator[Training]:
-        needs = ["output"] if self._parts.train else ["data.train", "output"]
-        config = load_config(self.config, needs=needs, has_eval=bool(self._parts.sets))
-        with messages(speaks=launched_as()[0] == 0) as said, ExitStack() as stack:
+    def _open_run(self, accept_changes: bool) -> Iterator[Run]:
+        needs = ["output"] if self._components.train else ["data.train", "output"]
+        config = load_config(self.config, needs=needs, has_eval=bool(self._components.sets))
+        with self._call_scope() as console, ExitStack() as stack:
             if null_gpu.ACTIVE:
                 log.warning(null_gpu.WARNING)
-            yield Training(arguments.subject_of(config, self._parts), self._callbacks, said, accept_changes, stack)
+            yield Run(choose_modality(config, self._components), self._callbacks, console, accept_changes, stack)

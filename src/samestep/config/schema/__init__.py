@@ -29,8 +29,9 @@ from samestep.config.schema.fields import (
 )
 from samestep.config.schema.layout import Layout
 from samestep.config.schema.model import Model
+from samestep.config.schema.objective import Objective
 from samestep.config.schema.run import Best, Checkpoint, Eval, Hooks, Log, Resume, Timeout
-from samestep.config.schema.training import Objective, Optimizer, Schedule, Train
+from samestep.config.schema.training import Optimizer, Schedule, Train
 
 __all__ = [
     "READING",

@@ -1,4 +1,4 @@
-"""The sections that say how weights change: `objective`, `train`, `optimizer` and `schedule`."""
+"""The sections that say how weights change: `train`, `optimizer` and `schedule`."""
 
 from typing import Annotated, Literal, Self
 
@@ -21,25 +21,6 @@ from samestep.config.schema.fields import (
     length_or_auto,
 )
 from samestep.config.schema.model import Patterns
-
-
-class Objective(Section):
-    kind: Annotated[Literal["lm", "dpo", "bestrq"], or_registered("objective")] = "lm"
-    average: Literal["token", "document"] = "token"
-    normalize: Literal["sum", "count"] = "sum"
-    beta: Positive = 0.1
-    rejected_beta: Positive | None = None
-    positive_penalty: Amount = 0.0
-    sft_weight: Amount = 0.0
-
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
-        for key in () if self.kind == "dpo" else ("beta", "rejected_beta", "positive_penalty", "sft_weight"):
-            if getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"{key} is for the kind dpo, and this is {self.kind}")
-        if self.kind in ("dpo", *REGISTERED["objective"]) and (self.average, self.normalize) != ("token", "sum"):
-            raise ValueError(f"{self.kind} does its own counting, and takes no average or normalize")
-        return self
 
 
 class BatchRamp(Section):

@@ -1,193 +1,84 @@
-"""Dealing a step's rows to passes, and decoding their media ahead of the step."""
+"""Collating documents with media: their files are decoded and run through the processor ahead of the step."""
 
-import copy
-from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from samestep.data.collate import collate
-from samestep.data.items import in_workers
-from samestep.data.loader import evaluation_rows
-from samestep.data.rows import Rows
-from samestep.data.sampler import Sampler
+from samestep.data.loader import CollateJob
 from samestep.data.token_dataset import Document
-from samestep.distributed import World
-from samestep.engine.own_step import Passes
-from samestep.errors import InputError
 from samestep.modalities.audio.augment import spec_augment
 from samestep.modalities.processor.dataset import AUDIO, UNANSWERED, MediaDataset
-from samestep.modalities.processor.datasets import MediaDatasets
 from samestep.modalities.processor.records import FAULTS, cause_of
-from samestep.modalities.text import held_out
 from samestep.models.processor import Processor, per_token
 from samestep.schedule import derive_seed
-from samestep.types import Batch, Progress, StepData
+from samestep.types import Batch
 
-_TOKENS_PER_PASS, _ROWS_PER_PASS = 2048, 8
-_EVAL_ROWS_PER_RANK, _STEPS_AHEAD = 16, 2
+#: `Batch.per_document` has this key if every row has a clip that its last answer follows.
+TRANSCRIBE = "transcribe"
 
 
 @dataclass(frozen=True)
-class MediaPass:
-    batch: Batch
-    inputs: dict[str, Tensor]  # of the model's forward
-    answers_audio: bool  # whether each row has clips, and its last answer comes after them
-
-
-class _Row(NamedTuple):
-    """A document as numbers, which a worker can be sent."""
-
-    kinds: int
-    length: int
-    corpus: int
-    record: int
+class MediaDocument:
     start: int
+    length: int
+    store: Any
     source: int
-    position: int | None  # in the run, which seeds its augmentation; none in an evaluation
+    kind: int  # see `MediaDataset.kinds`
+    corpus: int  # the index of its dataset
+    record: int
+    position: int | None  # of its row in the run, which seeds its augmentation. None in an evaluation
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker process has the datasets already, so they are not sent to it with each document."""
+        return vars(self) | {"store": None}
 
 
 @dataclass(frozen=True)
-class _Job:
-    passes: list[Any]  # this rank's: lists of rows, and once loaded (MediaPass, rows)
-    most_passes: int = 0  # of any rank
-    progress: Progress = field(default_factory=Progress)
-    counts: dict[str, int] = field(default_factory=dict)
-    failure: InputError | None = None
-
-
-class MediaFeeds:
-    """See `modalities.whole_rig.Feeding`."""
-
-    def __init__(self, inputs: MediaDatasets, world: World) -> None:
-        self._inputs, self._world, layout = inputs, world, inputs.config.layout
-        rows, tokens = layout.micro_batch_rows, layout.micro_batch_tokens
-        # Either key by itself lifts the other's default.
-        self.most_rows = rows if rows != "auto" else _ROWS_PER_PASS if tokens == "auto" else tokens
-        self.most_tokens = tokens if tokens != "auto" else _TOKENS_PER_PASS if rows == "auto" else rows * inputs.seq_len
-
-    def training(self, course: Sampler, start: Progress) -> Generator[StepData]:
-        def jobs(progress: Progress) -> Iterator[_Job]:
-            while progress.step < timeline.total_steps:
-                first, (rows, progress) = progress.rows, course.step(progress, timeline.next_rows(progress))
-                tokens: Counter[int] = Counter()
-                for (document,) in rows:
-                    tokens[document.source] += document.length
-                counts = {"rows": len(rows), "tokens": tokens.total()}
-                if len(course.sources) > 1:
-                    counts |= {f"tokens/{source.name}": tokens[at] for at, source in enumerate(course.sources)}
-                dp_size = self._deal([self._row(document, at) for at, (document,) in enumerate(rows, start=first)])
-                yield _Job(dp_size[self._world.rank], max(map(len, dp_size)), progress, counts)
-
-        timeline = course.timeline
-        with closing(self._loaded(jobs(start))) as loaded:
-            for job in loaded:
-                yield StepData(job.passes + [None] * (job.most_passes - len(job.passes)), job.progress, job.counts)
-
-    def held_out(self, split: str) -> Iterator[tuple[str, Generator[Passes]]]:
-        sets, max_rows = held_out(self._inputs, split)
-        for name, parts in sets.items():
-            yield name, self._evaluation(parts, max_rows)
-
-    def _evaluation(self, parts: Sequence[Rows], max_rows: int | None) -> Generator[Passes]:
-        rows = (self._row(document, None) for (document,) in evaluation_rows(parts, max_rows))
-        groups = iter(lambda: list(islice(rows, _EVAL_ROWS_PER_RANK * self._world.size)), [])
-        with closing(self._loaded(_Job(self._deal(group)[self._world.rank]) for group in groups)) as loaded:
-            yield from (each.passes for each in loaded)
-
-    def _row(self, document: Document, position: int | None) -> _Row:
-        number, corpus = next((at, each) for at, each in enumerate(self._inputs.corpora) if each is document.store)
-        record = corpus.record_of(document)
-        return _Row(
-            int(corpus.kinds[record]), document.length, number, record, document.start, document.source, position
-        )
-
-    def _deal(self, rows: list[_Row]) -> list[list[list[_Row]]]:
-        """Each rank's passes. The rows of one have the same kinds of media, since not every processor mixes them."""
-        rows = sorted(rows, key=lambda row: (-row.kinds, -row.length))
-        dp_size: list[list[list[_Row]]] = [[] for _ in range(self._world.size)]
-        for at, row in enumerate(rows):
-            dp_rank = dp_size[at % len(dp_size)]
-            first, count = (dp_rank[-1][0], len(dp_rank[-1]) + 1) if dp_rank else (None, 0)
-            if first and first.kinds == row.kinds and count <= min(self.most_rows, self.most_tokens // first.length):
-                dp_rank[-1].append(row)
-            else:
-                dp_rank.append([row])
-        return dp_size
-
-    def _loaded(self, jobs: Iterator[_Job]) -> Generator[_Job]:
-        """A file that fails on one rank ends the job on all."""
-        config = self._inputs.config
-        # A tokenizer keeps the padding that it was last asked for, and cannot serve two threads at once.
-        processor = Processor(copy.deepcopy(self._inputs.processor.inner))
-        loading = _Loading(self._inputs.corpora, processor, config.data.audio, config.seed)
-        workers = config.layout.loader_workers
-        with closing(in_workers(loading, jobs, workers) if workers else _in_a_thread(loading, jobs)) as loaded:
-            for job in loaded:
-                self._world.on_all_ranks(lambda: _raise(job.failure))  # noqa: B023
-                yield job
-
-
-def _raise(failure: InputError | None) -> None:
-    if failure is not None:
-        raise failure
-
-
-def _in_a_thread(loading: "_Loading", jobs: Iterator[_Job]) -> Generator[_Job]:
-    thread, coming = ThreadPoolExecutor(1, "samestep-media"), deque[Any]()
-    try:
-        for job in jobs:
-            coming.append(thread.submit(loading.__getitem__, job))
-            if len(coming) > _STEPS_AHEAD:
-                yield coming.popleft().result()
-        while coming:
-            yield coming.popleft().result()
-    finally:
-        thread.shutdown(cancel_futures=True)
-
-
-@dataclass(frozen=True)
-class _Loading:
+class MediaCollator:
     corpora: Sequence[MediaDataset]
     processor: Processor
     audio: Any
     seed: int
 
-    def __getitem__(self, job: _Job) -> _Job:
-        try:
-            return replace(job, passes=[(self._pass(rows), len(rows)) for rows in job.passes])
-        except InputError as error:
-            return replace(job, failure=InputError(str(error)))
+    def describe(self, rows: Sequence[Sequence[Document]], first_position: int | None) -> list[list[MediaDocument]]:
+        def described(document: Document, position: int | None) -> MediaDocument:
+            index = next(index for index, dataset in enumerate(self.corpora) if dataset is document.store)
+            record = self.corpora[index].record_of(document)
+            return MediaDocument(*document, int(self.corpora[index].kinds[record]), index, record, position)
 
-    def _pass(self, rows: list[_Row]) -> MediaPass:
+        positions = [None if first_position is None else first_position + offset for offset in range(len(rows))]
+        return [[described(document, at) for document in row] for row, at in zip(rows, positions, strict=True)]
+
+    def __call__(self, job: CollateJob) -> Batch:
+        rows, processor = list(job.documents), self.processor
         documents = [Document(row.start, row.length, self.corpora[row.corpus]).read() for row in rows]
-        batch, processor = collate(documents, "padded", [row.source for row in rows]), self.processor
+        batch = collate(documents, "padded", [row.source for row in rows])
         ids = batch.input_ids.masked_fill(~batch.attention_mask, processor.tokenizer.pad_token_id)
         text = {"input_ids": ids, "attention_mask": batch.attention_mask.long()}
-        if not rows[0].kinds:
-            return MediaPass(batch, dict.fromkeys(self._token_types, torch.zeros_like(ids)) | text, answers_audio=False)
+        if not (kind := rows[0].kind):
+            return replace(batch, model_inputs=dict.fromkeys(self._token_types, torch.zeros_like(ids)) | text)
+        if processor.is_whisper or kind & (AUDIO | UNANSWERED) == AUDIO:
+            batch = replace(batch, per_document={TRANSCRIBE: torch.ones(len(rows), dtype=torch.bool)})
         texts, images, clips = zip(*map(self._decoded, rows), strict=True)
-        inputs = processor(texts, images, [samples for each in clips for samples in each])
-        if self.audio.spec_augment and rows[0].position is not None and rows[0].kinds & AUDIO:
+        inputs = processor(texts, images, [samples for row_clips in clips for samples in row_clips])
+        if self.audio.spec_augment and rows[0].position is not None and kind & AUDIO:
             self._mask(inputs["input_features"], rows, clips)
         if processor.is_whisper:
-            return MediaPass(batch, inputs | {"decoder_input_ids": ids}, answers_audio=True)
-        for row, made, stored in zip(rows, inputs["input_ids"], ids, strict=True):
-            if not torch.equal(made[: row.length], stored[: row.length]):
+            return replace(batch, model_inputs=inputs | {"decoder_input_ids": ids})
+        for row, processed, cached in zip(rows, inputs["input_ids"], ids, strict=True):
+            if not torch.equal(processed[: row.length], cached[: row.length]):
                 cause = "its media give other tokens than when the data was prepared; has a file changed?"
                 raise self.corpora[row.corpus].bad_record(row.record, cause)
-        inputs |= {name: inputs[name][:, : ids.shape[1]] for name in per_token(inputs)}  # rows may have been cut
-        return MediaPass(batch, inputs | text, rows[0].kinds & (AUDIO | UNANSWERED) == AUDIO)
+        inputs |= {name: inputs[name][:, : ids.shape[1]] for name in per_token(inputs)}  # rows may have been truncated
+        return replace(batch, model_inputs=inputs | text)
 
-    def _decoded(self, row: _Row) -> tuple[str, list[Any], list[np.ndarray]]:
+    def _decoded(self, row: MediaDocument) -> tuple[str, list[Any], list[np.ndarray]]:
         corpus, speeds = self.corpora[row.corpus], self.audio.speeds
         source, manifest = corpus.source(row.record), corpus.files[corpus.origins[row.record, 0]]
         speed = 1.0 if row.position is None else speeds[derive_seed(self.seed, "speed", row.position) % len(speeds)]
@@ -198,7 +89,7 @@ class _Loading:
         except FAULTS as fault:
             raise corpus.bad_record(row.record, cause_of(fault)) from None
 
-    def _mask(self, features: Tensor, rows: list[_Row], clips: Sequence[list[np.ndarray]]) -> None:
+    def _mask(self, features: Tensor, rows: list[MediaDocument], clips: Sequence[list[np.ndarray]]) -> None:
         """Only the frames of the clip itself, and not the silence that fills it up."""
         extractor: Any = self.processor.extractor
         heard = [(row, at, samples) for row, each in zip(rows, clips, strict=True) for at, samples in enumerate(each)]

@@ -1,92 +1,72 @@
-"""See `modalities.base`."""
+"""A model that takes images or audio through its processor, such as a vision-language model or Whisper."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from samestep.checkpoint.store import Checkpoint
-from samestep.config import Config
-from samestep.console import chose
-from samestep.data.sampler import Sampler
-from samestep.distributed import World
+from samestep.data.loader import Feed
+from samestep.data.steps import StepRows
 from samestep.errors import InputError
-from samestep.metrics import AVERAGES
-from samestep.modalities.base import check_names
-from samestep.modalities.processor.collator import MediaFeeds
+from samestep.modalities.base import Modality
+from samestep.modalities.processor.collator import TRANSCRIBE, MediaCollator
 from samestep.modalities.processor.datasets import WHEN, MediaDatasets
-from samestep.modalities.processor.loss import MediaLoss
+from samestep.modalities.processor.model_spec import ProcessorModelSpec
 from samestep.modalities.processor.records import NAME_THE_COLUMN
+from samestep.modalities.processor.transcripts import error_counts
 from samestep.modalities.prompt_format import PromptFormat
-from samestep.modalities.text import data_fingerprint, model_fingerprint
-from samestep.modalities.whole_rig import WholeRig, check_layout
-from samestep.objectives.registry import for_evaluation, for_training
-from samestep.types import Progress
+from samestep.models.processor import Processor
+from samestep.types import Metrics
 
 log = logging.getLogger(__name__)
 
+_MICRO_BATCH_TOKENS, _MICRO_BATCH_ROWS = 2048, 8
 
-class Media:
-    module = None
 
-    def __init__(self, config: Config) -> None:
-        self.config, self.inputs = config, MediaDatasets(config)
+class Media(Modality):
+    datasets_class = MediaDatasets
+    datasets: MediaDatasets
+    model: ProcessorModelSpec
+    when = WHEN
 
     def prepare(self, *, training: bool) -> list[str]:
-        config, inputs = self.config, self.inputs
-        if config.layout.recompute not in ("auto", "none", "full"):
-            raise InputError(f"layout.recompute = {config.layout.recompute} is not possible {WHEN}; use full")
-        check_layout(config, WHEN, also=("recompute",))
-        _ = inputs.architecture, (training or config.eval.train_rows) and inputs.train, inputs.eval
-        _ = training and inputs.test
-        if training and not any(corpus.kinds.any() for corpus in inputs.corpora):
+        if (recompute := self.config.layout.recompute) not in ("auto", "none", "full"):
+            raise InputError(f"layout.recompute = {recompute} is not possible {WHEN}; use full")
+        sets = super().prepare(training=training)
+        if training and not any(dataset.kinds.any() for dataset in self.datasets.corpora):
             log.warning(f"No record has an image or a clip, so only text is trained on; {NAME_THE_COLUMN}")
-        check_names(config, list(inputs.eval))
-        return list(inputs.eval)
-
-    @property
-    def tokenizer(self) -> Any:
-        return self.inputs.tokenizer
-
-    def fingerprints(self) -> dict[str, str]:
-        return data_fingerprint(self.inputs) | model_fingerprint(self.inputs)
-
-    def save_files(self, folder: Path) -> None:
-        self.inputs.processor.save(folder)
-        self.inputs.architecture.save(folder)
-        PromptFormat(chat_template_kwargs=self.inputs.prompt_format.chat_template_kwargs).save(folder)
-
-    def course(self, origin: Progress) -> Sampler:
-        return self.inputs.train.taking_effect_at(origin)
-
-    def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> "_Rig":
-        return _Rig(self.inputs, world, checkpoint, training)
-
-
-class _Rig(WholeRig):
-    def __init__(self, inputs: MediaDatasets, world: World, checkpoint: Checkpoint | None, training: bool) -> None:
-        config, architecture = inputs.config, inputs.architecture
-        objective = for_training(config.objective, [source.name for source in inputs.train.sources] if training else [])
-        feeds = MediaFeeds(inputs, world)
-        chose({"layout.recompute": "none", "layout.compile": False})
-        if config.layout.micro_batch_rows == config.layout.micro_batch_tokens:
-            chose({"layout.micro_batch_rows": feeds.most_rows})
-        super().__init__(inputs, None, lambda m: MediaLoss(m, objective, inputs), feeds, world, checkpoint, training)
-        model: Any = self.module
-        self._scoring = for_evaluation(config.objective)
-        self.scorer = replace(self.engine, loss=MediaLoss(model, self._scoring, inputs))
-        model.generation_config = architecture.generation or model.generation_config
-        if training and config.layout.recompute == "full":
-            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-            enable({"use_reentrant": False})
-        if training and getattr(architecture.text, "router_aux_loss_coef", None):
+        if training and getattr(self.model.architecture.text, "router_aux_loss_coef", None):
             log.warning(f"The experts get no balancing loss {WHEN}")
+        return sets
 
-    def metadata(self) -> dict[str, Any]:
-        return super().metadata() | {"media": True}
+    def save_assets(self, folder: Path) -> None:
+        self.model.processor.save(folder)
+        self.model.architecture.save(folder)
+        PromptFormat(chat_template_kwargs=self.datasets.prompt_format.chat_template_kwargs).save(folder)
 
-    def evaluate(self, split: str, between: Callable[[], None]) -> Iterator[tuple[str, dict[str, float]]]:
-        for name, values in super().evaluate(split, between):
-            kept = {key: value for key, value in values.items() if key not in AVERAGES}
-            yield name, kept | self._scoring.derive(values)
+    def micro_batch_limits(self) -> tuple[int, int | None]:
+        """If only one of the two keys is set, the other one's default does not apply."""
+        tokens, rows = self.config.layout.micro_batch_tokens, self.config.layout.micro_batch_rows
+        if tokens != "auto":
+            return tokens, None if rows == "auto" else rows
+        if rows != "auto":
+            return rows * self.datasets.seq_len * (1 + self.needs.pairs), rows
+        return _MICRO_BATCH_TOKENS, _MICRO_BATCH_ROWS
+
+    def batch_metrics(self, module: Any, batch: Any) -> Metrics:
+        has_transcripts = TRANSCRIBE in batch.per_document and not self.needs.pairs
+        return error_counts(module, batch, self.model, self.datasets.seq_len) if has_transcripts else {}
+
+    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        # A tokenizer keeps the padding that it was last asked for, so each loader thread needs a copy of its own.
+        processor = Processor(copy.deepcopy(self.model.processor.inner))
+        collator = MediaCollator(self.datasets.corpora, processor, self.config.data.audio, self.config.seed)
+
+        def described() -> Iterator[StepRows]:
+            for step in steps():
+                first = step.progress.rows - len(step.rows) if step.progress.step else None
+                yield replace(step, rows=collator.describe(step.rows, first))
+
+        return Feed(described, collator, by_rows=True, workers=self.config.layout.loader_workers)

@@ -1,9 +1,7 @@
 """A config's manifests as rows. See `modalities.datasets`."""
 
 import logging
-import os
 from dataclasses import replace
-from functools import cached_property
 
 from samestep.config import Config, schema
 from samestep.data.cached_dataset import CachedDataset
@@ -16,19 +14,21 @@ from samestep.modalities.audio.extra import check_installed
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.speech.dataset import SpeechDataset
 from samestep.modalities.speech.manifest import Manifest
-from samestep.modalities.speech.model_spec import Hearing
+from samestep.modalities.speech.model_spec import SpeechModelSpec
 from samestep.modalities.speech.rows import Augmented, Utterances
 from samestep.schedule import derive_seed
+from samestep.types import Needs
 
 log = logging.getLogger(__name__)
 
-_MOST_WORKERS = 8
-
 
 class SpeechDatasets(Datasets):
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        self.transcribed = config.objective.kind != "bestrq"
+    model_class = SpeechModelSpec
+    model: SpeechModelSpec
+
+    def __init__(self, config: Config, needs: Needs | None = None) -> None:
+        super().__init__(config, needs)
+        self.transcribed = self.needs.labels == "tokens"
         data = config.data
         if data.packing == "concat":
             raise InputError("data.packing = concat would cut clips anywhere; set it to whole or none")
@@ -38,21 +38,16 @@ class SpeechDatasets(Datasets):
             )
         check_installed()
 
-    @cached_property
-    def assembly(self) -> Hearing:
-        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-        return Hearing(self.config, self.config.layout.loader_workers or max(1, min(_MOST_WORKERS, cores)))
-
     def _corpus(self, source: schema.Source, split: str) -> SpeechDataset:
         key = repr((source, split))
         if isinstance(known := self._corpora.get(key), SpeechDataset):
             return known
-        found, front_end = self._files_of(source, split), self.assembly.front_end
+        found, front_end = self._files_of(source, split), self.model.front_end
         if found.reading.stream and split == "train":
             raise InputError("audio cannot be streamed, as its clips are checked and measured first; leave out stream")
         if found.reading.train_on == "all":
             raise InputError("data.train_on = all is for text; a recogniser is trained on its transcripts")
-        self.assembly.described(self)  # before the long work
+        _ = self.model.pretrained  # which may refuse the front end, before the long work
         manifest = Manifest(found.files, found.reading, self.transcribed)
         slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0
         corpus = self._corpora[key] = SpeechDataset(

@@ -1,68 +1,57 @@
-"""A config's language model on speech. See `modalities.base`."""
+"""A causal language model on speech, with audio frames in place of some token embeddings."""
 
+import os
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property
 from pathlib import Path
 
-import torch
-
-from samestep.checkpoint.store import Checkpoint
-from samestep.config import Config
-from samestep.distributed import World
+from samestep.data.loader import Feed
+from samestep.data.microbatch import BatchingConfig
+from samestep.data.steps import StepRows
 from samestep.errors import InputError
-from samestep.modalities.base import check_names
+from samestep.modalities.base import Modality
+from samestep.modalities.speech.collator import AudioCollator
 from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.modalities.speech.datasets import SpeechDatasets
 from samestep.modalities.speech.export import Description
+from samestep.modalities.speech.model_spec import SpeechModelSpec
 from samestep.modalities.speech.transcripts import error_rates
-from samestep.modalities.text import Language, LanguageRig, held_out
-from samestep.optim.optimizer import Optimizer
-from samestep.trainer import optimization
-from samestep.trainer.build import assemble
+from samestep.types import Generator
+
+_MOST_THREADS = 8
 
 
-class Speech(Language):
-    inputs: SpeechDatasets
-
-    def __init__(self, config: Config) -> None:
-        self.config, self.inputs = config, SpeechDatasets(config)
+class Speech(Modality):
+    datasets_class = SpeechDatasets
+    datasets: SpeechDatasets
+    model: SpeechModelSpec
 
     def prepare(self, *, training: bool) -> list[str]:
-        config, inputs = self.config, self.inputs
-        if config.layout.micro_batch_rows != "auto":
-            raise InputError(
-                "layout.micro_batch_rows is not for this model: layout.micro_batch_tokens sizes its passes"
-            )
-        if config.eval.prompts:
+        if self.config.layout.micro_batch_rows != "auto":
+            raise InputError("layout.micro_batch_rows is not for this model; set layout.micro_batch_tokens")
+        if self.config.eval.prompts:
             raise InputError("eval.prompts is for a model of text; `samestep generate` transcribes a file")
-        _ = inputs.architecture, (training or config.eval.train_rows) and inputs.train, inputs.eval
-        _ = training and inputs.test
-        check_names(config, list(inputs.eval))
-        return list(inputs.eval)
+        self.example_prompt = "recording.wav" if self.datasets.transcribed else None
+        return super().prepare(training=training)
 
-    def save_files(self, folder: Path) -> None:
-        super().save_files(folder)
-        marks = SpecialTokens.of(self.tokenizer) if self.inputs.transcribed else None
-        Description(self.inputs.assembly.front_end, marks).save(folder)
+    def save_assets(self, folder: Path) -> None:
+        super().save_assets(folder)
+        self.datasets.prompt_format.save(folder)
+        tokens = SpecialTokens.of(self.model.tokenizer) if self.datasets.transcribed else None
+        Description(self.model.front_end, tokens).save(folder)
 
-    def assemble(self, world: World, checkpoint: Checkpoint | None, *, training: bool) -> "_SpeechRig":
-        return _SpeechRig(self, assemble(self.inputs, world, checkpoint, training=training), training)
+    def set_metrics(
+        self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
+    ) -> dict[str, float]:
+        if not self.datasets.transcribed or self.needs.pairs:
+            return {}
+        return error_rates(engine, self.datasets, self._collator, self.evaluation_sets(split)[name], batching, between)
 
+    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        return Feed(steps, self._collator)
 
-class _SpeechRig(LanguageRig):
-    _subject: Speech
-
-    def optimizer(self) -> Optimizer:
-        """Groups may name the speech layers."""
-        inputs = self._subject.inputs
-        whole = partial(inputs.assembly.meta_model, inputs, torch.float32, training=True)
-        return optimization.optimizer_for(self._config, self._machine, whole)
-
-    def evaluate(self, split: str, between: Callable[[], None]) -> Iterator[tuple[str, dict[str, float]]]:
-        inputs = self._subject.inputs
-        sets, max_rows = held_out(inputs, split)
-        room = max(self._subject.room, inputs.longest_document)  # rotary embeddings take more than their positions
-        for name, values in super().evaluate(split, between):
-            if inputs.transcribed:
-                values |= error_rates(self._machine, inputs, sets[name], max_rows, room, between)
-            yield name, values
+    @cached_property
+    def _collator(self) -> AudioCollator:
+        cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+        threads = self.config.layout.loader_workers or max(1, min(_MOST_THREADS, cores))
+        return AudioCollator(self.model.front_end.width, threads)

@@ -1,59 +1,54 @@
-"""A set's word and character error rates, from the greedy transcripts of the model where it lies."""
+"""The word and character error rates of an evaluation set, from the model's greedy transcripts."""
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from samestep.data.loader import evaluation_rows
-from samestep.data.rows import Rows
-from samestep.engine.greedy import Request, greedy
+from samestep.data.microbatch import BatchingConfig
 from samestep.modalities.audio.scoring import Errors, count_errors
+from samestep.modalities.speech.collator import AudioCollator
 from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.modalities.speech.datasets import SpeechDatasets
 from samestep.modalities.speech.rows import Utterance
-from samestep.trainer.build import Machine
+from samestep.types import Batch, GenerationRequest, Generator
 
-_CLIPS_PER_HAND = 128
+_CLIPS_PER_RANK = 128
 _SPARE_TOKENS = 8
 
 
 def error_rates(
-    machine: Machine,
-    inputs: SpeechDatasets,
-    parts: Sequence[Rows],
-    max_rows: int | None,
-    room: int,
+    engine: Generator,
+    datasets: SpeechDatasets,
+    collator: AudioCollator,
+    rows: Iterator[Any],
+    batching: BatchingConfig,
     between: Callable[[], None],
 ) -> dict[str, float]:
-    """Every rank gets every transcript, and so the same rates. `room` is the most tokens of a document."""
-    utterances: Iterator[Any] = (each for row in evaluation_rows(parts, max_rows) for each in row)
-    sums, network = np.zeros(len(Errors._fields), np.int64), machine.network
-    longest, network.longest_document = network.longest_document, max(network.longest_document, room)
-    try:
-        while group := list(islice(utterances, _CLIPS_PER_HAND * machine.loader.dealing.dp_size)):
-            texts = _transcripts(machine, inputs, group, room, between)
-            sums += count_errors([each.text for each in group], texts, inputs.config.data.audio.normalise_text)
-    finally:
-        network.longest_document = longest
+    """Every rank gets every transcript, and so computes the same rates."""
+    tokenizer: Any = datasets.model.tokenizer
+    room = max(datasets.max_positions, datasets.longest_document)  # rotary embeddings work past their positions
+
+    def transcribe(utterances: list[Utterance]) -> list[str]:
+        local = range(batching.dp_rank, len(utterances), batching.dp_size)
+        decoded = dict(zip(local, collator.decode([utterances[number] for number in local]), strict=True))
+
+        def add_frames(batch: Batch, numbers: list[int]) -> Batch:
+            return collator.with_frames(batch, [decoded[number][0] for number in numbers])
+
+        requests = [_request(utterance, room) for utterance in utterances]
+        answers = engine.generate(requests, {SpecialTokens.of(tokenizer).end}, between, add_inputs=add_frames)
+        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+
+    remaining, sums = chain.from_iterable(rows), np.zeros(len(Errors._fields), np.int64)
+    while group := list(islice(remaining, _CLIPS_PER_RANK * batching.dp_size)):
+        references = [utterance.text for utterance in group]
+        sums += count_errors(references, transcribe(group), datasets.config.data.audio.normalise_text)
     return Errors(*sums.tolist()).rates()
 
 
-def _transcripts(
-    machine: Machine, inputs: SpeechDatasets, utterances: list[Utterance], room: int, between: Callable[[], None]
-) -> list[str]:
-    tokenizer: Any = inputs.tokenizer
-    listener, dealing, requests = inputs.assembly.listener, machine.loader.dealing, []
-    for utterance in utterances:
-        ids, begins = utterance.read()[0].tolist(), utterance.heard.frames + 1
-        reference = ids[begins:]
-        # A model that has not learnt to stop would otherwise fill the whole room.
-        requests.append(Request(ids[:begins], reference, min(2 * len(reference) + _SPARE_TOKENS, room - begins)))
-    mine = range(dealing.dp_rank, len(utterances), dealing.dp_size)
-    heard = dict(zip(mine, listener.hear([utterances[at] for at in mine]), strict=True))
-    found = greedy(
-        machine.engine, machine.loader, requests, SpecialTokens.of(tokenizer).end,
-        lambda batch, numbers: listener.with_frames(batch, [heard[at][0] for at in numbers]), between,
-    )  # fmt: skip
-    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in found]
+def _request(utterance: Utterance, room: int) -> GenerationRequest:
+    """The reference serves as the draft. The limit keeps a model that has not learned to stop from filling the room."""
+    ids, start = utterance.read()[0].tolist(), utterance.heard.frames + 1
+    return GenerationRequest(ids[:start], min(2 * len(ids[start:]) + _SPARE_TOKENS, room - start), draft=ids[start:])

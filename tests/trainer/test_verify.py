@@ -4,7 +4,7 @@ import pytest
 
 from samestep.config import load_config
 from samestep.parallel.collectives import Group
-from samestep.verify import compare
+from samestep.trainer import verify as compare
 
 import jobs
 from layouts import UNEVEN

@@ -1,0 +1,60 @@
+"""A model that has been placed on the job's devices. It is all that the engine knows of the layout."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from samestep.distributed import World
+from samestep.optim.norm import Norm, total_norm
+from samestep.parallel.mesh import ParallelMesh
+from samestep.types import LossFunction, Placement, Runner
+
+
+@dataclass(frozen=True)
+class ParallelModel:
+    """Every rank makes every call."""
+
+    network: Any  # a `Network` or an `EagerNetwork`
+    world: World
+    placement: Placement
+    runner: Runner
+    #: This rank's stored weights and buffers, by global name. A pipeline rank has only some of the names.
+    tensors: Callable[[], dict[str, Tensor]]
+    grad_norm: Norm = total_norm
+    mesh: ParallelMesh | None = None
+    #: Whether all ranks have to run the same number of micro-batches, and so compute the same metrics.
+    in_lockstep: bool = True
+    notes: list[str] = field(default_factory=list)  # what was chosen automatically, for the log
+
+    @property
+    def weights(self) -> dict[str, nn.Parameter]:
+        return self.placement.weights
+
+    @property
+    def reports_metrics(self) -> bool:
+        """The ranks that share a micro-batch all know its counts and metrics, so only one of them may add them."""
+        return self.mesh.reports if self.mesh else True
+
+    @property
+    def dropout_rank(self) -> int:
+        """Tensor-parallel ranks that hold the same activations have to draw the same dropout masks."""
+        if self.mesh and self.network.spread.sequence_shares(self.network.kernels.form) == 1:
+            return self.world.rank - self.mesh.tensor.rank
+        return self.world.rank
+
+    def forward_backward(self, batches: Sequence[Any], loss_fn: LossFunction, factor: Tensor) -> list[Any]:
+        """See `samestep.types.Runner`."""
+        return self.runner(batches, loss_fn, factor)
+
+    def forward(self, batches: Sequence[Any], loss_fn: LossFunction) -> list[Any]:
+        return self.runner(batches, loss_fn, None)
+
+    def refresh(self) -> None:
+        self.placement.refresh()
+
+    def zero_grad(self) -> None:
+        for weight in (*self.weights.values(), *self.network.parameters()):
+            weight.grad = None
+        self.refresh()

@@ -1,0 +1,110 @@
+"""Refusing the combinations of modality, objective and layout that cannot run, and announcing the inexact ones."""
+
+import logging
+from typing import Any
+
+from torch import nn
+
+from samestep.config import schema
+from samestep.distributed import launched_as
+from samestep.engine import divisibility
+from samestep.engine.layout import Layout
+from samestep.errors import InputError, some
+from samestep.modalities.base import Modality
+from samestep.models.network import Network
+from samestep.models.structure import random_settings
+
+log = logging.getLogger(__name__)
+
+_MODEL_AXES = ("tensor", "context", "pipeline", "expert")
+_KEYS_WITHOUT_FSDP = (
+    "device", "replicate", "shard", "micro_batch_rows", "micro_batch_tokens", "loader_workers", "kernels", *_MODEL_AXES,
+)  # fmt: skip
+
+
+def check_config(modality: Modality) -> None:
+    """Refuse the keys that the modality's model does not support. This needs no data and no weights."""
+    config, supports, when = modality.config, modality.model.supports, modality.when
+    if modality.needs.reference and not modality.needs.pairs:
+        raise InputError(f"the objective {config.objective.kind} needs a reference, which is computed only for pairs")
+    if "fsdp" in supports:
+        return
+    layout, processes, defaults = config.layout, launched_as()[1], schema.Layout()
+    for key, value in layout:
+        if key in _MODEL_AXES and value not in (1, "auto"):
+            raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")
+        if key not in (*_KEYS_WITHOUT_FSDP, *supports) and value not in (getattr(defaults, key), False, "none"):
+            raise InputError(f"layout.{key} = {value} does not apply {when}; leave it out")
+    dims = divisibility.axes(layout, processes)
+    if dims.replicate * dims.shard != processes:
+        raise InputError(
+            f"layout.replicate x layout.shard is {dims.replicate} x {dims.shard}, and the job has {processes} ranks"
+        )
+    kernels = layout.kernels.model_dump(exclude={"deterministic"}, exclude_defaults=True)
+    unused = {
+        "layout.kernels (except deterministic)": kernels,
+        "train.precision = fp8": config.train.precision == "fp8",
+        "eval.prompts": config.eval.prompts,
+    }
+    for key in (key for key, is_set in unused.items() if is_set):
+        raise InputError(f"{key} does not apply {when}; leave it out")
+
+
+def check_layerdrop(model: Any, processes: int) -> None:
+    if processes > 1 and (keys := [key for key in random_settings(model) if key.endswith("layerdrop")]):
+        raise InputError(f"ranks that skip different layers would hang; set model.overrides.{keys[0]}=0.0")
+
+
+def check_batch_format(modality: Modality, network: Network, layout: Layout) -> None:
+    """Only the probe can tell whether the model takes packed or padded micro-batches."""
+    if network.kernels.form == "single" and modality.needs.pairs:
+        raise InputError(
+            f"objective.kind = {modality.config.objective.kind} needs both sides of a pair in one micro-batch, "
+            "and this model takes only one document at a time"
+        )
+    if network.kernels.form == "packed":
+        return
+    if layout.context > 1:
+        raise InputError(
+            f"layout.context = {layout.context} is not possible: the model cannot be packed. "
+            f"The nearest layout that works here is layout.context=1 layout.shard={layout.shard * layout.context}"
+        )
+    if network.spread.sequence_shares("packed") > 1:
+        log.warning("Running without sequence parallelism, which needs packed micro-batches")
+
+
+def announce_exceptions(modality: Modality, network: Any) -> None:
+    """Say what makes this run's results depend on its layout."""
+    sources = _sources_of_randomness(modality, network.model)
+    if sources and modality.needs.dropout:
+        log.info(
+            f"This model has {some(sources)}, so its results depend on the layout. "
+            "Resuming with the same layout is bit-identical"
+        )
+    elif sources:
+        log.warning(
+            f"Training without {some(sources)}, which objective.kind = {modality.config.objective.kind} turns off"
+        )
+    if not isinstance(network, Network):
+        return
+    text = network.model.config.get_text_config()
+    rope = str(getattr(text, "rope_parameters", None))
+    if "'dynamic'" in rope or "'longrope'" in rope:
+        log.info(
+            "This model's RoPE scaling follows the longest document of a micro-batch, "
+            "so past its original length the results depend on the layout"
+        )
+    if modality.config.layout.reduce_dtype == "bf16":
+        log.info("Gradients are summed in bf16 (layout.reduce_dtype), so layouts agree less closely")
+    if coefficient := getattr(text, "router_aux_loss_coef", 0):
+        if network.routing:
+            log.info(f"Balancing the experts within each document, with router_aux_loss_coef {coefficient:g}")
+        else:
+            log.warning("The experts' balancing loss (router_aux_loss_coef) is not applied: no router can be read")
+
+
+def _sources_of_randomness(modality: Modality, model: nn.Module) -> list[str]:
+    if modality.model.module is None:  # transformers' models may apply dropout without a module for it
+        return random_settings(model)
+    kinds = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
+    return sorted({type(m).__name__ for m in model.modules() if isinstance(m, kinds) and getattr(m, "p", True)})

@@ -1,0 +1,108 @@
+"""A step in plain PyTorch: transformers' eager code on the CPU, one document at a time, with full logits."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from samestep.console import quiet_libraries
+from samestep.data.loader import CollateJob
+from samestep.data.microbatch import BatchingConfig
+from samestep.distributed import World
+from samestep.modalities.base import Modality
+from samestep.models.heads import FullHead
+from samestep.models.structure import stored_tensors
+from samestep.parallel.single import SingleDevice
+from samestep.types import Batch, Objective, StepData
+
+_CPU = torch.device("cpu")
+
+
+class PlainTrainer:
+    """It starts from the run's initial weights. An objective's reference is a second model, as it usually is."""
+
+    def __init__(self, modality: Modality, objective: Objective, device: torch.device, balancing: float) -> None:
+        """`balancing` is the weight of the experts' balancing loss. Only a user's module runs on `device`."""
+        self._spec, self._objective, self._balancing = modality.model, objective, balancing
+        self._model = model = self._spec.build(torch.float32, training=True)
+        if self._spec.module is None:
+            SingleDevice(model, device if objective.needs.head == "module" else _CPU, torch.float32)
+            self._spec.load(stored_tensors(model), None, World(_CPU))
+            with quiet_libraries():
+                model.set_attn_implementation("eager")
+                model.set_experts_implementation("eager")
+        else:
+            self._model = copy.deepcopy(model).to(device)
+        self._model.eval()
+        self._device = device
+        self._initial = copy.deepcopy(model).requires_grad_(False) if objective.needs.reference else None
+
+    def step(
+        self, rows: Sequence[Sequence[Any]], collate: Callable[[CollateJob], Any], lr: float
+    ) -> tuple[float, dict[str, Tensor]]:
+        """The step's loss and gradients. Afterwards it takes a step of gradient descent."""
+
+        def batch_of(documents: Sequence[Any]) -> Any:
+            return collate(CollateJob(documents, BatchingConfig("padded", 0)))
+
+        needs = self._objective.needs
+        units = rows if needs.pairs else [[document] for row in rows for document in row if document.length != 1]
+        loss = self._module_backward(units, batch_of) if needs.head == "module" else self._backward(units, batch_of)
+        gradients = {}
+        with torch.no_grad():
+            for name, weight in self._model.named_parameters():
+                if weight.grad is not None:
+                    gradient, weight.grad = weight.grad.to_dense(), None
+                    weight.sub_(gradient, alpha=lr)
+                    gradients[name] = gradient.cpu()
+        return loss, gradients
+
+    def _module_backward(self, units: Sequence[Sequence[Any]], batch_of: Callable[..., Any]) -> float:
+        objective, step = self._objective, StepData([batch_of(unit).to(self._device) for unit in units])
+        batches = objective.prepare(step, None).batches
+        results = [objective(batch, self._model) for batch in batches]
+        counts: Any = [metrics["loss"][1] for _, metrics in results if "loss" in metrics]
+        counts = counts or list(map(objective.count, batches))
+        loss: Any = sum(loss for loss, _ in results) / (sum(counts) or 1)
+        loss.backward()
+        return loss.item()
+
+    def _backward(self, units: Sequence[Sequence[Any]], batch_of: Callable[..., Batch]) -> float:
+        batches = [batch_of(unit) for unit in units]
+        count = sum(self._objective.count(batch).item() for batch in batches) or 1
+        tokens, total = sum(batch.tokens for batch in batches), 0.0
+        for unit, batch in zip(units, batches, strict=True):
+            alone = [batch] if len(unit) == 1 else [batch_of([document]) for document in unit]
+            if self._initial is not None:
+                logprobs = self._head(self._initial, batch, alone)[0].logprobs()
+                reference = batch.sum_per_document(logprobs * batch.target_weights)
+                batch = replace(batch, per_document={"reference": reference})
+            head, balancing = self._head(self._model, batch, alone)
+            loss = self._objective(batch, head)[0] / count
+            total += loss.item()
+            (loss + balancing / tokens).backward()
+        return total
+
+    def _head(self, model: Any, batch: Batch, documents: Sequence[Batch]) -> tuple[FullHead, Tensor | float]:
+        """The head of `batch`, from running each of its documents alone; and the balancing loss times their tokens."""
+        logits, balancing = [], torch.zeros(())
+        for document in documents:
+            options = {"output_router_logits": True} if self._balancing else {}
+            output = self._spec.plain_forward(model, document, **options)
+            logits.append(output.logits[0, document.target_positions])
+            if self._balancing:
+                balancing = balancing + self._balancing * document.tokens * self._imbalance(output.router_logits)
+        return FullHead(
+            replace(batch, target_positions=torch.arange(len(batch.target_ids))), torch.cat(logits)[None]
+        ), balancing
+
+    def _imbalance(self, layers: Sequence[Tensor]) -> Tensor:
+        choices, terms = self._model.config.get_text_config().num_experts_per_tok, []
+        for logits in layers:
+            chosen = F.one_hot(logits.topk(choices).indices, logits.shape[-1]).sum(dim=1).float()
+            terms.append(logits.shape[-1] * (chosen.mean(dim=0) * logits.softmax(dim=-1).mean(dim=0)).sum())
+        return torch.stack(terms).mean()

@@ -1,0 +1,187 @@
+"""Running a few steps on the configured layout and in plain PyTorch. Nothing is written to the run folder."""
+
+import copy
+import json
+import logging
+import math
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from samestep.config import Config
+from samestep.data.randomness import preserved_rng
+from samestep.distributed import World
+from samestep.engine import divisibility, hardware
+from samestep.errors import InputError
+from samestep.metrics import read
+from samestep.modalities.base import Modality
+from samestep.modalities.custom import UserComponents
+from samestep.models.structure import random_settings
+from samestep.parallel.mesh import ParallelDims
+from samestep.trainer import optimization
+from samestep.trainer.build import build, choose_modality, objectives_for
+from samestep.trainer.plain_trainer import PlainTrainer
+from samestep.types import Progress
+
+log = logging.getLogger(__name__)
+
+WITHIN, _FLOOR = 2e-5, 1e-7  # see docs/guarantees.md
+_LARGEST_PARAMETERS = 400_000_000
+_ROWS_PER_RANK = 3
+_LR = 1e-3
+
+
+@dataclass
+class Verdict:
+    losses: list[tuple[float, float]] = field(default_factory=list)  # each step's: the layout's, and plain PyTorch's
+    #: For each parameter, the largest over the steps of max|g - r| / (max|r| + R / 200). Here g is its gradient, r is
+    #: plain PyTorch's, and R is the largest element of any r.
+    differences: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def agrees(self) -> bool:
+        same_losses = all(abs(ours - plain) <= WITHIN * abs(plain) for ours, plain in self.losses)
+        return same_losses and all(difference <= WITHIN for difference in self.differences.values())
+
+    def add(self, found: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> None:
+        largest, nothing = max(float(tensor.abs().max()) for tensor in reference.values()), torch.zeros(())
+        for name in [*reference, *(found.keys() - reference.keys())]:
+            wanted = reference.get(name, nothing)
+            error = float((found.get(name, nothing) - wanted).abs().max())
+            difference = error / ((float(wanted.abs().max()) + largest * _FLOOR / WITHIN) or 1.0)
+            self.differences[name] = max(self.differences.get(name, 0.0), math.inf if math.isnan(error) else difference)
+
+
+def verify(config: Config, steps: int, components: UserComponents | None = None) -> Verdict:
+    """Every rank calls this, and gets the same verdict. A user's module is copied, and stays as it is."""
+    components = components or UserComponents()
+    components = replace(components, model=copy.deepcopy(components.model), sets={}, metrics=None)
+    with tempfile.TemporaryDirectory() as folder, preserved_rng():
+        trial = _trial_config(choose_modality(config, components), steps, Path(folder), components.train is not None)
+        modality, world, verdict = choose_modality(trial, components), World.join(config.layout.device), Verdict()
+        modality.prepare(training=True)
+        sampler = modality.sampler(Progress())
+        with hardware.numerics(world.device, trial.layout, trial.train.precision):
+            setup = build(modality, world, None, sampler)
+            engine, layout, plain = setup.engine, setup.autotuner.layout, None
+            if not engine.model.in_lockstep:  # eval mode turns off any dropout, and BatchNorm's batch statistics
+                setup.objective.needs = replace(setup.objective.needs, dropout=False)
+            if world.rank == 0:
+                routing = getattr(engine.model.network, "routing", None)
+                objective = objectives_for(modality, World(world.device), training=False)[0]
+                plain = PlainTrainer(modality, objective, world.device, routing.coefficient if routing else 0.0)
+            gradients: dict[str, Tensor] = {}
+            optimizer = optimization.optimizer_for(setup)
+            optimizer.before_update = lambda local: gradients.update(_on_first_rank(local, world, layout.pipeline))
+
+            feed = modality.training_feed(sampler, Progress())
+            taken = list(islice(feed.steps(), steps))
+            for step, data in enumerate(list(engine.loader.steps(replace(feed, steps=taken.__iter__))), start=1):
+                (values,), _ = read([engine.train_step(data, setup.objective, optimizer, step, _LR)], world)
+                if plain:
+                    loss, expected = plain.step(taken[step - 1].rows, feed.collate, _LR)
+                    verdict.losses.append((values["loss"], loss))
+                    verdict.add(gradients, expected)
+                gradients.clear()
+    return world.on_rank0(lambda: verdict)
+
+
+def _on_first_rank(gradients: Mapping[str, Tensor], world: World, stages: int) -> dict[str, Tensor]:
+    per_stage, whole = world.size // stages, {}
+    for name, gradient in gradients.items():
+        gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
+        if world.rank % per_stage == 0:
+            whole[name] = gradient.to("cpu", copy=True)
+    for sender in range(per_stage, world.size, per_stage):
+        parcel: list[Any] = [whole]
+        if world.rank == sender:
+            dist.send_object_list(parcel, 0, world.group, device=torch.device("cpu"))
+        elif world.rank == 0:
+            dist.recv_object_list(parcel, sender, world.group, device=torch.device("cpu"))
+            whole |= parcel[0]
+    return whole
+
+
+def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: bool) -> Config:
+    """The layout, the model's code and the data stay the user's. Each change to the rest is announced."""
+    config, settings = modality.config, modality.config.model_dump(mode="json")
+    dims = divisibility.axes(config.layout, World.join(config.layout.device).size)
+    if modality.model.module is None:
+        _simplify_model(modality, settings["model"], dims)
+    rows = min(config.train.batch_size, _ROWS_PER_RANK * dims.replicate * dims.shard * dims.pipeline)
+    settings["data"] |= {"eval": None, "test": None}
+    if config.data.stages:
+        settings["data"] |= {"train": settings["data"]["stages"][0]["train"], "stages": None}
+    elif not config.data.train and not has_train_data:
+        if "fsdp" not in modality.model.supports:
+            raise InputError(f"verify needs training data {modality.when}; set data.train")
+        log.info("There is no data.train, so this uses random tokens")
+        seq_len, vocabulary = modality.datasets.seq_len, modality.model.architecture.text.vocab_size
+        _write_tokens(folder / "tokens.jsonl", rows * steps, min(seq_len, 256), vocabulary, modality.needs.pairs)
+        settings["data"] = {"train": str(folder / "tokens.jsonl"), "seq_len": seq_len}
+    log.info(f"Comparing {steps} steps of {rows} rows in fp32, with plain gradient descent")
+    settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32"}
+    settings["optimizer"] = {"kind": "sgd", "weight_decay": 0, "clip": None}
+    settings["layout"]["reduce_dtype"] = "fp32"
+    sections = ("seed", "model", "data", "objective", "train", "optimizer", "layout")
+    return Config.model_validate({key: settings[key] for key in sections})
+
+
+def _simplify_model(modality: Modality, settings: dict[str, Any], dims: ParallelDims) -> None:
+    """Change the `model` section so that it has no dropout, and so that plain PyTorch can run it on one CPU."""
+    config, model, overrides = modality.config, modality.model.architecture.meta_model(), dict[str, Any]()
+    text = model.config.get_text_config()
+    if random := [key for key in random_settings(model) if hasattr(text, key) and "fsdp" in modality.model.supports]:
+        log.info(f"Setting {', '.join(random)} to 0, as random masks differ between layouts")
+        overrides |= dict.fromkeys(random, 0.0)
+    if config.model.lora:
+        settings["lora"]["dropout"] = 0.0
+    if (parameters := sum(weight.numel() for weight in model.parameters())) > _LARGEST_PARAMETERS:
+        smaller = _shrunken(text, dims.tensor, dims.pipeline * divisibility.chunks(config.layout, dims.pipeline))
+        listed = ", ".join(f"{key} {value}" for key, value in smaller.items())
+        log.info(f"This model has {parameters:,} parameters, so a smaller one with random weights is used: {listed}")
+        settings["init"], overrides = "random", overrides | smaller
+        if config.model.freeze or config.model.keep_trainable:
+            log.info("Leaving out model.freeze and model.keep_trainable, which may name blocks that it lacks")
+            settings |= {"freeze": [], "keep_trainable": []}
+    if inner := next((key for key in model.config.sub_configs if getattr(model.config, key) is text), None):
+        overrides = {inner: config.model.overrides.get(inner, {}) | overrides}
+    settings["overrides"] |= overrides
+
+
+def _shrunken(text: Any, tensor: int, stages: int) -> dict[str, int]:
+    """Heads, experts and the vocabulary stay, since those are what the axes have to divide."""
+    fields = text.to_dict()
+    dense_first = fields.get("first_k_dense_replace") or 0
+    smaller = {"num_hidden_layers": min(text.num_hidden_layers, max(2, stages, dense_first + 1))}
+    for key, size in fields.items():
+        if key.endswith(("intermediate_size", "intermediate_size_mlp", "ffn_dim")) and isinstance(size, int):
+            smaller[key] = min(size, 32 * tensor) if size % tensor == 0 else size
+    heads = fields.get("num_attention_heads")
+    fixed_width = "qk_rope_head_dim" in fields or "[" in str(fields.get("rope_parameters"))  # a factor per frequency
+    if heads and "hidden_size" in fields and not fixed_width:
+        width = min(16, text.hidden_size // heads)
+        smaller |= {"hidden_size": width * heads} | ({"head_dim": width} if fields.get("head_dim") else {})
+    return smaller
+
+
+def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, pairs: bool) -> None:
+    draw = np.random.default_rng(0)
+
+    def document(length: int) -> dict[str, Any]:
+        ids = draw.integers(vocabulary // 4, max(1, vocabulary // 2), length).tolist()
+        return {"input_ids": ids, "weights": [0, *draw.integers(0, 2, length - 2).tolist(), 1]}
+
+    with file.open("w") as stream:
+        for length in draw.integers(2, longest + 1, count):
+            record = {"chosen": document(length), "rejected": document(length)} if pairs else document(length)
+            stream.write(json.dumps(record) + "\n")

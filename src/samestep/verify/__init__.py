@@ -1,1 +1,0 @@
-"""Comparing the gradients of a layout with those of plain PyTorch."""
