@@ -59,7 +59,7 @@ def test_the_card_has_the_recipe_and_the_metrics_of_its_own_step(setup, write, t
 
 
 def test_a_card_names_a_hub_model_and_no_credentials(tmp_path):
-    metadata = RunFolder(Path(__file__).parents[1] / "format1" / "run").checkpoint().metadata
+    metadata = RunFolder(Path(__file__).parents[1] / "released" / "format1" / "run").checkpoint().metadata
     metadata["config"]["model"] |= {"name": "org/model", "init": "pretrained", "overrides": {"token": "hush"}}
     metadata["config"]["data"]["train"][0]["path"] = "https://me:hush@example.com/a.txt?sig=hush"
     metadata["config"]["hooks"] = {"end": ["send", "hush"]}
@@ -72,7 +72,7 @@ def test_a_card_names_a_hub_model_and_no_credentials(tmp_path):
 
 
 def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
-    metadata = RunFolder(Path(__file__).parents[1] / "format1" / "run").checkpoint().metadata
+    metadata = RunFolder(Path(__file__).parents[1] / "released" / "format1" / "run").checkpoint().metadata
     metadata["config"]["model"] |= {"name": "/mine", "chat_template": "/home/hush/a.jinja"}
     metadata["config"]["data"]["train"] = [
         {"dataset": "org/set"},
@@ -91,7 +91,7 @@ def test_a_card_names_hub_datasets_and_no_local_folder(tmp_path):
 
 @pytest.mark.parametrize("at_url", [False, True])
 def test_a_later_export_replaces_the_card_unless_it_was_edited(at_url, tmp_path):
-    run = RunFolder(shutil.copytree(Path(__file__).parents[1] / "format1" / "run", tmp_path / "run"))
+    run = RunFolder(shutil.copytree(Path(__file__).parents[1] / "released" / "format1" / "run", tmp_path / "run"))
     to = storage.place(f"memory://{uuid.uuid4().hex}" if at_url else tmp_path / "export")
     assert "4.61469" in (publish_export(run.checkpoint(), to) / "README.md").read_text()
     run.metrics.unlink()

@@ -21,7 +21,7 @@ import browser as pages
 import jobs
 import plain
 
-RELEASED = Path(__file__).parents[1] / "format1" / "run"
+RELEASED = Path(__file__).parents[1] / "released" / "format1" / "run"
 MARKUP = '<a href="x"><b>b</b></a> &amp; %{x} $y$ </script><!-- <img src=x>'
 
 

@@ -266,21 +266,3 @@ def test_a_run_starts_from_another_and_leaves_it_alone(setup, tmp_path):
     assert {int(count) for count in jobs.stored(anew, "optimizer/", "/step").values()} == {4 + 2}
     jobs.assert_identical(jobs.stored(anew, "model/"), jobs.stored(source, "model/", step=4))
     assert files() == before
-
-
-def test_a_run_of_format_1_goes_on_and_exports(tmp_path, monkeypatch):
-    """Version 0.1.0 paused this run at step 3 on two processes, and went on to the losses in losses.json."""
-    shutil.copytree(Path(__file__).parents[1] / "format1", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    config = yaml.safe_load(Path("config.yaml").read_text())
-    assert json.loads(Path("run/checkpoints/step-000003/state.json").read_text())["format"] == 1
-    Trainer(config).export("early")
-    jobs.assert_identical(dict(plain.load("early").named_parameters()), jobs.stored(config, "model/"))
-
-    shutil.copytree("run/checkpoints/step-000003", "run/checkpoints/step-000004")
-    os.truncate("run/checkpoints/step-000004/tensors/__1_0.distcp", 1000)
-    with pytest.raises(InputError, match=r"another recipe:\n  model.name: .*\nPass"):  # the folder has moved
-        jobs.fit(config)
-    assert jobs.fit(config, accept_changes=True).finished
-    assert "__1_0.distcp is missing or cut" in jobs.said(config)
-    assert jobs.column(config, "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=2e-5)

@@ -1,16 +1,12 @@
-"""A run generates as it was trained, and a stored run says when its targets have been corrected."""
+"""A run generates as it was trained."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
-import yaml
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from samestep import InputError, Trainer
-from samestep.checkpoint import manifest
 from samestep.inference import sample
 
 import jobs
@@ -67,29 +63,3 @@ def test_generation_gets_the_templates_variables_and_a_stop_of_several_tokens(tu
     }
     assert sample(export, "Bye", 30, temperature=0, seed=0) == "See you!"
     assert "ends an answer with ' END', which is not one token" in jobs.said(config)
-
-
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """Version 0.1.0 paused two runs at step 2. One has a template with no end-of-turn token, so it trained no stop."""
-    shutil.copytree(Path(__file__).parent / "chat_runs", tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    for folder in tmp_path.glob("*/checkpoints/*"):  # so that the model has not moved
-        state = (folder / "state.json").read_text().replace("/tmp/samestep-chats", str(tmp_path))
-        (folder / "state.json").unlink()
-        manifest.write(folder, manifest.read(folder) | manifest.write_bytes(folder, "state.json", state.encode()))
-    return lambda name: yaml.safe_load(Path(f"{name}.yaml").read_text())
-
-
-def test_a_stored_run_whose_mask_is_corrected_says_so_and_goes_on_if_told_to(stored):
-    config = stored("corrected")
-    with pytest.raises(InputError, match=r"(?s)its tokens.*earlier samestep.*corrected mask.*--accept-changes"):
-        Trainer(config).fit()
-    assert not jobs.fit(config, accept_changes=True, stop_at=3).finished
-    assert "the corrected mask is the change" in jobs.said(config)
-    assert jobs.fit(config).finished
-
-
-def test_a_stored_run_whose_tokens_are_the_same_goes_on_as_before(stored):
-    assert jobs.fit(config := stored("same")).finished
-    assert jobs.column(config, "loss") == pytest.approx(json.loads(Path("losses.json").read_text()), rel=2e-5)

@@ -1,0 +1,9 @@
+output: run
+seed: 3
+train: {batch_size: 4, length: 7, precision: fp32}
+optimizer: {lr: 0.01, eps: 0.0001}
+schedule: {warmup: 2}
+eval: {every: 2}
+layout: {device: cpu}
+log:
+  to: []

@@ -1,0 +1,20 @@
+output: run
+seed: 3
+train: {batch_size: 3, length: 6, precision: fp32}
+optimizer: {lr: 0.01, eps: 0.0001}
+schedule: {warmup: 2}
+eval: {every: 2}
+layout: {device: cpu}
+log:
+  to: []
+model: {name: ./model, tokenizer: bytes}
+data:
+  train: train.jsonl
+  eval: eval.jsonl
+  audio:
+    bins: 8
+    stack: 3
+    stride: 2
+    speeds: [0.9, 1.0, 1.1]
+    spec_augment: {time_share: 0.2}
+  seq_len: 40
