@@ -42,7 +42,7 @@ def config_of(folder, workload, settings=None):
 def _planned_gib(config, card, ranks):
     if ranks > 1:  # a run does not search over the axes unless it is asked to
         config = config | {"layout": config.get("layout", {}) | {"shard": ranks}}
-    best = Plan.of(load_config(config), Cluster.named(IN_THE_PLAN[card], ranks)).options[0]
+    best = Plan.of(load_config(config), Cluster.named(IN_THE_PLAN[card], ranks)).candidates[0]
     assert best.traced
     return best.memory.total / GIB
 

@@ -1,4 +1,4 @@
-"""What a run does about a device's limits and about the caller's settings for it."""
+"""TF32 settings, and float64 on MPS."""
 
 from contextlib import suppress
 
@@ -9,7 +9,7 @@ from transformers.utils.import_utils import enable_tf32
 
 from samestep.data.custom_batch import CustomBatch, collate_items
 from samestep.distributed import World
-from samestep.engine.tf32 import without_tf32
+from samestep.engine.hardware import without_tf32
 from samestep.errors import InputError
 from samestep.parallel.replicated import Replicated
 

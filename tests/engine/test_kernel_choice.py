@@ -14,7 +14,7 @@ from samestep import InputError
 from samestep.config import schema
 from samestep.engine import attention_ranking, hardware
 from samestep.engine.kernel_selection import worth_compiling
-from samestep.kernels import attention, flex, norm_rope, timing
+from samestep.kernels import attention, flex, norm_rope
 from samestep.models import layers, packed
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost
@@ -34,13 +34,13 @@ def same_step(setup, family, **kernels):
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "llama4"])
-def test_caps_sinks_and_chunks_get_flex_attention_without_a_complaint(setup, family, monkeypatch):
+def test_caps_sinks_and_chunks_get_flex_attention_without_a_warning(setup, family, monkeypatch):
     monkeypatch.setattr(attention, "is_available", lambda name, device, dtype: name in ("flash", "flex"))
     said = same_step(setup, family)
     assert "Kernels: no padding, FlexAttention" in said and "Not using" not in said
 
 
-def test_kernels_that_fail_are_timed_as_such_and_the_next_is_taken(setup):
+def test_a_kernel_that_fails_is_reported_and_the_next_is_used(setup):
     said = same_step(setup, "mistral", attention=["flash3", "cudnn", "flex"])
     assert "flash3 failed, cudnn failed, flex " in said and "Kernels: no padding, FlexAttention" in said
     said = same_step(lambda *a, **k: setup(*a, output="named", **k), "llama", attention="flash4")
@@ -48,11 +48,15 @@ def test_kernels_that_fail_are_timed_as_such_and_the_next_is_taken(setup):
 
 
 def fit_timed(config, cache, flex_s, per_document_s):
-    """Each is a time for every rank. Ranks have caches of their own, as on several machines."""
+    """`flex_s` and `per_document_s` have one time per rank. Each rank has its own cache, as on several machines."""
     rank = dist.get_rank() if len(flex_s) > 1 else 0
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention_ranking, "cache_root", lambda: cache / str(rank))
-        patch.setattr(timing, "seconds", lambda kernel, *_: (flex_s if kernel is flex.flex else per_document_s)[rank])
+        patch.setattr(
+            attention_ranking,
+            "_time_kernel",
+            lambda kernel, *_: (flex_s if kernel is flex.flex else per_document_s)[rank],
+        )
         jobs.fit(config)
 
 
@@ -71,7 +75,7 @@ def test_a_resumed_run_keeps_its_kernel_where_the_timings_are_lost(setup, tmp_pa
     config = setup(DOCUMENTS, train__length=2, layout__kernels={"attention": ["flex", "per_document"]})
     for step, slow in ((1, flex.flex), (2, attention.per_document)):
         monkeypatch.setattr(attention_ranking, "cache_root", lambda step=step: tmp_path / str(step))
-        monkeypatch.setattr(timing, "seconds", lambda kernel, *_, slow=slow: 2 if kernel is slow else 1)
+        monkeypatch.setattr(attention_ranking, "_time_kernel", lambda kernel, *_, slow=slow: 2 if kernel is slow else 1)
         jobs.fit(config, stop_at=step)
     assert jobs.said(config).count("Kernels: no padding, attention per document") == 2
 
@@ -116,12 +120,12 @@ def test_freed_memory_is_kept_during_a_run_and_given_back_after_it():
         ("gpt2", set()),
     ],
 )
-def test_layers_are_known_by_what_they_compute(family, expected):
+def test_fusable_layers_are_recognized_by_what_they_compute(family, expected):
     model = Architecture(families.config_of(family), None, "").meta_model()
     assert {type(module).__name__ for module, _ in layers.fused(model, "lean")} == expected
 
 
-def test_a_rope_that_pairs_other_numbers_is_left_alone():
+def test_an_interleaved_rope_is_not_replaced():
     from transformers.models.cohere.modeling_cohere import CohereAttention
 
     assert layers._with_rope(CohereAttention.forward, norm_rope.rope) is None
@@ -153,7 +157,7 @@ def test_a_missing_package_is_named(setup, monkeypatch):
         jobs.fit(setup(DOCUMENTS, layout__kernels={"layers": "liger"}))
 
 
-def test_options_that_cannot_be_had_say_what_they_need(setup):
+def test_unavailable_options_warn_with_their_requirements(setup):
     said = same_step(setup, "llama", cuda_graphs=True, merge_products=True)
     assert "warning: Not using layout.kernels.merge_products, which needs layout.compile=true" in said
     assert "cuda_graphs, which needs layout.compile=true and a single GPU and half precision" in said

@@ -31,7 +31,7 @@ def run(setup, family, sabotage, ranks=1, **settings):
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2_moe"])
-def test_f22_changing_one_document_leaves_its_neighbours_logits(model_of, family):
+def test_changing_one_document_does_not_change_its_neighbours_logits(model_of, family):
     network = Network(plain.load(model_of(family)), longest_document=48)
     network.use(Kernels("packed"))
 
@@ -45,22 +45,22 @@ def test_f22_changing_one_document_leaves_its_neighbours_logits(model_of, family
 
 
 def trust_every_config(patch):
-    patch.setattr("samestep.engine.kernel_checks.known_obstacle", lambda model: None)
+    patch.setattr("samestep.engine.kernel_selection.known_obstacle", lambda model: None)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_f22_a_leak_that_no_config_shows_is_found(setup, ranks):
+def test_a_leak_that_no_config_shows_is_found(setup, ranks):
     assert "cannot be packed (its documents see each other)" in run(setup, "lfm2", trust_every_config, ranks)
 
 
-def test_f22_even_a_faint_leak_in_bf16_is_found(setup, monkeypatch):
+def test_even_a_faint_leak_in_bf16_is_found(setup, monkeypatch):
     trust_every_config(monkeypatch)
     config = setup(DOCUMENTS, "lfm2", model__init="random", train__precision="bf16")
     jobs.fit(config)
     assert "its documents see each other" in jobs.said(config)
 
 
-def test_a_row_length_rule_that_a_tiny_batch_would_miss_is_known(model_of):
+def test_a_query_scale_by_position_that_the_probe_would_miss_rules_out_packing(model_of):
     spec = Model(name=model_of("llama4"), overrides={"attn_temperature_tuning": True})
     assert "place in the row" in packed.known_obstacle(Architecture.load(spec).meta_model())
 
@@ -112,7 +112,7 @@ def test_a_wrong_loss_kernel_is_replaced(setup):
     assert "no padding, attention per document, full logits" in said
 
 
-def test_a_compiler_that_fails_is_done_without(setup):
+def test_a_run_continues_uncompiled_when_the_compiler_fails(setup):
     def no_compiler(*arguments, **options):
         raise RuntimeError("no C++ compiler")
 
@@ -120,7 +120,7 @@ def test_a_compiler_that_fails_is_done_without(setup):
     assert "warning: Not compiling: no C++ compiler" in said
 
 
-def test_logits_that_are_bent_in_an_unknown_way_are_computed_in_full(setup, monkeypatch):
+def test_logits_with_an_unknown_transformation_are_computed_in_full(setup, monkeypatch):
     from transformers import LlamaForCausalLM
 
     forward = LlamaForCausalLM.forward

@@ -21,7 +21,7 @@ def test_chunked_loss_equals_the_plain_one(rule, targets, chunk_rows):
     logits = F.linear(*inputs) * rule.scale
     logits = logits if rule.cap is None else rule.cap * torch.tanh(logits / rule.cap)
     expected = (F.cross_entropy(logits, ids, reduction="none") * weights).sum()
-    # The gradient that comes is not the one announced.
+    # The upstream gradient will differ from `expected_gradient`.
     loss, losses, hits = chunked_cross_entropy(
         *inputs, ids, weights, rule, expected_gradient=torch.tensor(8.0), chunk_rows=chunk_rows
     )
@@ -60,22 +60,22 @@ def flash_as_documented(query, key, value, cu_q, cu_k, max_q, max_k, *, scale, w
     return F.scaled_dot_product_attention(*heads_first, mask, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
 
 
-@pytest.mark.parametrize("shares_heads", [False, True])
+@pytest.mark.parametrize("has_gqa", [False, True])
 @pytest.mark.parametrize("window", [None, 1, 5])
-def test_the_flash_call_asks_for_the_same_attention(monkeypatch, window, shares_heads):
+def test_the_flash_call_asks_for_the_same_attention(monkeypatch, window, has_gqa):
     monkeypatch.setattr(attention, "varlen_attn", flash_as_documented)
-    monkeypatch.setattr(attention, "_FLASH_SHARES_HEADS", shares_heads)
+    monkeypatch.setattr(attention, "_FLASH_HAS_GQA", has_gqa)
     draw = random.Random(0)
     lengths = tuple(draw.randint(2, 12) for _ in range(6))
     boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    sees = AttentionMask(boundaries, boundaries, 12, window)
+    attention_mask = AttentionMask(boundaries, boundaries, 12, window)
     inputs = [
         torch.randn(1, heads, sum(lengths), width, dtype=torch.float64, requires_grad=True)
         for heads, width in ((6, 8), (2, 8), (2, 6))
     ]
     results = []
     for kernel in (attention.flash, attention.per_document):
-        output = kernel(*inputs, sees, ScoreMod(scale=0.2))
+        output = kernel(*inputs, attention_mask, ScoreMod(scale=0.2))
         results.append(dict(enumerate([output, *torch.autograd.grad(output.sin().sum(), inputs)])))
     plain.assert_close(*results)
 
@@ -100,12 +100,12 @@ def test_the_memory_efficient_calls_ask_for_the_same_attention_in_a_bounded_work
     assert all(len(group) * max(group) <= 4 * sum(lengths) for group in groups)
 
     boundaries = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)
-    sees = AttentionMask(boundaries, boundaries, 128, draw.choice([None, None, 4, 100]))
+    attention_mask = AttentionMask(boundaries, boundaries, 128, draw.choice([None, None, 4, 100]))
     inputs = [
         torch.randn(1, h, sum(lengths), d, dtype=torch.float64, requires_grad=True) for h, d in ((6, 8), (2, 8), (2, 6))
     ]
     results = []
     for kernel in (attention.efficient, attention.per_document):
-        output = kernel(*inputs, sees, ScoreMod(scale=0.2))
+        output = kernel(*inputs, attention_mask, ScoreMod(scale=0.2))
         results.append([output, *torch.autograd.grad(output.sin().sum(), inputs)])
     torch.testing.assert_close(*results)

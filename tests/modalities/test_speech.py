@@ -232,18 +232,18 @@ def test_a_plan_has_the_speech_layers(speech, kind, outputs):
     if dist.is_initialized():  # left by an offloaded run in this process
         dist.destroy_process_group()
     plan = Plan.of(load_config(config), Cluster.named("cpu", 1, memory_gib=1))
-    assert plan.sizes.cost.trainable == hidden * (7 * 80 + 1 + outputs) and plan.options[0].traced
+    assert plan.sizes.cost.trainable == hidden * (7 * 80 + 1 + outputs) and plan.candidates[0].traced
 
 
 @slow
 def test_auto_axes_trace_a_recogniser_with_a_frozen_model(speech):
     config = speech(model__freeze=["*"], layout={"tensor": "auto", "pipeline": "auto"})
     jobs.on_ranks(2, _fit_traced, config)
-    assert "a device by trace" in jobs.said(config) and "trace failed" not in jobs.said(config)
+    assert "(from a trace)" in jobs.said(config) and "trace failed" not in jobs.said(config)
 
 
 def _fit_traced(config):
-    automatic._ROOMY = 0
+    automatic._TRACE_ABOVE = 0
     Trainer(config).fit()
 
 

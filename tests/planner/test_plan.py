@@ -68,7 +68,7 @@ def _measured(config):
     optimizer, world = optimization.optimizer_for(setup), setup.engine.world
     data = next(setup.steps(sampler, Progress()))
     tracker = MemTracker()
-    tracker._mod_tracker = MagicMock()  # its account by module allows only one pass
+    tracker._mod_tracker = MagicMock()  # its per-module statistics allow only one micro-batch
     tracker.track_external(*setup.state_dict().values(), *optimizer.tensors().values())
     with tracker:
         setup.engine.train_step(data, setup.objective, optimizer, 1, 1e-3)
@@ -169,6 +169,15 @@ def test_small_depths_give_the_peak_of_the_whole_model(depth, checkpointed):
     assert memory.optimizer == pytest.approx(8 * sizes.cost.parameters / 8, rel=1e-3)
 
 
+def test_a_trace_counts_gathered_weights_and_accumulated_gradients_under_their_own_names():
+    """Without resharding, a rank holds all weights in bf16 and, after one micro-batch, all gradients in fp32."""
+    job = with_depth(large("llama-8b", 8, "train.batch_size=16"), 2)
+    parameters = Sizes.of(job.meta_model(), job.config).cost.parameters
+    before_loss = trace(job, Layout(1, 8, 8192, "none", False, True)).peaks["forward", 1, 1]
+    assert before_loss.weights == pytest.approx((2 + 4 / 8) * parameters, rel=0.01)
+    assert before_loss.gradients == pytest.approx(4 * parameters, rel=0.01)
+
+
 def test_the_command_ranks_what_the_user_left_open(full_rows, write, capsys, monkeypatch):
     config = full_rows(SHAPE | {"num_hidden_layers": 2}, layout__context=1, layout__recompute="full")
     del config["output"], config["data"]["train"]
@@ -186,7 +195,7 @@ def test_the_command_ranks_what_the_user_left_open(full_rows, write, capsys, mon
     # Of 4 = replicate x shard x tensor x pipeline, 2 key heads and 2 blocks rule out two.
     degrees = {tuple(record["layout"][axis] for axis in search.AXES) for record in records}
     assert len(records) == len(degrees) == 8
-    assert {(math.prod(each), each[3]) for each in degrees} == {(4, 1)}
+    assert {(math.prod(item), item[3]) for item in degrees} == {(4, 1)}
     speeds = [record["tokens_per_s"] for record in records]
     assert speeds == sorted(speeds, reverse=True)
     assert records[0]["memory_from"] == "trace"
@@ -197,9 +206,9 @@ def test_the_command_ranks_what_the_user_left_open(full_rows, write, capsys, mon
         assert record["hours"] == pytest.approx(record["step_s"] / 3600)
 
 
-def test_it_says_what_would_fit():
+def test_remedies_are_listed_when_no_layout_fits():
     plan = Plan.of(load_config(LARGE / "llama-8b.yaml"), Cluster.named("h100", 1))
-    assert not plan.options
+    assert not plan.candidates
     for remedy in ("more GPUs: --gpus", "model.lora.rank=16", "layout.offload=true"):
         assert remedy in plan.problem
     assert "seq_len" not in plan.problem  # 16 bytes for each of 8 billion weights are too many with any row
@@ -230,20 +239,20 @@ def small(write):
 
 
 @pytest.fixture
-def traces_say(monkeypatch):
-    """In place of a trace, that many times the formula."""
+def fake_traces(monkeypatch):
+    """Replaces the trace with the formula's result times a factor."""
 
-    def say(factor):
+    def install(factor):
         def traced(job, sizes, layout, stage):
             return Memory(*(part * factor for part in estimate(job, sizes, layout)[0]))
 
         monkeypatch.setattr("samestep.planner.trace.traced_memory", traced)
 
-    return say
+    return install
 
 
-def test_a_run_takes_what_the_plan_prints(small, traces_say):
-    traces_say(1)
+def test_a_run_takes_what_the_plan_prints(small, fake_traces):
+    fake_traces(1)
     given = "layout.recompute_every=3"
     for record in Plan.of(small(given), Cluster.named("h100", 2)).records():
         pasted = small(given, *record["overrides"]).layout
@@ -256,45 +265,45 @@ def test_a_run_takes_what_the_plan_prints(small, traces_say):
 
 
 @pytest.mark.parametrize(("length", "compiled"), [("10", False), ("1000000", True), ("1 epoch", True)])
-def test_a_short_run_is_planned_without_the_compiler(small, traces_say, length, compiled):
-    traces_say(1)
+def test_a_short_run_is_planned_without_the_compiler(small, fake_traces, length, compiled):
+    fake_traces(1)
     plan = Plan.of(small(f"train.length={length}"), Cluster.named("h100", 2))
-    assert {option.layout.compile for option in plan.options} == {compiled}
+    assert {option.layout.compile for option in plan.candidates} == {compiled}
     assert ("long enough to compile" in plan.text(1)) == (length == "1 epoch")
 
 
 @pytest.mark.parametrize("rows", [1, 5, 10, 21])
-def test_no_pass_has_room_for_more_than_was_planned(small, rows):
-    """Five rows go as three and two. With room for four, five shorter ones would go as one larger pass."""
+def test_no_micro_batch_has_room_for_more_than_was_planned(small, rows):
+    """Five rows are split into three and two. With room for four, five shorter rows would share a micro-batch."""
     config = small(f"train.batch_size={rows}", "data.seq_len=4096", "layout.pipeline=auto")
     job = Job.of(config, Cluster.named("h100", 2))
-    layouts = [option.layout for option in search.options(job, Sizes.of(job.meta_model(), config))]
+    layouts = [option.layout for option in search.ranked_candidates(job, Sizes.of(job.meta_model(), config))]
     assert {layout.pipeline for layout in layouts} == {1, 2}
-    assert [each.micro_batch_tokens for each in layouts] == [job.passes(each).rows * 4096 for each in layouts]
+    assert [item.micro_batch_tokens for item in layouts] == [job.passes(item).rows * 4096 for item in layouts]
 
 
-def test_what_a_trace_rules_out_is_not_offered(small, traces_say):
+def test_what_a_trace_rules_out_is_not_offered(small, fake_traces):
     config = small()
     job = Job.of(config, Cluster.named("cpu", 1))
-    least = min(option.memory.total for option in search.options(job, Sizes.of(job.meta_model(), config)))
-    traces_say(1.1)
+    least = min(option.memory.total for option in search.ranked_candidates(job, Sizes.of(job.meta_model(), config)))
+    fake_traces(1.1)
     plan = Plan.of(config, Cluster.found("cpu", 1.05 * least, 1, 1))
-    assert not plan.options
-    assert "keys" not in plan.problem  # none is set
+    assert not plan.candidates
+    assert "another layout" not in plan.problem  # no layout key is set
 
 
 @pytest.mark.parametrize("factor", [0.9, 1.1])
-def test_a_trace_corrects_the_formula_for_the_other_variants(small, traces_say, factor):
+def test_a_trace_corrects_the_formula_for_the_other_variants(small, fake_traces, factor):
     """The formula is on the wrong side of the limit for the largest micro-batch."""
     job = Job.of(small("train.batch_size=64"), Cluster.named("cpu", 1))
     sizes = Sizes.of(job.meta_model(), job.config)
-    largest = search.options(job, sizes)[0]
-    traces_say(factor)
+    largest = search.ranked_candidates(job, sizes)[0]
+    fake_traces(factor)
     job = replace(job, cluster=Cluster.found("cpu", (1 + factor) / 2 * largest.memory.total, 1, 1))
-    found = search.options(job, sizes)
-    confirmed = search.confirmed(job, sizes, found)
-    assert [each.memory.total for each in confirmed] == pytest.approx([factor * each.memory.total for each in found])
-    (best,) = search.fitting(confirmed, job.cluster.usable_bytes)
+    ranked = search.ranked_candidates(job, sizes)
+    traced = search.trace_best(job, sizes, ranked)
+    assert [item.memory.total for item in traced] == pytest.approx([factor * item.memory.total for item in ranked])
+    (best,) = search.best_fitting(traced, job.cluster.usable_bytes)
     assert (best.traced, best.layout.recompute) == (True, "none")
     assert (best.layout == largest.layout) == (factor < 1)
 
@@ -302,21 +311,21 @@ def test_a_trace_corrects_the_formula_for_the_other_variants(small, traces_say, 
 def test_a_registered_optimizer_is_planned(small, monkeypatch):
     monkeypatch.setitem(REGISTERED["optimizer"], "rms", torch.optim.RMSprop)
     plan = Plan.of(small("optimizer.kind=rms"), Cluster.named("cpu", 1))
-    assert plan.options[0].traced
-    assert plan.options[0].memory.optimizer == pytest.approx(4 * plan.sizes.cost.parameters, rel=0.01)
+    assert plan.candidates[0].traced
+    assert plan.candidates[0].memory.optimizer == pytest.approx(4 * plan.sizes.cost.parameters, rel=0.01)
 
 
 @pytest.mark.parametrize("training", [True, False])
 def test_auto_takes_no_pipeline_that_the_run_would_refuse(small, monkeypatch, training):
     shape = SHAPE | {"model_type": "gemma4_text", "num_hidden_layers": 2, "head_dim": 16, "global_head_dim": 16}
-    shape |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 256}  # which every block is handed
+    shape |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 256}  # every block takes this input
     config = small("layout.pipeline=auto", shape=shape)
     job = Job.of(config, Cluster.named("cpu", 2, link_gb_per_s=1e-4))
     sizes = Sizes.of(model := job.meta_model(), config)
-    assert search.options(job, sizes)[0].layout.pipeline == 2
+    assert search.ranked_candidates(job, sizes)[0].layout.pipeline == 2
     with pytest.raises(InputError, match="cannot run as a pipeline"):
-        trace(job, search.options(job, sizes)[0].layout)
-    monkeypatch.setattr(automatic, "_confirmed_apart", lambda job, found: search.confirmed(job, sizes, found, 1))
+        trace(job, search.ranked_candidates(job, sizes)[0].layout)
+    monkeypatch.setattr(automatic, "_trace_in_subprocess", lambda job, ranked: search.trace_best(job, sizes, ranked, 1))
     assert automatic.best_layout(job, model, training).pipeline == 1
 
 
@@ -326,22 +335,22 @@ def test_a_card_on_pcie_has_no_nvlink():
 
 
 def test_every_way_to_divide_the_devices_is_tried():
-    asked = search.opened(load_config({"layout": {"expert": 1}}).layout)
+    asked = search.with_auto_axes(load_config({"layout": {"expert": 1}}).layout)
     # 720 is 2^4 x 3^2 x 5, and the powers of each prime are shared out among five axes.
-    assert len(set(search._degrees(asked, 720))) == math.comb(8, 4) * math.comb(6, 4) * 5
+    assert len(set(search._all_degrees(asked, 720))) == math.comb(8, 4) * math.comb(6, 4) * 5
 
 
-def test_time_follows_links_and_passes():
+def test_step_time_depends_on_bandwidth_and_micro_batches():
     job = large("llama-8b", 16, "train.batch_size=32")
     sizes, piped = Sizes.of(job.meta_model(), job.config), Layout(4, 1, 8192, "none", False, True, pipeline=4)
     free = replace(job, cluster=Cluster.named("h100", 16, link_gb_per_s=1e9, network_gb_per_s=1e9))
     time = step_time(free, sizes, piped)
-    assert time.bubble / time.compute == pytest.approx((4 - 1) / 8, rel=0.03)  # 8 passes through 4 stages
+    assert time.bubble / time.compute == pytest.approx((4 - 1) / 8, rel=0.03)  # 8 micro-batches through 4 stages
     # 3/4 of 7 GB, at 70% of 450 GB/s within a node, and of one port's 50 GB/s from node to node
     assert Cluster.named("h100", 32).ring_s(7e9, 4, 1) == pytest.approx(0.75 * 7 / 315, rel=0.01)
     assert Cluster.named("h100", 32).ring_s(7e9, 4, 8) == pytest.approx(0.75 * 7 / 35, rel=0.01)
     slow = replace(job, cluster=Cluster.named("h100", 16, network_gb_per_s=0.1))
-    assert search.options(slow, sizes)[0].layout.pipeline > 1  # which sends the least between nodes
+    assert search.ranked_candidates(slow, sizes)[0].layout.pipeline > 1  # which sends the least between nodes
 
 
 def test_auto_axes_are_planned_again_on_other_hardware(setup):
@@ -352,8 +361,8 @@ def test_auto_axes_are_planned_again_on_other_hardware(setup):
         jobs.fit(config, ranks, stop_at=stop)
     jobs.fit(alone)
     assert jobs.column(config, "loss") == pytest.approx(jobs.column(alone, "loss"), rel=2e-5)
-    said = jobs.said(config)
-    assert [line[:19] for line in said.splitlines() if "Planned" in line] == [f"Planned for {n} x cpu" for n in (2, 4)]
+    log = jobs.said(config)
+    assert [line[:19] for line in log.splitlines() if "Planned" in line] == [f"Planned for {n} x cpu" for n in (2, 4)]
     assert "Planned" not in jobs.said(alone)
 
 
@@ -368,8 +377,8 @@ def test_a_tight_run_takes_the_layout_that_the_command_shows(full_rows):
     axes = {f"layout__{axis}": "auto" for axis in search.AXES}
     config = full_rows(SHAPE, 1024, 1, layout__recompute="none", **axes)
     cluster = Cluster.named("cpu", 2, memory_gib=0.025)
-    best = Plan.of(load_config(config), cluster).options[0]
+    best = Plan.of(load_config(config), cluster).candidates[0]
     assert best.layout.degrees.splits_the_model
     jobs.on_ranks(2, _fit_within, config, cluster.usable_bytes)
     assert f"Layout: {best.layout}" in jobs.said(config)
-    assert "a device by trace" in jobs.said(config)
+    assert "per device (from a trace)" in jobs.said(config)

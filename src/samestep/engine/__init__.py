@@ -1,1 +1,1 @@
-"""What happens on the device: the step, and the start-up check of the kernels that it uses."""
+"""The training step, and what it needs first: device settings, parallelism and checked kernels."""

@@ -1,4 +1,4 @@
-"""How much of a GPU's memory a run may use, and how CUDA's caching allocator hands it out."""
+"""How much of a GPU's memory a run may use, and how CUDA's caching allocator manages it."""
 
 import logging
 import os
@@ -15,12 +15,11 @@ from samestep.errors import first_line
 log = logging.getLogger(__name__)
 
 _VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-_EXPANDABLE = "expandable_segments:{}"
-_WITHOUT_GAPS = 0.96  # of what the allocator can get, when other processes leave less than the usual share
+_AVAILABLE_SHARE = 0.96  # of the memory that other processes leave. The rest is for fragmentation
 
 
 def usable_share(device_type: str, processes: int) -> float:
-    """The share of a device's memory that tensors may fill. The rest is for CUDA, NCCL and the allocator's gaps.
+    """The share of a device's memory that tensors may fill. The rest is for CUDA, NCCL and fragmentation.
 
     A single GPU needs no NCCL, and can retry a step if it runs out of memory.
     """
@@ -28,13 +27,13 @@ def usable_share(device_type: str, processes: int) -> float:
 
 
 def usable_bytes(world: World) -> float:
-    """A fixed share of the card, so that a run chooses the same each time, unless others have taken part of it."""
+    """A fixed share of the GPU, so that every start chooses the same layout. It is less if other processes use it."""
     total = torch.cuda.get_device_properties(world.device).total_memory
-    return min(usable_share("cuda", world.size) * total, _WITHOUT_GAPS * available_bytes(world.device))
+    return min(usable_share("cuda", world.size) * total, _AVAILABLE_SHARE * available_bytes(world.device))
 
 
 def available_bytes(device: torch.device) -> int:
-    """What the allocator holds or could still get: all but CUDA's own memory, NCCL's, and other processes'."""
+    """The memory that the allocator holds or could still get: all that CUDA, NCCL and other processes leave."""
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
 
 
@@ -42,7 +41,7 @@ def available_bytes(device: torch.device) -> int:
 def expandable_segments(device: torch.device, layout: schema.Layout) -> Iterator[None]:
     """Let the allocator grow one segment page by page, where it would otherwise cache a segment for each size.
 
-    Every micro-batch has another number of tokens, so cached segments seldom fit the next one's tensors.
+    Every micro-batch has a different number of tokens, so cached segments seldom fit the next one's tensors.
     The setting applies to what is allocated from now on, so CUDA may be initialised already.
     """
     if not _can_expand(layout) or _configured_by_user():
@@ -75,6 +74,6 @@ def _configured_by_user() -> bool:
 
 
 def _set_expandable(on: bool) -> None:
-    torch._C._accelerator_setAllocatorSettings(_EXPANDABLE.format(on))
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
     if not on:  # an empty setting keeps this option, and shows the next run that the user has set none
         torch._C._accelerator_setAllocatorSettings("")

@@ -1,4 +1,4 @@
-"""The degree of each parallel axis, and why a model cannot take it. This needs no weights."""
+"""Resolves the degree of each parallel axis, and checks that the model supports it. This needs no weights."""
 
 import inspect
 import math
@@ -14,36 +14,41 @@ from samestep.models.structure import decoder_layers, experts_in
 from samestep.parallel.mesh import ParallelDims
 from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
 
-_SPLITTING = ("tensor", "context", "pipeline", "expert")
+_MODEL_PARALLEL_AXES = ("tensor", "context", "pipeline", "expert")
 
 
-def need_a_plan(asked: schema.Layout, processes: int) -> bool:
-    """Whether `auto` leaves a choice of degrees. One of `replicate` and `shard` alone just takes what is left."""
-    open_axes = any(getattr(asked, key) == "auto" for key in _SPLITTING) or asked.replicate == asked.shard == "auto"
+def need_a_plan(requested: schema.Layout, processes: int) -> bool:
+    """Whether the planner has to choose degrees. A single `auto` among `replicate` and `shard` takes the rest."""
+    open_axes = (
+        any(getattr(requested, key) == "auto" for key in _MODEL_PARALLEL_AXES)
+        or requested.replicate == requested.shard == "auto"
+    )
     return processes > 1 and open_axes
 
 
-def axes(asked: schema.Layout, processes: int) -> ParallelDims:
-    """Without a plan. Of the axes that split the model, `auto` is then 1."""
-    tensor, context, pipeline, expert = (1 if (n := getattr(asked, key)) == "auto" else n for key in _SPLITTING)
-    left = max(1, processes // (tensor * context * pipeline))
-    replicate, shard = asked.replicate, asked.shard
+def axes(requested: schema.Layout, processes: int) -> ParallelDims:
+    """The degrees without the planner, where `auto` means 1 for the tensor, context, pipeline and expert axes."""
+    tensor, context, pipeline, expert = (
+        1 if (n := getattr(requested, key)) == "auto" else n for key in _MODEL_PARALLEL_AXES
+    )
+    remaining = max(1, processes // (tensor * context * pipeline))
+    replicate, shard = requested.replicate, requested.shard
     if replicate == "auto":
-        replicate = 1 if shard == "auto" else max(1, left // shard)
+        replicate = 1 if shard == "auto" else max(1, remaining // shard)
     if shard == "auto":
-        shard = max(1, left // replicate)
+        shard = max(1, remaining // replicate)
     return ParallelDims(replicate, shard, tensor, context, pipeline, expert)
 
 
-def chunks(asked: schema.Layout, pipeline: int) -> int:
-    if pipeline == 1 or asked.pipeline_chunks == "auto":
-        return 2 if pipeline > 1 and asked.pipeline_schedule == "interleaved" else 1
-    return asked.pipeline_chunks
+def chunks(requested: schema.Layout, pipeline: int) -> int:
+    if pipeline == 1 or requested.pipeline_chunks == "auto":
+        return 2 if pipeline > 1 and requested.pipeline_schedule == "interleaved" else 1
+    return requested.pipeline_chunks
 
 
 @dataclass(frozen=True)
 class Divisible:
-    """What a model lets the axes do."""
+    """The properties of a model that limit its parallel degrees."""
 
     layers: str | None  # the name of its list of blocks
     blocks: int
@@ -51,11 +56,11 @@ class Divisible:
     key_heads: int
     experts: int
     plan: TensorPlan | None
-    no_context: str | None
+    no_context: str | None  # why it cannot use context parallelism, if it cannot
     no_pipeline: str | None
 
     @classmethod
-    def of(cls, model: Any, asked: schema.Layout, with_plan: bool = True) -> "Divisible":
+    def of(cls, model: Any, requested: schema.Layout, with_plan: bool = True) -> "Divisible":
         config, layers = model.config.get_text_config(), decoder_layers(model)
         heads = setting(model, "num_attention_heads") or 1
         no_context = known_obstacle(model)
@@ -69,25 +74,25 @@ class Divisible:
             heads=heads,
             key_heads=setting(model, "num_key_value_heads") or heads,
             experts=math.gcd(*(experts.num_experts for experts in experts_in(model))),
-            plan=read_plan(model, layers, asked.tensor_plan) if layers and with_plan else None,
+            plan=read_plan(model, layers, requested.tensor_plan) if layers and with_plan else None,
             no_context=no_context,
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
         )
 
     def heads_per_rank(self, tensor: int) -> tuple[int, int]:
-        """Of queries, and of keys."""
-        cut = tensor if self.plan and self.plan.cuts_heads else 1
-        return self.heads // cut, self.key_heads // cut
+        """The query heads and the key heads of one tensor-parallel rank."""
+        shards = tensor if self.plan and self.plan.cuts_heads else 1
+        return self.heads // shards, self.key_heads // shards
 
-    def problem(self, asked: schema.Layout, degrees: ParallelDims) -> tuple[str, str] | None:
-        """An axis that cannot have its degree, and why."""
-        stages, heads = degrees.pipeline * chunks(asked, degrees.pipeline), self.heads_per_rank(degrees.tensor)[0]
+    def problem(self, requested: schema.Layout, degrees: ParallelDims) -> tuple[str, str] | None:
+        """The first axis whose degree the model does not support, and the reason."""
+        stages, heads = degrees.pipeline * chunks(requested, degrees.pipeline), self.heads_per_rank(degrees.tensor)[0]
         unlisted = None if self.layers else "the model's blocks are not one plain list"
         reasons = {
             "tensor": unlisted or (self.plan and self.plan.problem(degrees.tensor)),
             "context": (self.no_context and f"the model cannot be packed, as {self.no_context}")
             or (
-                asked.context_exchange == "heads"
+                requested.context_exchange == "heads"
                 and heads % degrees.context
                 and f"with layout.context_exchange = heads, it has to divide a rank's {heads} heads"
             ),
@@ -101,43 +106,47 @@ class Divisible:
                 and f"it does not divide layout.shard x layout.context = {degrees.shard * degrees.context}"
             ),
         }
-        return next(((axis, str(why)) for axis, why in reasons.items() if why and getattr(degrees, axis) > 1), None)
+        return next(
+            ((axis, str(reason)) for axis, reason in reasons.items() if reason and getattr(degrees, axis) > 1), None
+        )
 
 
-def checked(model: Any, asked: schema.Layout, processes: int) -> ParallelDims:
-    degrees = axes(asked, processes)
+def checked(model: Any, requested: schema.Layout, processes: int) -> ParallelDims:
+    degrees = axes(requested, processes)
     if not degrees.splits_the_model and _ranks(degrees) == processes:
         return degrees
-    divisible = Divisible.of(model, asked)
+    divisible = Divisible.of(model, requested)
     if _ranks(degrees) != processes:
         named = " x ".join(f"layout.{axis} = {n}" for axis, n in asdict(degrees).items() if n > 1 and axis != "expert")
         plural = "es" * (processes > 1)
         problem = f"the axes ({named or 'all 1'}) do not multiply to the job's {processes} process{plural}"
-        if not divisible.problem(asked, degrees):
+        if not divisible.problem(requested, degrees):
             problem += f"; pass --nproc {_ranks(degrees)}"
-    elif found := divisible.problem(asked, degrees):
-        problem = f"layout.{found[0]} = {getattr(degrees, found[0])} is not possible: {found[1]}"
+    elif unsupported := divisible.problem(requested, degrees):
+        problem = f"layout.{unsupported[0]} = {getattr(degrees, unsupported[0])} is not possible: {unsupported[1]}"
     else:
         return degrees
-    nearest = asdict(_nearest(divisible, asked, degrees, processes))
-    words = [f"layout.{axis}={n}" for axis, n in nearest.items() if n != getattr(degrees, axis)]
-    raise InputError(f"{problem}. The nearest layout that works here is {' '.join(words)}")
+    nearest = asdict(_nearest(divisible, requested, degrees, processes))
+    overrides = [f"layout.{axis}={n}" for axis, n in nearest.items() if n != getattr(degrees, axis)]
+    raise InputError(f"{problem}. The nearest layout that works here is {' '.join(overrides)}")
 
 
 def _ranks(degrees: ParallelDims) -> int:
     return degrees.replicate * degrees.shard * degrees.tensor * degrees.context * degrees.pipeline
 
 
-def _nearest(divisible: Divisible, asked: schema.Layout, wanted: ParallelDims, processes: int) -> ParallelDims:
+def _nearest(divisible: Divisible, requested: schema.Layout, wanted: ParallelDims, processes: int) -> ParallelDims:
     divisors = [n for n in range(1, processes + 1) if processes % n == 0]
-    options = []
+    candidates = []
     for tensor, context, pipeline in product(divisors, repeat=3):
-        left, rest = divmod(processes, tensor * context * pipeline)
-        replicate = math.gcd(wanted.replicate, left)
+        remaining, rest = divmod(processes, tensor * context * pipeline)
+        replicate = math.gcd(wanted.replicate, remaining)
         for expert in divisors if not rest else ():
-            options.append(ParallelDims(replicate, left // replicate, tensor, context, pipeline, expert))
+            candidates.append(ParallelDims(replicate, remaining // replicate, tensor, context, pipeline, expert))
 
-    def distance(option: ParallelDims) -> float:
-        return sum(abs(math.log(getattr(option, axis) / getattr(wanted, axis))) for axis in _SPLITTING)
+    def distance(candidate: ParallelDims) -> float:
+        return sum(abs(math.log(getattr(candidate, axis) / getattr(wanted, axis))) for axis in _MODEL_PARALLEL_AXES)
 
-    return next(option for option in sorted(options, key=distance) if not divisible.problem(asked, option))
+    return next(
+        candidate for candidate in sorted(candidates, key=distance) if not divisible.problem(requested, candidate)
+    )

@@ -1,4 +1,4 @@
-"""A device's memory, temperature and power. The host knows them all, so reading never waits for the device."""
+"""A device's memory, temperature and power. Reading them never waits for the device."""
 
 import logging
 import math
@@ -18,12 +18,12 @@ _SENSOR_SECONDS = 1.0  # a reading can take milliseconds, and the sensors are no
 
 
 class Gauges:
-    """What is not known is NaN."""
+    """A value that cannot be read is NaN."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._peak = device, 0
         self._sensors = _sensors(device) if device.type == "cuda" else None
-        self._sensed, self._sensed_at = (math.nan, math.nan), -math.inf
+        self._readings, self._read_at = (math.nan, math.nan), -math.inf
 
     def read(self) -> dict[str, float]:
         retries = math.nan
@@ -33,13 +33,13 @@ class Gauges:
         else:
             used = torch.mps.driver_allocated_memory() if self._device.type == "mps" else peak_resident_bytes()
         self._peak = max(self._peak, used)
-        if self._sensors is not None and (now := time.monotonic()) - self._sensed_at >= _SENSOR_SECONDS:
-            self._sensed, self._sensed_at = self._sensors(), now
+        if self._sensors is not None and (now := time.monotonic()) - self._read_at >= _SENSOR_SECONDS:
+            self._readings, self._read_at = self._sensors(), now
         return {
             "peak_memory_gib": self._peak / 2**30,
             "allocator_retries": retries,
-            "gpu_temperature_c": self._sensed[0],
-            "gpu_power_w": self._sensed[1],
+            "gpu_temperature_c": self._readings[0],
+            "gpu_power_w": self._readings[1],
         }
 
 
@@ -58,18 +58,18 @@ def _sensors(device: torch.device) -> Callable[[], tuple[float, float]] | None:
         pynvml.nvmlInit()
         # By its UUID, since NVML's numbers ignore CUDA_VISIBLE_DEVICES.
         handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-    except Exception as error:  # NVML's errors have no class that is known without it
+    except Exception as error:  # NVMLError cannot be named here, because the import may have failed
         cause = "it needs a package: pip install nvidia-ml-py" if isinstance(error, ImportError) else first_line(error)
         log.info(f"The GPU's temperature and power are not recorded ({cause})")
         return None
 
-    def ask(question: Callable[..., Any], *more: Any) -> float:
+    def query(function: Callable[..., Any], *args: Any) -> float:
         try:
-            return question(handle, *more)
+            return function(handle, *args)
         except pynvml.NVMLError:  # not every card has every sensor
             return math.nan
 
     return lambda: (
-        ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
-        ask(pynvml.nvmlDeviceGetPowerUsage) / 1000,
+        query(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU),
+        query(pynvml.nvmlDeviceGetPowerUsage) / 1000,
     )

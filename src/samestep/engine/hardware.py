@@ -1,4 +1,4 @@
-"""What the device offers, and the process-wide settings that a run needs from it."""
+"""What the device supports, and the process-wide settings that a run needs from it."""
 
 import math
 import os
@@ -14,16 +14,15 @@ from samestep.config import schema
 from samestep.data.cache import cache_root
 from samestep.distributed import World
 from samestep.engine import cuda_memory
-from samestep.engine.cpu_allocator import keeping_memory
-from samestep.engine.tf32 import without_tf32
+from samestep.engine.cpu_allocator import retain_freed_memory
 from samestep.errors import InputError
 from samestep.kernels import cpu_half
 from samestep.kernels.attention import set_flash_version
 
-#: What activations and working weights are kept in. fp8 exists only inside matrix products.
+#: The dtype of activations and of the weights' compute copies. fp8 is used only inside matrix multiplications.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
-# The makers' dense TFLOP/s in (half precision, fp32 without TF32). The first name that matches counts.
+# The vendors' dense TFLOP/s: (half precision, fp32 without TF32). The first matching name is used.
 _PEAK_TFLOPS = {
     "H100 PCIe": (756, 51),
     "H100 NVL": (835, 60),
@@ -49,24 +48,24 @@ def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
-def precision_for(asked: str, device: torch.device) -> str:
+def precision_for(requested: str, device: torch.device) -> str:
     has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if asked == "bf16" and device.type == "cuda" and not has_bf16:
+    if requested == "bf16" and device.type == "cuda" and not has_bf16:
         raise InputError(f"train.precision is bf16, which the {device_name(device)} lacks; use fp16")
-    if asked == "fp8" and device.type != "cpu" and not _has_fp8(device):
+    if requested == "fp8" and device.type != "cpu" and not _has_fp8(device):
         raise InputError(f"train.precision is fp8, which the {device_name(device)} lacks; use auto")
-    if asked != "auto":
-        return asked
+    if requested != "auto":
+        return requested
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
 
 
-def precision_advice(asked: str, device: torch.device) -> str | None:
-    """What to tell a user whose CPU would be faster in another precision."""
-    if asked == "auto" and device.type == "cpu" and cpu_half.has_instructions(torch.bfloat16):
+def precision_advice(requested: str, device: torch.device) -> str | None:
+    """A hint for the log, if this CPU would be faster in another precision."""
+    if requested == "auto" and device.type == "cpu" and cpu_half.has_instructions(torch.bfloat16):
         return "This CPU has bf16 instructions: train.precision=bf16 is likely to be faster, and less exact"
-    if asked != "fp8" and _is_emulated(asked, device):
+    if requested != "fp8" and _is_emulated(requested, device):
         return (
-            f"This CPU has no {asked} instructions, so matrix products are computed in fp32 and rounded to {asked}. "
+            f"This CPU has no {requested} instructions, so matrix multiplications are computed in fp32 and rounded. "
             "train.precision=fp32 is at least as fast"
         )
     return None
@@ -82,22 +81,22 @@ def _has_fp8(device: torch.device) -> bool:
 
 
 def memory_bytes(world: World) -> float:
-    """What one rank may plan with."""
+    """The memory that one rank's tensors may use."""
     if world.device.type == "cuda":
         return cuda_memory.usable_bytes(world)
     return 0.6 * psutil.virtual_memory().total / world.local_size
 
 
 def peak_tflops(device: torch.device, precision: str) -> float:
-    """NaN if it is not known. For fp8 it is bf16's, as is the custom."""
+    """NaN for an unknown device. By convention, MFU in fp8 is measured against the peak in bf16."""
     name = device_name(device)
-    found = (peaks for card, peaks in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name))  # an A1000 is no A100
-    return next(found, (math.nan, math.nan))[precision == "fp32"]
+    matches = (peaks for card, peaks in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name))  # A100, not A1000
+    return next(matches, (math.nan, math.nan))[precision == "fp32"]
 
 
 @contextmanager
 def numerics(device: torch.device, layout: schema.Layout, precision: str = "auto") -> Iterator[None]:
-    """The process's settings for a run, and the caller's settings and generators back afterwards."""
+    """Apply a run's process-wide settings, then restore the caller's settings and random generators."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         stack.enter_context(_compile_cache())
@@ -106,58 +105,90 @@ def numerics(device: torch.device, layout: schema.Layout, precision: str = "auto
             stack.enter_context(without_tf32())
             stack.enter_context(cuda_memory.expandable_segments(device, layout))
         if device.type == "cpu":
-            stack.enter_context(keeping_memory(psutil.virtual_memory().total // 4))
+            stack.enter_context(retain_freed_memory(psutil.virtual_memory().total // 4))
         if _is_emulated(precision, device):
             stack.enter_context(cpu_half.multiplying_in_fp32(DTYPES[precision]))
         if layout.kernels.deterministic:
-            stack.enter_context(_repeatable("error"))  # told only to warn, flash attention stays as it is
-            stack.enter_context(_untimed_kernels())
+            stack.enter_context(
+                _deterministic_algorithms("error")
+            )  # under "warn", flash attention stays nondeterministic
+            stack.enter_context(_without_autotuning())
         elif device.type == "cpu" and not torch.get_deterministic_debug_mode():
-            stack.enter_context(_repeatable("warn"))  # an MoE's scatter adds in the order that its threads arrive
+            stack.enter_context(
+                _deterministic_algorithms("warn")
+            )  # or an MoE's scatter adds in the order of its threads
         yield
 
 
 @contextmanager
-def _repeatable(otherwise: str) -> Iterator[None]:
-    memory: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
-    torch.set_deterministic_debug_mode(otherwise)
-    memory.fill_uninitialized_memory = False
+def without_tf32() -> Iterator[None]:
+    """torch has two APIs for TF32, and the older one raises if they disagree. So both are set, and both restored."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    # Parents come first. A setting of "none" follows its parent.
+    settings = backends, cudnn, backends.cuda.matmul, backends.mkldnn.matmul, cudnn.conv, cudnn.rnn
+    before = [setting.fp32_precision for setting in settings]
+    for setting in settings:
+        setting.fp32_precision = "ieee"
+    matmul = torch.get_float32_matmul_precision()
+    try:
+        convolution = cudnn.allow_tf32
+    except RuntimeError:  # it contradicts "ieee"
+        convolution = True
+    torch.set_float32_matmul_precision("highest")
+    cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        cudnn.allow_tf32 = convolution
+        for setting, precision in zip(settings, before, strict=True):
+            setting.fp32_precision = "none"
+            if setting.fp32_precision != precision:
+                setting.fp32_precision = precision
+
+
+@contextmanager
+def _deterministic_algorithms(debug_mode: str) -> Iterator[None]:
+    deterministic: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(debug_mode)
+    deterministic.fill_uninitialized_memory = False
     try:
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
-        memory.fill_uninitialized_memory = fills
+        deterministic.fill_uninitialized_memory = fills
 
 
 @contextmanager
-def _untimed_kernels() -> Iterator[None]:
-    """cuDNN and the compiler otherwise pick by the clock among kernels that add in different orders."""
+def _without_autotuning() -> Iterator[None]:
+    """By default, cuDNN and the compiler choose by timing among kernels that sum in different orders."""
     from torch._inductor import config as inductor
 
-    timed, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
-        with inductor.patch(deterministic=True), _variable("CUBLAS_WORKSPACE_CONFIG", workspace):
+        with inductor.patch(deterministic=True), _environment_variable("CUBLAS_WORKSPACE_CONFIG", workspace):
             yield
     finally:
-        torch.backends.cudnn.benchmark = timed
+        torch.backends.cudnn.benchmark = benchmark
 
 
 @contextmanager
 def _compile_cache() -> Iterator[None]:
-    """torch's own is among the temporary files, which a restarted machine or container has lost."""
+    """torch's default compile cache is in the temporary folder, which a restarted machine or container loses."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     if folder is None or folder == os.path.abspath(default_cache_dir()):  # importing torch's compiler sets it
         folder = str(cache_root() / "compiled")
-    with _variable("TORCHINDUCTOR_CACHE_DIR", folder):
+    with _environment_variable("TORCHINDUCTOR_CACHE_DIR", folder):
         yield
 
 
 @contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
+def _environment_variable(name: str, value: str) -> Iterator[None]:
     before, os.environ[name] = os.environ.get(name), value
     try:
         yield

@@ -1,4 +1,4 @@
-"""A resolved layout, and the values that its `auto` fields may take. They change speed and memory, never the result."""
+"""A resolved layout, and the values that `auto` may choose for it. They change speed and memory, never the result."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -10,15 +10,15 @@ from samestep.models.activations import ActivationPolicy
 from samestep.models.cost import Cost
 from samestep.parallel.mesh import ParallelDims
 
-# Tokens per pass beyond which the matrix products get no faster.
+# The tokens per micro-batch beyond which matrix multiplications get no faster.
 _ENOUGH_TOKENS = {"cuda": 16384, "mps": 4096, "cpu": 2048}
-_PASSES_PER_STAGE = 4  # which leaves a pipeline idle for a fifth of the time
-_MOST_CHECKPOINTING_LEVELS = 32  # a deeper model is checkpointed several blocks at a time
+_MICRO_BATCHES_PER_STAGE = 4  # which leaves a pipeline idle for a fifth of the time
+_MAX_CHECKPOINTING_LEVELS = 32  # a deeper model is checkpointed several blocks at a time
 
 
 @dataclass(frozen=True)
 class Layout:
-    """As a checkpoint stores it. A field that is added needs a default."""
+    """Checkpoints store these fields, so a new one needs a default."""
 
     replicate: int
     shard: int
@@ -63,55 +63,59 @@ class Workload:
     rows_per_step: int
 
 
-def sizes(asked: schema.Layout, load: Workload) -> list[int]:
+def sizes(requested: schema.Layout, workload: Workload) -> list[int]:
     """The micro-batch sizes to consider, the fastest first."""
-    if asked.micro_batch_tokens != "auto":
-        if asked.micro_batch_tokens < load.longest_row:
+    if requested.micro_batch_tokens != "auto":
+        if requested.micro_batch_tokens < workload.longest_row:
             raise InputError(
-                f"layout.micro_batch_tokens = {asked.micro_batch_tokens} is less than the longest row, of "
-                f"{load.longest_row} tokens; raise it, or lower data.seq_len"
+                f"layout.micro_batch_tokens = {requested.micro_batch_tokens} is less than the longest row, of "
+                f"{workload.longest_row} tokens; raise it, or lower data.seq_len"
             )
-        return [asked.micro_batch_tokens]
-    degrees = axes(asked, load.processes)
-    enough = _ENOUGH_TOKENS[load.device] * degrees.context
+        return [requested.micro_batch_tokens]
+    degrees = axes(requested, workload.processes)
+    largest = _ENOUGH_TOKENS[workload.device] * degrees.context
     if degrees.pipeline > 1:
-        enough = min(enough, _tokens_per_hand(degrees, load) // (_PASSES_PER_STAGE * degrees.pipeline))
-    elif load.device == "cuda" and degrees.replicate * degrees.shard > 1:
-        # Documents are balanced by cost, so with room to spare a rank could get more tokens than were predicted for.
-        enough = min(enough, _tokens_per_hand(degrees, load))
-    return sorted({max(load.longest_row, enough >> halvings) for halvings in range(6)}, reverse=True)
+        largest = min(largest, _tokens_per_dp_rank(degrees, workload) // (_MICRO_BATCHES_PER_STAGE * degrees.pipeline))
+    elif workload.device == "cuda" and degrees.replicate * degrees.shard > 1:
+        # Documents are balanced by cost, so spare room could give a rank more tokens than the prediction assumed.
+        largest = min(largest, _tokens_per_dp_rank(degrees, workload))
+    return sorted({max(workload.longest_row, largest >> halvings) for halvings in range(6)}, reverse=True)
 
 
-def reshards(asked: schema.Layout, load: Workload) -> list[bool]:
+def reshards(requested: schema.Layout, workload: Workload) -> list[bool]:
     """The values of `reshard` to consider, the fastest first."""
-    if asked.reshard != "auto":
-        return [asked.reshard]
-    if asked.pipeline_schedule == "zero_bubble" or asked.compiled_autograd:
+    if requested.reshard != "auto":
+        return [requested.reshard]
+    if requested.pipeline_schedule == "zero_bubble" or requested.compiled_autograd:
         return [False]
-    if asked.offload:
+    if requested.offload:
         return [True]
-    degrees = axes(asked, load.processes)
-    if load.device != "cuda" and degrees.shard > 1 and _tokens_per_hand(degrees, load) <= sizes(asked, load)[0]:
-        return [True]  # on a CPU the ranks share one memory, and whole copies would save just one gather
-    return [False, True] if load.processes > 1 else [False]
+    degrees = axes(requested, workload.processes)
+    if (
+        workload.device != "cuda"
+        and degrees.shard > 1
+        and _tokens_per_dp_rank(degrees, workload) <= sizes(requested, workload)[0]
+    ):
+        return [True]  # CPU ranks share the host's memory, and keeping full weights would save only one gather
+    return [False, True] if workload.processes > 1 else [False]
 
 
-def checkpointings(asked: schema.Layout, layout: Layout, blocks: int) -> list[Layout]:
-    """`layout` with each amount of activation checkpointing to consider, the least first."""
-    if asked.recompute != "auto":
-        first = None if asked.recompute_blocks == "auto" else asked.recompute_blocks
-        return [replace(layout, recompute=asked.recompute, recompute_blocks=first)]
+def checkpointings(requested: schema.Layout, layout: Layout, blocks: int) -> list[Layout]:
+    """`layout` with each level of activation checkpointing to consider, the lowest first."""
+    if requested.recompute != "auto":
+        first = None if requested.recompute_blocks == "auto" else requested.recompute_blocks
+        return [replace(layout, recompute=requested.recompute, recompute_blocks=first)]
     per_stage = -(-blocks // (layout.pipeline * layout.pipeline_chunks))
-    stride = -(-per_stage // _MOST_CHECKPOINTING_LEVELS)
+    stride = -(-per_stage // _MAX_CHECKPOINTING_LEVELS)
     counts: Sequence[int | None] = range(stride, per_stage, stride)
-    if asked.recompute_every != Layout.recompute_every:  # the user has said which blocks selective means
+    if requested.recompute_every != Layout.recompute_every:  # the user has chosen which blocks `selective` checkpoints
         counts = [None]
     levels = [("none", None), *(("selective", count) for count in counts), ("full", None)]
     return [replace(layout, recompute=recompute, recompute_blocks=count) for recompute, count in levels]
 
 
 def preferred(fitting: Sequence[Layout]) -> Layout:
-    """Of layouts on the same axes that all fit, which come with the fastest first.
+    """Choose among layouts that have the same degrees, all fit, and are sorted with the fastest first.
 
     Activation checkpointing is used only where it is needed to fit, or to save some of FSDP's traffic.
     """
@@ -120,20 +124,20 @@ def preferred(fitting: Sequence[Layout]) -> Layout:
     return fitting[0]
 
 
-def compiles(asked: schema.Layout, load: Workload, worth_compiling: bool | None) -> bool:
-    if asked.compile != "auto":
-        return asked.compile
-    return asked.tensor_overlap or (load.device == "cuda" if worth_compiling is None else worth_compiling)
+def compiles(requested: schema.Layout, workload: Workload, worth_compiling: bool | None) -> bool:
+    if requested.compile != "auto":
+        return requested.compile
+    return requested.tensor_overlap or (workload.device == "cuda" if worth_compiling is None else worth_compiling)
 
 
-def as_asked(asked: schema.Layout, degrees: ParallelDims, compile: bool) -> Layout:
-    """The size of a pass, recomputation and resharding are still to be chosen."""
+def as_asked(requested: schema.Layout, degrees: ParallelDims, compile: bool) -> Layout:
+    """The config's layout, with placeholders for the micro-batch size, activation checkpointing and resharding."""
     return Layout(
         **asdict(degrees), micro_batch_tokens=0, recompute="none", reshard=False, compile=compile,
-        pipeline_chunks=chunks(asked, degrees.pipeline), recompute_every=asked.recompute_every,
-        offload=asked.offload, swap_activations=asked.swap_activations,
+        pipeline_chunks=chunks(requested, degrees.pipeline), recompute_every=requested.recompute_every,
+        offload=requested.offload, swap_activations=requested.swap_activations,
     )  # fmt: skip
 
 
-def _tokens_per_hand(degrees: ParallelDims, load: Workload) -> int:
-    return -(-load.rows_per_step // (degrees.replicate * degrees.shard)) * load.longest_row
+def _tokens_per_dp_rank(degrees: ParallelDims, workload: Workload) -> int:
+    return -(-workload.rows_per_step // (degrees.replicate * degrees.shard)) * workload.longest_row

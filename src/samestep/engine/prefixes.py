@@ -1,4 +1,4 @@
-"""Deciding whether a run computes the prefixes that its documents share only once."""
+"""Decides whether a run computes the prefixes that its documents share only once."""
 
 import numpy as np
 
@@ -8,13 +8,13 @@ from samestep.models.structure import random_settings
 from samestep.parallel.prefixes import SharedPrefixes, Sharing, first_occurrences, is_worthwhile
 from samestep.types import SequenceSharding
 
-_MOST_SAMPLED_ROWS = 64
+_MAX_SAMPLED_ROWS = 64
 
 
-def has_shared_prefixes(plan: Sampler, batch_size: int) -> bool:
-    """Judged by a batch of each source's first rows, so that every rank and every resume finds the same."""
-    for source in plan.sources:
-        rows = range(min(len(source.rows), batch_size, _MOST_SAMPLED_ROWS))
+def has_shared_prefixes(sampler: Sampler, batch_size: int) -> bool:
+    """Looks at each source's first batch of rows, so that every rank and every resumed run gets the same answer."""
+    for source in sampler.sources:
+        rows = range(min(len(source.rows), batch_size, _MAX_SAMPLED_ROWS))
         documents = [document.read()[0] for row in rows for document in source.rows.documents(row)]
         if documents and is_worthwhile(first_occurrences(np.concatenate(documents), tuple(map(len, documents)))):
             return True
@@ -22,7 +22,7 @@ def has_shared_prefixes(plan: Sampler, batch_size: int) -> bool:
 
 
 def prefix_sharing(network: Network, expected: bool) -> SequenceSharding:
-    """Uncompiled, each micro-batch decides for itself. Compiled, all of them share if that is `expected` to pay."""
+    """An eager run decides for each micro-batch. A compiled run always shares prefixes if they are `expected`."""
     # Dropout has to differ between documents, and a router's load is counted for each document.
     if random_settings(network.model) or network.has_experts or network.routing:
         return SequenceSharding()

@@ -1,4 +1,4 @@
-"""Steps whose figures are still on the device, and the records that they become."""
+"""Queues the metrics of steps while they are still on the device, and turns them into records."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -10,26 +10,26 @@ from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, s
 from samestep.timers import IN_THE_MODEL, Stretch, Timers
 from samestep.types import Progress, Record, StepData
 
-_MOST_WAITING = 100
-_PACE_STEPS = 1000  # that the pace remembers, roughly: enough to take in an evaluation and a checkpoint
+_MAX_PENDING = 100
+_MEAN_STEPS = 1000  # the window of the mean step time: long enough to include an evaluation and a checkpoint
 _LOWER_IS_WORSE = ("accuracy_worst_rank", "model_share")
 
 
 @dataclass(frozen=True)
 class Work:
-    """What the records have to know of the run."""
+    """The properties of a run from which throughput, MFU and the time left are computed."""
 
     flops: Callable[[int, int, int], float]  # of (tokens, targets, attended pairs); NaN if not known
     peak_tflops: float  # of one device
     total_steps: Callable[[], int]
-    staged: bool
+    staged: bool  # whether the data has several stages
 
 
 @dataclass(frozen=True)
-class _Waiting:
-    known: Record
+class _PendingStep:
+    fields: Record
     attended_pairs: int
-    tally: MetricSums
+    sums: MetricSums
     stretch: Stretch
     gauges: dict[str, float]
 
@@ -38,34 +38,35 @@ class Recorder:
     def __init__(self, world: World, timers: Timers, work: Work, skipped_steps: int = 0) -> None:
         self._world, self._timers, self._work, self._skipped = world, timers, work, skipped_steps
         self._gauges = Gauges(world.device)
-        self._waiting: list[_Waiting] = []
-        self._steps, self._pace = 0, 0.0
+        self._pending: list[_PendingStep] = []
+        self._steps, self._mean_step_s = 0, 0.0
 
     @property
     def wants_reading(self) -> bool:
-        """A CPU has no queue of work that reading would drain."""
-        return self._world.device.type == "cpu" or len(self._waiting) >= _MOST_WAITING
+        """On a CPU, reading does not stall a device, so every step is read at once."""
+        return self._world.device.type == "cpu" or len(self._pending) >= _MAX_PENDING
 
-    def add(self, before: Progress, data: StepData, lr: float, tally: MetricSums) -> None:
-        known = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
-        known["tokens_seen"] = data.progress.tokens
+    def add(self, before: Progress, data: StepData, lr: float, sums: MetricSums) -> None:
+        fields = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
+        fields["tokens_seen"] = data.progress.tokens
         if self._work.staged:
-            known["stage"] = before.stage
-        self._waiting.append(_Waiting(known, data.attended_pairs, tally, self._timers.cut(), self._gauges.read()))
+            fields["stage"] = before.stage
+        self._pending.append(_PendingStep(fields, data.attended_pairs, sums, self._timers.cut(), self._gauges.read()))
 
     def read(self, world: World | None = None) -> list[Record]:
         """The one place where training waits for the device. Every rank gets the same records.
 
         Another thread passes a `world` with its own process group.
         """
-        waiting, self._waiting, world = self._waiting, [], world or self._world
-        if not waiting:
+        pending, self._pending, world = self._pending, [], world or self._world
+        if not pending:
             return []
-        everyones, own = read([step.tally for step in waiting], world)
-        worst = largest_over_ranks([_turned(self._own(*pair)) for pair in zip(waiting, own, strict=True)], world)
-        return [self._record(*parts) for parts in zip(waiting, everyones, map(_turned, worst), strict=True)]
+        totals, local = read([step.sums for step in pending], world)
+        flipped = [_flip_signs(self._local_metrics(*pair)) for pair in zip(pending, local, strict=True)]
+        worst = map(_flip_signs, largest_over_ranks(flipped, world))
+        return [self._record(*parts) for parts in zip(pending, totals, worst, strict=True)]
 
-    def _own(self, step: _Waiting, values: Mapping[str, float]) -> dict[str, float]:
+    def _local_metrics(self, step: _PendingStep, values: Mapping[str, float]) -> dict[str, float]:
         spent = self._timers.settle(step.stretch)
         seconds = sum(spent.values())
         return {
@@ -77,27 +78,27 @@ class Recorder:
             **step.gauges,
         }
 
-    def _record(self, step: _Waiting, values: Mapping[str, float], worst: dict[str, float]) -> Record:
-        record: Record = {"kind": "train", **step.known, **values}
+    def _record(self, step: _PendingStep, values: Mapping[str, float], worst: dict[str, float]) -> Record:
+        record: Record = {"kind": "train", **step.fields, **values}
         if record.pop("spike", False):
             record |= {"skipped": True, "spike": True}
         elif not math.isfinite(values["grad_norm"]):
             record["skipped"] = True
         self._skipped += record.get("skipped", False)
         per_token = values.get("loss_per_token", math.nan)
-        further = {"loss_per_token": per_token, "loss_per_document": math.nan, "perplexity": perplexity(per_token)}
-        further |= {"skipped_steps": self._skipped, **worst, **self._speeds(record, step, worst["step_s"])}
-        if not math.isfinite(values["loss"]):  # then so is some rank's, and the largest would pass it over
-            further["loss_worst_rank"] = math.nan
+        derived = {"loss_per_token": per_token, "loss_per_document": math.nan, "perplexity": perplexity(per_token)}
+        derived |= {"skipped_steps": self._skipped, **worst, **self._speeds(record, step, worst["step_s"])}
+        if not math.isfinite(values["loss"]):  # some rank's loss is not finite, and a maximum would skip a NaN
+            derived["loss_worst_rank"] = math.nan
         if math.isfinite(worst["allocator_retries"]):
-            further["allocator_retries"] = round(worst["allocator_retries"])
-        return strict(record | {name: value for name, value in further.items() if name not in record})
+            derived["allocator_retries"] = round(worst["allocator_retries"])
+        return strict(record | {name: value for name, value in derived.items() if name not in record})
 
-    def _speeds(self, record: Record, step: _Waiting, seconds: float) -> dict[str, float]:
+    def _speeds(self, record: Record, step: _PendingStep, seconds: float) -> dict[str, float]:
         work, devices, tokens = self._work, self._world.size, record["tokens"]
         tflops = work.flops(tokens, record.get("target_tokens", 0), step.attended_pairs) / 1e12 / seconds / devices
-        # The second step replaces the first, which pays for warming up.
-        self._pace += (seconds - self._pace) / min(max(1, self._steps), _PACE_STEPS)
+        # The second step replaces the first, which includes the warm-up.
+        self._mean_step_s += (seconds - self._mean_step_s) / min(max(1, self._steps), _MEAN_STEPS)
         self._steps += 1
         return {
             "tokens_per_s": tokens / seconds,
@@ -105,10 +106,10 @@ class Recorder:
             **({} if tokens else {"rows_per_s": record["rows"] / seconds}),
             "tflops_per_device": tflops,
             "mfu": tflops / work.peak_tflops,
-            "time_left_s": self._pace * max(0, work.total_steps() - record["step"]),
+            "time_left_s": self._mean_step_s * max(0, work.total_steps() - record["step"]),
         }
 
 
-def _turned(figures: Mapping[str, float]) -> dict[str, float]:
-    """So that the largest is the worst, and back."""
-    return {name: -value if name in _LOWER_IS_WORSE else value for name, value in figures.items()}
+def _flip_signs(metrics: Mapping[str, float]) -> dict[str, float]:
+    """Negate the metrics for which lower is worse, so that the maximum finds the worst. This is its own inverse."""
+    return {name: -value if name in _LOWER_IS_WORSE else value for name, value in metrics.items()}

@@ -1,1 +1,1 @@
-"""Attention over packed documents, and the output layer fused with its loss. Tensors in, tensors out."""
+"""Kernels for attention, the loss, norms and experts. They take tensors, and know nothing of models."""

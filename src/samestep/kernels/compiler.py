@@ -1,4 +1,4 @@
-"""torch.compile for inputs whose lengths change at every pass."""
+"""torch.compile for inputs whose lengths change with every micro-batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,18 +13,18 @@ from torch import Tensor, fx
 def for_any_length(
     function: Callable[..., Any], *, merge_products: bool = False, cuda_graphs: bool = False
 ) -> Callable[..., Any]:
-    """Compiled once, with symbolic sizes, so that passes need no padding to a fixed length."""
+    """Compile once with symbolic sizes, so that micro-batches need no padding to a fixed length."""
     from torch._dynamo import config as dynamo
     from torch.fx.experimental import _config as shapes
 
     settings: dict[str, Any] = {"triton.cudagraphs": True} if cuda_graphs else {}
-    if torch.cuda.is_available():  # or a norm's backward pass is compiled again when a pass crosses a certain size
+    if torch.cuda.is_available():  # or a norm's backward pass recompiles once a micro-batch crosses a certain size
         settings["triton.mix_order_reduction_non_strict_mode"] = True
     compiled = torch.compile(function, dynamic=True, backend=_Inductor(settings, merge_products))
     # Settings such as a norm's epsilon never change, and as symbols they would make it trace twice.
     # A model whose layers differ needs a graph for each kind, and past the limit the rest would run eagerly.
     compiled = dynamo.patch(specialize_float=True, recompile_limit=max(64, dynamo.recompile_limit))(compiled)
-    # Left on, sizes that happen to be equal at the first call are taken to be equal always.
+    # Duck shaping would assume that sizes which happen to be equal in the first call are always equal.
     return shapes.patch(use_duck_shape=False)(compiled)  # type: ignore[attr-defined]
 
 
@@ -40,12 +40,8 @@ class _Inductor:
 
         for node in module.graph.find_nodes(op="call_function", target=torch.sort):
             source = node.args[0].meta["example_value"] if len(node.args) == 1 else None
-            if (
-                source is not None
-                and source.ndim == 1
-                and not source.is_floating_point()
-                and {*node.kwargs} <= {"stable"}
-            ):
+            sorts_ids = source is not None and source.ndim == 1 and not source.is_floating_point()
+            if sorts_ids and {*node.kwargs} <= {"stable"}:
                 node.target, node.kwargs = torch.ops.samestep.sort_ids.default, {}
         return compile_fx(merged(module, only_adapters=not self.merge_products), inputs, config_patches=self.settings)
 
@@ -63,29 +59,29 @@ def _(ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def merged(module: fx.GraphModule, only_adapters: bool = False) -> fx.GraphModule:
-    """Linear layers that read one tensor, such as Q, K and V, become one product. The weights stay apart.
+    """Merge linear layers that read one tensor, such as Q, K and V, into one matmul. The parameters stay separate.
 
-    Joining the weights copies them. For LoRA's small A matrices that always costs less than the reads it saves.
+    Concatenating the weights copies them. For LoRA's small A matrices that always costs less than the reads it saves.
     """
     graph = module.graph
     groups: dict[Any, list[tuple[fx.Node, list[Any]]]] = {}
     for node in graph.find_nodes(op="call_function", target=F.linear):
         source, *rest = node.args
-        stored: list[Any] = [each for each in rest if each is not None]  # the weight, and perhaps a bias
-        if only_adapters and "lora_a" not in stored[0].name.lower():
+        parameters: list[Any] = [arg for arg in rest if arg is not None]  # the weight, and perhaps a bias
+        if only_adapters and "lora_a" not in parameters[0].name.lower():
             continue
-        if not node.kwargs and all(each.op == "placeholder" for each in stored):
-            # A frozen weight beside one that trains would get a gradient for nothing.
-            trains = tuple(each.meta["example_value"].requires_grad for each in stored)
-            groups.setdefault((source, trains), []).append((node, stored))
+        if not node.kwargs and all(arg.op == "placeholder" for arg in parameters):
+            # Merged with a trainable weight, a frozen one would get a gradient that nothing uses.
+            trainable = tuple(arg.meta["example_value"].requires_grad for arg in parameters)
+            groups.setdefault((source, trainable), []).append((node, parameters))
     for group in groups.values():
         if len(group) == 1:
             continue
-        nodes, stored = [node for node, _ in group], [parts for _, parts in group]
+        nodes, parameters = [node for node, _ in group], [parts for _, parts in group]
         with graph.inserting_before(nodes[0]):
-            joined = [graph.call_function(torch.cat, (list(parts),)) for parts in zip(*stored, strict=True)]
+            joined = [graph.call_function(torch.cat, (list(parts),)) for parts in zip(*parameters, strict=True)]
             product = graph.call_function(F.linear, (nodes[0].args[0], *joined))
-            widths = [int(parts[0].meta["example_value"].shape[0]) for parts in stored]
+            widths = [int(parts[0].meta["example_value"].shape[0]) for parts in parameters]
             pieces = graph.call_function(torch.split, (product, widths, -1))
             for index, node in enumerate(nodes):
                 node.replace_all_uses_with(graph.call_function(getitem, (pieces, index)))

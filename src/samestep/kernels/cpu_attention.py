@@ -21,13 +21,13 @@ _BLOCK_QUERIES = 128
 _LONGEST_IN_BLOCKS = 2048
 
 
-@torch.library.custom_op("samestep::cpu_varlen_attn", mutates_args=())  # activation checkpointing knows it by name
+@torch.library.custom_op("samestep::cpu_varlen_attn", mutates_args=())  # selective checkpointing saves "varlen_attn"
 def attend(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor,
     window: int | None, chunk: int | None, scale: float | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """The output, and the scores' log-sum-exp as (1, tokens, heads)."""
-    query, key, value = _dense_heads(query, key, value)
+    query, key, value = _contiguous_heads(query, key, value)
     output, lse = _empty_results(query)
     for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
         inputs = _heads_first(query[:, rows], key[:, columns], value[:, columns])
@@ -41,7 +41,7 @@ def _attend_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, boundaries: Tensor,
     window: int | None, chunk: int | None, scale: float | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    gradient, query, key, value = _dense_heads(gradient, query, key, value)
+    gradient, query, key, value = _contiguous_heads(gradient, query, key, value)
     d_query = query.new_empty(query.shape)
     d_key, d_value = lse.new_zeros(key.shape), lse.new_zeros(value.shape)  # in fp32 at least, since blocks add up
     for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
@@ -49,9 +49,9 @@ def _attend_backward(
         results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_heads_first(*inputs), 0.0, **masking, scale=scale
         )
-        d_query[:, rows], for_key, for_value = _heads_first(*results)
-        d_key[:, columns].add_(for_key)
-        d_value[:, columns].add_(for_value)
+        d_query[:, rows], d_key_block, d_value_block = _heads_first(*results)
+        d_key[:, columns].add_(d_key_block)
+        d_value[:, columns].add_(d_value_block)
     return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
@@ -62,35 +62,35 @@ def _blocks(
     for start, stop in pairwise(boundaries.tolist()):
         for first in range(start, stop, chunk or max(1, stop - start)):  # a chunk attends like a document
             length = min(chunk or stop, stop - first)
-            reach = min(window or length, length)
-            size = length if reach == length > _LONGEST_IN_BLOCKS else _BLOCK_QUERIES
+            span = min(window or length, length)
+            size = length if span == length > _LONGEST_IN_BLOCKS else _BLOCK_QUERIES
             for low in range(0, length, size):
-                high, earliest = min(low + size, length), max(0, low - reach + 1)
-                mask = None if low == 0 and high <= reach else _band(high - low, high - earliest, reach, dtype)
+                high, earliest = min(low + size, length), max(0, low - span + 1)
+                mask = None if low == 0 and high <= span else _band(high - low, high - earliest, span, dtype)
                 masking = {"is_causal": mask is None, "attn_mask": mask}
                 yield slice(first + low, first + high), slice(first + earliest, first + high), masking
 
 
-def _band(queries: int, keys: int, reach: int, dtype: torch.dtype) -> Tensor:
-    """An additive mask, where the last query is the last key and each sees `reach` keys up to its own."""
-    hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device="cpu")
-    later = hidden.triu(keys - queries + 1)
-    return later if keys <= reach else later + hidden.tril(keys - queries - reach)
+def _band(queries: int, keys: int, span: int, dtype: torch.dtype) -> Tensor:
+    """An additive mask, where the last query is the last key and each sees `span` keys up to its own."""
+    masked = torch.full((queries, keys), -torch.inf, dtype=dtype, device="cpu")
+    later = masked.triu(keys - queries + 1)
+    return later if keys <= span else later + masked.tril(keys - queries - span)
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
-    """Swaps tokens and heads, so it also undoes itself."""
+    """Swap the token and head dimensions. This is its own inverse."""
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
-def _dense_heads(*tensors: Tensor) -> list[Tensor]:
-    """The kernel assumes that a head's numbers are adjacent, and does not check it."""
+def _contiguous_heads(*tensors: Tensor) -> list[Tensor]:
+    """The kernel assumes that the last dimension is contiguous, and does not check it."""
     return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
 
 
 def _empty_results(query: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=wide)
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    return query.new_empty(query.shape), query.new_empty(query.shape[:-1], dtype=dtype)
 
 
 def _empty_gradients(gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:

@@ -19,14 +19,14 @@ from torch import Tensor
 
 aten = torch.ops.aten
 
-# Any one of a type's will do. Plain "bf16" is ARM's.
+# One of a dtype's instruction sets is enough. "bf16" is ARM's name.
 _INSTRUCTIONS = {torch.bfloat16: ("amx_bf16", "avx512_bf16", "bf16"), torch.float16: ("amx_fp16", "avx512_fp16")}
 # Attention's forward kernel converts its blocks to fp32 by itself.
 _OPERATORS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_dot_product_flash_attention_for_cpu_backward)
 
 
 def has_instructions(dtype: torch.dtype) -> bool:
-    """Whether this CPU has them and torch uses them, which it does through oneDNN."""
+    """Whether this CPU has instructions for `dtype`, and torch has oneDNN to use them."""
     capabilities = torch.cpu.get_capabilities()
     return torch.backends.mkldnn.is_available() and any(capabilities.get(name) for name in _INSTRUCTIONS[dtype])
 

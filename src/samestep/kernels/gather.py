@@ -1,4 +1,4 @@
-"""Gathering rows with repeats, with a backward pass that is accurate in half precision.
+"""Gathers rows with repeats, with a backward pass that is accurate in half precision.
 
 The backward pass of `index_select` adds a row's gradients one at a time in the tensor's own type. In
 bf16 such a sum stops growing after about 256 equal terms. Here it is a segment sum in fp32 that is

@@ -1,4 +1,4 @@
-"""Grouped matrix products in Triton, for GPUs on which torch's `grouped_mm` loops over the groups on the host.
+"""Grouped matrix multiplications in Triton, for GPUs on which torch's `grouped_mm` loops over the groups on the host.
 
 Rows are sorted by group, and `ends` holds the end of each group. The kernels read `ends` on the
 device, so the host never waits for it. Importing this module needs Triton.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 _TILE, _DEPTH = 128, 32  # a program computes a square tile of the result, and sums this many terms at a time
 _LAUNCH = {"num_warps": 4, "num_stages": 4}  # 64 KiB of shared memory, which every card from the A100 on has
-_BAND = 8  # tiles of rows that run side by side, so that they find the same weights in the L2 cache
+_BAND = 8  # tiles of rows that run concurrently, so that they find the same weights in the L2 cache
 
 
 @triton.jit
@@ -26,16 +26,17 @@ def _linear_kernel(  # type: ignore[no-untyped-def]
     columns = tl.program_id(0) % in_band // BAND * TILE + tl.arange(0, TILE)
 
     # Each group's rows are cut into tiles, and the tiles of all groups are numbered in order.
-    every = tl.arange(0, GROUPS)
-    all_ends = tl.load(ends + every, mask=every < groups, other=0)
-    all_starts = tl.load(ends + every - 1, mask=(every > 0) & (every < groups), other=0)
+    group_ids = tl.arange(0, GROUPS)
+    all_ends = tl.load(ends + group_ids, mask=group_ids < groups, other=0)
+    all_starts = tl.load(ends + group_ids - 1, mask=(group_ids > 0) & (group_ids < groups), other=0)
     tiles = tl.cdiv(all_ends - all_starts, TILE)
     before = tl.cumsum(tiles, 0) <= row_tile
     group = tl.sum(before.to(tl.int32), 0)
     if group >= groups:
         return
     first = (
-        tl.sum(tl.where(every == group, all_starts, 0), 0) + (row_tile - tl.sum(tl.where(before, tiles, 0), 0)) * TILE
+        tl.sum(tl.destination(group_ids == group, all_starts, 0), 0)
+        + (row_tile - tl.sum(tl.destination(before, tiles, 0), 0)) * TILE
     )
     rows = first.to(tl.int64) + tl.arange(0, TILE)
     has_row, has_column = rows[:, None] < tl.load(ends + group), columns[None, :] < out_features
@@ -51,30 +52,37 @@ def _linear_kernel(  # type: ignore[no-untyped-def]
         total = tl.dot(a, b, total)
         left += DEPTH
         right += DEPTH * in_stride
-    where = outputs + rows[:, None] * out_features + columns[None, :]
-    tl.store(where, total.to(outputs.dtype.element_ty), mask=has_row & has_column)
+    destination = outputs + rows[:, None] * out_features + columns[None, :]
+    tl.store(destination, total.to(outputs.dtype.element_ty), mask=has_row & has_column)
 
 
 @triton.jit
 def _outer_kernel(lefts, rights, outputs, ends, height, width, TILE: tl.constexpr, DEPTH: tl.constexpr):  # type: ignore[no-untyped-def]
-    group, across = tl.program_id(1), tl.cdiv(width, TILE)
-    down = tl.program_id(0) // across * TILE + tl.arange(0, TILE)
-    along = tl.program_id(0) % across * TILE + tl.arange(0, TILE)
+    group, column_tiles = tl.program_id(1), tl.cdiv(width, TILE)
+    out_rows = tl.program_id(0) // column_tiles * TILE + tl.arange(0, TILE)
+    out_columns = tl.program_id(0) % column_tiles * TILE + tl.arange(0, TILE)
     start, end = tl.load(ends + group - 1, mask=group > 0, other=0), tl.load(ends + group)
 
     terms = tl.arange(0, DEPTH)
     rows = start.to(tl.int64) + terms
-    left, right = lefts + rows[None, :] * height + down[:, None], rights + rows[:, None] * width + along[None, :]
+    left, right = (
+        lefts + rows[None, :] * height + out_rows[:, None],
+        rights + rows[:, None] * width + out_columns[None, :],
+    )
     total = tl.zeros((TILE, TILE), tl.float32)
     for done in range(start, end, DEPTH):
         has_term = terms < end - done
-        a = tl.load(left, mask=(down[:, None] < height) & has_term[None, :], other=0)
-        b = tl.load(right, mask=has_term[:, None] & (along[None, :] < width), other=0)
+        a = tl.load(left, mask=(out_rows[:, None] < height) & has_term[None, :], other=0)
+        b = tl.load(right, mask=has_term[:, None] & (out_columns[None, :] < width), other=0)
         total = tl.dot(a, b, total)
         left += DEPTH * height
         right += DEPTH * width
-    where = outputs + (group.to(tl.int64) * height + down[:, None]) * width + along[None, :]
-    tl.store(where, total.to(outputs.dtype.element_ty), mask=(down[:, None] < height) & (along[None, :] < width))
+    destination = outputs + (group.to(tl.int64) * height + out_rows[:, None]) * width + out_columns[None, :]
+    tl.store(
+        destination,
+        total.to(outputs.dtype.element_ty),
+        mask=(out_rows[:, None] < height) & (out_columns[None, :] < width),
+    )
 
 
 @torch.library.custom_op("samestep::grouped_linear", mutates_args=())

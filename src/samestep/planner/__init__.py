@@ -1,1 +1,1 @@
-"""Predicting memory and step time for every layout, from a model's config alone."""
+"""Predicts the memory and step time of every layout, from a model's config alone."""

@@ -1,6 +1,5 @@
-"""When nothing fits: the changes after which something would, by formula."""
+"""When no layout fits, this finds changes to the config or the cluster after which one would."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -8,63 +7,57 @@ from typing import Any
 from samestep.config.schema.model import Lora
 from samestep.errors import InputError
 from samestep.planner.cluster import GIB
-from samestep.planner.job import Job, Sizes
-from samestep.planner.memory import estimate
-from samestep.planner.search import Option, opened, options
+from samestep.planner.job import Job, Sizes, without_warnings
+from samestep.planner.memory import estimate, offloaded_bytes
+from samestep.planner.search import Candidate, ranked_candidates, with_auto_axes
 
-_MOST_DEVICES, _SHORTEST_ROW = 4096, 128
+_MAX_DEVICES, _MIN_SEQ_LEN = 4096, 128
 
 
-def why_not(job: Job, sizes: Sizes, found: list[Option]) -> str:
-    least, cluster = min(option.memory.total for option in found), job.cluster
-    errors = (each.memory.total / estimate(job, sizes, each.layout)[0].total for each in found if each.traced)
-    limit = cluster.usable_bytes / max([1, *errors])  # or it would advise what a trace has just ruled out
-    remedies = [f"  {remedy}" for remedy in _remedies(job, sizes, limit)]
+def explain_no_fit(job: Job, sizes: Sizes, candidates: list[Candidate]) -> str:
+    smallest, cluster = min(candidate.memory.total for candidate in candidates), job.cluster
+    # Remedies are judged by formula, so the limit is lowered by as much as a trace has exceeded the formula.
+    ratios = (c.memory.total / estimate(job, sizes, c.layout)[0].total for c in candidates if c.traced)
+    remedies = [f"  {remedy}" for remedy in _remedies(job, sizes, cluster.usable_bytes / max([1, *ratios]))]
     return "\n".join([
         f"no layout is predicted to fit on {cluster.size} x {cluster.device.name}: the smallest needs "
-        f"{least / GIB:.1f} GiB, and {cluster.usable_bytes / GIB:.1f} GiB of a device can be used.",
-        "Each of these is predicted to fit:" if remedies else "No single change that was tried would fit either.",
+        f"{smallest / GIB:.1f} GiB per device, and {cluster.usable_bytes / GIB:.1f} GiB is usable.",
+        "Any one of these changes is predicted to fit:" if remedies else "No single change was found that would fit.",
         *remedies,
     ])  # fmt: skip
 
 
 def _remedies(job: Job, sizes: Sizes, limit: float) -> Iterator[str]:
-    config, asked, cluster = job.config, job.config.layout, job.cluster
+    config, cluster = job.config, job.cluster
 
-    def fits(other: Job, own: Sizes = sizes) -> bool:
-        return any(option.memory.total <= limit for option in options(other, own))
+    def fits(changed: Job, sizes: Sizes = sizes) -> bool:
+        return any(candidate.memory.total <= limit for candidate in ranked_candidates(changed, sizes))
 
-    def laid_out(layout: Any) -> Job:
-        return replace(job, config=config.model_copy(update={"layout": layout}))
+    def with_sections(**sections: Any) -> Job:
+        return replace(job, config=config.model_copy(update=sections))
 
-    if fits(laid_out(opened(type(asked)()))):
-        yield "another layout: set all six axes to auto, and leave its other keys out"
-    more = (cluster.size << n for n in range(1, (_MOST_DEVICES // cluster.size).bit_length()))
-    if size := next((n for n in more if fits(replace(job, cluster=replace(cluster, size=n)))), None):
+    if fits(with_sections(layout=with_auto_axes(type(config.layout)()))):
+        yield "another layout: set all six axes to auto, and remove the other layout keys"
+    larger = (cluster.size << n for n in range(1, (_MAX_DEVICES // cluster.size).bit_length()))
+    if size := next((n for n in larger if fits(replace(job, cluster=replace(cluster, size=n)))), None):
         yield f"more GPUs: --gpus {size}"
     if config.model.lora is None:
-        tuned = replace(
-            job, config=config.model_copy(update={"model": config.model.model_copy(update={"lora": Lora()})})
-        )
-        if (own := _sizes_of(tuned)) and fits(tuned, own):
+        lora_job = with_sections(model=config.model.model_copy(update={"lora": Lora()}))
+        if (lora_sizes := _lora_sizes(lora_job)) and fits(lora_job, lora_sizes):
             yield f"LoRA: model.lora.rank={Lora().rank}"
     for keys in (["offload"], ["offload", "swap_activations"]) if job.on_gpus else ():
-        if fits(laid_out(asked.model_copy(update=dict.fromkeys(keys, True)))):
-            host = 16 * sizes.cost.trainable + job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
-            words = " ".join(f"layout.{key}=true" for key in keys)
-            yield f"offload, with at least {host / GIB:,.0f} GiB of host memory in all: {words}"
+        if fits(with_sections(layout=config.layout.model_copy(update=dict.fromkeys(keys, True)))):
+            overrides = " ".join(f"layout.{key}=true" for key in keys)
+            yield f"offload, with at least {offloaded_bytes(job, sizes) / GIB:,.0f} GiB of host memory: {overrides}"
             break
-    shorter = (job.seq_len >> n for n in range(1, (job.seq_len // _SHORTEST_ROW).bit_length()))
+    shorter = (job.seq_len >> n for n in range(1, (job.seq_len // _MIN_SEQ_LEN).bit_length()))
     if length := next((n for n in shorter if fits(replace(job, seq_len=n))), None):
         yield f"a shorter row: data.seq_len={length // 2 if job.config.objective.kind == 'dpo' else length}"
 
 
-def _sizes_of(job: Job) -> Sizes | None:
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)  # it would announce adapters that nobody asked for
+def _lora_sizes(job: Job) -> Sizes | None:
     try:
-        return Sizes.of(job.meta_model(), job.config)
-    except InputError:  # the model has no layer for them
+        with without_warnings():  # or the log would announce adapters that the user did not ask for
+            return Sizes.of(job.meta_model(), job.config)
+    except InputError:  # the model has no layer that takes an adapter
         return None
-    finally:
-        logging.disable(before)

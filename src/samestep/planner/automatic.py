@@ -1,6 +1,6 @@
-"""The layout of a run whose axes are `auto`: the plan's best, for the devices that it finds.
+"""Chooses the layout of a run whose axes are `auto`: the best one that the planner finds for the job's devices.
 
-A trace needs a process without a group, so this module also runs as one.
+A trace needs a process without a process group, so this module also runs as a subprocess.
 """
 
 import logging
@@ -16,63 +16,62 @@ from samestep.config.registry import import_plugin
 from samestep.console import messages
 from samestep.engine.layout import Layout
 from samestep.planner import search
-from samestep.planner.advice import why_not
+from samestep.planner.advice import explain_no_fit
 from samestep.planner.cluster import GIB
 from samestep.planner.job import Job, Sizes
-from samestep.planner.search import Option
+from samestep.planner.search import Candidate
 
 log = logging.getLogger(__name__)
 
-_ROOMY = 0.5  # of the usable memory. Below it the formula's error does not matter
+_TRACE_ABOVE = 0.5  # of the usable memory. Below this share, the formula's error cannot change the choice
 
 
 def best_layout(job: Job, model: Any, training: bool) -> Layout:
-    """The fastest that is predicted to fit, or else the smallest."""
+    """The fastest layout that is predicted to fit, or the smallest if none is."""
     sizes, limit = Sizes.of(model, job.config), job.cluster.usable_bytes
-    found = search.options(job, sizes)
-    search.require_one(found, model, job)
-    chose_stages = job.config.layout.pipeline == "auto" and found[0].layout.pipeline > 1
-    if training and (chose_stages or found[0].memory.total > _ROOMY * limit):
-        found = _confirmed_apart(job, found)
-    fitting = search.fitting(found, limit)
-    if not any(option.traced and option.layout.pipeline > 1 for option in found):
-        # Only a pass shows that a model can be cut into stages, and the run would refuse one that cannot.
-        fitting = [option for option in fitting if option.layout.pipeline == 1] or fitting
-    if fitting:
-        best = fitting[0]
-    else:
-        best = min(found, key=lambda option: option.memory.total)
-        log.warning(f"Taking the smallest layout, though {why_not(job, sizes, found)}")
+    candidates = search.ranked_candidates(job, sizes)
+    search.require_any(candidates, model, job)
+    chose_pipeline = job.config.layout.pipeline == "auto" and candidates[0].layout.pipeline > 1
+    if training and (chose_pipeline or candidates[0].memory.total > _TRACE_ABOVE * limit):
+        candidates = _trace_in_subprocess(job, candidates)
+    fitting = search.best_fitting(candidates, limit)
+    if not any(candidate.traced and candidate.layout.pipeline > 1 for candidate in candidates):
+        # Only a trace shows that a model can be split into stages, and the run would refuse one that cannot.
+        fitting = [candidate for candidate in fitting if candidate.layout.pipeline == 1] or fitting
+    if not fitting:
+        log.warning(f"Using the smallest layout, although {explain_no_fit(job, sizes, candidates)}")
+    best = fitting[0] if fitting else min(candidates, key=lambda candidate: candidate.memory.total)
     log.info(
-        f"Planned for {job.cluster.size} x {job.cluster.device.name}: predicted {best.memory.total / GIB:.1f} GiB "
-        f"a device by {'trace' if best.traced else 'formula'}, and {job.step_tokens / best.time.total:,.0f} tokens/s"
+        f"Planned for {job.cluster.size} x {job.cluster.device.name}: predicted {best.memory.total / GIB:.1f} GiB per "
+        f"device (from a {'trace' if best.traced else 'formula'}) and {job.step_tokens / best.time.total:,.0f} tokens/s"
     )
     return best.layout
 
 
-def _confirmed_apart(job: Job, found: list[Option]) -> list[Option]:
+def _trace_in_subprocess(job: Job, candidates: list[Candidate]) -> list[Candidate]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "plan")
-        file.write_bytes(pickle.dumps((job, found)))
+        file.write_bytes(pickle.dumps((job, candidates)))
         no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        done = subprocess.run([sys.executable, "-m", __name__, file], env=no_gpu, capture_output=True, text=True)
-        if done.returncode:
-            cause = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-            log.warning(f"Memory is by formula only, since the trace failed: {cause}")
-            return found
-        for line in done.stderr.splitlines():
+        process = subprocess.run([sys.executable, "-m", __name__, file], env=no_gpu, capture_output=True, text=True)
+        if process.returncode:
+            cause = (process.stderr.strip().splitlines() or [f"status {process.returncode}"])[-1]
+            log.warning(f"{search.FORMULA_ONLY} the trace failed: {cause}")
+            return candidates
+        for line in process.stderr.splitlines():
             if line.startswith(("warning: Memory", "warning: Leaving")):
                 log.warning(line.removeprefix("warning: "))
         return pickle.loads(file.read_bytes())
 
 
-def _confirm(file: Path) -> None:
-    job, found = pickle.loads(file.read_bytes())
+def _subprocess_main(file: Path) -> None:
+    job, candidates = pickle.loads(file.read_bytes())
     with messages():
         for plugin in job.config.plugins:
             import_plugin(plugin)
-        file.write_bytes(pickle.dumps(search.confirmed(job, Sizes.of(job.meta_model(), job.config), found, wanted=1)))
+        sizes = Sizes.of(job.meta_model(), job.config)
+        file.write_bytes(pickle.dumps(search.trace_best(job, sizes, candidates, count=1)))
 
 
 if __name__ == "__main__":
-    _confirm(Path(sys.argv[1]))
+    _subprocess_main(Path(sys.argv[1]))

@@ -1,7 +1,10 @@
-"""What is planned: a config on a cluster, and the sizes that follow from its model."""
+"""The planner's inputs: a config on a cluster, and the sizes of its model."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,7 +28,7 @@ from samestep.planner.cluster import Cluster
 
 @dataclass(frozen=True)
 class Job:
-    """Every row is taken as full, and as one document."""
+    """A run to plan. Every row is assumed to be one document of `seq_len` tokens."""
 
     config: Config
     architecture: Architecture
@@ -70,7 +73,7 @@ class Job:
 
     @property
     def steps(self) -> float | None:
-        """None if that depends on the data."""
+        """The length of the run, or None if it depends on the data."""
         length = self.config.train.length
         per_step = {"steps": 1, "rows": self.config.train.batch_size, "tokens": self.step_tokens}
         if isinstance(length, str) or length.unit not in per_step:
@@ -88,104 +91,120 @@ class Job:
             choose_trainable(model, self.config.model, self.new_tokens)
         return model
 
-    def passes(self, layout: Layout) -> "Passes":
-        """Of the hand that gets the most rows."""
+    def passes(self, layout: Layout) -> "MicroBatches":
+        """One step's micro-batches on the data-parallel rank that gets the most rows."""
         rows = -(-self.config.train.batch_size // (layout.replicate * layout.shard))
-        fit = max(1, layout.micro_batch_tokens // self.seq_len)
-        count = -(-rows // (fit * layout.pipeline)) * layout.pipeline
-        return Passes(count, -(-rows // count), rows)
+        capacity = max(1, layout.micro_batch_tokens // self.seq_len)
+        count = -(-rows // (capacity * layout.pipeline)) * layout.pipeline
+        return MicroBatches(count, -(-rows // count), rows)
 
     def fullest_micro_batch(self, layout: Layout) -> int:
-        """In tokens. Documents that are shorter than a row can fill a micro-batch of any size."""
-        return min(layout.micro_batch_tokens, self.passes(layout).all_rows * self.seq_len)
+        """The most tokens in a micro-batch. Documents that are shorter than a row can fill one of any size."""
+        return min(layout.micro_batch_tokens, self.passes(layout).total_rows * self.seq_len)
 
 
 @dataclass(frozen=True)
-class Passes:
+class MicroBatches:
     count: int
-    rows: int  # in the fullest
-    all_rows: int
+    rows: int  # in the largest micro-batch
+    total_rows: int
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """Counts of numbers. Those of a block are the mean over the blocks."""
+    """A model's sizes, in elements. Those of a block are the mean over all blocks."""
 
     cost: Cost
     divisible: Divisible
-    dense: float  # a block's weights
-    experts: float
-    block_trains: float  # the share of them
+    dense: float  # a block's weights outside its routed experts
+    experts: float  # a block's weights in them
+    block_trainable: float  # the share of a block's weights that train
     embedding: int
     head: int
     tied: bool
-    others: int  # outside the blocks
-    ends_train: float
-    queries: float  # a token's, in one block
-    keys: float
-    mlp: float  # the inner width
-    routed: float  # the same, over all the experts that a token is sent to
-    choices: float
+    others: int  # the other weights outside the blocks
+    outer_trainable: float  # the share of all weights outside the blocks that train
+    query_width: float  # summed over the heads, as is `key_width`
+    key_width: float
+    mlp_width: float
+    expert_width: float  # the MLP width, summed over the experts that a token is routed to
+    experts_per_token: float
     block_flops: tuple[float, ...]
-    alike: bool  # whether all blocks have the same weights
+    uniform: bool  # whether all blocks have the same shapes and frozen weights
 
     @classmethod
     def of(cls, model: Any, config: Config, with_plan: bool = True) -> "Sizes":
-        """Only a run that cannot have a tensor axis may leave out the tensor plan, whose reading can fail."""
-        cost, found = Cost.of(model), list(blocks(model).values())
-        inside = {weight for block in found for weight in block.parameters()}
+        """Reading the tensor-parallel plan can fail, so a run without that axis passes `with_plan=False`."""
+        cost, all_blocks = Cost.of(model), list(blocks(model).values())
+        inside = {weight for block in all_blocks for weight in block.parameters()}
         outside = set(model.parameters()) - inside
         stacks = experts_in(model)
-        routed = {weight for stack in stacks for weight in stack.parameters()}
+        in_experts = {weight for stack in stacks for weight in stack.parameters()}
         attention = {w for module in model.modules() if is_attention(module) for w in module.parameters()}
         embedding, head = model.get_input_embeddings().weight, getattr(model.get_output_embeddings(), "weight", None)
-        queries = cost.flops_per_pair / 12 / cost.layers
+        query_width = cost.flops_per_pair / 12 / cost.layers
         divisible = Divisible.of(model, config.layout, with_plan)
-        choices = setting(model, "num_experts_per_tok")
-        kinds = {tuple((weight.shape, weight.requires_grad) for weight in block.parameters()) for block in found}
-        gated = 3 * cost.hidden * cost.layers
+        experts_per_token = setting(model, "num_experts_per_tok")
+        signatures = {
+            tuple((weight.shape, weight.requires_grad) for weight in block.parameters()) for block in all_blocks
+        }
+        mlp_weights_per_unit = 3 * cost.hidden * cost.layers
         return cls(
             cost=cost,
             divisible=divisible,
-            dense=_count(inside - routed) / cost.layers,
-            experts=_count(routed) / cost.layers,
-            block_trains=_trains(inside),
+            dense=_numel(inside - in_experts) / cost.layers,
+            experts=_numel(in_experts) / cost.layers,
+            block_trainable=_trainable_share(inside),
             embedding=embedding.numel(),
             head=0 if head is None else head.numel(),
             tied=head is embedding,
-            others=_count(outside - {embedding, head}),
-            ends_train=_trains(outside),
-            queries=queries,
-            keys=queries * divisible.key_heads / divisible.heads,
-            mlp=_count(inside - routed - attention) / gated,
-            routed=_count(routed) / gated * choices / max(1, divisible.experts),
-            choices=choices * len(stacks) / cost.layers,
-            block_flops=tuple(block_flops(block, model) for block in found) or (cost.flops_per_token,),
-            alike=len(kinds) == 1,
+            others=_numel(outside - {embedding, head}),
+            outer_trainable=_trainable_share(outside),
+            query_width=query_width,
+            key_width=query_width * divisible.key_heads / divisible.heads,
+            mlp_width=_numel(inside - in_experts - attention) / mlp_weights_per_unit,
+            expert_width=_numel(in_experts) / mlp_weights_per_unit * experts_per_token / max(1, divisible.experts),
+            experts_per_token=experts_per_token * len(stacks) / cost.layers,
+            block_flops=tuple(block_flops(block, model) for block in all_blocks) or (cost.flops_per_token,),
+            uniform=len(signatures) == 1,
         )
 
+    @property
+    def has_dense_mlp(self) -> bool:
+        return self.mlp_width * 4 > self.cost.hidden
+
     def blocks_by_rank(self, layout: Layout) -> list[int]:
-        spans = self._stages(layout.pipeline * layout.pipeline_chunks)
+        spans = _balance(self.block_flops, self.cost.flops_per_target, layout.pipeline * layout.pipeline_chunks)
         return [sum(map(len, spans[rank :: layout.pipeline])) for rank in range(layout.pipeline)]
 
-    def ends_on(self, layout: Layout, rank: int) -> float:
-        """The weights outside the blocks that a pipeline rank holds, before they are sharded."""
+    def outer_weights(self, layout: Layout, rank: int) -> float:
+        """The elements outside the blocks that a pipeline rank holds, before FSDP shards them."""
         first, last = rank == 0, rank == layout.pipeline - 1
-        tables = self.embedding * first + self.head * (last and not (first and self.tied))
-        return tables / layout.tensor + self.others
+        embeddings = self.embedding * first + self.head * (last and not (first and self.tied))
+        return embeddings / layout.tensor + self.others
 
-    def block_on(self, layout: Layout) -> float:
-        """A block's weights as a rank gathers them."""
+    def block_weights(self, layout: Layout) -> float:
+        """The elements of one block's weights that a rank holds once FSDP has gathered them."""
         return self.dense / layout.tensor + self.experts / layout.expert
 
-    @cached_property
-    def _stages(self) -> Any:
-        return cache(lambda stages: balance(self.block_flops, self.cost.flops_per_target, stages))
+
+_balance = cache(balance)
 
 
-def _count(weights: set[Any]) -> int:
+@contextmanager
+def without_warnings() -> Iterator[None]:
+    """Silence what a run logs while it builds its model."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(previous)
+
+
+def _numel(weights: set[Any]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _trains(weights: set[Any]) -> float:
-    return _count({weight for weight in weights if weight.requires_grad}) / max(1, _count(weights))
+def _trainable_share(weights: set[Any]) -> float:
+    return _numel({weight for weight in weights if weight.requires_grad}) / max(1, _numel(weights))

@@ -1,12 +1,11 @@
-"""One rank's real step, on fake tensors and a fake process group. The process must have no group of its own.
+"""Runs one rank's training step on fake tensors and a fake process group. No real group may exist meanwhile.
 
-Time goes by the number of blocks, whatever their size. So a deep model of like blocks is traced at
-two or three small depths, and the peak of each phase of the step is extended linearly from them.
+A trace's time grows with the number of blocks, whatever their size. So a deep model of identical blocks is
+traced at two or three small depths, and the peak of each phase of the step is extrapolated linearly.
 """
 
 import copy
 import itertools
-import logging
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -32,12 +31,12 @@ from samestep.objectives.lm import LanguageModeling
 from samestep.optim.optimizer import Optimizer, Roles
 from samestep.optim.scaler import LossScaler
 from samestep.planner.fake_kernels import use_fake_kernels
-from samestep.planner.job import Job, Sizes
+from samestep.planner.job import Job, Sizes, without_warnings
 from samestep.planner.memory import Memory
 from samestep.planner.memory_tracker import MemoryTracker
 from samestep.types import StepData
 
-_EDGE = 2  # blocks at either end. Between them memory rises or falls evenly, so no peak lies there
+_EDGE_BLOCKS = 2  # a peak can only be in the first or last two blocks: between them, memory changes linearly
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Trace:
 
 
 def traced_memory(job: Job, sizes: Sizes, layout: Layout, stage: int) -> Memory:
-    """Of a rank of that pipeline stage."""
+    """The peak of a rank in pipeline stage `stage`."""
     rank, samples = stage * job.cluster.size // layout.pipeline, _samples(job, sizes, layout)
     if not samples:
         return trace(job, layout, rank).peak
@@ -66,10 +65,10 @@ def traced_memory(job: Job, sizes: Sizes, layout: Layout, stage: int) -> Memory:
     return max((Memory(*(weights @ [peaks[phase] for peaks in traces]).tolist()) for phase in phases), key=sum)
 
 
-def work(job: Job, sizes: Sizes, layout: Layout, stage: int) -> int:
-    """The passes through a block that `traced_memory` makes."""
+def trace_cost(job: Job, sizes: Sizes, layout: Layout, stage: int) -> int:
+    """The blocks times micro-batches that `traced_memory` runs."""
     blocks = sum(sample.depth for sample in _samples(job, sizes, layout)) or sizes.blocks_by_rank(layout)[stage]
-    return blocks * _passes(job, layout, stage)
+    return blocks * _traced_micro_batches(job, layout, stage)
 
 
 def with_depth(job: Job, depth: int) -> Job:
@@ -84,7 +83,7 @@ def with_depth(job: Job, depth: int) -> Job:
 
 def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
     config, tracker, world = job.config, MemoryTracker(), World(torch.device("cpu"), rank, job.cluster.size)
-    with _alone(world):
+    with _fake_process_group(world):
         model = job.meta_model()
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.has_audio else None)
@@ -101,11 +100,11 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
             with _disable_current_modes():
                 use_fake_kernels(network, job, layout)
                 loader = Loader(world, batching_for(placed, layout, cost, False), network.spread.divide)
-                numbers = range(job.passes(layout).rows)  # rows that began alike would share their work
+                numbers = range(job.passes(layout).rows)  # distinct tokens, so that rows share no prefix
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])
             batch = batch.map(lambda real: torch.empty(real.shape, dtype=real.dtype))
-            data = StepData([batch] * _passes(job, layout, rank * layout.pipeline // world.size))
-            _mark_phases(network, optimizer, tracker)
+            data = StepData([batch] * _traced_micro_batches(job, layout, rank * layout.pipeline // world.size))
+            _register_hooks(network, optimizer, tracker)
             tracker.begin_phase("step")
             objective = LanguageModeling(config.objective)
             Engine(placed, loader, config.seed).train_step(data, objective, optimizer, 1, 1e-3)
@@ -120,38 +119,41 @@ class _Sample(NamedTuple):
 
 
 def _samples(job: Job, sizes: Sizes, layout: Layout) -> list[_Sample]:
-    """Shallow models whose weighted sum has the whole model's memory. None if the whole model has to be traced."""
-    model, layers, first = job.config.model, sizes.cost.layers, layout.recompute_blocks
-    period = layout.recompute_every if layout.recompute == "selective" and first is None else 1
-    low = 2 * _EDGE + (layers - 2 * _EDGE) % period
-    plain = sizes.alike and not (model.freeze or model.keep_trainable) and sizes.divisible.blocks == layers
-    if not plain or layout.pipeline > 1:
+    """Shallow models whose weighted sum has the full model's memory. Empty if the full model has to be traced."""
+    model, layers, total_checkpointed = job.config.model, sizes.cost.layers, layout.recompute_blocks
+    period = layout.recompute_every if layout.recompute == "selective" and total_checkpointed is None else 1
+    min_depth = 2 * _EDGE_BLOCKS + (layers - 2 * _EDGE_BLOCKS) % period
+    is_linear = sizes.uniform and not (model.freeze or model.keep_trainable) and sizes.divisible.blocks == layers
+    if not is_linear or layout.pipeline > 1:
         return []
-    if first is None:
-        few, deeper = None, [_Sample(low + period, None, (layers - low) / period)]
-    else:  # checkpointed blocks and the others each add memory at a rate of their own
-        first = min(first, layers)
-        few = min(first, max(_EDGE, low - (layers - first)))
-        deeper = [_Sample(low + 1, few + 1, first - few), _Sample(low + 1, few, layers - first - (low - few))]
+    if total_checkpointed is None:
+        checkpointed, deeper = None, [_Sample(min_depth + period, None, (layers - min_depth) / period)]
+    else:  # checkpointed blocks and the others add different amounts of memory
+        total_checkpointed = min(total_checkpointed, layers)
+        checkpointed = min(total_checkpointed, max(_EDGE_BLOCKS, min_depth - (layers - total_checkpointed)))
+        deeper = [
+            _Sample(min_depth + 1, checkpointed + 1, total_checkpointed - checkpointed),
+            _Sample(min_depth + 1, checkpointed, layers - total_checkpointed - (min_depth - checkpointed)),
+        ]
     deeper = [sample for sample in deeper if sample.weight]
-    samples = [_Sample(low, few, 1 - sum(sample.weight for sample in deeper)), *deeper]
+    samples = [_Sample(min_depth, checkpointed, 1 - sum(sample.weight for sample in deeper)), *deeper]
     return samples if layers > sum(sample.depth for sample in samples) else []
 
 
-def _passes(job: Job, layout: Layout, stage: int) -> int:
-    """Enough to reach the peak: a stage's fill of passes, beside the gradients of an earlier one."""
+def _traced_micro_batches(job: Job, layout: Layout, stage: int) -> int:
+    """Enough to reach the peak: all that the stage has in flight at once, after one that has left gradients."""
     enough = layout.pipeline - stage + 1
     if layout.pipeline_chunks > 1 or job.config.layout.pipeline_schedule == "zero_bubble":
         enough = 2 * layout.pipeline
     return min(job.passes(layout).count, enough)
 
 
-def _mark_phases(network: Network, optimizer: Optimizer, tracker: MemoryTracker) -> None:
-    def forward(place: int | str, calls: Iterator[int], *_: Any) -> None:
-        tracker.begin_phase(("forward", place, next(calls)))
+def _register_hooks(network: Network, optimizer: Optimizer, tracker: MemoryTracker) -> None:
+    def forward(position: int | str, calls: Iterator[int], *_: Any) -> None:
+        tracker.begin_phase(("forward", position, next(calls)))
 
-    def backward(place: int | str, calls: Iterator[int], block: Any, inputs: Any, output: Any) -> None:
-        hidden, phase = output[0] if isinstance(output, tuple) else output, ("backward", place, next(calls))
+    def backward(position: int | str, calls: Iterator[int], block: Any, inputs: Any, output: Any) -> None:
+        hidden, phase = output[0] if isinstance(output, tuple) else output, ("backward", position, next(calls))
         if hidden.requires_grad:
             hidden.register_hook(lambda _: tracker.begin_phase(phase))
 
@@ -165,21 +167,20 @@ def _mark_phases(network: Network, optimizer: Optimizer, tracker: MemoryTracker)
             weight.register_hook(lambda gradient: tracker.reclassify([local_part(gradient)], "gradients"))
     depth, optimizer.before_update = len(network.blocks), before_update
     for index, block in enumerate(network.blocks):
-        place = index if index < _EDGE else index - depth if index >= depth - _EDGE else f"inner {index}"
-        block.register_forward_pre_hook(partial(forward, place, itertools.count()), prepend=True)
-        block.register_forward_hook(partial(backward, place, itertools.count()), prepend=True)
+        position = (
+            index if index < _EDGE_BLOCKS else index - depth if index >= depth - _EDGE_BLOCKS else f"inner {index}"
+        )
+        block.register_forward_pre_hook(partial(forward, position, itertools.count()), prepend=True)
+        block.register_forward_hook(partial(backward, position, itertools.count()), prepend=True)
 
 
 @contextmanager
-def _alone(world: World) -> Iterator[None]:
-    """As that rank, with no other there. What a run would say while it starts is not said."""
+def _fake_process_group(world: World) -> Iterator[None]:
+    """Act as one rank of a job whose other ranks do not exist."""
     dist.init_process_group("fake", store=dist.HashStore(), rank=world.rank, world_size=world.size)
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
     try:
-        with torch.random.fork_rng([]):
+        with without_warnings(), torch.random.fork_rng([]):
             yield
     finally:
-        logging.disable(before)
         dist.destroy_process_group()
-        _clear_sharding_prop_cache()  # which would hand these meshes, and their dead groups, to the next trace
+        _clear_sharding_prop_cache()  # or the next trace would get these meshes, with their destroyed groups

@@ -1,6 +1,6 @@
-"""Measuring what micro-batches take in memory, on the real model in its real placement.
+"""Measures the memory of trial micro-batches, on the real model with its real parallelism.
 
-CUDA's allocator keeps the count. On other devices a dispatch mode counts the storages that operations make.
+CUDA's allocator keeps the count. On other devices a dispatch mode counts the storages that operators allocate.
 """
 
 import weakref
@@ -17,14 +17,14 @@ from samestep.types import Batch
 
 
 def peak_bytes(engine: Engine, batch: Batch, count: int) -> int:
-    """The most that is allocated while `count` such micro-batches run, beyond what was allocated before."""
+    """The peak allocation while `batch` runs `count` times, above what was allocated before."""
     with _meter(engine) as meter:
         _run(engine, [batch.to(engine.world.device)] * count)
         return meter.peak
 
 
 def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> float:
-    """The bytes that a forward pass saves for its backward pass, for each further token.
+    """The bytes that a forward pass saves for its backward pass, per token.
 
     Taking the difference between two sizes leaves out gathered weights and the output layer's gradient.
     """
@@ -52,17 +52,17 @@ def _run(engine: Engine, batches: Sequence[Batch]) -> None:
 
 
 def _meter(engine: Engine) -> Any:
-    return _Allocator() if engine.world.device.type == "cuda" else _Storages()
+    return _CudaMeter() if engine.world.device.type == "cuda" else _StorageMeter()
 
 
-class _Allocator:
-    def __enter__(self) -> "_Allocator":
+class _CudaMeter:
+    def __enter__(self) -> "_CudaMeter":
         torch.cuda.reset_peak_memory_stats()
         self._before = torch.cuda.memory_allocated()
         return self
 
     def __exit__(self, *_: object) -> None:
-        torch.cuda.reset_peak_memory_stats()  # the peak that a run reports is that of its own steps
+        torch.cuda.reset_peak_memory_stats()  # a run reports the peak of its steps, not of its trials
 
     @property
     def live(self) -> int:
@@ -73,15 +73,15 @@ class _Allocator:
         return torch.cuda.max_memory_allocated() - self._before
 
 
-class _Storages(TorchDispatchMode):
-    """For devices whose allocator keeps no count: the storages that operations make, for as long as they live."""
+class _StorageMeter(TorchDispatchMode):
+    """Counts the live storages that operators have allocated, for devices whose allocator keeps no statistics."""
 
     def __init__(self) -> None:
         super().__init__()
         self.live = self.peak = 0
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = operation(*args, **(kwargs or {}))
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
         for storage in _storages(result) - _storages((args, kwargs)):
             self._count(storage.nbytes())
             weakref.finalize(storage, self._count, -storage.nbytes()).atexit = False

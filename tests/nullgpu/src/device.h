@@ -17,6 +17,19 @@ struct Grid {
   unsigned x, y, z;
 };
 
+// Converts to the status type of each library. In all of them, 0 means success.
+struct Success {
+  template <typename Status>
+  operator Status() const { return Status(0); }
+};
+
+// Writes a call's output argument, and returns success.
+template <typename Out, typename Value>
+Success answer(Out* out, Value value) {
+  *out = (Out)value;
+  return {};
+}
+
 // The card that NULLGPU names, and how many of them NULLGPU_COUNT asks for.
 const Card& card();
 int card_count();

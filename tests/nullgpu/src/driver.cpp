@@ -8,12 +8,6 @@ namespace {
 
 int context;
 
-template <typename Out, typename Value>
-CUresult answer(Out* out, Value value) {
-  *out = (Out)value;
-  return CUDA_SUCCESS;
-}
-
 }  // namespace
 
 extern "C" {

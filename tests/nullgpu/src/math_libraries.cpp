@@ -13,10 +13,7 @@ int count_product(long m, long n, long k, long batch) {
   return 0;
 }
 
-int create(void** handle) {
-  *handle = new_handle();
-  return 0;
-}
+int create(void** handle) { return answer(handle, new_handle()); }
 
 struct Layout {
   long rows, columns, batch;
@@ -34,8 +31,8 @@ int offer_one_algorithm(int* count, void* results) {
 extern "C" {
 
 int cublasCreate_v2(void** handle) { return create(handle); }
-int cublasGetMathMode(void*, int* mode) { return *mode = 0; }
-int cublasGetPointerMode_v2(void*, int* mode) { return *mode = 0; }
+int cublasGetMathMode(void*, int* mode) { return answer(mode, 0); }
+int cublasGetPointerMode_v2(void*, int* mode) { return answer(mode, 0); }
 int cublasGemmEx(void*, int, int, int m, int n, int k) { return count_product(m, n, k, 1); }
 int cublasSgemm_v2(void*, int, int, int m, int n, int k) { return count_product(m, n, k, 1); }
 int cublasSgemmEx(void*, int, int, int m, int n, int k) { return count_product(m, n, k, 1); }

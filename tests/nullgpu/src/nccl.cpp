@@ -54,12 +54,6 @@ ncclResult_t call(const char* name, ncclComm_t comm, const void* buffer, size_t 
   return count && !is_on_device(buffer) ? ncclInvalidArgument : ncclSuccess;
 }
 
-template <typename Out, typename Value>
-ncclResult_t answer(Out* out, Value value) {
-  *out = value;
-  return ncclSuccess;
-}
-
 }  // namespace
 
 extern "C" {

@@ -22,12 +22,6 @@ thread_local struct {
 cudaStream_t capturing_stream;
 unsigned long long captures;
 
-template <typename Out, typename Value>
-cudaError_t answer(Out* out, Value value) {
-  *out = (Out)value;
-  return cudaSuccess;
-}
-
 cudaError_t launch_kernel(const void* kernel, dim3 grid, dim3 block, size_t shared_memory) {
   if (launch(kernel, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_memory)) return cudaSuccess;
   return last_error = cudaErrorInvalidConfiguration;
