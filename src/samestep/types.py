@@ -192,7 +192,7 @@ class Placement(Protocol):
     #: The stored weights by global name: fp32 master weights if they train, and DTensors if they are sharded.
     weights: dict[str, nn.Parameter]
 
-    def before_pass(self, last: bool) -> None:
+    def before_micro_batch(self, last: bool) -> None:
         """Called before each micro-batch. Gradients may stay on their rank until the `last` one's backward pass."""
 
     def refresh(self) -> None:
@@ -237,11 +237,11 @@ class SequenceSharding:
         """Add this rank's `part` to a packed batch on the host."""
         return batch
 
-    def sequence_shares(self, form: BatchFormat) -> int:
+    def sequence_shards(self, batch_format: BatchFormat) -> int:
         """Into how many shards sequence parallelism splits this rank's tokens between the blocks."""
         return 1
 
-    def passing(self, batch: Batch, form: BatchFormat) -> AbstractContextManager[None]:
+    def forward_context(self, batch: Batch, batch_format: BatchFormat) -> AbstractContextManager[None]:
         """A context around the model's forward."""
         return nullcontext()
 
@@ -257,11 +257,11 @@ class SequenceSharding:
         """Turn the head of this rank's tokens into that of the full micro-batch."""
         return head
 
-    def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
+    def select_block_tokens(self, per_token: Tensor, batch: Batch, batch_format: BatchFormat) -> Tensor:
         """The entries of `per_token` for the tokens that a block gets on this rank."""
         return per_token
 
-    def copies(self, batch: Batch, form: BatchFormat) -> int:
+    def copies(self, batch: Batch, batch_format: BatchFormat) -> int:
         """The number of ranks whose blocks get those same tokens."""
         return 1
 

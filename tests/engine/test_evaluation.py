@@ -68,7 +68,7 @@ def test_tensorboard_hears_at_log_every_and_mfu_follows_its_formula(setup):
     record = jobs.records(config)[0]
     lengths = [41, 3, 17, 48]
     lengths.remove(sum(lengths) - record["tokens"])
-    in_blocks = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48)
-    flops = 6 * in_blocks * record["tokens"] + 6 * 32 * 101 * record["target_tokens"]
+    select_block_tokens = 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48)
+    flops = 6 * select_block_tokens * record["tokens"] + 6 * 32 * 101 * record["target_tokens"]
     flops += 12 * 2 * 32 * sum(n * (n + 1) / 2 for n in lengths)
     assert record["mfu"] == pytest.approx(flops / (record["tokens"] / record["tokens_per_s"]) / 0.01e12)

@@ -170,7 +170,7 @@ def test_when_nothing_is_left_to_try_the_run_says_so(setup):
     config = setup(UNEVEN)
     with (
         memory_for(1, spared=0) as callbacks,
-        pytest.raises(RunError, match="even with one row a pass and full recomputation"),
+        pytest.raises(RunError, match="even with one row in a micro-batch and full activation checkpointing"),
     ):
         jobs.fit(config, callbacks=callbacks)
     assert "again with recompute full" in jobs.said(config)

@@ -69,7 +69,7 @@ class Engine:
             values = optimizer.step(lr, targets)
             self.model.refresh()
         if routing := getattr(self.model.network, "routing", None):
-            values |= routing.figures(self.world.all_reduce_sum)
+            values |= routing.metrics(self.world.all_reduce_sum)
         device = self.world.device
         sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
         return sums

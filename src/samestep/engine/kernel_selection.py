@@ -102,18 +102,19 @@ def pick(
         network, probe, world, wanted, rank_attention(network, world, config, layout, dtype, compile)
     )
     chose({"layout.kernels.layers": kernels.layers})
-    if kernels.form == "packed":
+    if kernels.batch_format == "packed":
         chose({"layout.kernels.attention": kernels.attention})
     if layout.tensor > 1:
-        chose({"layout.sequence_parallel": network.spread.sequence_shares(kernels.form) > 1})
+        chose({"layout.sequence_parallel": network.sharding.sequence_shards(kernels.batch_format) > 1})
     return kernels
 
 
 def describe(kernels: Kernels) -> str:
     parts = {
-        f"no padding, {_ATTENTION_NAMES[kernels.attention].removeprefix('variable-length ')}": kernels.form == "packed",
-        "padded rows": kernels.form == "padded",
-        "one document at a time": kernels.form == "single",
+        f"no padding, {_ATTENTION_NAMES[kernels.attention].removeprefix('variable-length ')}": kernels.batch_format
+        == "packed",
+        "padded rows": kernels.batch_format == "padded",
+        "one document at a time": kernels.batch_format == "single",
         "chunked loss" if kernels.logit_rule else "full logits": True,
         "grouped experts in Triton" if kernels.triton_experts else "grouped experts": kernels.grouped_experts,
         "compiled blocks": kernels.compile,
@@ -160,9 +161,9 @@ def _passing_kernels(
 
     # fp8's rounding would hide other kernels' errors, so those are tried without it. Compiling waits for fp8.
     without_fp8 = replace(wanted, fp8=False, compile=False, cuda_graphs=False) if wanted.fp8 else wanted
-    chosen = replace(without_fp8, form="padded", logit_rule=rule, grouped_experts=network.has_experts)
+    chosen = replace(without_fp8, batch_format="padded", logit_rule=rule, grouped_experts=network.has_experts)
     if not obstacle:
-        chosen = replace(chosen, form="packed", attention=attentions[0] if attentions else "per_document")
+        chosen = replace(chosen, batch_format="packed", attention=attentions[0] if attentions else "per_document")
     if failure(chosen):
         chosen = Kernels()
 
@@ -177,10 +178,12 @@ def _passing_kernels(
             chosen = try_upgrade(replace(chosen, grouped_experts=True), "Not using grouped products for the experts")
         if without_fp8.triton_experts and chosen.grouped_experts:
             chosen = try_upgrade(replace(chosen, triton_experts=True), "Not using Triton's grouped products")
-        if obstacle := obstacle or failure(replace(chosen, form="packed")):
-            chosen = try_upgrade(replace(chosen, form="padded"), "Running one document at a time, as padding fails too")
+        if obstacle := obstacle or failure(replace(chosen, batch_format="packed")):
+            chosen = try_upgrade(
+                replace(chosen, batch_format="padded"), "Running one document at a time, as padding fails too"
+            )
         else:
-            chosen = replace(chosen, form="packed")
+            chosen = replace(chosen, batch_format="packed")
             for name in attentions:
                 chosen = try_upgrade(replace(chosen, attention=name), f"Not using {_ATTENTION_NAMES[name]}")
                 if chosen.attention == name:
@@ -203,7 +206,7 @@ def _passing_kernels(
             log.warning("Not compiling: %s", reason)
             chosen = eager
     if obstacle:
-        instead = "padded rows" if chosen.form == "padded" else "single documents"
+        instead = "padded rows" if chosen.batch_format == "padded" else "single documents"
         log.warning("This model cannot be packed (%s), so it runs on %s, with the same result", obstacle, instead)
     network.use(chosen)
     return chosen

@@ -40,7 +40,7 @@ class ParallelModel:
     @property
     def dropout_rank(self) -> int:
         """Tensor-parallel ranks that hold the same activations have to draw the same dropout masks."""
-        if self.mesh and self.network.spread.sequence_shares(self.network.kernels.form) == 1:
+        if self.mesh and self.network.sharding.sequence_shards(self.network.kernels.batch_format) == 1:
             return self.world.rank - self.mesh.tensor.rank
         return self.world.rank
 

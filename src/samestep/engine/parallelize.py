@@ -71,10 +71,10 @@ def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_r
         return replace(batching, equal_counts=False)
     return replace(
         batching,
-        format=network.kernels.form,
+        format=network.kernels.batch_format,
         count_multiple=layout.pipeline,
         pair_cost=cost.flops_per_pair / max(1.0, cost.flops_per_token + cost.flops_per_target),
-        token_multiple=network.kernels.token_multiple * network.spread.token_multiple,
+        token_multiple=network.kernels.token_multiple * network.sharding.token_multiple,
         longest_document=network.longest_document,
     )
 
@@ -90,7 +90,7 @@ def parallelize(
     _check_options(asked, layout, world, dtype)
     model = network.model
     backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
-    network.spread = prefix_sharing(network, expects_prefixes)
+    network.sharding = prefix_sharing(network, expects_prefixes)
     if world.size == 1 and not layout.offload:
         single = SingleDevice(model, world.device, dtype)
         runner = _with_settings(SequentialRunner(network, single, backward=backward), asked, layout, None)
@@ -109,7 +109,7 @@ def parallelize(
         divisible, cost = Divisible.of(model, asked), Cost.of(model)
         layers = model.get_submodule(divisible.layers) if divisible.layers else torch.nn.ModuleList()
         costs = [block_flops(block, model) for block in layers]
-        network.spread = _shard_sequences(model, divisible, asked, axes, dense, notes)
+        network.sharding = _shard_sequences(model, divisible, asked, axes, dense, notes)
         for module in experts if layout.expert > 1 else ():
             shard_experts(module, axes.expert, sparse)
         if layout.pipeline > 1:
@@ -132,19 +132,19 @@ def parallelize(
         ]
     weights = SplitWeights(sharded, tied, cuts, copies)
     held = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
-    after_passes: Callable[[], None] = weights.after_passes
+    after_last_backward: Callable[[], None] = weights.after_last_backward
     if asked.compiled_autograd:
         sharded.defer_reductions()
         backward = _then(backward, sharded.after_compiled_backward)
-        after_passes = _then(partial(sharded.flush_gradients, last=True), after_passes)
+        after_last_backward = _then(partial(sharded.flush_gradients, last=True), after_last_backward)
     if stages is None:
-        runner = _recovering(SequentialRunner(network, weights, after_passes, backward), sharded)
+        runner = _recovering(SequentialRunner(network, weights, after_last_backward, backward), sharded)
         runner = _with_settings(runner, asked, layout, axes)
         return ParallelModel(network, world, weights, runner, held.copy, total_norm, axes, notes=notes)
 
     def blank(batch: Batch) -> Tensor:
         rows, tokens = batch.own().input_ids.shape
-        shape = rows, tokens // network.spread.sequence_shares(network.kernels.form), stages.width
+        shape = rows, tokens // network.sharding.sequence_shards(network.kernels.batch_format), stages.width
         return torch.empty(shape, dtype=dtype, device=world.device)
 
     axes.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL's first call needs all of the group

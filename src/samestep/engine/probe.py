@@ -67,7 +67,7 @@ class Probe:
         try:
             actual = self._forward_backward(Kernels(), training=not self._has_dropout)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
-            if not self._network.spread.splits_the_model or isinstance(error, _SYSTEM_ERRORS):
+            if not self._network.sharding.splits_the_model or isinstance(error, _SYSTEM_ERRORS):
                 raise
             raise InputError(
                 f"this model fails once it is split, even on one short text: {first_line(error)}. Write a "
@@ -176,14 +176,16 @@ class Probe:
     def _documents(self, kernels: Kernels, copies: int = 1) -> list[tuple[np.ndarray, float]]:
         """Token ids, each with the weight of its targets."""
         scored = [(self._scored, 1.0)]
-        return scored if kernels.form == "single" else [(self._before, 0.0), *scored * copies, (self._after, 0.0)]
+        return (
+            scored if kernels.batch_format == "single" else [(self._before, 0.0), *scored * copies, (self._after, 0.0)]
+        )
 
     def _batch(self, documents: list[tuple[np.ndarray, float]], kernels: Kernels) -> Batch:
         weighted = [(ids, (np.arange(len(ids)) > 0) * weight) for ids, weight in documents]
-        spread, longest = self._network.spread, self._network.longest_document
+        spread, longest = self._network.sharding, self._network.longest_document
         multiple = kernels.token_multiple * spread.token_multiple
-        batch = collate(weighted, kernels.form, multiple=multiple, longest=longest)
-        if kernels.form != "packed":
+        batch = collate(weighted, kernels.batch_format, multiple=multiple, longest=longest)
+        if kernels.batch_format != "packed":
             return batch
         # Only pairs of copies may count as a shared prefix, or the compiler would tune for a tiny micro-batch.
         pairs = torch.from_numpy(np.repeat(np.arange(1, len(batch.lengths) + 1) // 2, batch.lengths))

@@ -23,7 +23,7 @@ _GRAPH_TOKENS, _GRAPH_DOCUMENTS = 512, 128
 class Kernels:
     """The defaults are the reference path: transformers' eager code, one document at a time."""
 
-    form: BatchFormat = "single"
+    batch_format: BatchFormat = "single"
     attention: str = "per_document"  # for packed micro-batches: a name in `packed.KERNELS`
     logit_rule: LogitRule | None = None  # if given, the output layer is fused with the loss
     grouped_experts: bool = False
@@ -60,23 +60,23 @@ class KernelSwitch:
         return self._default_experts != "eager"
 
     def use(self, kernels: Kernels) -> None:
-        if kernels.form == "packed":
+        if kernels.batch_format == "packed":
             attention = packed.registered_as(kernels.attention)
             activate(kernels.attention)
         else:  # transformers' SDPA has no soft cap
             capped = getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None)
-            attention = self._default_attention if kernels.form == "padded" and not capped else "eager"
+            attention = self._default_attention if kernels.batch_format == "padded" and not capped else "eager"
         with quiet_libraries():
             self.model.set_attn_implementation(attention)
             if self.has_experts:
                 grouped = experts.NAME if kernels.triton_experts else self._default_experts
                 self.model.set_experts_implementation(grouped if kernels.grouped_experts else "eager")
-        if kernels.form == "packed" and self.model.config._attn_implementation != attention:
+        if kernels.batch_format == "packed" and self.model.config._attn_implementation != attention:
             raise NotImplementedError("it has its own attention code")
         self._replace_layers(kernels)
         self.kernels = kernels
 
-    def begin_pass(self) -> None:
+    def begin_forward(self) -> None:
         """Call this before each forward pass of the model."""
         packed.document_multiple.set(_GRAPH_DOCUMENTS if self.kernels.cuda_graphs else 1)
         if self.kernels.cuda_graphs:

@@ -34,7 +34,7 @@ class Network(nn.Module):
         self.switch = KernelSwitch(model)
         self.longest_document = longest_document
         self.blocks = list(blocks(model).values())
-        self.activation_policy, self.spread, self.routing = (
+        self.activation_policy, self.sharding, self.routing = (
             ActivationPolicy(recompute),
             SequenceSharding(),
             Routing.of(model, self.blocks),
@@ -75,14 +75,14 @@ class Network(nn.Module):
 
         A pipeline stage other than the last returns its hidden state instead.
         """
-        self.switch.begin_pass()
+        self.switch.begin_forward()
         self._batch, self._positions = batch, count()
         try:
-            with self.spread.passing(batch, self.kernels.form):
+            with self.sharding.forward_context(batch, self.kernels.batch_format):
                 head = self._head(batch, expected_gradient)
         except StageOutput as end:
             return end.hidden
-        return read(self.spread.head(head, batch, chunked=self.kernels.logit_rule is not None))
+        return read(self.sharding.head(head, batch, chunked=self.kernels.logit_rule is not None))
 
     def _head(self, batch: Batch, expected_gradient: Tensor | None) -> Head:
         own = batch.own()
@@ -94,12 +94,12 @@ class Network(nn.Module):
             if change := self._embedded:
                 embedding = self.model.get_input_embeddings()
                 stack.enter_context(embedding.register_forward_hook(lambda module, ids, output: change(output, own)))
-            if self.kernels.form == "packed":
+            if self.kernels.batch_format == "packed":
                 if not self._takes_positions:
                     raise NotImplementedError("it takes no positions")
                 inputs["position_ids"] = own.position_ids
                 on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
-                exchange = self.spread.exchange(batch)
+                exchange = self.sharding.exchange(batch)
                 visibility = AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
                 stack.enter_context(packed.packed_documents(visibility))
             if self.kernels.logit_rule is None:
@@ -109,14 +109,14 @@ class Network(nn.Module):
                 self.model(**inputs)
         (hidden,) = seen
         compiled = self.kernels.compile and torch.is_grad_enabled()
-        chunking = self.spread.chunking(hidden.device, compiled) | self.loss_options
+        chunking = self.sharding.chunking(hidden.device, compiled) | self.loss_options
         return ChunkedHead(own, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
 
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()  # an evaluation is too short to repay compiling a graph for it
         run = partial(self.switch.for_blocks(_block_forward) if training else _block_forward, block, **kwargs)
         if self.routing:
-            run = partial(self.routing.watching, run)
+            run = partial(self.routing.run_recording, run)
         position = next(self._positions)
         output = (
             self.activation_policy.run(index, position, block, run, args, self.kernels.compile)
@@ -124,7 +124,7 @@ class Network(nn.Module):
             else run(*args)
         )
         if self.routing and self._batch:
-            return self.routing.account(block, output, self._batch, self.kernels.form, self.spread)
+            return self.routing.add_balancing_loss(block, output, self._batch, self.kernels.batch_format, self.sharding)
         return output
 
 

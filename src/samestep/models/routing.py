@@ -52,7 +52,7 @@ class Routing:
         self._factor = self._mean_factor * scale * self.coefficient
         self._sums = tokens.new_zeros(len(self._layers), self._experts + 1)
 
-    def figures(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    def metrics(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         assert self._sums is not None
         sums, self._sums = sum_over_ranks(self._sums), None
         load = sums[:, :-1] / sums[:, :-1].mean(dim=1, keepdim=True)
@@ -62,7 +62,7 @@ class Routing:
             "expert_load_min": load.min(),
         }
 
-    def watching(self, run: Callable[..., Any], /, *args: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
+    def run_recording(self, run: Callable[..., Any], /, *args: Any) -> tuple[Any, list[Tensor], list[Tensor]]:
         """Runs a block. Returns its output, its routers' logits, and the experts that they chose."""
         try:
             return run(*args), self._logits.copy(), self._chosen.copy()
@@ -70,16 +70,21 @@ class Routing:
             self._logits.clear()
             self._chosen.clear()
 
-    def account(
-        self, block: nn.Module, recorded: tuple[Any, ...], batch: Batch, form: BatchFormat, sharding: SequenceSharding
+    def add_balancing_loss(
+        self,
+        block: nn.Module,
+        recorded: tuple[Any, ...],
+        batch: Batch,
+        batch_format: BatchFormat,
+        sharding: SequenceSharding,
     ) -> Any:
         """Accumulates a block's loss and load. Returns its output, whose backward pass adds the loss's gradient."""
         output, scores, choices = recorded
         if self._sums is None or not scores:
             return output
-        documents, copies = len(batch.lengths), sharding.copies(batch, form)
+        documents, copies = len(batch.lengths), sharding.copies(batch, batch_format)
         # Padding and dummy sequences form one extra document.
-        document_of = sharding.in_blocks(_document_indices(batch), batch, form)
+        document_of = sharding.select_block_tokens(_document_indices(batch), batch, batch_format)
         loss = self._sums.new_zeros(())
         for index, logits in enumerate(scores):
             logits = logits.flatten(0, -2).float()

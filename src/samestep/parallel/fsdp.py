@@ -87,10 +87,10 @@ class DataParallel:
         self.refresh()
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
 
-    def before_pass(self, last: bool) -> None:
+    def before_micro_batch(self, last: bool) -> None:
         self._set_gradient_sync(reduce=(last and not self._reductions_deferred) or self._reshard, all_reduce=last)
 
-    def before_interleaved_passes(self) -> None:
+    def before_interleaved_micro_batches(self) -> None:
         """For a pipeline, where no backward pass is the last for all blocks. `flush_gradients` ends the step."""
         self._set_gradient_sync(reduce=self._reshard, all_reduce=True)
 

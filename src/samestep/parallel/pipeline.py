@@ -42,7 +42,7 @@ class Pipeline:
         chunks = len(self.stages.spans) // self.group.size
         config = ScheduleConfig(self.group.size, chunks, len(batches), factor is not None, self.deferred is not None)
         step = _PipelineStep(self, batches, read, factor, trial, [None] * len(batches))
-        self.weights.before_interleaved_passes()
+        self.weights.before_interleaved_micro_batches()
         for event in rank_schedule(config, self.group.rank):
             if isinstance(event, Communication):
                 step.post(event)
@@ -54,7 +54,7 @@ class Pipeline:
         if factor is not None:
             with phase("backward"):
                 self.weights.flush_gradients(last=True)
-                self.weights.after_passes()
+                self.weights.after_last_backward()
         if step.failure is not None:
             raise step.failure
         return step.results

@@ -69,7 +69,7 @@ class Replicated:
         kept = self._module.state_dict(keep_vars=True)
         return {name: buffer for name, buffer in self._module.named_buffers() if name in kept}
 
-    def before_pass(self, last: bool) -> None:
+    def before_micro_batch(self, last: bool) -> None:
         """Gradients stay on their rank until all micro-batches have run."""
 
     def _backward(self, loss: Tensor) -> None:

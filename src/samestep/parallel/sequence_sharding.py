@@ -29,10 +29,10 @@ class ModelParallelSharding(SequenceSharding):
 
     @property
     def token_multiple(self) -> int:
-        return self.axes.context.size * self.sequence_shares("packed")
+        return self.axes.context.size * self.sequence_shards("packed")
 
-    def sequence_shares(self, form: BatchFormat) -> int:
-        return self.axes.tensor.size if self.sequence_parallel and form == "packed" else 1
+    def sequence_shards(self, batch_format: BatchFormat) -> int:
+        return self.axes.tensor.size if self.sequence_parallel and batch_format == "packed" else 1
 
     def divide(self, batch: Batch) -> Batch:
         return self.context.divide(batch) if self.context else batch
@@ -40,10 +40,10 @@ class ModelParallelSharding(SequenceSharding):
     def exchange(self, batch: Batch) -> Callable[..., Tensor] | None:
         return self.context.exchange(batch.part) if self.context and batch.part else None
 
-    def passing(self, batch: Batch, form: BatchFormat) -> AbstractContextManager[None]:
+    def forward_context(self, batch: Batch, batch_format: BatchFormat) -> AbstractContextManager[None]:
         if self.context:
             self.context.begin(batch)
-        return self.tensor.passing(self.sequence_shares(form) > 1) if self.tensor else nullcontext()
+        return self.tensor.forward_context(self.sequence_shards(batch_format) > 1) if self.tensor else nullcontext()
 
     def chunking(self, device: torch.device, compiled: bool) -> dict[str, Any]:
         return self.vocabulary.chunking(device, compiled) if self.vocabulary else {}
@@ -56,12 +56,14 @@ class ModelParallelSharding(SequenceSharding):
             else _SharedHead(head, batch.part, len(batch.target_ids), self.axes.context, copies)
         )
 
-    def in_blocks(self, per_token: Tensor, batch: Batch, form: BatchFormat) -> Tensor:
+    def select_block_tokens(self, per_token: Tensor, batch: Batch, batch_format: BatchFormat) -> Tensor:
         own = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
-        return self.axes.tensor.local_chunk(own, 0) if self.sequence_shares(form) > 1 else own
+        return self.axes.tensor.local_chunk(own, 0) if self.sequence_shards(batch_format) > 1 else own
 
-    def copies(self, batch: Batch, form: BatchFormat) -> int:
-        return (1 if batch.part else self.axes.context.size) * self.axes.tensor.size // self.sequence_shares(form)
+    def copies(self, batch: Batch, batch_format: BatchFormat) -> int:
+        return (
+            (1 if batch.part else self.axes.context.size) * self.axes.tensor.size // self.sequence_shards(batch_format)
+        )
 
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.axes.tokens.all_reduce_(tensor)

@@ -25,7 +25,7 @@ class SequentialRunner:
             return [self.network(batch, partial(loss_fn, batch)) for batch in batches]
         results = []
         for number, batch in enumerate(batches, start=1):
-            self.placement.before_pass(last=number == len(batches))
+            self.placement.before_micro_batch(last=number == len(batches))
             with phase("forward"):
                 loss, metrics = self.network(batch, partial(loss_fn, batch), factor)
             with phase("backward"):

@@ -26,7 +26,7 @@ class SingleDevice:
         for name, buffer in model.named_buffers(remove_duplicate=False):  # `model.to` fails on fake parameters
             set_tensor(model, name, buffer.to(device))
 
-    def before_pass(self, last: bool) -> None:
+    def before_micro_batch(self, last: bool) -> None:
         """There is nothing to reduce on one device."""
 
     def skip_once(self, names: Collection[str]) -> None:

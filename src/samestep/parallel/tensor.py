@@ -53,7 +53,7 @@ class TensorParallel:
                 region.register_forward_hook(self._shard_output)
 
     @contextmanager
-    def passing(self, sequence: bool) -> Iterator[None]:
+    def forward_context(self, sequence: bool) -> Iterator[None]:
         self.sequence = sequence
         if not sequence:
             yield

@@ -35,12 +35,12 @@ class SplitWeights:
         shards: Mapping[str, tuple[WeightShard, DeviceMesh]],
         replicas: Sequence[ReplicatedWeights],
     ) -> None:
-        self.before_pass, self.refresh, self.flush_gradients = (
-            sharded.before_pass,
+        self.before_micro_batch, self.refresh, self.flush_gradients = (
+            sharded.before_micro_batch,
             sharded.refresh,
             sharded.flush_gradients,
         )
-        self.before_interleaved_passes = sharded.before_interleaved_passes
+        self.before_interleaved_micro_batches = sharded.before_interleaved_micro_batches
         # The last stage knows a tied weight only by its output layer's name.
         self._local = {aliases.get(name, name): weight for name, weight in sharded.weights.items()}
         self._shards, self._replicas = {name: shard for name, shard in shards.items() if name in self._local}, replicas
@@ -50,7 +50,7 @@ class SplitWeights:
         }
 
     @torch.no_grad()
-    def after_passes(self) -> None:
+    def after_last_backward(self) -> None:
         for replicas in self._replicas:
             weights = [w for name in replicas.names if (w := self._local.get(name)) is not None and w.requires_grad]
             if replicas.some_idle and weights:

@@ -172,9 +172,9 @@ class MemoryAutotuner:
 
     def trial_batch(self, tokens: int) -> Batch:
         """Documents of the greatest length, with random ids. Every token that can be a target is one."""
-        form, longest = self._loader.batching.format, min(tokens, self._network.longest_document)
-        if form != "packed":  # padding counts towards a micro-batch's tokens
-            tokens = longest * (tokens // longest if form == "padded" else 1)
+        batch_format, longest = self._loader.batching.format, min(tokens, self._network.longest_document)
+        if batch_format != "packed":  # padding counts towards a micro-batch's tokens
+            tokens = longest * (tokens // longest if batch_format == "padded" else 1)
         low, high = self._network.ordinary_ids
         ids = np.random.default_rng(0).integers(low, high, tokens)
         documents = np.split(ids, range(longest, tokens, longest))

@@ -67,9 +67,9 @@ def saved_per_token(job: Job, sizes: Sizes, layout: Layout, blocks: int) -> floa
 def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, correction: float) -> Memory:
     itemsize, micro_batches, hidden = job.dtype.itemsize, job.passes(layout), sizes.cost.hidden
     block, outer, shards = sizes.block_weights(layout), sizes.outer_weights(layout, rank), layout.shard * layout.context
-    in_blocks = blocks * (sizes.dense + sizes.experts) / (shards * layout.tensor)
-    stored = in_blocks + outer / shards
-    trainable = in_blocks * sizes.block_trainable + outer / shards * sizes.outer_trainable
+    select_block_tokens = blocks * (sizes.dense + sizes.experts) / (shards * layout.tensor)
+    stored = select_block_tokens + outer / shards
+    trainable = select_block_tokens * sizes.block_trainable + outer / shards * sizes.outer_trainable
     if layout.offload and job.on_gpus:
         stored = trainable = 0
     optimizer = job.config.optimizer  # a registered one is taken for AdamW, until a trace shows its state

@@ -106,7 +106,7 @@ def build(modality: Modality, world: World, checkpoint: Checkpoint | None, sampl
 
     loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.pairs))
     if model.in_lockstep:
-        loader.shard = network.spread.divide
+        loader.shard = network.sharding.divide
     engine, can_recompute = Engine(model, loader, config.seed), "recompute" in modality.model.supports
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
     engine.on_oom = autotuner.on_oom

@@ -57,19 +57,19 @@ def check_layerdrop(model: Any, processes: int) -> None:
 
 def check_batch_format(modality: Modality, network: Network, layout: Layout) -> None:
     """Only the probe can tell whether the model takes packed or padded micro-batches."""
-    if network.kernels.form == "single" and modality.needs.pairs:
+    if network.kernels.batch_format == "single" and modality.needs.pairs:
         raise InputError(
             f"objective.kind = {modality.config.objective.kind} needs both sides of a pair in one micro-batch, "
             "and this model takes only one document at a time"
         )
-    if network.kernels.form == "packed":
+    if network.kernels.batch_format == "packed":
         return
     if layout.context > 1:
         raise InputError(
             f"layout.context = {layout.context} is not possible: the model cannot be packed. "
             f"The nearest layout that works here is layout.context=1 layout.shard={layout.shard * layout.context}"
         )
-    if network.spread.sequence_shares("packed") > 1:
+    if network.sharding.sequence_shards("packed") > 1:
         log.warning("Running without sequence parallelism, which needs packed micro-batches")
 
 
