@@ -142,7 +142,7 @@ def test_one_windows_character_in_english_text_is_read_right(write, word, lines_
 
 def test_chats_in_tables_and_in_older_spellings_are_the_same_chats(write):
     def chat(arguments, key="tool_calls"):
-        call = {"name": "f", "arguments": arguments}
+        call = {"arguments": arguments, "name": "f"}  # sorted, as older versions of pyarrow store the keys
         calls = [{"type": "function", "function": call}] if key == "tool_calls" else call
         return [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", key: calls}]
 
