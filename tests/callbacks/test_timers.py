@@ -14,7 +14,7 @@ import torch
 from samestep import Callback, RunError, Trainer, timers
 from samestep.callbacks.time_split import summarize
 from samestep.distributed import World
-from samestep.engine.recorder import Recorder, Work
+from samestep.engine.recorder import Recorder, RunInfo
 from samestep.metrics import MetricSums
 from samestep.models.network import Network
 from samestep.timers import PHASES, Timers, phase
@@ -57,7 +57,7 @@ def test_a_gpus_phases_come_from_its_events_and_nothing_waits_until_they_are_rea
 
     monkeypatch.setattr(torch.cuda, "Event", Event)
     clocks = Timers(torch.device("cuda"))
-    recorder = Recorder(World(torch.device("cpu")), clocks, Work(lambda *_: 0, 1, lambda: 50, staged=False))
+    recorder = Recorder(World(torch.device("cpu")), clocks, RunInfo(lambda *_: 0, 1, lambda: 50, staged=False))
     with clocks.running():
         for step in range(50):
             work("data", 1)

@@ -137,7 +137,7 @@ def _expandable(layout, variables, settings):
         return segment["is_expandable"]
 
     def within_a_run():
-        with hardware.numerics(torch.device("cuda", 0), schema.Layout.model_validate(layout)):
+        with hardware.process_settings(torch.device("cuda", 0), schema.Layout.model_validate(layout)):
             return is_expandable()
 
     return within_a_run(), is_expandable(), within_a_run()

@@ -92,7 +92,7 @@ def test_deterministic_mode_takes_the_first_kernel_untimed_and_ends_with_the_run
         return torch.get_deterministic_debug_mode(), inductor.deterministic, *variables
 
     before = settings()
-    with hardware.numerics(torch.device("cpu"), schema.Layout(kernels={"deterministic": True})):
+    with hardware.process_settings(torch.device("cpu"), schema.Layout(kernels={"deterministic": True})):
         assert settings() == (2, True, ":4096:8", os.path.join(os.environ["SAMESTEP_CACHE"], "compiled"))
     assert settings() == before and before[:2] == (0, False)
 
@@ -104,7 +104,7 @@ def test_freed_memory_is_kept_during_a_run_and_given_back_after_it():
     def resident_mib():
         return psutil.Process().memory_info().rss >> 20
 
-    with hardware.numerics(torch.device("cpu"), schema.Layout()):
+    with hardware.process_settings(torch.device("cpu"), schema.Layout()):
         block = torch.ones(1 << 26)  # 256 MiB
         holding = resident_mib()
         del block

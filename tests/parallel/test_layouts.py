@@ -207,23 +207,23 @@ def test_an_impossible_layout_is_refused_from_the_config_alone(family, layout, r
     words = [f"layout.{word}".replace("\\", " ") for word in layout.replace("\\ ", "\\").split()]
     model = Architecture(families.config_of(family), None, "").meta_model()
     with pytest.raises(InputError) as refusal:
-        divisibility.checked(model, load_config(None, words).layout, ranks)
+        divisibility.check_degrees(model, load_config(None, words).layout, ranks)
     assert reason in str(refusal.value)
     advice = [f"layout.{word}" for word in nearest.split()]
     assert str(refusal.value).endswith(f"is {' '.join(advice)}")
     kept = [word for word in words if word.partition("=")[0] not in str(advice).replace("=", "'").split("'")]
-    divisibility.checked(model, load_config(None, kept + advice).layout, ranks)
+    divisibility.check_degrees(model, load_config(None, kept + advice).layout, ranks)
 
 
 def test_a_plan_that_matches_nothing_is_an_error():
     model = Architecture(families.config_of("llama"), None, "").meta_model()
     with pytest.raises(InputError, match=r"did you mean mlp\.up_proj"):
-        divisibility.checked(model, schema.Layout(tensor=2, tensor_plan={"mlp.upproj": "colwise"}), 2)
+        divisibility.check_degrees(model, schema.Layout(tensor=2, tensor_plan={"mlp.upproj": "colwise"}), 2)
 
 
 def test_auto_axes_take_what_is_left():
-    assert divisibility.axes(schema.Layout(replicate="auto", shard=2), 6).replicate == 3
-    assert divisibility.axes(schema.Layout(replicate=2, tensor=2, context="auto"), 12).shard == 3
+    assert divisibility.resolve_degrees(schema.Layout(replicate="auto", shard=2), 6).replicate == 3
+    assert divisibility.resolve_degrees(schema.Layout(replicate=2, tensor=2, context="auto"), 12).shard == 3
 
 
 @pytest.mark.slow

@@ -57,7 +57,7 @@ def test_the_formula_gives_up_speed_only_as_memory_runs_short():
     assert cost.flops_per_token + cost.flops_per_target == 6 * (cost.parameters - 32000 * 4096 - 65 * 4096)
 
     def chosen(gib):
-        job = replace(candidates.job, cluster=Cluster.found("H100", gib * GIB, 8, 8))
+        job = replace(candidates.job, cluster=Cluster.detected("H100", gib * GIB, 8, 8))
         layout = replace(candidates, job=job).by_formula()
         assert (layout.replicate, layout.shard, layout.compile) == (1, 8, True)
         return layout.micro_batch_tokens, layout.reshard, layout.recompute
@@ -72,7 +72,7 @@ def test_one_device_checkpoints_only_if_no_micro_batch_fits_without():
     peaks = {layout: candidates.memory(layout).total for layout in candidates.layouts}
     least_without = min(peak for layout, peak in peaks.items() if layout.recompute == "none")
     for peak in sorted(peaks.values())[::4]:
-        job = replace(candidates.job, cluster=Cluster.found("H100", peak + 1, 1, 1))
+        job = replace(candidates.job, cluster=Cluster.detected("H100", peak + 1, 1, 1))
         chosen = replace(candidates, job=job).fastest_within(peaks.get)
         assert peaks[chosen] <= peak
         assert (chosen.recompute == "none") == (peak >= least_without)

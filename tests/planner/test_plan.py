@@ -279,7 +279,7 @@ def test_no_micro_batch_has_room_for_more_than_was_planned(small, rows):
     job = Job.of(config, Cluster.named("h100", 2))
     layouts = [option.layout for option in search.ranked_candidates(job, Sizes.of(job.meta_model(), config))]
     assert {layout.pipeline for layout in layouts} == {1, 2}
-    assert [item.micro_batch_tokens for item in layouts] == [job.passes(item).rows * 4096 for item in layouts]
+    assert [item.micro_batch_tokens for item in layouts] == [job.micro_batches(item).rows * 4096 for item in layouts]
 
 
 def test_what_a_trace_rules_out_is_not_offered(small, fake_traces):
@@ -287,7 +287,7 @@ def test_what_a_trace_rules_out_is_not_offered(small, fake_traces):
     job = Job.of(config, Cluster.named("cpu", 1))
     least = min(option.memory.total for option in search.ranked_candidates(job, Sizes.of(job.meta_model(), config)))
     fake_traces(1.1)
-    plan = Plan.of(config, Cluster.found("cpu", 1.05 * least, 1, 1))
+    plan = Plan.of(config, Cluster.detected("cpu", 1.05 * least, 1, 1))
     assert not plan.candidates
     assert "another layout" not in plan.problem  # no layout key is set
 
@@ -299,7 +299,7 @@ def test_a_trace_corrects_the_formula_for_the_other_variants(small, fake_traces,
     sizes = Sizes.of(job.meta_model(), job.config)
     largest = search.ranked_candidates(job, sizes)[0]
     fake_traces(factor)
-    job = replace(job, cluster=Cluster.found("cpu", (1 + factor) / 2 * largest.memory.total, 1, 1))
+    job = replace(job, cluster=Cluster.detected("cpu", (1 + factor) / 2 * largest.memory.total, 1, 1))
     ranked = search.ranked_candidates(job, sizes)
     traced = search.trace_best(job, sizes, ranked)
     assert [item.memory.total for item in traced] == pytest.approx([factor * item.memory.total for item in ranked])
@@ -331,7 +331,7 @@ def test_auto_takes_no_pipeline_that_the_run_would_refuse(small, monkeypatch, tr
 
 def test_a_card_on_pcie_has_no_nvlink():
     names = "NVIDIA A100-SXM4-80GB", "NVIDIA A100 80GB PCIe", "NVIDIA A100-PCIE-40GB", "NVIDIA H100 PCIe"
-    assert [Cluster.found(name, GIB, 8, 8).device.link_gb_per_s for name in names] == [300, 32, 32, 64]
+    assert [Cluster.detected(name, GIB, 8, 8).device.link_gb_per_s for name in names] == [300, 32, 32, 64]
 
 
 def test_every_way_to_divide_the_devices_is_tried():

@@ -93,7 +93,7 @@ def outcome(config):
 def test_a_failure_in_any_hook_saves_the_step_and_the_run_ends_as_an_unbroken_one(config_of, monkeypatch):
     monkeypatch.setattr(recovery, "_FREE_SECONDS", -1e9)  # so that no save before an evaluation helps
     # As on a GPU, some steps' records are still unread when the failure comes.
-    monkeypatch.setattr(Recorder, "wants_reading", False)
+    monkeypatch.setattr(Recorder, "should_read", False)
     unbroken, broken = (
         config_of("unbroken", log={"to": [], "every": 4}),
         config_of("broken", log={"to": [], "every": 4}),

@@ -17,7 +17,7 @@ from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
 _MODEL_PARALLEL_AXES = ("tensor", "context", "pipeline", "expert")
 
 
-def need_a_plan(requested: schema.Layout, processes: int) -> bool:
+def needs_planner(requested: schema.Layout, processes: int) -> bool:
     """Whether the planner has to choose degrees. A single `auto` among `replicate` and `shard` takes the rest."""
     open_axes = (
         any(getattr(requested, key) == "auto" for key in _MODEL_PARALLEL_AXES)
@@ -26,7 +26,7 @@ def need_a_plan(requested: schema.Layout, processes: int) -> bool:
     return processes > 1 and open_axes
 
 
-def axes(requested: schema.Layout, processes: int) -> ParallelDims:
+def resolve_degrees(requested: schema.Layout, processes: int) -> ParallelDims:
     """The degrees without the planner, where `auto` means 1 for the tensor, context, pipeline and expert axes."""
     tensor, context, pipeline, expert = (
         1 if (n := getattr(requested, key)) == "auto" else n for key in _MODEL_PARALLEL_AXES
@@ -40,7 +40,7 @@ def axes(requested: schema.Layout, processes: int) -> ParallelDims:
     return ParallelDims(replicate, shard, tensor, context, pipeline, expert)
 
 
-def chunks(requested: schema.Layout, pipeline: int) -> int:
+def pipeline_chunks(requested: schema.Layout, pipeline: int) -> int:
     if pipeline == 1 or requested.pipeline_chunks == "auto":
         return 2 if pipeline > 1 and requested.pipeline_schedule == "interleaved" else 1
     return requested.pipeline_chunks
@@ -86,7 +86,10 @@ class Divisible:
 
     def problem(self, requested: schema.Layout, degrees: ParallelDims) -> tuple[str, str] | None:
         """The first axis whose degree the model does not support, and the reason."""
-        stages, heads = degrees.pipeline * chunks(requested, degrees.pipeline), self.heads_per_rank(degrees.tensor)[0]
+        stages, heads = (
+            degrees.pipeline * pipeline_chunks(requested, degrees.pipeline),
+            self.heads_per_rank(degrees.tensor)[0],
+        )
         unlisted = None if self.layers else "the model's blocks are not one plain list"
         reasons = {
             "tensor": unlisted or (self.plan and self.plan.problem(degrees.tensor)),
@@ -111,8 +114,8 @@ class Divisible:
         )
 
 
-def checked(model: Any, requested: schema.Layout, processes: int) -> ParallelDims:
-    degrees = axes(requested, processes)
+def check_degrees(model: Any, requested: schema.Layout, processes: int) -> ParallelDims:
+    degrees = resolve_degrees(requested, processes)
     if not degrees.splits_the_model and _ranks(degrees) == processes:
         return degrees
     divisible = Divisible.of(model, requested)

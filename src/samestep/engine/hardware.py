@@ -95,7 +95,7 @@ def peak_tflops(device: torch.device, precision: str) -> float:
 
 
 @contextmanager
-def numerics(device: torch.device, layout: schema.Layout, precision: str = "auto") -> Iterator[None]:
+def process_settings(device: torch.device, layout: schema.Layout, precision: str = "auto") -> Iterator[None]:
     """Apply a run's process-wide settings, then restore the caller's settings and random generators."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))

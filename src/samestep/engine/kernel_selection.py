@@ -44,7 +44,7 @@ def worth_compiling(workload: Workload, total_steps: int) -> bool:
     return workload.device == "cuda" and total_steps * step_s * _COMPILED_SAVING > _COMPILING_S
 
 
-def adapt(model: Any, config: Config, precision: str) -> None:
+def check_supported(model: Any, config: Config, precision: str) -> None:
     """Refuse kernels that the model or the installed packages cannot support, before any weight is loaded."""
     if config.layout.kernels.layers == "liger" and not find_spec("liger_kernel"):
         raise InputError("layout.kernels.layers is liger, which needs a package: pip install 'samestep[liger]'")
@@ -60,7 +60,7 @@ def check_fp8_schedule(requested: schema.Layout, precision: str) -> None:
         raise InputError("the zero_bubble schedule does not work in fp8; set layout.pipeline_schedule=auto")
 
 
-def pick(
+def select_kernels(
     network: Network, probe: Probe, world: World, config: Config, layout: Layout, dtype: torch.dtype, training: bool
 ) -> Kernels:
     """Choose the kernels, and switch `network` to them."""
@@ -110,11 +110,10 @@ def pick(
 
 
 def describe(kernels: Kernels) -> str:
+    packed = f"no padding, {_ATTENTION_NAMES[kernels.attention].removeprefix('variable-length ')}"
+    formats = {"packed": packed, "padded": "padded rows", "single": "one document at a time"}
     parts = {
-        f"no padding, {_ATTENTION_NAMES[kernels.attention].removeprefix('variable-length ')}": kernels.batch_format
-        == "packed",
-        "padded rows": kernels.batch_format == "padded",
-        "one document at a time": kernels.batch_format == "single",
+        formats[kernels.batch_format]: True,
         "chunked loss" if kernels.logit_rule else "full logits": True,
         "grouped experts in Triton" if kernels.triton_experts else "grouped experts": kernels.grouped_experts,
         "compiled blocks": kernels.compile,

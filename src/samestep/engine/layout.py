@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 
 from samestep.config import schema
-from samestep.engine.divisibility import axes, chunks
+from samestep.engine.divisibility import pipeline_chunks, resolve_degrees
 from samestep.errors import InputError
 from samestep.models.activations import ActivationPolicy
 from samestep.models.cost import Cost
@@ -63,7 +63,7 @@ class Workload:
     rows_per_step: int
 
 
-def sizes(requested: schema.Layout, workload: Workload) -> list[int]:
+def micro_batch_sizes(requested: schema.Layout, workload: Workload) -> list[int]:
     """The micro-batch sizes to consider, the fastest first."""
     if requested.micro_batch_tokens != "auto":
         if requested.micro_batch_tokens < workload.longest_row:
@@ -72,7 +72,7 @@ def sizes(requested: schema.Layout, workload: Workload) -> list[int]:
                 f"{workload.longest_row} tokens; raise it, or lower data.seq_len"
             )
         return [requested.micro_batch_tokens]
-    degrees = axes(requested, workload.processes)
+    degrees = resolve_degrees(requested, workload.processes)
     largest = _ENOUGH_TOKENS[workload.device] * degrees.context
     if degrees.pipeline > 1:
         largest = min(largest, _tokens_per_dp_rank(degrees, workload) // (_MICRO_BATCHES_PER_STAGE * degrees.pipeline))
@@ -82,7 +82,7 @@ def sizes(requested: schema.Layout, workload: Workload) -> list[int]:
     return sorted({max(workload.longest_row, largest >> halvings) for halvings in range(6)}, reverse=True)
 
 
-def reshards(requested: schema.Layout, workload: Workload) -> list[bool]:
+def reshard_options(requested: schema.Layout, workload: Workload) -> list[bool]:
     """The values of `reshard` to consider, the fastest first."""
     if requested.reshard != "auto":
         return [requested.reshard]
@@ -90,17 +90,17 @@ def reshards(requested: schema.Layout, workload: Workload) -> list[bool]:
         return [False]
     if requested.offload:
         return [True]
-    degrees = axes(requested, workload.processes)
+    degrees = resolve_degrees(requested, workload.processes)
     if (
         workload.device != "cuda"
         and degrees.shard > 1
-        and _tokens_per_dp_rank(degrees, workload) <= sizes(requested, workload)[0]
+        and _tokens_per_dp_rank(degrees, workload) <= micro_batch_sizes(requested, workload)[0]
     ):
         return [True]  # CPU ranks share the host's memory, and keeping full weights would save only one gather
     return [False, True] if workload.processes > 1 else [False]
 
 
-def checkpointings(requested: schema.Layout, layout: Layout, blocks: int) -> list[Layout]:
+def checkpointing_levels(requested: schema.Layout, layout: Layout, blocks: int) -> list[Layout]:
     """`layout` with each level of activation checkpointing to consider, the lowest first."""
     if requested.recompute != "auto":
         first = None if requested.recompute_blocks == "auto" else requested.recompute_blocks
@@ -124,17 +124,17 @@ def preferred(fitting: Sequence[Layout]) -> Layout:
     return fitting[0]
 
 
-def compiles(requested: schema.Layout, workload: Workload, worth_compiling: bool | None) -> bool:
+def should_compile(requested: schema.Layout, workload: Workload, worth_compiling: bool | None) -> bool:
     if requested.compile != "auto":
         return requested.compile
     return requested.tensor_overlap or (workload.device == "cuda" if worth_compiling is None else worth_compiling)
 
 
-def as_asked(requested: schema.Layout, degrees: ParallelDims, compile: bool) -> Layout:
+def base_layout(requested: schema.Layout, degrees: ParallelDims, compile: bool) -> Layout:
     """The config's layout, with placeholders for the micro-batch size, activation checkpointing and resharding."""
     return Layout(
         **asdict(degrees), micro_batch_tokens=0, recompute="none", reshard=False, compile=compile,
-        pipeline_chunks=chunks(requested, degrees.pipeline), recompute_every=requested.recompute_every,
+        pipeline_chunks=pipeline_chunks(requested, degrees.pipeline), recompute_every=requested.recompute_every,
         offload=requested.offload, swap_activations=requested.swap_activations,
     )  # fmt: skip
 

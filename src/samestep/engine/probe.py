@@ -175,21 +175,20 @@ class Probe:
 
     def _documents(self, kernels: Kernels, copies: int = 1) -> list[tuple[np.ndarray, float]]:
         """Token ids, each with the weight of its targets."""
-        scored = [(self._scored, 1.0)]
-        return (
-            scored if kernels.batch_format == "single" else [(self._before, 0.0), *scored * copies, (self._after, 0.0)]
-        )
+        if kernels.batch_format == "single":
+            return [(self._scored, 1.0)]
+        return [(self._before, 0.0), *[(self._scored, 1.0)] * copies, (self._after, 0.0)]
 
     def _batch(self, documents: list[tuple[np.ndarray, float]], kernels: Kernels) -> Batch:
         weighted = [(ids, (np.arange(len(ids)) > 0) * weight) for ids, weight in documents]
-        spread, longest = self._network.sharding, self._network.longest_document
-        multiple = kernels.token_multiple * spread.token_multiple
+        sharding, longest = self._network.sharding, self._network.longest_document
+        multiple = kernels.token_multiple * sharding.token_multiple
         batch = collate(weighted, kernels.batch_format, multiple=multiple, longest=longest)
         if kernels.batch_format != "packed":
             return batch
         # Only pairs of copies may count as a shared prefix, or the compiler would tune for a tiny micro-batch.
         pairs = torch.from_numpy(np.repeat(np.arange(1, len(batch.lengths) + 1) // 2, batch.lengths))
-        divided = spread.divide(replace(batch, input_ids=batch.input_ids + (pairs << 32)))
+        divided = sharding.divide(replace(batch, input_ids=batch.input_ids + (pairs << 32)))
         return replace(divided, input_ids=batch.input_ids)
 
     def _to_device(self, batch: Batch) -> Batch:

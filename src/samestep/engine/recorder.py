@@ -16,7 +16,7 @@ _LOWER_IS_WORSE = ("accuracy_worst_rank", "model_share")
 
 
 @dataclass(frozen=True)
-class Work:
+class RunInfo:
     """The properties of a run from which throughput, MFU and the time left are computed."""
 
     flops: Callable[[int, int, int], float]  # of (tokens, targets, attended pairs); NaN if not known
@@ -35,21 +35,21 @@ class _PendingStep:
 
 
 class Recorder:
-    def __init__(self, world: World, timers: Timers, work: Work, skipped_steps: int = 0) -> None:
-        self._world, self._timers, self._work, self._skipped = world, timers, work, skipped_steps
+    def __init__(self, world: World, timers: Timers, run: RunInfo, skipped_steps: int = 0) -> None:
+        self._world, self._timers, self._run, self._skipped = world, timers, run, skipped_steps
         self._gauges = Gauges(world.device)
         self._pending: list[_PendingStep] = []
         self._steps, self._mean_step_s = 0, 0.0
 
     @property
-    def wants_reading(self) -> bool:
+    def should_read(self) -> bool:
         """On a CPU, reading does not stall a device, so every step is read at once."""
         return self._world.device.type == "cpu" or len(self._pending) >= _MAX_PENDING
 
     def add(self, before: Progress, data: StepData, lr: float, sums: MetricSums) -> None:
         fields = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
         fields["tokens_seen"] = data.progress.tokens
-        if self._work.staged:
+        if self._run.staged:
             fields["stage"] = before.stage
         self._pending.append(_PendingStep(fields, data.attended_pairs, sums, self._timers.cut(), self._gauges.read()))
 
@@ -95,8 +95,8 @@ class Recorder:
         return strict(record | {name: value for name, value in derived.items() if name not in record})
 
     def _speeds(self, record: Record, step: _PendingStep, seconds: float) -> dict[str, float]:
-        work, devices, tokens = self._work, self._world.size, record["tokens"]
-        tflops = work.flops(tokens, record.get("target_tokens", 0), step.attended_pairs) / 1e12 / seconds / devices
+        run, devices, tokens = self._run, self._world.size, record["tokens"]
+        tflops = run.flops(tokens, record.get("target_tokens", 0), step.attended_pairs) / 1e12 / seconds / devices
         # The second step replaces the first, which includes the warm-up.
         self._mean_step_s += (seconds - self._mean_step_s) / min(max(1, self._steps), _MEAN_STEPS)
         self._steps += 1
@@ -105,8 +105,8 @@ class Recorder:
             "tokens_per_s_per_device": tokens / seconds / devices,
             **({} if tokens else {"rows_per_s": record["rows"] / seconds}),
             "tflops_per_device": tflops,
-            "mfu": tflops / work.peak_tflops,
-            "time_left_s": self._mean_step_s * max(0, work.total_steps() - record["step"]),
+            "mfu": tflops / run.peak_tflops,
+            "time_left_s": self._mean_step_s * max(0, run.total_steps() - record["step"]),
         }
 
 

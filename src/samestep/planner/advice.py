@@ -6,6 +6,7 @@ from typing import Any
 
 from samestep.config.schema.model import Lora
 from samestep.errors import InputError
+from samestep.objectives.registry import needs_of
 from samestep.planner.cluster import GIB
 from samestep.planner.job import Job, Sizes, without_warnings
 from samestep.planner.memory import estimate, offloaded_bytes
@@ -52,7 +53,7 @@ def _remedies(job: Job, sizes: Sizes, limit: float) -> Iterator[str]:
             break
     shorter = (job.seq_len >> n for n in range(1, (job.seq_len // _MIN_SEQ_LEN).bit_length()))
     if length := next((n for n in shorter if fits(replace(job, seq_len=n))), None):
-        yield f"a shorter row: data.seq_len={length // 2 if job.config.objective.kind == 'dpo' else length}"
+        yield f"a shorter row: data.seq_len={length // 2 if needs_of(config.objective).pairs else length}"
 
 
 def _lora_sizes(job: Job) -> Sizes | None:

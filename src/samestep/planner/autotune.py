@@ -18,7 +18,7 @@ import torch
 from samestep.distributed import local_part
 from samestep.engine import cuda_memory
 from samestep.engine import layout as layouts
-from samestep.engine.divisibility import axes
+from samestep.engine.divisibility import resolve_degrees
 from samestep.engine.engine import Engine, is_out_of_memory
 from samestep.engine.layout import Layout
 from samestep.errors import RunError, first_line
@@ -47,12 +47,12 @@ class Candidates:
 
     @classmethod
     def of(cls, job: Job, sizes: Sizes) -> "Candidates":
-        asked, load = job.config.layout, job.load(sizes.cost)
-        given = layouts.as_asked(asked, axes(asked, load.processes), job.compile)
+        asked, load = job.config.layout, job.workload(sizes.cost)
+        given = layouts.base_layout(asked, resolve_degrees(asked, load.processes), job.compile)
         found = [
             layout
-            for reshard, tokens in product(layouts.reshards(asked, load), layouts.sizes(asked, load))
-            for layout in layouts.checkpointings(
+            for reshard, tokens in product(layouts.reshard_options(asked, load), layouts.micro_batch_sizes(asked, load))
+            for layout in layouts.checkpointing_levels(
                 asked, replace(given, reshard=reshard, micro_batch_tokens=tokens), sizes.cost.layers
             )
         ]
@@ -220,9 +220,9 @@ class MemoryAutotuner:
             weights = map(local_part, {*engine.model.weights.values(), *self._network.parameters()})
             before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
         # From the second round on, gradients are there beside the activations.
-        count = min(job.passes(layout).count, 2 * layout.pipeline)
+        count = min(job.micro_batches(layout).count, 2 * layout.pipeline)
         try:
-            peak: float = before + trial.peak_bytes(engine, self.trial_batch(job.fullest_micro_batch(layout)), count)
+            peak: float = before + trial.peak_bytes(engine, self.trial_batch(job.max_micro_batch_tokens(layout)), count)
         except RuntimeError as error:
             self._reraise_unless_recoverable(error)
             peak = job.cluster.device.memory_gib * GIB  # at least

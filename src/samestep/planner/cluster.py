@@ -64,7 +64,7 @@ class Cluster:
         return cls(replace(DEVICES[name.lower()], **values), size, node_size)  # type: ignore[arg-type]
 
     @classmethod
-    def found(cls, name: str, usable_bytes: float, size: int, node_size: int) -> "Cluster":
+    def detected(cls, name: str, usable_bytes: float, size: int, node_size: int) -> "Cluster":
         """For the devices of a running job. A GPU that is not in the table is treated as an L40S, without NVLink."""
         device = next((known for known in DEVICES.values() if known.name in name), DEVICES["l40s"])
         if "pcie" in name.lower() and "PCIe" not in device.name:  # the table has the variant with NVLink

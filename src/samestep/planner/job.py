@@ -51,10 +51,12 @@ class Job:
         seq_len, compile = config.data.seq_len, config.layout.compile
         if seq_len == "auto":
             seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
-        if needs_of(config.objective).pairs:  # a row is a pair, and a pass holds at least one
-            seq_len, asked = 2 * seq_len, config.layout
-            if asked.micro_batch_tokens != "auto" and asked.micro_batch_tokens < seq_len:
-                config = config.model_copy(update={"layout": asked.model_copy(update={"micro_batch_tokens": seq_len})})
+        if needs_of(config.objective).pairs:  # a row is a pair, and a micro-batch holds at least one
+            seq_len, requested = 2 * seq_len, config.layout
+            if requested.micro_batch_tokens != "auto" and requested.micro_batch_tokens < seq_len:
+                config = config.model_copy(
+                    update={"layout": requested.model_copy(update={"micro_batch_tokens": seq_len})}
+                )
         if compile == "auto":
             compile = device.kind == "cuda"
         return cls(config, architecture, cluster, precision, seq_len, compile)
@@ -80,7 +82,7 @@ class Job:
             return None
         return float(length.amount / per_step[length.unit])
 
-    def load(self, cost: Cost) -> Workload:
+    def workload(self, cost: Cost) -> Workload:
         return Workload(cost, self.cluster.device.kind, self.cluster.size, self.seq_len, self.config.train.batch_size)
 
     def meta_model(self) -> Any:
@@ -91,16 +93,16 @@ class Job:
             choose_trainable(model, self.config.model, self.new_tokens)
         return model
 
-    def passes(self, layout: Layout) -> "MicroBatches":
+    def micro_batches(self, layout: Layout) -> "MicroBatches":
         """One step's micro-batches on the data-parallel rank that gets the most rows."""
         rows = -(-self.config.train.batch_size // (layout.replicate * layout.shard))
         capacity = max(1, layout.micro_batch_tokens // self.seq_len)
         count = -(-rows // (capacity * layout.pipeline)) * layout.pipeline
         return MicroBatches(count, -(-rows // count), rows)
 
-    def fullest_micro_batch(self, layout: Layout) -> int:
+    def max_micro_batch_tokens(self, layout: Layout) -> int:
         """The most tokens in a micro-batch. Documents that are shorter than a row can fill one of any size."""
-        return min(layout.micro_batch_tokens, self.passes(layout).total_rows * self.seq_len)
+        return min(layout.micro_batch_tokens, self.micro_batches(layout).total_rows * self.seq_len)
 
 
 @dataclass(frozen=True)

@@ -65,18 +65,18 @@ def saved_per_token(job: Job, sizes: Sizes, layout: Layout, blocks: int) -> floa
 
 
 def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, correction: float) -> Memory:
-    itemsize, micro_batches, hidden = job.dtype.itemsize, job.passes(layout), sizes.cost.hidden
+    itemsize, micro_batches, hidden = job.dtype.itemsize, job.micro_batches(layout), sizes.cost.hidden
     block, outer, shards = sizes.block_weights(layout), sizes.outer_weights(layout, rank), layout.shard * layout.context
-    select_block_tokens = blocks * (sizes.dense + sizes.experts) / (shards * layout.tensor)
-    stored = select_block_tokens + outer / shards
-    trainable = select_block_tokens * sizes.block_trainable + outer / shards * sizes.outer_trainable
+    in_blocks = blocks * (sizes.dense + sizes.experts) / (shards * layout.tensor)
+    stored = in_blocks + outer / shards
+    trainable = in_blocks * sizes.block_trainable + outer / shards * sizes.outer_trainable
     if layout.offload and job.on_gpus:
         stored = trainable = 0
     optimizer = job.config.optimizer  # a registered one is taken for AdamW, until a trace shows its state
     state = trainable * (_STATE_BYTES.get(optimizer.kind, _STATE_BYTES["adamw"]) or 4 * bool(optimizer.momentum_in_use))
     weights = 4 * trainable + itemsize * (stored - trainable)
 
-    tokens = job.fullest_micro_batch(layout) / layout.context
+    tokens = job.max_micro_batch_tokens(layout) / layout.context
     one_block = itemsize * tokens * block_activations(job, sizes, layout) * max(1, correction)
     live = in_flight(layout.pipeline, layout.pipeline_chunks, rank) / layout.pipeline_chunks  # micro-batches
     live = min(live, micro_batches.count, micro_batches.total_rows)

@@ -6,7 +6,7 @@ from typing import Any
 
 from samestep.config import Config
 from samestep.engine.kernel_selection import check_fp8_schedule, worth_compiling
-from samestep.engine.layout import compiles
+from samestep.engine.layout import should_compile
 from samestep.errors import InputError
 from samestep.modalities.detect import is_speech
 from samestep.objectives.registry import needs_of
@@ -104,8 +104,8 @@ def _check_untraced_options(job: Job) -> None:
 
 def _compiles(job: Job, sizes: Sizes) -> bool:
     """A short run is not compiled, and then needs more memory."""
-    workload = job.load(sizes.cost)
-    return compiles(
+    workload = job.workload(sizes.cost)
+    return should_compile(
         job.config.layout, workload, None if job.steps is None else worth_compiling(workload, round(job.steps))
     )
 

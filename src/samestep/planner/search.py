@@ -9,7 +9,7 @@ from typing import Any
 
 from samestep.config import schema
 from samestep.engine import layout as layouts
-from samestep.engine.divisibility import checked
+from samestep.engine.divisibility import check_degrees
 from samestep.engine.layout import Layout
 from samestep.errors import InputError, first_line
 from samestep.parallel.mesh import ParallelDims
@@ -63,7 +63,7 @@ def ranked_candidates(job: Job, sizes: Sizes) -> list[Candidate]:
 
 def require_any(candidates: list[Candidate], model: Any, job: Job) -> None:
     if not candidates:
-        checked(model, job.config.layout, job.cluster.size)  # this usually raises, with the exact cause
+        check_degrees(model, job.config.layout, job.cluster.size)  # this usually raises, with the exact cause
         raise InputError(f"no layout on {job.cluster.size} devices has the axes that are set; set fewer of them")
 
 
@@ -145,13 +145,13 @@ def _variants(job: Job, sizes: Sizes, degrees: ParallelDims) -> Iterator[Layout]
     requested = job.config.layout.model_copy(update=asdict(degrees))
     if sizes.divisible.problem(requested, degrees) or job.seq_len < degrees.context * degrees.tensor:
         return
-    base = layouts.as_asked(requested, degrees, job.compile)
+    base = layouts.base_layout(requested, degrees, job.compile)
     chunks = [base.pipeline_chunks]
     if degrees.pipeline > 1 and requested.pipeline_chunks == "auto" and requested.pipeline_schedule != "1f1b":
         chunks += [n for n in (2, 4) if chunks[0] < n <= sizes.divisible.blocks // degrees.pipeline]
-    tokens = layouts.sizes(requested, job.load(sizes.cost))
+    tokens = layouts.micro_batch_sizes(requested, job.workload(sizes.cost))
     if requested.micro_batch_tokens == "auto":  # leave no spare room, which shorter rows would fill unplanned
-        rows = (job.passes(replace(base, micro_batch_tokens=size)).rows for size in tokens)
+        rows = (job.micro_batches(replace(base, micro_batch_tokens=size)).rows for size in tokens)
         tokens = sorted({count * job.seq_len for count in (1, *rows)})
     reshards: list[Any] = [False, True] if requested.reshard == "auto" else [requested.reshard]
     uses_fsdp = job.cluster.size > 1 or requested.offload
@@ -163,7 +163,7 @@ def _variants(job: Job, sizes: Sizes, degrees: ParallelDims) -> Iterator[Layout]
 
 def _checkpointing_levels(job: Job, sizes: Sizes, variant: Layout) -> Iterator[tuple[Layout, Memory, int]]:
     """Each level of activation checkpointing that a trace might show to be the lowest that fits, and the highest."""
-    *levels, highest = layouts.checkpointings(job.config.layout, variant, sizes.cost.layers)
+    *levels, highest = layouts.checkpointing_levels(job.config.layout, variant, sizes.cost.layers)
     limit, smallest = job.cluster.usable_bytes, estimate(job, sizes, highest)
     for layout in levels if smallest[0].total <= limit * _FORMULA_MARGIN else ():
         memory, stage = estimate(job, sizes, layout)

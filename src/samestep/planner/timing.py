@@ -38,7 +38,7 @@ class StepTime(NamedTuple):
 
 
 def step_time(job: Job, sizes: Sizes, layout: Layout, fit: Fit = Fit()) -> StepTime:
-    micro_batches, blocks = job.passes(layout), sizes.blocks_by_rank(layout)
+    micro_batches, blocks = job.micro_batches(layout), sizes.blocks_by_rank(layout)
     tokens = micro_batches.rows * job.seq_len / layout.context
     count = micro_batches.total_rows / micro_batches.rows  # of full micro-batches, so it may be fractional
     block_s, head_s = _block_s(job, sizes, layout, tokens, fit), _head_s(job, sizes, layout, tokens, fit)
@@ -133,7 +133,7 @@ def _fsdp_s(job: Job, sizes: Sizes, layout: Layout, blocks: int, compute_s: floa
     # Nothing overlaps with the first gather, the last reduction, or the collectives of the embeddings.
     outer_bytes = sizes.outer_weights(layout, 0) * (itemsize + reduce_itemsize * sizes.outer_trainable)
     forward = cluster.ring_s(outer_bytes, shards, tensor) + gather + reduce + exposed(blocks * gather, compute_s / 3)
-    count, pipelined, backward_s = job.passes(layout).count, layout.pipeline > 1, 2 * compute_s / 3
+    count, pipelined, backward_s = job.micro_batches(layout).count, layout.pipeline > 1, 2 * compute_s / 3
     if not layout.reshard:
         return forward + exposed(blocks * reduce + all_reduce, 0 if pipelined else backward_s)
     earlier, final = (exposed(blocks * (gather + reduce) + all_reduce * n, backward_s) for n in (pipelined, 1))

@@ -88,26 +88,28 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.has_audio else None)
         network.activation_policy = replace(layout.activation_policy, swap=False)
-        asked = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
+        requested = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
         with tracker:
-            placed = parallelize(network, world, asked, replace(layout, compile=False), job.dtype)
-            placed.refresh()
+            parallel = parallelize(network, world, requested, replace(layout, compile=False), job.dtype)
+            parallel.refresh()
             tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
-            optimizer = Optimizer(placed.weights, config.optimizer, scaler, True, placed.grad_norm, roles, job.dtype)
+            optimizer = Optimizer(
+                parallel.weights, config.optimizer, scaler, True, parallel.grad_norm, roles, job.dtype
+            )
             tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():
                 use_fake_kernels(network, job, layout)
-                loader = Loader(world, batching_for(placed, layout, cost, False), network.sharding.divide)
-                numbers = range(job.passes(layout).rows)  # distinct tokens, so that rows share no prefix
+                loader = Loader(world, batching_for(parallel, layout, cost, False), network.sharding.divide)
+                numbers = range(job.micro_batches(layout).rows)  # distinct tokens, so that rows share no prefix
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])
             batch = batch.map(lambda real: torch.empty(real.shape, dtype=real.dtype))
             data = StepData([batch] * _traced_micro_batches(job, layout, rank * layout.pipeline // world.size))
             _register_hooks(network, optimizer, tracker)
             tracker.begin_phase("step")
             objective = LanguageModeling(config.objective)
-            Engine(placed, loader, config.seed).train_step(data, objective, optimizer, 1, 1e-3)
+            Engine(parallel, loader, config.seed).train_step(data, objective, optimizer, 1, 1e-3)
     peaks = tracker.peaks()
     return Trace(peaks, peaks.pop(None).total, at_start, tracker.collectives - at_start)
 
@@ -145,7 +147,7 @@ def _traced_micro_batches(job: Job, layout: Layout, stage: int) -> int:
     enough = layout.pipeline - stage + 1
     if layout.pipeline_chunks > 1 or job.config.layout.pipeline_schedule == "zero_bubble":
         enough = 2 * layout.pipeline
-    return min(job.passes(layout).count, enough)
+    return min(job.micro_batches(layout).count, enough)
 
 
 def _register_hooks(network: Network, optimizer: Optimizer, tracker: MemoryTracker) -> None:

@@ -16,7 +16,7 @@ from samestep.data.loader import Loader
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware, kernel_selection
 from samestep.engine.engine import Engine
-from samestep.engine.layout import Layout, Workload, compiles
+from samestep.engine.layout import Layout, Workload, should_compile
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.parallelize import batching_for, parallelize, replicate
 from samestep.engine.prefixes import has_shared_prefixes
@@ -147,7 +147,7 @@ def _place_replicated(
     modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
 ) -> _Placed:
     asked, spec = modality.config.layout, modality.model
-    dims, (tokens, rows) = divisibility.axes(asked, world.size), modality.micro_batch_limits()
+    dims, (tokens, rows) = divisibility.resolve_degrees(asked, world.size), modality.micro_batch_limits()
     recompute = "full" if asked.recompute == "full" else "none"
     layout = Layout(dims.replicate, dims.shard, tokens, recompute, reshard=False, compile=False, micro_batch_rows=rows)
     chose({"layout.recompute": recompute, "layout.compile": False, "layout.micro_batch_rows": rows})
@@ -173,9 +173,9 @@ def _place_with_fsdp(
     asked, meta_model = config.layout, spec.build(dtype, training=training)
     if training:
         checks.check_layerdrop(meta_model, world.size)
-    if not (needs_plan := divisibility.need_a_plan(asked, world.size)):
-        divisibility.checked(meta_model, asked, world.size)
-    kernel_selection.adapt(meta_model, config, precision)
+    if not (needs_plan := divisibility.needs_planner(asked, world.size)):
+        divisibility.check_degrees(meta_model, asked, world.size)
+    kernel_selection.check_supported(meta_model, config, precision)
     sizes = Sizes.of(meta_model, config, with_plan=asked.tensor != 1)
 
     workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, config.train.batch_size)
@@ -192,7 +192,8 @@ def _place_with_fsdp(
         worth_compiling = training and kernel_selection.worth_compiling(workload, datasets.train.timeline.total_steps)
         job = Job(
             config, spec.architecture, _cluster(world), precision, datasets.longest_row,
-            compiles(asked, workload, worth_compiling), spec.has_new_tokens, has_audio=hasattr(meta_model, "speech"),
+            should_compile(asked, workload, worth_compiling), spec.has_new_tokens,
+            has_audio=hasattr(meta_model, "speech"),
         )  # fmt: skip
         if needs_plan:
             layout = world.on_rank0(lambda: best_layout(job, meta_model, training))
@@ -210,7 +211,7 @@ def _place_with_fsdp(
 
     compile_tokens = min(layout.micro_batch_tokens, _COMPILE_PROBE_TOKENS) if world.device.type == "cuda" else 0
     probe = Probe(network, model.placement, world.device, dtype, compile_tokens, model.runner, world)
-    kernels = kernel_selection.pick(network, probe, world, config, layout, dtype, training)
+    kernels = kernel_selection.select_kernels(network, probe, world, config, layout, dtype, training)
     checks.check_batch_format(modality, network, layout)
     return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
 
@@ -230,7 +231,7 @@ def _with_room_for_pairs(modality: Modality) -> Config:
 def _cluster(world: World) -> Cluster:
     """All ranks plan with the memory of the one that has the least."""
     (least,) = world.all_reduce_max_float([-hardware.memory_bytes(world)])
-    return Cluster.found(hardware.device_name(world.device), -least, world.size, world.local_size)
+    return Cluster.detected(hardware.device_name(world.device), -least, world.size, world.local_size)
 
 
 def _announce(placed: _Placed, layout: Layout, precision: str, training: bool) -> None:

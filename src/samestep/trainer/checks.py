@@ -35,7 +35,7 @@ def check_config(modality: Modality) -> None:
             raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")
         if key not in (*_KEYS_WITHOUT_FSDP, *supports) and value not in (getattr(defaults, key), False, "none"):
             raise InputError(f"layout.{key} = {value} does not apply {when}; leave it out")
-    dims = divisibility.axes(layout, processes)
+    dims = divisibility.resolve_degrees(layout, processes)
     if dims.replicate * dims.shard != processes:
         raise InputError(
             f"layout.replicate x layout.shard is {dims.replicate} x {dims.shard}, and the job has {processes} ranks"

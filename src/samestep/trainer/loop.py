@@ -100,7 +100,7 @@ class Loop:
         if pending.step_end:
             callbacks.tell_users("on_step_end", requests)
             requests = callbacks.agree(requests)
-            if any(requests.flags) or state.finished or ends_epoch or self._recorder.wants_reading:
+            if any(requests.flags) or state.finished or ends_epoch or self._recorder.should_read:
                 pending.records += self._recorder.read()
         for record in map(dict, pending.records):  # a copy, since callbacks add to it
             state.count(record)

@@ -21,7 +21,7 @@ from samestep.callbacks.trackers.wandb import WeightsAndBiases
 from samestep.config.recipe import differences
 from samestep.engine import hardware
 from samestep.engine.engine import is_out_of_memory, when_out_of_memory
-from samestep.engine.recorder import Recorder, Work
+from samestep.engine.recorder import Recorder, RunInfo
 from samestep.errors import some
 from samestep.timers import Timers
 from samestep.trainer.context import RunContext
@@ -44,7 +44,7 @@ class Monitoring:
         self._steering, self._start, self._world, self._setup = steering, start, world, setup
         self._timers, self._gave_way = Timers(world.device), False
         peak = config.log.peak_tflops or hardware.peak_tflops(world.device, setup.precision)
-        work = Work(setup.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
+        work = RunInfo(setup.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
         unpublished = start.pending.records if start.pending else []
         skipped = state.skipped_steps + sum(record.get("skipped", False) for record in unpublished)
         self.recorder = Recorder(world, self._timers, work, skipped)

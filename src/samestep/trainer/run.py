@@ -59,7 +59,7 @@ class Run:
         stack.enter_context(self._releasing(messages))
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
-        stack.enter_context(hardware.numerics(world.device, self.config.layout, self.config.train.precision))
+        stack.enter_context(hardware.process_settings(world.device, self.config.layout, self.config.train.precision))
         if world.all_reduce_max([world.on_rank0(modality.fingerprints) != modality.fingerprints()])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
 

@@ -88,7 +88,7 @@ class Trainer:
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
-            numerics = hardware.numerics(world.device, config.layout, config.train.precision)
+            numerics = hardware.process_settings(world.device, config.layout, config.train.precision)
             with Watchdog(world, config.timeout) as watchdog, numerics:
                 setup = build(modality, world, checkpoint, sampler=None)
                 step = checkpoint.metadata["state"]["step"] if checkpoint else 0

@@ -70,7 +70,7 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
         modality, world, verdict = choose_modality(trial, components), World.join(config.layout.device), Verdict()
         modality.prepare(training=True)
         sampler = modality.sampler(Progress())
-        with hardware.numerics(world.device, trial.layout, trial.train.precision):
+        with hardware.process_settings(world.device, trial.layout, trial.train.precision):
             setup = build(modality, world, None, sampler)
             engine, layout, plain = setup.engine, setup.autotuner.layout, None
             if not engine.model.in_lockstep:  # eval mode turns off any dropout, and BatchNorm's batch statistics
@@ -114,7 +114,7 @@ def _on_first_rank(gradients: Mapping[str, Tensor], world: World, stages: int) -
 def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: bool) -> Config:
     """The layout, the model's code and the data stay the user's. Each change to the rest is announced."""
     config, settings = modality.config, modality.config.model_dump(mode="json")
-    dims = divisibility.axes(config.layout, World.join(config.layout.device).size)
+    dims = divisibility.resolve_degrees(config.layout, World.join(config.layout.device).size)
     if modality.model.module is None:
         _simplify_model(modality, settings["model"], dims)
     rows = min(config.train.batch_size, _ROWS_PER_RANK * dims.replicate * dims.shard * dims.pipeline)
@@ -146,7 +146,9 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
     if config.model.lora:
         settings["lora"]["dropout"] = 0.0
     if (parameters := sum(weight.numel() for weight in model.parameters())) > _LARGEST_PARAMETERS:
-        smaller = _shrunken(text, dims.tensor, dims.pipeline * divisibility.chunks(config.layout, dims.pipeline))
+        smaller = _shrunken(
+            text, dims.tensor, dims.pipeline * divisibility.pipeline_chunks(config.layout, dims.pipeline)
+        )
         listed = ", ".join(f"{key} {value}" for key, value in smaller.items())
         log.info(f"This model has {parameters:,} parameters, so a smaller one with random weights is used: {listed}")
         settings["init"], overrides = "random", overrides | smaller
