@@ -30,12 +30,12 @@ def named(value):
 
 
 @contextlib.contextmanager
-def memory_for(tokens, spared=2):
-    """Once training starts, micro-batches over `tokens` run out of memory. The first succeeds, to leave gradients."""
+def memory_for(tokens, spared=2, rows=False):
+    """Once training starts, micro-batches of more `tokens` (or rows) run out of memory, except the first ones."""
     real, large = LlamaMLP.forward, []
 
     def forward(self, hidden):
-        if watch.armed and hidden.shape[1] > tokens:
+        if watch.armed and hidden.shape[0 if rows else 1] > tokens:
             large.append(True)
             if len(large) > spared:
                 raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")

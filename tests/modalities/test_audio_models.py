@@ -222,3 +222,8 @@ def test_fine_tuning_whisper_tiny_lowers_its_word_error_rate(shared_data, tmp_pa
     ids = model.generate(processor(audio=samples, sampling_rate=16_000, return_tensors="pt").input_features)
     ours = sample(str(tmp_path / "run"), held_out[7]["audio"], 8, None, 0)
     assert processor.decode(ids[0], skip_special_tokens=True).strip() == ours
+
+
+def test_verify_covers_whisper(hearing):
+    verdict = Trainer(hearing(CLIPS, model__processor=GERMAN, model__overrides={"dropout": 0.3})).verify()
+    assert verdict.agrees and "model.encoder.conv1.weight" in verdict.differences

@@ -399,3 +399,58 @@ def test_freezing_ends_with_the_run_and_unfreezing_within_it_is_refused(tmp_path
         assert model.gain == 1.5 and model.gain.requires_grad
     with pytest.raises(InputError, match="gain was frozen when the run began"):
         Trainer(settings(tmp_path / "b", model={"freeze": "gain"}), **parts, callbacks=[Unfreezes()]).fit()
+
+
+def _limited(rows):
+    """A loss for which a micro-batch of more than `rows` runs out of memory, after a first one has left gradients."""
+    calls = []
+
+    def loss(model, batch):
+        calls.append(len(batch["y"]))
+        if len(calls) > 1 and len(batch["y"]) > rows:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1 GiB")
+        return squared(model, batch)
+
+    return loss
+
+
+def _popping(batch):
+    """A collate function that changes its items."""
+    return torch.utils.data.default_collate([{key: item.pop(key) for key in list(item)} for item in batch])
+
+
+@pytest.mark.parametrize("iterable", [False, True])
+def test_a_step_that_runs_out_of_memory_is_taken_again_with_fewer_rows(tmp_path, iterable):
+    models, train = (Net(), Net()), {"batch_size": 8, "length": 3}
+    for name, model, rows in zip("ab", models, (1, 8), strict=True):
+        config = settings(tmp_path / name, train=train, layout={"device": "cpu", "micro_batch_rows": 4})
+        parts = {"train_data": iter(items(24)), "collate": _popping} if iterable else {"train_data": items(24)}
+        Trainer(config, model=model, loss=_limited(rows), **parts).fit()
+        assert jobs.said(config).count("Out of memory: taking the step again") == 2 * (rows == 1)
+    plain.assert_close(*(dict(model.named_parameters()) for model in models))
+
+
+def _verdict(config, parts):
+    model = Net()
+    verdict = Trainer(config, model=model, train_data=items(), **parts).verify()
+    jobs.assert_identical(model.state_dict(), Net().state_dict())
+    return verdict
+
+
+def _mean_as_sum(model, batch):
+    return model(*batch["in"]).square().mean(), len(batch["y"])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "parts", "agrees"),
+    [
+        (2, {"loss": two_losses, "count": two_counts}, True),
+        (1, {"loss": squared}, True),
+        (1, {"loss": _mean_as_sum}, False),
+    ],
+)
+def test_verify_finds_a_loss_that_depends_on_the_micro_batch(tmp_path, ranks, parts, agrees):
+    verdict = jobs.on_ranks(ranks, _verdict, settings(tmp_path / "run"), parts)[0]
+    assert verdict.agrees == agrees
+    assert {"body.weight", "rare.weight", "gain"} <= verdict.differences.keys()
+    assert not (tmp_path / "run").exists()

@@ -26,6 +26,7 @@ import building
 import jobs
 import media_models as tiny
 import plain
+from layouts import memory_for
 
 Image = pytest.importorskip("PIL.Image")
 
@@ -424,3 +425,20 @@ def test_smolvlm_trains_and_reloads_in_plain_transformers(shared_data, tmp_path,
         assert tiny.scores(model, processor, chats)["loss"].item() == pytest.approx(after, rel=1e-4)
     assert after < before
     print(f"held-out loss {before} -> {after}")
+
+
+def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_gradients(seeing, mixed):
+    config = seeing(mixed[0], "llava", **jobs.KEEP_GRADIENTS)
+    with memory_for(1, spared=1, rows=True) as callbacks:
+        jobs.fit(config, callbacks=callbacks)
+    assert "Out of memory: taking the step again" in jobs.said(config)
+    assert_same_step(config, mixed[1])
+
+
+def _verdict(config):
+    return Trainer(config).verify()
+
+
+def test_verify_covers_images(seeing, mixed):
+    verdict = jobs.on_ranks(2, _verdict, seeing(mixed[0], "llava"))[0]
+    assert verdict.agrees and any("vision_tower" in name for name in verdict.differences)

@@ -39,6 +39,7 @@ class Engine:
     model: ParallelModel
     loader: Loader
     seed: int
+    dropout: bool = True  # if False, the model trains in eval mode
     #: Lowers the memory that a step needs after it has run out, or raises.
     on_oom: Callable[[str, bool], None] = _give_up
 
@@ -51,8 +52,8 @@ class Engine:
     ) -> MetricSums:
         """Nothing in here waits for the device."""
         module = self.model.network.model
-        if module.training != objective.needs.dropout:  # otherwise, parts that a user has put in eval mode stay so
-            module.train(objective.needs.dropout)
+        if module.training != self.dropout:  # otherwise, parts that a user has put in eval mode stay so
+            module.train(self.dropout)
         while True:
             try:
                 sums, targets = self._compute_gradients(data, objective, optimizer.scaler, step)

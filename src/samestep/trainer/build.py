@@ -107,7 +107,8 @@ def build(modality: Modality, world: World, checkpoint: Checkpoint | None, sampl
     loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.pairs))
     if model.in_lockstep:
         loader.shard = network.sharding.divide
-    engine, can_recompute = Engine(model, loader, config.seed), "recompute" in modality.model.supports
+    engine = Engine(model, loader, config.seed, modality.needs.dropout)
+    can_recompute = "recompute" in modality.model.supports
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
     engine.on_oom = autotuner.on_oom
     prediction = autotuner.by_trial(placed.candidates) if training and placed.candidates else None

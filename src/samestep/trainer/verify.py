@@ -74,7 +74,7 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
             setup = build(modality, world, None, sampler)
             engine, layout, plain = setup.engine, setup.autotuner.layout, None
             if not engine.model.in_lockstep:  # eval mode turns off any dropout, and BatchNorm's batch statistics
-                setup.objective.needs = replace(setup.objective.needs, dropout=False)
+                engine.dropout = False
             if world.rank == 0:
                 routing = getattr(engine.model.network, "routing", None)
                 objective = objectives_for(modality, World(world.device), training=False)[0]
