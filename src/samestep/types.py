@@ -270,24 +270,63 @@ class SequenceSharding:
         return tensor
 
 
-@dataclass
+@dataclass(frozen=True)
 class GenerationRequest:
-    """A prompt to continue."""
+    """A prompt to continue. It is computed once, however many samples it has."""
 
-    prompt: list[int]
-    max_new_tokens: int
-    #: A guess at the continuation. It saves forward passes where it is right, and never changes the result.
-    draft: list[int] = field(default_factory=list)
+    prompt: Sequence[int]
+    #: Identifies the prompt, such as by its row in the data. With the seed, the step and the sample's number, it
+    #: decides the random numbers of a sample.
+    row: int = 0
+    samples: int = 1
+    #: The number of the first sample. A later turn of a conversation goes on under its sample's own number.
+    first_sample: int = 0
+    #: Replaces `Sampling.max_new_tokens` for this prompt.
+    max_new_tokens: int | None = None
+    #: Returns what the model takes beside the prompt's ids, such as pixels or audio frames, as a batch of one.
+    #: It is called only on the ranks that run this prompt.
+    inputs: Callable[[], Mapping[str, Tensor]] | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One sample of a prompt's continuation."""
+
+    tokens: list[int]  # with the stop token, or the token that completed a stop string
+    logprobs: list[float]  # of each token, under `kernels.sampling.sampling_logprobs`
+    stopped: bool  # False if it was cut off, at `max_new_tokens` or at the model's last position
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are drawn, and where an answer ends. `Modality.sampling` fills in the stops and `decode`."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0  # 0 is greedy decoding
+    top_p: float = 1.0
+    step: int = 0  # each step has other random numbers
+    stop_tokens: frozenset[int] = frozenset()
+    stop_strings: tuple[str, ...] = ()
+    #: Turns ids into text, without special tokens. `stop_strings` and `text` need it.
+    decode: Callable[[list[int]], str] | None = None
+
+    def text(self, completion: Completion) -> str:
+        """The answer, without what ended it."""
+        assert self.decode is not None
+        tokens = completion.tokens
+        answer = self.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens)
+        for stop in self.stop_strings:
+            answer = answer.partition(stop)[0]
+        return answer
 
 
 class Generator(Protocol):
-    """The part of the engine that a modality uses to evaluate by generating."""
+    """Continues prompts with the current weights. The engine is one, and an inference server could be another."""
 
     def generate(
-        self,
-        requests: Sequence[GenerationRequest],
-        stops: set[int],
-        between: Callable[[], None],
-        temperature: float = 0.0,
-        add_inputs: Callable[[Batch, list[int]], Batch] = ...,
-    ) -> list[list[int]]: ...
+        self, requests: Sequence[GenerationRequest], sampling: Sampling, between: Callable[[], None] = ...
+    ) -> list[list[Completion]]:
+        """Each request's samples. Every rank passes the same requests, computes a part, and gets all results.
+
+        Every rank calls `between` equally often, at least once every few tokens, so it may run collectives or raise.
+        """

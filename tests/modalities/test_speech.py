@@ -2,7 +2,6 @@
 
 import json
 import math
-import random
 import shutil
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from samestep import Trainer
 from samestep.config import Config
 from samestep.config.load import load_config
 from samestep.config.recipe import differences, recipe
-from samestep.engine.generation import Continuation
 from samestep.errors import InputError
 from samestep.inference import sample
 from samestep.modalities.audio.scoring import count_errors
@@ -24,7 +22,6 @@ from samestep.planner import automatic
 from samestep.planner.cluster import Cluster
 from samestep.planner.report import Plan
 from samestep.trainer.verify import verify
-from samestep.types import GenerationRequest
 
 import jobs
 import plain
@@ -141,7 +138,7 @@ def trained(speech, kept):
     [(1, {}), (4, {"context": 2, "micro_batch_tokens": 48}), pytest.param(8, SPLIT, marks=slow)],
 )
 def test_error_rates_are_those_of_plain_greedy_decoding(speech, trained, tmp_path, clips, ranks, layout):
-    """The references, which serve as drafts, differ in every way from what the model has learnt."""
+    """The references differ in every way from what the model has learnt."""
     other = [[5, 6, 7], [9, 9, 4], [8, 30, 50, 4, 77, 5], [7], [], [42], [5, 6, 5]]
     spoken.write(tmp_path, [(seconds, ids) for (seconds, _), ids in zip(spoken.CLIPS, other, strict=True)])
     reference, clips = spoken.Recogniser(export_of(trained)), [*zip([c[0] for c in clips], other, strict=True)]
@@ -152,23 +149,6 @@ def test_error_rates_are_those_of_plain_greedy_decoding(speech, trained, tmp_pat
     config = speech(layout=layout, model__name=str(export_of(trained)), data__eval=str(tmp_path / "clips.jsonl"))
     (record,) = jobs.evaluate(config, ranks)
     assert {key: record[key] for key in rates} == rates
-
-
-def test_a_draft_changes_only_the_number_of_rounds():
-    draw = random.Random(0)
-    for _ in range(300):
-        answer, draft = ([draw.randrange(1, 4) for _ in range(draw.randrange(12))] for _ in range(2))
-        limit = draw.randrange(14)
-        request, rounds = Continuation(GenerationRequest([7], limit, draw.choice([draft, answer]))), 0
-        perfect = request.draft == answer
-        while request.to_predict > 0:
-            ids, targets = request.document()
-            before = [ids[1:at].tolist() for at in targets.nonzero()[0]]
-            request.accept(
-                [[*answer, 0][len(each)] if each == answer[: len(each)] else 9 for each in before], stops={0}
-            )
-            rounds += 1
-        assert request.tokens == answer[:limit] and (rounds <= 1 or not perfect)
 
 
 def test_generate_transcribes_a_file(trained, folder, clips, tmp_path):

@@ -22,7 +22,7 @@ from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
 from samestep.schedule import derive_seed
 from samestep.timers import phase
-from samestep.types import Batch, GenerationRequest, Metrics, Objective, StepData
+from samestep.types import Completion, GenerationRequest, Metrics, Objective, Sampling, StepData
 
 #: Called when a step runs out of memory, while the tensors that filled it are still allocated.
 when_out_of_memory: ContextVar[Callable[[], None]] = ContextVar("when_out_of_memory", default=lambda: None)
@@ -98,17 +98,11 @@ class Engine:
         return {"loss": math.nan, **objective.derive(values), **values}
 
     def generate(
-        self,
-        requests: Sequence[GenerationRequest],
-        stops: set[int],
-        between: Callable[[], None],
-        temperature: float = 0.0,
-        add_inputs: Callable[[Batch, list[int]], Batch] = lambda batch, numbers: batch,
-    ) -> list[list[int]]:
-        """See `generation.generate`."""
+        self, requests: Sequence[GenerationRequest], sampling: Sampling, between: Callable[[], None] = lambda: None
+    ) -> list[list[Completion]]:
+        """See `samestep.types.Generator`."""
         with self.evaluating():
-            sampling = generation.Sampling(stops, temperature, self.seed)
-            return generation.generate(self.model, self.loader, requests, sampling, add_inputs, between)
+            return generation.generate(self.model, self.loader, requests, sampling, self.seed, between)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

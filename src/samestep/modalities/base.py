@@ -1,6 +1,7 @@
 """The base class of the modalities. Its defaults are those of tokenized documents from the config's files."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -10,10 +11,12 @@ from samestep.data.loader import Feed
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.rows import Rows
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, evaluation_rows, in_groups, training_steps
+from samestep.data.template import single_tokens
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
+from samestep.modalities.prompt_format import PromptFormat
 from samestep.schedule import Timeline
-from samestep.types import Generator, Metrics, Needs, Progress
+from samestep.types import Generator, Metrics, Needs, Progress, Sampling
 
 #: The name of the evaluation set that `eval.train_rows` samples from the training data.
 TRAIN_SAMPLE = "train_sample"
@@ -104,6 +107,23 @@ class Modality:
     def samples(self, engine: Generator, checkpoint: Checkpoint | None, between: Callable[[], None]) -> list[str]:
         """The answers to `eval.prompts`."""
         raise NotImplementedError
+
+    def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
+        """How the model with the weights of `checkpoint` was given its prompts in training."""
+        return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
+
+    def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
+        """A `Sampling` with these `settings`, which stops where the model or `prompt_format` ends an answer."""
+        tokenizer: Any = self.model.tokenizer
+        stops, architecture = prompt_format.stops(tokenizer), self.model.architecture
+        eos = getattr(architecture.generation or architecture.text, "eos_token_id", None)
+        tokens = {tokenizer.eos_token_id, *single_tokens(tokenizer, stops), *(eos if isinstance(eos, list) else [eos])}
+        return Sampling(
+            stop_tokens=frozenset(tokens - {None}),
+            stop_strings=tuple(stop for stop in stops if not single_tokens(tokenizer, [stop])),
+            decode=partial(tokenizer.decode, skip_special_tokens=True),
+            **settings,
+        )
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         return Feed(steps)

@@ -121,11 +121,16 @@ class Datasets:
     @property
     def longest_row(self) -> int:
         """In tokens, over the sets that have been prepared so far."""
-        return max((rows.longest_row for rows in self._prepared), default=0)
+        return max((rows.longest_row for rows in self._prepared), default=self._longest_without_data)
 
     @property
     def longest_document(self) -> int:
-        return max((rows.longest_document for rows in self._prepared), default=0)
+        return max((rows.longest_document for rows in self._prepared), default=self._longest_without_data)
+
+    @property
+    def _longest_without_data(self) -> int:
+        """A model that is loaded only to generate has no data, and is planned for rows of the default length."""
+        return self.max_positions if self.config.model.name and not self._train_specs else 0
 
     @property
     def _trains(self) -> bool:

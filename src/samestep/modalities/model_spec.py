@@ -35,6 +35,8 @@ class ModelSpec:
     supports = frozenset({"fsdp", "recompute"})
     #: A module that the user gave, which is trained in place.
     module: nn.Module | None = None
+    #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.
+    base: tuple[Architecture, Model] | None = None
 
     def __init__(self, config: Config, needs: Needs, has_chats: Callable[[], bool]) -> None:
         """`has_chats` looks at the data, to decide whether a model without a chat template needs one."""
@@ -92,12 +94,12 @@ class ModelSpec:
 
     def load(self, tensors: Mapping[str, Tensor], checkpoint: Checkpoint | None, world: World) -> None:
         """Fill this rank's `tensors` with the weights of `checkpoint`, or the initial ones. Every rank calls it."""
-        spec, seed = self.config.model, self.config.seed
+        (architecture, spec), seed = self.base or (self.architecture, self.config.model), self.config.seed
         if checkpoint is not None:
             _check_same_adapters(checkpoint, spec)
         if checkpoint is None or _leaves_out_base(spec):
             by_plain_name = {plain_name(name): tensor for name, tensor in tensors.items()}
-            checksum = load_base(by_plain_name, self.architecture, spec, seed, world, checksum=_leaves_out_base(spec))
+            checksum = load_base(by_plain_name, architecture, spec, seed, world, checksum=_leaves_out_base(spec))
             self._base_checksum.fill_(checksum)
         if checkpoint is None:
             for name in filter(lora.is_adapter, tensors):

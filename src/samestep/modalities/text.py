@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.template import single_tokens
 from samestep.errors import InputError, brief, some
 from samestep.modalities.base import Modality
-from samestep.modalities.prompt_format import PromptFormat, until_stop
+from samestep.modalities.prompt_format import PromptFormat
 from samestep.types import GenerationRequest, Generator
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ class Text(Modality):
             )
         sets, tokenizer = super().prepare(training=training), self.model.tokenizer
         self._trains, self.example_prompt = training, None if tokenizer is None else '"Hello"'
-        self._prompts(datasets.prompt_format if training else self._configured_format)
+        self._prompts(datasets.prompt_format if training else super().prompt_format(None))
         if training and (several := [stop for stop in datasets.stops if not single_tokens(tokenizer, [stop])]):
             log.warning(
                 f"The chat template ends an answer with {some(map(repr, several))}, which is not one token of the "
@@ -41,34 +40,20 @@ class Text(Modality):
         self.datasets.prompt_format.save(folder)
 
     def samples(self, engine: Generator, checkpoint: Checkpoint | None, between: Callable[[], None]) -> list[str]:
-        settings, prompt_format = self.config.eval, self._prompt_format(checkpoint)
-        tokenizer: Any = self.model.tokenizer
-        eos, stop_texts = (
-            getattr(self.model.architecture.generation, "eos_token_id", None),
-            prompt_format.stops(tokenizer),
-        )
-        stops = {
-            tokenizer.eos_token_id,
-            *single_tokens(tokenizer, stop_texts),
-            *(eos if isinstance(eos, list) else [eos]),
-        }
-        room = self.datasets.max_positions
+        settings, prompt_format, room = self.config.eval, self.prompt_format(checkpoint), self.datasets.max_positions
         requests = [
-            GenerationRequest(ids, min(settings.sample_tokens, room - len(ids))) for ids in self._prompts(prompt_format)
+            GenerationRequest(ids, row, max_new_tokens=min(settings.sample_tokens, room - len(ids)))
+            for row, ids in enumerate(self._prompts(prompt_format))
         ]
-        answers = engine.generate(requests, stops, between, settings.temperature)
-        return [until_stop(tokenizer.decode(ids, skip_special_tokens=True), stop_texts) for ids in answers]
+        sampling = self.sampling(prompt_format, temperature=settings.temperature)
+        return [sampling.text(completion) for (completion,) in engine.generate(requests, sampling, between)]
 
-    @property
-    def _configured_format(self) -> PromptFormat:
-        return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
-
-    def _prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
+    def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
         """An evaluation outside a run reads no training data, so it takes the format that is stored with the model."""
         if self._trains:
             return self.datasets.prompt_format
         stored = PromptFormat.load(str(checkpoint.model_files.absolute() if checkpoint else self.config.model.name))
-        return self._configured_format if stored == PromptFormat() else stored
+        return super().prompt_format(checkpoint) if stored == PromptFormat() else stored
 
     def _prompts(self, prompt_format: PromptFormat) -> list[list[int]]:
         texts, tokenizer, room = self.config.eval.prompts, self.model.tokenizer, self.datasets.max_positions

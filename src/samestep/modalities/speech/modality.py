@@ -45,7 +45,7 @@ class Speech(Modality):
     ) -> dict[str, float]:
         if not self.datasets.transcribed or self.needs.pairs:
             return {}
-        return error_rates(engine, self.datasets, self._collator, self.evaluation_sets(split)[name], batching, between)
+        return error_rates(engine, self.datasets, self.evaluation_sets(split)[name], batching, between)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         return Feed(steps, self._collator)

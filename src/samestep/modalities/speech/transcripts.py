@@ -1,18 +1,22 @@
 """The word and character error rates of an evaluation set, from the model's greedy transcripts."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from samestep.data.microbatch import BatchingConfig
+from samestep.modalities.audio.layers import FRAMES, IS_FRAME
 from samestep.modalities.audio.scoring import Errors, count_errors
-from samestep.modalities.speech.collator import AudioCollator
 from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.modalities.speech.datasets import SpeechDatasets
 from samestep.modalities.speech.rows import Utterance
-from samestep.types import Batch, GenerationRequest, Generator
+from samestep.types import GenerationRequest, Generator, Sampling
 
 _CLIPS_PER_RANK = 128
 _SPARE_TOKENS = 8
@@ -21,7 +25,6 @@ _SPARE_TOKENS = 8
 def error_rates(
     engine: Generator,
     datasets: SpeechDatasets,
-    collator: AudioCollator,
     rows: Iterator[Any],
     batching: BatchingConfig,
     between: Callable[[], None],
@@ -29,17 +32,13 @@ def error_rates(
     """Every rank gets every transcript, and so computes the same rates."""
     tokenizer: Any = datasets.model.tokenizer
     room = max(datasets.max_positions, datasets.longest_document)  # rotary embeddings work past their positions
+    decode = partial(tokenizer.decode, skip_special_tokens=True)
+    sampling = Sampling(stop_tokens=frozenset({SpecialTokens.of(tokenizer).end}), decode=decode)
 
     def transcribe(utterances: list[Utterance]) -> list[str]:
-        local = range(batching.dp_rank, len(utterances), batching.dp_size)
-        decoded = dict(zip(local, collator.decode([utterances[number] for number in local]), strict=True))
-
-        def add_frames(batch: Batch, numbers: list[int]) -> Batch:
-            return collator.with_frames(batch, [decoded[number][0] for number in numbers])
-
         requests = [_request(utterance, room) for utterance in utterances]
-        answers = engine.generate(requests, {SpecialTokens.of(tokenizer).end}, between, add_inputs=add_frames)
-        return [tokenizer.decode(ids, skip_special_tokens=True) for ids in answers]
+        answers = engine.generate(requests, sampling, between)
+        return [sampling.text(completion) for (completion,) in answers]
 
     remaining, sums = chain.from_iterable(rows), np.zeros(len(Errors._fields), np.int64)
     while group := list(islice(remaining, _CLIPS_PER_RANK * batching.dp_size)):
@@ -49,6 +48,13 @@ def error_rates(
 
 
 def _request(utterance: Utterance, room: int) -> GenerationRequest:
-    """The reference serves as the draft. The limit keeps a model that has not learned to stop from filling the room."""
+    """The limit keeps a model that has not learned to stop from filling the room."""
     ids, start = utterance.read()[0].tolist(), utterance.heard.frames + 1
-    return GenerationRequest(ids[:start], min(2 * len(ids[start:]) + _SPARE_TOKENS, room - start), draft=ids[start:])
+    limit = min(2 * len(ids[start:]) + _SPARE_TOKENS, room - start)
+    return GenerationRequest(ids[:start], max_new_tokens=limit, inputs=lambda: prompt_inputs(utterance.frames()[1]))
+
+
+def prompt_inputs(frames: np.ndarray) -> dict[str, Tensor]:
+    """The inputs of a prompt that has these frames, followed by the token that starts the transcript."""
+    padded = F.pad(torch.from_numpy(frames).float(), (0, 0, 0, 1))
+    return {FRAMES: padded[None], IS_FRAME: torch.arange(len(padded))[None] < len(frames)}

@@ -1,0 +1,146 @@
+"""Loading a trained model outside a run, to generate from it."""
+
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import GenerationConfig
+
+from samestep.checkpoint.run_folder import RunFolder, exported_step
+from samestep.checkpoint.store import METADATA, Checkpoint
+from samestep.config import Config, schema
+from samestep.config.schema.audio import Audio
+from samestep.console import quiet_libraries
+from samestep.distributed import World
+from samestep.engine import hardware
+from samestep.errors import InputError, first_line
+from samestep.export.base_files import BaseFiles, read_json
+from samestep.export.convert import export_checkpoint
+from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files, matching
+from samestep.export.plan import named_class
+from samestep.modalities import prompt_format
+from samestep.modalities.base import Modality
+from samestep.modalities.model_spec import BASE_CHECKSUM, model_of
+from samestep.modalities.speech import export as speech
+from samestep.modalities.text import Text
+from samestep.models import lora
+from samestep.models.architecture import Architecture, media_of
+from samestep.models.hub import find_file, from_pretrained, missing_file_error
+from samestep.models.processor import has_processor
+from samestep.models.tokenizer import read_tokenizer
+from samestep.trainer.build import Setup, build
+from samestep.types import Needs
+
+# The keys of `model` that a checkpoint's own config, tokenizer and processor files do not record.
+_MODEL_KEYS = {"lora", "init", "freeze", "keep_trainable", "quantize"}
+_ASSETS = (
+    *TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json", prompt_format.FILE, speech.CONFIG_FILE,
+    speech.WEIGHTS_FILE,
+)  # fmt: skip
+
+
+@contextmanager
+def load(
+    run_or_model: str, world: World, seed: int = 0, *, media: bool = False, layout: schema.Layout | None = None
+) -> Iterator[Setup]:
+    """Place a run's newest checkpoint, a checkpoint, an export, an adapter or a Hub model on `world`'s devices.
+
+    Every rank calls it. With `media`, a model that also works on text alone is loaded with its processor and towers.
+    """
+    layout = layout or schema.Layout()
+    with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
+        name, checkpoint = _locate(run_or_model, world)
+        # These checkpoints lack a part of the model, or name its weights in their own way. An export completes them.
+        if checkpoint and (checkpoint.metadata.get("own_model") or (media and not checkpoint.metadata.get("media"))):
+            name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
+        if checkpoint is None and (base := _base_of(name)):
+            name = _merge_adapter(name, base, media, world, Path(scratch, "merged"))
+        stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
+        config = Config(seed=seed, model=schema.Model(name=name, **stored), layout=layout)
+        uses_processor = bool(checkpoint.metadata.get("media")) if checkpoint else _uses_processor(name, media)
+        modality = _modality_for(config, uses_processor)
+        if checkpoint and BASE_CHECKSUM in checkpoint.tensors.entries:
+            modality.model.base = Architecture.load(model_of(checkpoint), media=uses_processor), model_of(checkpoint)
+        yield build(modality, world, checkpoint, sampler=None)
+
+
+def _locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
+    """Where the model's config and tokenizer are, and the checkpoint that has its weights if they are not there."""
+    path, remote = Path(run_or_model).expanduser(), "://" in run_or_model
+    if not remote and not path.exists():
+        return run_or_model, None
+    run = RunFolder(run_or_model if remote else path.absolute())
+    is_checkpoint = not remote and (path / METADATA).exists() and (path / "tensors").is_dir()
+    if checkpoint := Checkpoint(path.absolute()) if is_checkpoint else run.checkpoints.newest(world):
+        return str(checkpoint.model_files.absolute()), checkpoint
+    if remote:
+        raise InputError(f"{run_or_model} is not a run folder with a checkpoint")
+    return str(path.absolute() if exported_step(run.model) is None else run.model), None
+
+
+def _uses_processor(name: str, media: bool) -> bool:
+    modalities = media_of(name)
+    # Whisper's decoder alone is also a causal language model, which is saved without an encoder or a processor.
+    audio_only = modalities.kinds == {"audio"} and has_processor(name)
+    return bool(modalities.kinds) and (media or audio_only or not modalities.text_alone)
+
+
+def _modality_for(config: Config, uses_processor: bool) -> Modality:
+    if description := speech.Description.of(str(config.model.name)):
+        from samestep.modalities.speech.modality import Speech
+
+        if description.marks is None:
+            raise InputError("this model is pretrained on audio alone; train a recogniser with it as model.name")
+        data = schema.Data(audio=Audio.model_validate(description.front_end.metadata))
+        return Speech(config.model_copy(update={"data": data}), Needs())
+    if uses_processor:
+        from samestep.modalities.processor.modality import Media
+
+        return Media(config, Needs())
+    return Text(config, Needs())
+
+
+def _base_of(name: str) -> str | None:
+    """The name of the base model, if `name` is an adapter."""
+    if find_file(name, "config.json") or not (file := find_file(name, lora.CONFIG_FILE)):
+        return None
+    try:
+        base = json.loads(file.read_text(encoding="utf-8"))["base_model_name_or_path"]
+    except (ValueError, KeyError, TypeError):
+        base = None
+    if not base or not isinstance(base, str):
+        raise InputError(f"{file} does not name its base model")
+    if not find_file(name, lora.WEIGHTS_FILE):
+        raise missing_file_error(name, f"{name} has no {lora.WEIGHTS_FILE}")
+    return base
+
+
+def _merge_adapter(adapter: str, base: str, media: bool, world: World, folder: Path) -> str:
+    """Write the base with the adapter merged into it. peft does that, so every kind of adapter that merges works."""
+    from peft import PeftModel
+
+    architecture = Architecture.load(schema.Model(name=base), media=_uses_processor(base, media))
+    # With this key, the adapter's tensors are named for the base's own class, and not for the causal language model.
+    names_its_class = read_json(BaseFiles(adapter).path(lora.CONFIG_FILE)).get("auto_mapping")
+    kind: Any = (named_class(architecture.config) if names_its_class else None) or architecture.auto_class
+    tokenizer = read_tokenizer(adapter) or read_tokenizer(base)
+    with quiet_libraries():
+        try:
+            model = from_pretrained(kind, base, dtype="float32" if world.device.type == "cpu" else "auto")
+        except OSError as error:
+            raise InputError(f"cannot load {adapter}: {first_line(error)}") from None
+        if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(tokens)
+        try:
+            merged = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+        except (RuntimeError, ValueError) as error:
+            raise InputError(f"the adapter {adapter} does not fit its base model: {first_line(error)}") from None
+        merged.generation_config = GenerationConfig()  # save_pretrained refuses settings that published models have
+        merged.save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    for source in map(BaseFiles, (base, adapter)):
+        copy_files(source, matching(source.files, _ASSETS), folder)
+    return str(folder)
