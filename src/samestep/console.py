@@ -1,4 +1,4 @@
-"""Where messages go: standard error, and the run's train.log once there is one."""
+"""Log output. Messages go to standard error, and to the run's train.log once the run folder exists."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
-_HUB_ADVICE = "unauthenticated requests"
+_HUB_TOKEN_ADVICE = "unauthenticated requests"
 _VERBOSITIES = {"transformers": "TRANSFORMERS_VERBOSITY", "huggingface_hub": "HF_HUB_VERBOSITY"}
 _NOISE = {"torchao": ("Failed to load", "Skipping import of cpp"), "torch.utils._pytree": ("register_constant",)}
 
@@ -23,19 +23,19 @@ def in_notebook() -> bool:
 
 
 #: Shared by messages and progress bars, so that a message appears above a live bar and not through it.
-#: A notebook would paint standard error red.
+#: A notebook gets standard output, because it shows standard error in red.
 terminal = Console(stderr=not in_notebook(), force_jupyter=False, markup=False, highlight=False, emoji=False)
 
 
 class Messages(logging.Handler):
     def __init__(self, speaks: bool) -> None:
         super().__init__(logging.INFO if speaks else logging.CRITICAL)
-        self.chosen: dict[str, Any] = {}  # see `chose`
-        self._speaks = speaks
+        self.chosen: dict[str, Any] = {}  # the resolved values of `auto` settings
+        self._is_rank0 = speaks
         self._file: Path | None = None
-        self._unwritten: list[str] = []
-        self._held: dict[str, None] = {}  # see `hold`
-        self._pointed_to_file = False
+        self._pending_lines: list[str] = []
+        self._library_warnings: dict[str, None] = {}  # an ordered set
+        self._mentioned_log_file = False
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
@@ -45,70 +45,72 @@ class Messages(logging.Handler):
             terminal.print(
                 _wrapped(text) if live else text, style="yellow" if live and warning else None, soft_wrap=True
             )
-        self._note(text)
+        self._log_to_file(text)
 
     def copy_to(self, file: Path) -> None:
-        """Append to `file` from now on, starting with what was said so far."""
-        self._file = file if self._speaks else None
-        self._write()
+        """Append all messages to `file`, beginning with those logged so far."""
+        self._file = file if self._is_rank0 else None
+        self._flush()
 
     def note_failure(self, error: Exception) -> None:
-        """For the file alone: whoever catches the error shows it."""
-        self._note(f"stopped: {error}")
+        """Write an error to the log file only. The code that catches it prints it."""
+        self._log_to_file(f"stopped: {error}")
 
-    def hold(self, text: str) -> None:
-        """A library's warning, for the file. If there never is one, `show_held` shows it."""
-        if text not in self._held:
-            self._held[text] = None
-            self._note(text)
+    def add_library_warning(self, text: str) -> None:
+        """Write a library's warning to the log file. If no file is ever opened, it is printed at the end."""
+        if text not in self._library_warnings:
+            self._library_warnings[text] = None
+            self._log_to_file(text)
 
-    def show_held(self) -> None:
-        for text in self._held if self._speaks and self._file is None else ():
+    def show_library_warnings(self) -> None:
+        for text in self._library_warnings if self._is_rank0 and self._file is None else ():
             terminal.print(text, soft_wrap=True)
 
-    def _note(self, text: str) -> None:
-        with self.lock or nullcontext():  # a tracker's thread has messages too
-            self._unwritten.append(text + "\n")
-            self._write()
+    def _log_to_file(self, text: str) -> None:
+        with self.lock or nullcontext():  # trackers log from their own threads
+            self._pending_lines.append(text + "\n")
+            self._flush()
 
-    def _write(self) -> None:
+    def _flush(self) -> None:
         if self._file is not None:
-            if not self._pointed_to_file and any(_HUB_ADVICE not in text for text in list(self._held)):
-                self._pointed_to_file = True
-                terminal.print(f"transformers has more to say in {self._file.name}", soft_wrap=True)
-            # On a full disk the lines wait. The next record or checkpoint fails too, and says so on all ranks.
+            if not self._mentioned_log_file and any(
+                _HUB_TOKEN_ADVICE not in text for text in list(self._library_warnings)
+            ):
+                self._mentioned_log_file = True
+                terminal.print(f"Warnings from transformers are in {self._file.name}", soft_wrap=True)
+            # If the disk is full, keep the lines. The next metric or checkpoint write reports the error.
             with suppress(OSError):
-                lines = list(self._unwritten)
+                lines = list(self._pending_lines)
                 with self._file.open("a", encoding="utf-8") as stream:
                     stream.writelines(lines)
-                del self._unwritten[: len(lines)]
+                del self._pending_lines[: len(lines)]
 
 
 @contextmanager
 def messages(speaks: bool = True) -> Iterator[Messages]:
-    """Show samestep's messages for the length of the block. In a job, only rank 0 `speaks`."""
+    """Show samestep's messages inside the block. In a distributed job, only rank 0 shows them."""
     logger, handler = logging.getLogger("samestep"), Messages(speaks)
     before = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
     logger.propagate, logger.handlers = False, [handler]
     try:
-        with _diverted(handler.hold):
+        with _redirect_library_warnings(handler.add_library_warning):
             yield handler
     finally:
-        handler.show_held()
+        handler.show_library_warnings()
         logger.setLevel(before[0])
         logger.propagate, logger.handlers = before[1:]
 
 
 @contextmanager
-def _diverted(hold: Callable[[str], None]) -> Iterator[None]:
-    """Hugging Face's advice is held, unless a variable of theirs asks for it. The Hub's retries explain a wait."""
+def _redirect_library_warnings(add_library_warning: Callable[[str], None]) -> Iterator[None]:
+    """Keep Hugging Face's advice off the terminal unless its verbosity is set. Retries stay, to explain a wait."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         text = f"{record.name}: {record.getMessage()}"
-        is_advice = record.levelno == logging.WARNING and (text.startswith("transformers") or _HUB_ADVICE in text)
+        is_advice = record.levelno == logging.WARNING and (text.startswith("transformers") or _HUB_TOKEN_ADVICE in text)
         if is_advice:
-            hold(text)
+            add_library_warning(text)
         return not is_advice
 
     libraries = [name for name, variable in _VERBOSITIES.items() if variable not in os.environ]
@@ -120,45 +122,45 @@ def _diverted(hold: Callable[[str], None]) -> Iterator[None]:
 
 
 def chose(values: Mapping[str, Any]) -> None:
-    """Tell the opening summary what `auto` has become, by dotted key."""
+    """Report the values that `auto` settings resolved to, by dotted key, for the start-up summary."""
     for handler in logging.getLogger("samestep").handlers:
         if isinstance(handler, Messages):
             handler.chosen |= values
 
 
 def quiet_imports() -> None:
-    """transformers imports torchao wherever it is installed, and that talks about kernels which no run needs."""
+    """Silence import-time warnings. transformers imports torchao, which warns about kernels that no run needs."""
     for name in _NOISE:
-        logging.getLogger(name).addFilter(_is_news)
+        logging.getLogger(name).addFilter(_is_not_noise)
     warnings.filterwarnings("ignore", "IProgress not found")  # tqdm's, in a notebook without widgets
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_noise(record: logging.LogRecord) -> bool:
     return not any(words in record.getMessage() for words in _NOISE[record.name])
 
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Hold back transformers' bars and advice, where the caller checks the outcome and says so itself."""
-    from transformers.utils import logging as theirs
+    """Silence transformers' progress bars and warnings, for callers that check and report the outcome themselves."""
+    from transformers.utils import logging as hf_logging
 
-    verbosity, bars = theirs.get_verbosity(), theirs.is_progress_bar_enabled()
-    theirs.set_verbosity_error()
+    verbosity, bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        theirs.disable_progress_bar()
+        hf_logging.disable_progress_bar()
         try:
             yield
         finally:
-            theirs.set_verbosity(verbosity)
+            hf_logging.set_verbosity(verbosity)
             if bars:
-                theirs.enable_progress_bar()
+                hf_logging.enable_progress_bar()
 
 
 def is_live() -> bool:
-    """Whether this process may draw on a terminal. srun can lend a job one whose output ends in a file."""
-    is_seen = os.environ.get("RANK", "0") == "0" and "SLURM_JOB_ID" not in os.environ
-    return is_seen and sys.stderr.isatty() and terminal.is_interactive
+    """Whether progress bars can be drawn. Under srun, a pseudo-terminal's output may end up in a file."""
+    is_watched = os.environ.get("RANK", "0") == "0" and "SLURM_JOB_ID" not in os.environ
+    return is_watched and sys.stderr.isatty() and terminal.is_interactive
 
 
 def clock(seconds: float) -> str:
@@ -168,7 +170,7 @@ def clock(seconds: float) -> str:
 
 
 def _wrapped(text: str) -> str:
-    """Between words. Paths stay whole, and so do indented lines, which may be commands to copy."""
+    """Wrap at spaces only. Indented lines are not wrapped, because they may be commands to copy."""
     wrapper = textwrap.TextWrapper(
         terminal.width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
     )

@@ -32,19 +32,19 @@ class Interrupted(RunError):
 
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
-    """The end of a sentence that offers the nearest choice, or nothing if none is near."""
+    """A suffix for an error message that suggests the closest choice. Empty if none is close."""
     nearest = difflib.get_close_matches(str(word).lower(), list(choices), n=1)
     return f"; did you mean {nearest[0]}?" if nearest else ""
 
 
 def brief(value: object, limit: int = 60) -> str:
-    """A value, quoted, short enough for a message."""
+    """The repr of a value, shortened for an error message."""
     text = repr(value)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, without its pages of advice."""
+    """The first line of a library's error message, without the advice that follows it."""
     lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]
     return " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
 
@@ -56,7 +56,7 @@ def why_unwritten(error: BaseException) -> str:
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:
-    """The first few of a list of names."""
+    """Join the first few names, and count the rest."""
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more

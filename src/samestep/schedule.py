@@ -1,4 +1,4 @@
-"""Pure functions of progress: durations as steps, intervals, the learning rate, and seeds."""
+"""Step boundaries, intervals, the learning rate and seeds. A position is the number of rows consumed so far."""
 
 import hashlib
 import logging
@@ -17,8 +17,8 @@ from samestep.types import Progress
 
 log = logging.getLogger(__name__)
 
-#: Each `schedule.kind`: the share of a decay that is done -> the share of the rate that is left.
-SHAPES: dict[str, Callable[[float], float]] = {
+#: For each `schedule.kind`, the learning rate's factor as a function of the completed fraction of the decay.
+DECAY_CURVES: dict[str, Callable[[float], float]] = {
     "constant": lambda p: 1.0,
     "cosine": lambda p: (1 + math.cos(math.pi * p)) / 2,
     "linear": lambda p: 1 - p,
@@ -33,17 +33,17 @@ def derive_seed(*parts: int | str) -> int:
 
 @dataclass(frozen=True)
 class EpochInfo:
-    """What a timeline needs to know of the data."""
+    """The properties of a dataset that decide where steps begin and end."""
 
     epoch_rows: int | None  # None for a stream
-    position_after: Callable[[int, int], int]  # (position, tokens) -> the position that has seen that many more
+    position_after: Callable[[int, int], int]  # (position, n) -> the first position that is n tokens further on
     whole_epochs: bool = True  # no step spans two epochs, so an epoch's last one may be short
-    breaks: tuple[int, ...] = ()  # otherwise, the positions that no step spans
+    breaks: tuple[int, ...] = ()  # without whole_epochs, the positions at which a step must end
 
 
 @dataclass(frozen=True)
 class Ramp:
-    """The batch grows evenly from `start` rows, over the run's first `length` steps or rows."""
+    """The batch size grows linearly from `start` rows, over the run's first `length` steps or rows."""
 
     start: int
     length: int
@@ -52,12 +52,12 @@ class Ramp:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Which rows each step takes."""
+    """Converts between steps, positions and durations."""
 
     length: Duration
     batch_size: int
     course: EpochInfo
-    origin: Progress  # where this recipe took effect: the start, unless it was changed on a resume
+    origin: Progress  # step 0, or the progress at which a resume changed the recipe
     ramp: Ramp | None = None
 
     @cached_property
@@ -77,20 +77,20 @@ class Timeline:
         return self.course.epoch_rows
 
     def next_rows(self, progress: Progress) -> int:
-        end = self._end_of_next(progress.step, progress.rows)
+        end = self._next_step_end(progress.step, progress.rows)
         return (min(end, self.total_rows) if self.length.unit in ("rows", "epochs") else end) - progress.rows
 
     def step_at(self, position: int) -> int:
         """The first step that ends at or after `position`."""
         if position < self.origin.rows:
-            return min(self.origin.step, self._from_the_start.step_at(position))
+            return min(self.origin.step, self._from_step_zero.step_at(position))
         ends = self._ramp_ends(lambda ends: ends[-1] >= position)
         if position <= ends[-1]:
             return self.origin.step + bisect_left(ends, position)
         return self.origin.step + len(ends) - 1 + self._steps_between(ends[-1], position)
 
     def rows_after(self, step: int) -> int:
-        """Where `step` ends. For one before the origin, the origin."""
+        """The position at the end of `step`. For a step before the origin, the origin's position."""
         steps = max(0, step - self.origin.step)
         ends = self._ramp_ends(lambda ends: len(ends) > steps)
         if steps < len(ends):
@@ -107,7 +107,7 @@ class Timeline:
             return math.ceil(duration.amount * self.total_steps / 100)
         position = self._position(duration, self.origin)
         if position <= self.origin.rows:
-            return min(self.origin.step, self._from_the_start.step_at(self._position(duration, Progress())))
+            return min(self.origin.step, self._from_step_zero.step_at(self._position(duration, Progress())))
         return self.step_at(position)
 
     def steps_before_last(self, duration: Duration) -> int:
@@ -142,31 +142,31 @@ class Timeline:
         done = min(ramp.length, step if ramp.in_steps else position)
         return ramp.start + (self.batch_size - ramp.start) * done // ramp.length
 
-    def _end_of_next(self, step: int, position: int) -> int:
+    def _next_step_end(self, step: int, position: int) -> int:
         ends = [position + self._batch_after(step, position), *(at for at in self.course.breaks if at > position)]
         if self.course.whole_epochs:
             ends.append((position // self.epoch_rows + 1) * self.epoch_rows)
         return min(ends)
 
     @cached_property
-    def _from_the_start(self) -> "Timeline":
+    def _from_step_zero(self) -> "Timeline":
         return replace(self, origin=Progress())
 
     @cached_property
-    def _walked(self) -> list[int]:
+    def _known_ramp_ends(self) -> list[int]:
         return [self.origin.rows]
 
     def _ramp_ends(self, enough: Callable[[list[int]], bool]) -> list[int]:
-        """The origin, and where each step of the ramp ends. No formula gives those, so they are walked once."""
-        ends = self._walked
+        """The origin's position, then the end of each step of the ramp. There is no closed form, so they are cached."""
+        ends = self._known_ramp_ends
         while (
             not enough(ends) and self._batch_after(step := self.origin.step + len(ends) - 1, ends[-1]) < self.batch_size
         ):
-            ends.append(self._end_of_next(step, ends[-1]))
+            ends.append(self._next_step_end(step, ends[-1]))
         return ends
 
     def _steps_between(self, start: int, end: int) -> int:
-        """At the full batch size."""
+        """The number of steps between two positions, at the full batch size."""
 
         def steps(rows: int) -> int:
             return -(-rows // self.batch_size)
@@ -180,20 +180,20 @@ class Timeline:
 
 
 def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callable[[int], float]:
-    """The rate of each step, counted from 1.
+    """The learning rate as a function of the step, which counts from 1.
 
-    The decay is read at the start of a step, so the first step after the warm-up has the full
-    rate and the last one still learns.
+    The decay is evaluated at the start of a step. The first step after the warm-up therefore has the peak learning
+    rate, and the last step's is above the floor.
     """
     warmup, total = timeline.steps(schedule.warmup), timeline.total_steps
     stable_until = warmup if schedule.decay is None else timeline.steps_before_last(schedule.decay)
     if stable_until < warmup:
-        log.warning("schedule.decay is longer than the warm-up leaves of the run, and is cut to that")
+        log.warning("schedule.decay is longer than the run after its warm-up, and is cut to that")
         stable_until = warmup
-    curve = SHAPES.get(schedule.kind) or REGISTERED["schedule"][schedule.kind]
+    curve = DECAY_CURVES.get(schedule.kind) or REGISTERED["schedule"][schedule.kind]
     cycle_of = _cycles(schedule.restart_every, timeline)
     if schedule.restart_every and cycle_of(total)[0] <= stable_until:
-        log.warning("No multiple of schedule.restart_every falls within the decay, so the rate never restarts")
+        log.warning("No multiple of schedule.restart_every falls within the decay, so the learning rate never restarts")
 
     def rate(step: int) -> float:
         if step <= warmup:
@@ -202,14 +202,14 @@ def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callab
             return peak
         begin, end = cycle_of(step)
         begin, end = max(begin, stable_until), min(end, total)
-        share = curve((step - 1 - begin) / (end - begin))
-        return peak * (schedule.floor + (1 - schedule.floor) * share)
+        factor = curve((step - 1 - begin) / (end - begin))
+        return peak * (schedule.floor + (1 - schedule.floor) * factor)
 
     return rate
 
 
 def _cycles(every: Duration | None, timeline: Timeline) -> Callable[[int], tuple[int, int]]:
-    """For a step, the step before its cycle and the cycle's last one."""
+    """A function from a step to its restart cycle: the last step before the cycle, and the cycle's last step."""
     if every is None:
         return lambda step: (0, timeline.total_steps)
 

@@ -1,7 +1,6 @@
-"""Where a rank's time goes: each instant belongs to one named phase.
+"""Splits a rank's wall time into named phases, such as data, forward and checkpoint.
 
-A change of phase is one event in the device's queue, so nothing waits until a stretch is settled.
-Only the events of stretches that are still unread are kept, and one total for each phase.
+On a GPU, each change of phase records a CUDA event, so timing never waits for the device until the events are read.
 """
 
 import time
@@ -17,11 +16,11 @@ T = TypeVar("T")
 
 IN_THE_MODEL = ("forward", "backward", "optimizer")
 PHASES = ("data", *IN_THE_MODEL, "waiting", "callbacks", "evaluation", "checkpoint", "other")
-_UNDIVIDED = ("evaluation", "checkpoint")
+_WITHOUT_SUBPHASES = ("evaluation", "checkpoint")
 
 
-class Moment:
-    """When the device got to this point. On a GPU that is later than when the host did."""
+class Timestamp:
+    """The time at which the device reached this point. A GPU reaches it later than the host does."""
 
     def __init__(self, device: torch.device) -> None:
         self._event: Any = None
@@ -30,27 +29,27 @@ class Moment:
             self._event.record()
         self._time = time.perf_counter()
 
-    def seconds_since(self, earlier: "Moment") -> float:
+    def seconds_since(self, earlier: "Timestamp") -> float:
         if self._event is None:
             return self._time - earlier._time
         self._event.synchronize()
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-#: Moments, each with the phase that began at it.
-Stretch = list[tuple[Moment, str]]
+#: A span of time, as timestamps with the phase that began at each.
+Stretch = list[tuple[Timestamp, str]]
 
 
 class Timers:
     def __init__(self, device: torch.device) -> None:
-        self.seconds = dict.fromkeys(PHASES, 0.0)  # of all settled stretches
-        self._labels: list[ExitStack] | None = None  # the open ones, while a profiler is to see the phases
+        self.seconds = dict.fromkeys(PHASES, 0.0)  # totals of the spans read so far
+        self._labels: list[ExitStack] | None = None  # open profiler labels; None unless profiling
         self._device = device
-        self._stretch: Stretch = [(Moment(device), "other")]
+        self._stretch: Stretch = [(Timestamp(device), "other")]
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """`phase` counts here, in this thread. The time so far does not."""
+        """Make the module's `phase` report to these timers, in this thread. Earlier time is discarded."""
         self.cut()
         token = _CURRENT.set(self)
         try:
@@ -61,63 +60,63 @@ class Timers:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         outer = self._stretch[-1][1]
-        if outer == name or outer in _UNDIVIDED:
+        if outer == name or outer in _WITHOUT_SUBPHASES:
             yield
             return
-        self._stretch.append((Moment(self._device), name))
+        self._stretch.append((Timestamp(self._device), name))
         try:
             with nullcontext() if self._labels is None else _label(name, self._labels):
                 yield
         finally:
-            self._stretch.append((Moment(self._device), outer))
+            self._stretch.append((Timestamp(self._device), outer))
 
     def start_labels(self) -> None:
         self._labels = []
 
     def stop_labels(self) -> None:
-        """Before the profiler stops. A label that ends under the next one writes into this one's freed memory."""
+        """Close all labels before the profiler stops. One that outlives its profiler writes to freed memory."""
         labels, self._labels = self._labels or [], None
         for label in reversed(labels):
             label.close()
 
     def cut(self) -> Stretch:
-        """All since the last cut."""
-        now = Moment(self._device), self._stretch[-1][1]
+        """End the current span, and return it."""
+        now = Timestamp(self._device), self._stretch[-1][1]
         stretch, self._stretch = [*self._stretch, now], [now]
         return stretch
 
     def settle(self, stretch: Stretch) -> dict[str, float]:
-        """Its seconds in each phase, which are added to the totals. This waits for the device to get to its end."""
+        """Return a span's seconds per phase and add them to the totals. This waits for the device."""
         spent = dict.fromkeys(PHASES, 0.0)
-        for (began, name), (ended, _) in pairwise(stretch):
-            spent[name] += ended.seconds_since(began)
+        for (start, name), (end, _) in pairwise(stretch):
+            spent[name] += end.seconds_since(start)
         for name, seconds in spent.items():
             self.seconds[name] += seconds
         return spent
 
 
 @contextmanager
-def _label(name: str, open_ones: list[ExitStack]) -> Iterator[None]:
+def _label(name: str, open_labels: list[ExitStack]) -> Iterator[None]:
     with ExitStack() as label:
         label.enter_context(torch.profiler.record_function(name))
-        open_ones.append(label)
+        open_labels.append(label)
         try:
             yield
         finally:
-            open_ones.pop()
+            open_labels.pop()
 
 
 _CURRENT: ContextVar[Timers | None] = ContextVar("timers", default=None)
 
 
 def phase(name: str) -> AbstractContextManager[None]:
-    """The block's time counts for `name`, and not for the phase around it. Outside a run's loop it does nothing."""
+    """Count the block's time as phase `name`, not as the enclosing phase. Does nothing outside the training loop."""
     timers = _CURRENT.get()
     return nullcontext() if timers is None else timers.phase(name)
 
 
 def timed(name: str, items: Iterable[T]) -> Iterator[T]:
-    """The same items. The wait for each counts for `name`."""
+    """Yield `items`, and count the wait for each one as phase `name`."""
     source = iter(items)
     while True:
         with phase(name):

@@ -133,7 +133,7 @@ def test_a_librarys_warnings_go_to_the_log_and_the_console_says_so(setup, librar
     warn("afterwards")
     assert library_output.getvalue() == "afterwards\n" and "transformers: some advice" in jobs.said(config)
     shown = capsys.readouterr().err
-    assert "some advice" not in shown and shown.count("transformers has more to say in train.log") == 1
+    assert "some advice" not in shown and shown.count("Warnings from transformers are in train.log") == 1
 
 
 @pytest.mark.slow
@@ -142,5 +142,5 @@ def test_a_script_prints_nothing_but_the_runs_own_lines(setup):
     script = f"import samestep; samestep.Trainer({config}).fit()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     ours = [line for line in jobs.said(config).splitlines() if not line.startswith("transformers")]
-    shown = [line for line in done.stderr.splitlines() if line != "transformers has more to say in train.log"]
+    shown = [line for line in done.stderr.splitlines() if line != "Warnings from transformers are in train.log"]
     assert (done.stdout, shown) == ("", ours)

@@ -12,7 +12,7 @@ from samestep.config.load import to_yaml
 ROOT = Path(__file__).parents[2]
 
 
-def test_f31_numbers_are_numbers_in_every_format(write):
+def test_numbers_are_numbers_in_every_format(write):
     files = {
         "a.yaml": "optimizer: {lr: 1e-5}\nmodel:\n  overrides: {eps: 1e-6}\nlog:\n",
         "a.json": '{"optimizer": {"lr": 1e-5}, "model": {"overrides": {"eps": 1e-6}}}',
@@ -35,12 +35,12 @@ def test_f31_numbers_are_numbers_in_every_format(write):
         ("a.yaml", "optimizer.lr: 1", "written as nested keys"),
     ],
 )
-def test_f31_bad_files(write, name, text, message):
+def test_a_malformed_file_is_refused_with_its_cause(write, name, text, message):
     with pytest.raises(InputError, match=message):
         load_config(write(name, text))
 
 
-def test_f31_every_wrong_key_is_named_with_its_value_and_a_hint():
+def test_every_wrong_key_is_named_with_its_value_and_a_hint():
     wrong = {
         "optimzer.lr=1": "optimzer = {'lr': 1}: unknown key; did you mean optimizer?",
         "data.seqlen=64": "data.seqlen = 64: unknown key; did you mean data.seq_len?",
@@ -62,7 +62,7 @@ def test_f31_every_wrong_key_is_named_with_its_value_and_a_hint():
     assert lines == {*wrong.values(), "output is missing; set it like output=runs/first"}
 
 
-def test_a_row_must_fit_a_pass():
+def test_a_row_must_fit_a_micro_batch():
     with pytest.raises(InputError, match=r"\n  layout.micro_batch_tokens = 8 should be at least data.seq_len = 9$"):
         load_config(None, ["layout.micro_batch_tokens=8", "data.seq_len=9"])
 
@@ -81,7 +81,7 @@ def test_paths_start_at_the_file_or_at_the_working_folder(write, tmp_path, monke
     assert load_config(write("elsewhere/saved.yaml", to_yaml(config))) == config
 
 
-def test_durations():
+def test_durations_parse_in_every_unit_and_round_trip():
     draw = random.Random(0)
     for _ in range(300):
         number, (letter, size) = (

@@ -129,8 +129,8 @@ def test_dollys_context_is_part_of_the_question(prepare):
     [
         ({"message_id": "a", "parent_id": None, "text": "Hi", "role": "prompter"}, "message tree"),
         ({"prompt": {"message_id": "a", "text": "Hi", "role": "prompter", "replies": []}}, "message tree"),
-        ({"prompt": "2+2=", "completion": "5", "label": False}, "needs a kto objective"),
-        ({"messages": exchange(), "kto_tag": False}, "needs a kto objective"),
+        ({"prompt": "2+2=", "completion": "5", "label": False}, "would learn the bad answer"),
+        ({"messages": exchange(), "kto_tag": False}, "would learn the bad answer"),
         ({"context": "c", "question": "q", "answer": "a"}, "{instruction: question, input: context, output: answer}"),
         ({"messages": exchange(answer=[{"type": "text", "text": "a", "weight": -1}])}, "0 or more, not -1"),
         ({"messages": exchange(loss_scale="default")}, "loss_scale should be a number"),

@@ -89,7 +89,7 @@ SAVINGS = {
 @pytest.mark.parametrize(
     ("name", "text"), [("a.jsonl", JSONL), ("a.json", JSON), ("a.csv", table())], ids=["jsonl", "json", "csv"]
 )
-def test_ordinary_savings_give_the_clean_files_examples(write, name, text, saving):
+def test_encodings_line_endings_and_compression_do_not_change_the_examples(write, name, text, saving):
     suffix = {"gzip": ".gz", "zstd": ".zst"}.get(saving, "")
     assert dump(write(name + suffix, SAVINGS[saving](text))) == dump(write("clean.jsonl", JSONL))
 
@@ -167,7 +167,7 @@ def test_doubtful_input_is_named(write, tmp_path, caplog):
         dump(write("a.txt", "some text, then\nbinary \0 data"))
 
 
-def test_lists_in_csv_cells(write):
+def test_a_csv_cell_may_hold_a_json_list(write):
     assert ids(write("a.csv", table([["input_ids"], *([json.dumps(each)] for each in IDS)]))) == IDS
 
 
@@ -178,12 +178,12 @@ def test_lists_in_csv_cells(write):
         ('prompt,completion\n"a\nb",c\nd\n', "line 4: it has 1 cells"),
         ('prompt,completion\na,b\n"c,d\ne,f\n', "line 3: its quotes do not pair up"),
         ("prompt,completion\na,b\nprompt,completion\n", "line 3: it repeats the header"),
-        ("question,answer\na,b\nText,c\nd,e\n", "no known shape has the columns question, answer"),
+        ("question,answer\na,b\nText,c\nd,e\n", "no known format has the columns question, answer"),
         ("text,Text\na,b\n", "line 1: two columns are called text"),
-        ("A title\nquestion;answer\na;b\nc;d\n", "line 3: no known shape has the columns question, answer"),
+        ("A title\nquestion;answer\na;b\nc;d\n", "line 3: no known format has the columns question, answer"),
     ],
 )
-def test_bad_tables(write, content, message):
+def test_a_malformed_table_is_refused_with_its_line(write, content, message):
     with pytest.raises(InputError, match=message):
         dump(write("a.csv", content))
 
@@ -245,7 +245,7 @@ def test_text_by_file_paragraph_or_line(write, monkeypatch, caplog):
     assert "split at white space" in caplog.text
 
 
-def test_urls(write, tmp_path):
+def test_a_url_gives_the_same_examples_as_a_local_file(write, tmp_path):
     with fsspec.open("memory://corpus/deep/a.jsonl", "w") as stream:
         stream.write(JSONL)
     clean = dump(write("a.parquet", FORMS["a.parquet"]))
@@ -256,7 +256,7 @@ def test_urls(write, tmp_path):
     assert str(File("https://me:secret@example.org/a.csv?token=secret")) == "https://example.org/a.csv"
 
 
-def test_http(write, tmp_path):
+def test_a_file_over_http_gives_the_same_examples(write, tmp_path):
     pytest.importorskip("aiohttp")
     clean = dump(write("a.csv", table()))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
@@ -268,7 +268,7 @@ def test_http(write, tmp_path):
             server.shutdown()
 
 
-def test_hugging_face_datasets(write, tmp_path, monkeypatch):
+def test_a_hugging_face_dataset_gives_the_examples_of_its_split(write, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
@@ -316,7 +316,7 @@ def test_token_files_are_read_in_place(write, tmp_path, monkeypatch):
         ids(tmp_path / "megatron")
 
 
-def test_tensor_files(write):
+def test_pt_files_give_their_token_ids_and_run_no_code(write):
     square = torch.tensor([[1, 2, 3], [4, 5, 6]])
     forms = [(square[0], [[1, 2, 3]]), (square, square.tolist()), (list(map(torch.tensor, IDS)), IDS)]
     forms += [({"input_ids": square, "attention_mask": square < 6}, [[1, 2, 3], [4, 5]])]

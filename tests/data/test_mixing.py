@@ -210,7 +210,7 @@ def stream_files(write, tmp_path, kind):
         for turn, packing in enumerate(["whole", "concat", "none"])
     ],
 )
-def test_f10_a_shuffled_stream_resumes_at_any_step(write, tmp_path, caplog, kind, packing):
+def test_a_shuffled_stream_resumes_at_any_step(write, tmp_path, caplog, kind, packing):
     data, records = stream_files(write, tmp_path, kind)
     steps = walk(plan_of(30, 3, **data, packing=packing))
     seen = [token for rows, _ in steps for row in rows for token in row]

@@ -163,7 +163,7 @@ def test_overlong_applies_to_each_side_and_a_pair_stays_or_goes_whole(prepare, o
     }
 
 
-def test_a_share_takes_whole_pairs(prepare):
+def test_a_held_out_fraction_never_splits_a_pair(prepare):
     inputs = prepare([{"prompt": [n], "chosen": [1], "rejected": [2, 2]} for n in range(50)], eval=0.2)
     train, held = (
         [[side.read()[0].tolist() for side in rows.documents(row)] for row in range(len(rows))]

@@ -60,7 +60,7 @@ def trained(inputs):
     ],
     ids=["chatml", "llama3", "mistral", "gemma", "handmade"],
 )
-def test_f23_f24_targets_are_the_answers_and_their_stop_token(prepare, template, end):
+def test_targets_are_the_answers_and_their_stop_token(prepare, template, end):
     # The answers repeat the questions and a role's name. The pad token is the end-of-text token.
     messages = chat("s:Be brief.", "u:assistant", "a:assistant", "u:Zoë 🙂?", "a:Zoë 🙂")[template is templates.GEMMA :]
     inputs = prepare([{"messages": messages}], template)
@@ -112,7 +112,7 @@ def test_a_turn_of_weight_zero_is_context(prepare):
     assert trained(prepare([{"messages": messages}])) == ["good<|im_end|>"]
 
 
-def test_every_chat_shape_gives_the_same_example(prepare):
+def test_every_chat_format_gives_the_same_example(prepare):
     messages = chat("s:Be brief.", "u:Add\n\n1 2", "a:3")
     sharegpt = [{"from": "human", "value": "Add\n\n1 2"}, {"from": "gpt", "value": "3"}]
     records = [
@@ -139,7 +139,7 @@ def test_tool_calls_are_trained_or_refused(prepare):
         examples(prepare([record | {"tools": "[]"}]))
 
 
-def test_f24_plain_text_gets_one_bos_and_one_eos(prepare):
+def test_plain_text_gets_one_bos_and_one_eos(prepare):
     found = examples(prepare([{"text": "hé"}, {"text": "<|bos|>hé<|eos|>"}, "hé"]))
     assert found == [([BOS, *"hé".encode(), EOS], [0, 1, 1, 1, 1])] * 3
 
@@ -193,7 +193,7 @@ def test_all_tokens_or_the_last_answer(prepare, train_on, expected):
     assert trained(prepare([{"messages": messages}], train_on=train_on)) == expected
 
 
-def test_f29_tool_arguments_reach_the_template_as_written(prepare):
+def test_tool_arguments_reach_the_template_as_written(prepare):
     def record(value):
         call = {"type": "function", "function": {"name": "f", "arguments": {"x": value}}}
         return {"messages": [*chat("u:q"), {"role": "assistant", "content": None, "tool_calls": [call]}]}
@@ -233,7 +233,7 @@ def test_folders_globs_and_names_with_brackets(prepare, write):
         ('{"text": "open', "not valid JSON"),
         ('{"text": "a"} {"text": "b"}', "more follows"),
         ('{"text": null}', "text should be text, not null"),
-        ('{"text": "\\ud83d"}', "half a character"),
+        ('{"text": "\\ud83d"}', "unpaired surrogate"),
         (b'{"text": "\xc3\xa9\xc3\xa9 \xe9"}', "0xE9 is not UTF-8"),
         ("[" * 100_000, "nested more than 100 deep"),
         ('{"text": "a", "b": ' + "[" * 150 + "]" * 150 + "}", "nested more than 100 deep"),
@@ -255,7 +255,7 @@ def test_folders_globs_and_names_with_brackets(prepare, write):
     ],
     ids=lambda value: repr(value[:30]),
 )
-def test_f30_a_bad_record_is_named_with_its_file_line_and_cause(prepare, line, cause):
+def test_a_bad_record_is_named_with_its_file_line_and_cause(prepare, line, cause):
     content = b'{"text": "fine"}\n' * 135 + b"\n" + (line if isinstance(line, bytes) else line.encode()) + b"\n"
     with pytest.raises(InputError, match=rf"data\.jsonl, line 137: .*{re.escape(cause)}"):
         examples(prepare(content, templates.GEMMA))
@@ -274,7 +274,7 @@ def test_an_id_outside_the_vocabulary_is_refused(setup):
         _ = Datasets(load_config(setup([{"input_ids": [1, 2]}, {"input_ids": [3, 101]}]))).train
 
 
-def test_f32_the_cache_follows_content_and_builds_once(prepare, monkeypatch, tmp_path):
+def test_the_cache_follows_content_and_builds_once(prepare, monkeypatch, tmp_path):
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
     records = [{"messages": chat("u:q", "a:r")}]
 

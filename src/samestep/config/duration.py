@@ -10,9 +10,9 @@ NUMBER = r"(?:\d[\d_]*(?<!_)\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?"
 _DURATION = re.compile(rf"({NUMBER})\s*(?:([kmbt])(?=\s|$))?\s*(%|[a-z]+)?", re.IGNORECASE)
 _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
-_COUNTED = ("steps", "rows", "tokens")
-UNITS = (*_COUNTED, "epochs", *_SECONDS)
-_FORMS = "write it like 500, 2B tokens, 1e6 rows, 3 epochs, 5% or 30 minutes"
+_INTEGER_UNITS = ("steps", "rows", "tokens")
+UNITS = (*_INTEGER_UNITS, "epochs", *_SECONDS)
+_EXAMPLES = "write it like 500, 2B tokens, 1e6 rows, 3 epochs, 5% or 30 minutes"
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,25 @@ class Duration:
         text = str(value).strip()
         match = _DURATION.fullmatch(text)
         if match is None:
-            raise ValueError(f"not a duration: {_FORMS}")
+            raise ValueError(f"not a duration: {_EXAMPLES}")
         number, multiple, word = match.groups()
         amount = Fraction(number.replace("_", "")) * _MULTIPLES.get((multiple or "").lower(), 1)
         if multiple == "m" and not word:
             raise ValueError(f"could be minutes or millions: write '{number} minutes' or '{number}M steps'")
         unit = "percent" if word == "%" else (word or "steps").lower().removesuffix("s") + "s"
         if word != "%" and unit not in UNITS:
-            raise ValueError(f"unknown unit {word}" + (did_you_mean(word, UNITS) or f": {_FORMS}"))
-        if unit in _COUNTED and amount.denominator != 1:
-            raise ValueError(f"{unit} are whole numbers; a share of the run is written like 5%")
+            raise ValueError(f"unknown unit {word}" + (did_you_mean(word, UNITS) or f": {_EXAMPLES}"))
+        if unit in _INTEGER_UNITS and amount.denominator != 1:
+            raise ValueError(f"{unit} are whole numbers; a fraction of the run is written like 5%")
         if unit == "percent" and amount > 100:
-            raise ValueError("a share of the run is at most 100%")
+            raise ValueError("a fraction of the run is at most 100%")
         if unit in _SECONDS:
             amount, unit = amount * _SECONDS[unit], "seconds"
         return cls(amount, unit, int(amount) if unit == "steps" and not word else text)
 
 
 def parse_seconds(text: str) -> float:
-    """A span of wall time, as `3h50m`, `90s` or `30 minutes`."""
+    """Parse a wall time such as `3h50m`, `90s` or `30 minutes`."""
     parts = re.fullmatch(r"(?:(\d+)d)?(?:(\d+(?:\.\d+)?)h)?(?:(\d+(?:\.\d+)?)m)?(?:(\d+(?:\.\d+)?)s)?", text)
     if parts and text:
         return sum(float(n or 0) * s for n, s in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))

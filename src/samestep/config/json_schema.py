@@ -1,7 +1,4 @@
-"""The config as a JSON Schema, for editors and for docs/config.md.
-
-It accepts all that the loader does. Rules over several keys are left to the loader.
-"""
+"""The config as a JSON Schema, for editors and docs/config.md. It omits the rules that involve several keys."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -18,7 +15,7 @@ from samestep.config.syntax import read_yaml
 
 TITLE = "A samestep config"
 Schema = dict[str, Any]
-_NOTES = ("description", "default")
+_ANNOTATIONS = ("description", "default")
 _DIGITS = r"(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d+)?"
 
 
@@ -29,48 +26,50 @@ def meanings() -> dict[str, str]:
 
 
 def sections(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, type[Section]]]:
-    """Each section with the start of its keys, such as `optimizer.groups[].`."""
+    """Yield each section's class with the prefix of its keys, such as `optimizer.groups[].`."""
 
-    def within(annotation: Any, key: str) -> Iterator[tuple[str, type[Section]]]:
+    def nested(annotation: Any, key: str) -> Iterator[tuple[str, type[Section]]]:
         if isinstance(annotation, type) and issubclass(annotation, Section):
             yield from sections(annotation, "SOURCE." if annotation is Source else f"{key}.")
         origin = get_origin(annotation)
         for inner in get_args(annotation):
-            yield from within(inner, key + ("[]" if origin is list else ".NAME" if origin is dict else ""))
+            yield from nested(inner, key + ("[]" if origin is list else ".NAME" if origin is dict else ""))
 
     yield prefix, section
     for name, field in section.model_fields.items():
-        yield from within(field.annotation, prefix + name)
+        yield from nested(field.annotation, prefix + name)
 
 
 def json_schema() -> Schema:
-    schema: Schema = Config.model_json_schema(schema_generator=_AsLoaded) | {"title": TITLE}
-    for key, found, field in keys(schema):
+    schema: Schema = Config.model_json_schema(schema_generator=_LenientGenerator) | {"title": TITLE}
+    for key, entry, field in keys(schema):
         shared = key.removeprefix("SOURCE.")
         if meaning := meanings().get(f"data.{shared}" if shared in READING else key):
-            found["description"] = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning)
+            entry["description"] = re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning)
         if not field.is_required() and not isinstance(field.default, Section):
-            found["default"] = TypeAdapter(field.rebuild_annotation()).dump_python(field.default, mode="json")
-    for name, found in schema["properties"].items():
+            entry["default"] = TypeAdapter(field.rebuild_annotation()).dump_python(field.default, mode="json")
+    for name, entry in schema["properties"].items():
         if name != "seed":  # a section whose keys are all commented out is null, and a folder's name may be a number
-            forms = found.pop("anyOf", None) or [{key: found.pop(key) for key in list(found) if key not in _NOTES}]
-            found["anyOf"] = [*forms, {"type": "integer" if name == "output" else "null"}]
+            forms = entry.pop("anyOf", None) or [
+                {key: entry.pop(key) for key in list(entry) if key not in _ANNOTATIONS}
+            ]
+            entry["anyOf"] = [*forms, {"type": "integer" if name == "output" else "null"}]
     schema["$defs"]["Resume"]["properties"]["run"]["anyOf"].append({"type": "integer"})
-    return {"$schema": _AsLoaded.schema_dialect, **schema}
+    return {"$schema": _LenientGenerator.schema_dialect, **schema}
 
 
 def keys(schema: Schema) -> Iterator[tuple[str, Schema, Any]]:
-    """Each key, with its part of `schema` and its pydantic field."""
+    """Yield each dotted key, with its entry in `schema` and its pydantic field."""
     for prefix, section in dict(sections()).items():
         properties = (schema if section is Config else schema["$defs"][section.__name__])["properties"]
         for name, field in section.model_fields.items():
             yield prefix + name, properties[name], field
 
 
-class _AsLoaded(GenerateJsonSchema):
-    """Editors read YAML by other rules than the loader, which also takes `1e-4` or `yes` when they come as text.
+class _LenientGenerator(GenerateJsonSchema):
+    """Also accepts the strings that the loader converts, because an editor may parse `1e-4` or `yes` as a string.
 
-    What a validator of ours lets through is found by trying it, so a new one needs nothing here.
+    Custom validators are called on sample values to find what they accept, so a new one needs no code here.
     """
 
     def int_schema(self, schema: Any) -> Schema:
@@ -94,22 +93,22 @@ class _AsLoaded(GenerateJsonSchema):
 
     def function_before_schema(self, schema: Any) -> Schema:
         inner, check = self.generate_inner(schema["schema"]), schema["function"]["function"]
-        made = [(sample, _tried(check, sample)) for sample in ("a", 1, dict[str, Any]())]
-        if any(result == [sample] for sample, result in made):
+        results = [(sample, _try_validator(check, sample)) for sample in ("a", 1, dict[str, Any]())]
+        if any(result == [sample] for sample, result in results):
             return {"anyOf": [inner["items"], inner]}
-        return inner if made[0][1] in ("a", None) else {"anyOf": [{"type": "string", "minLength": 1}, inner]}
+        return inner if results[0][1] in ("a", None) else {"anyOf": [{"type": "string", "minLength": 1}, inner]}
 
     def function_plain_schema(self, schema: Any) -> Schema:
         check = schema["function"]["function"]
-        units = [_any_case(f"{unit[:-1]}s?") for unit in UNITS if _tried(check, f"1 {unit}")]
-        units += ["%"] * bool(_tried(check, "1%"))
+        units = [_any_case(f"{unit[:-1]}s?") for unit in UNITS if _try_validator(check, f"1 {unit}")]
+        units += ["%"] * bool(_try_validator(check, "1%"))
         pattern = rf"^\s*{_any_case(NUMBER)}\s*([kmbtKMBT](\s+|$))?({'|'.join(units)})?\s*$"
-        least = 0 if _tried(check, 0) else 1
+        least = 0 if _try_validator(check, 0) else 1
         duration = {"title": "duration", "type": ["integer", "string"], "minimum": least, "pattern": pattern}
-        return {"anyOf": [duration, {"const": "auto"}]} if _tried(check, "auto") else duration
+        return {"anyOf": [duration, {"const": "auto"}]} if _try_validator(check, "auto") else duration
 
 
-def _tried(check: Callable[[object], object], value: object) -> object:
+def _try_validator(check: Callable[[object], object], value: object) -> object:
     try:
         return check(value)
     except ValueError:
@@ -117,5 +116,5 @@ def _tried(check: Callable[[object], object], value: object) -> object:
 
 
 def _any_case(pattern: str) -> str:
-    """JSON Schema's patterns take no flags."""
+    """Make a pattern case-insensitive. JSON Schema's patterns have no flags."""
     return re.sub(r"(?<!\\)[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)

@@ -1,6 +1,7 @@
-"""What a control file may say, and a config with its changes."""
+"""Parsing a control file, and applying its changes to the config of a running job."""
 
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 from pydantic import ValidationError
@@ -18,10 +19,12 @@ REQUESTS = ("save", "evaluate", "stop")
 
 
 def read_control(content: bytes) -> tuple[dict[str, Any], list[str]]:
-    """The changes, by dotted key, and the requests."""
+    """Return a control file's changes, by dotted key, and its requests."""
     flat: dict[str, Any] = {}
     for key, value in read_yaml(content).items():
-        flat |= {f"{key}.{name}": each for name, each in value.items()} if isinstance(value, dict) else {key: value}
+        flat |= (
+            {f"{key}.{name}": setting for name, setting in value.items()} if isinstance(value, dict) else {key: value}
+        )
     for key, value in flat.items():
         if key not in (*KEYS, *REQUESTS):
             known = [*KEYS, *REQUESTS]
@@ -48,10 +51,5 @@ def steered(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def still_in_force(changes: Mapping[str, Any], before: Config, now: Config) -> dict[str, Any]:
-    """A key that has been changed in the config since then has the config's value."""
-
-    def value(config: Config, key: str) -> Any:
-        section, name = key.split(".")
-        return getattr(getattr(config, section), name)
-
-    return {key: each for key, each in changes.items() if value(before, key) == value(now, key)}
+    """The live changes that still apply on resume. If the user has since edited a key in the config, that wins."""
+    return {key: value for key, value in changes.items() if attrgetter(key)(before) == attrgetter(key)(now)}

@@ -1,4 +1,4 @@
-"""From a file or a dict, and overrides, to a checked Config with absolute paths."""
+"""Loading a config from a file or a dict: apply overrides, make paths absolute, and validate."""
 
 import logging
 import os
@@ -34,27 +34,24 @@ _EXAMPLES = {
 def load_config(
     source: ConfigLike | None = None, overrides: Sequence[str] = (), needs: Sequence[str] = (), has_eval: bool = False
 ) -> Config:
-    """`needs` names the keys that the caller cannot do without. Every problem is reported at once.
-
-    `has_eval`: the caller has sets of its own in place of `data.eval`.
-    """
+    """Load a config that must set the keys in `needs`. `has_eval`: the caller's own data replaces `data.eval`."""
     if isinstance(source, Config):
         source = source.model_dump()
     if isinstance(source, str | os.PathLike):
-        raw = _anchored(read_file(Path(source)), (), Path(source).absolute().parent)
+        raw = _resolve_paths(read_file(Path(source)), (), Path(source).absolute().parent)
     else:
-        raw = _anchored(_within_limits(source or {}), (), Path.cwd())
-    _apply(raw, overrides)
+        raw = _resolve_paths(_within_limits(source or {}), (), Path.cwd())
+    _apply_overrides(raw, overrides)
     _within_limits(raw)
     plugins = raw.get("plugins")
     for plugin in plugins if isinstance(plugins, list) else [plugins]:
         if plugin and isinstance(plugin, str):
             import_plugin(plugin)
 
-    problems = [f"{key} is missing; set it like {key}={_EXAMPLES[key]}" for key in needs if _lacks(raw, key)]
+    problems = [f"{key} is missing; set it like {key}={_EXAMPLES[key]}" for key in needs if _is_missing(raw, key)]
     try:
         config = Config.model_validate(raw)
-        problems += _loose_ends(config, has_eval)
+        problems += _missing_prerequisites(config, has_eval)
     except ValidationError as error:
         problems = describe(error, raw) + problems
     if problems:
@@ -70,8 +67,8 @@ def _within_limits(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     return raw
 
 
-def _loose_ends(config: Config, has_eval: bool) -> Iterator[str]:
-    """What depends on the caller, and so is no fault of a config that a checkpoint has."""
+def _missing_prerequisites(config: Config, has_eval: bool) -> Iterator[str]:
+    """Checks that depend on the caller. They are outside the schema, so a checkpoint's config always validates."""
     for key in ("best", "train_rows"):
         if getattr(config.eval, key) and config.data.eval is None and not has_eval:
             yield f"eval.{key} needs data.eval"
@@ -85,21 +82,22 @@ def _loose_ends(config: Config, has_eval: bool) -> Iterator[str]:
 def to_yaml(config: Config) -> str:
     content = config.model_dump(mode="json")
     data = content["data"]
-    for holder, key in [(data, "train"), (data, "eval"), (data, "test"), *((s, "train") for s in data["stages"] or ())]:
-        if isinstance(holder[key], list):
-            sources = [{name: value for name, value in each.items() if value is not None} for each in holder[key]]
-            holder[key] = sources[0]["path"] if [*map(list, sources)] == [["path"]] else sources
+    stages = [(stage, "train") for stage in data["stages"] or ()]
+    for section, key in [(data, "train"), (data, "eval"), (data, "test"), *stages]:
+        if isinstance(section[key], list):
+            sources = [{name: value for name, value in source.items() if value is not None} for source in section[key]]
+            section[key] = sources[0]["path"] if [*map(list, sources)] == [["path"]] else sources
     return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
-def _apply(raw: dict[str, Any], overrides: Sequence[str]) -> None:
-    given: dict[tuple[str, ...], Any] = {}
+def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str]) -> None:
+    seen: dict[tuple[str, ...], Any] = {}
     for override in overrides:
         parts, value = read_override(override)
         key = tuple(parts)
-        if given.get(key, value) != value:
+        if seen.get(key, value) != value:
             log.warning("%s is given twice on the command line; the last one counts: %s", ".".join(key), override)
-        given[key] = value
+        seen[key] = value
         section = raw
         for depth, part in enumerate(parts[:-1], start=1):
             if section.get(part) is None:
@@ -107,23 +105,23 @@ def _apply(raw: dict[str, Any], overrides: Sequence[str]) -> None:
             section = section[part]
             if not isinstance(section, dict):
                 raise InputError(f"{override}: {'.'.join(parts[:depth])} is a value, and has no keys to set")
-        section[parts[-1]] = _anchored(value, key, Path.cwd())
+        section[parts[-1]] = _resolve_paths(value, key, Path.cwd())
 
 
-def _lacks(raw: Any, key: str) -> bool:
-    if key == "data.train" and not _lacks(raw, "data.stages"):
+def _is_missing(raw: Any, key: str) -> bool:
+    if key == "data.train" and not _is_missing(raw, "data.stages"):
         return False
     for part in key.split("."):
         raw = raw.get(part) if isinstance(raw, dict) else None
     return raw is None
 
 
-def _anchored(value: Any, key: tuple[str, ...], folder: Path) -> Any:
-    """A copy of `value`, which stands at `key`, whose relative paths start at `folder`."""
+def _resolve_paths(value: Any, key: tuple[str, ...], folder: Path) -> Any:
+    """Copy `value`, the config's entry at `key`, with its relative paths resolved against `folder`."""
     if isinstance(value, Mapping):
-        return {name: _anchored(item, (*key, name), folder) for name, item in value.items()}
+        return {name: _resolve_paths(item, (*key, name), folder) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_anchored(item, key, folder) for item in value]
+        return [_resolve_paths(item, key, folder) for item in value]
     if value is None and len(key) == 1 and key[0] not in ("output", "seed"):
         return [] if key == ("plugins",) else {}  # a section whose keys are all commented out
     if isinstance(value, os.PathLike) or (key in (("output",), ("resume", "run")) and type(value) is int):

@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 from samestep.config.schema import Config, Section
 from samestep.errors import brief, did_you_mean
 
-# Names that other trainers taught people, and that no spelling distance would find.
-_KNOWN_ELSEWHERE = {
+# Option names from other trainers, which a spelling suggestion would not find.
+_OTHER_TRAINERS_KEYS = {
     "learning_rate": "optimizer.lr",
     "max_grad_norm": "optimizer.clip",
     "max_steps": "train.length",
@@ -32,9 +32,9 @@ def describe(error: ValidationError, raw: dict[str, Any]) -> list[str]:
     by_key: dict[Key, list[ErrorDetails]] = {}
     for detail in error.errors():
         by_key.setdefault(_key_of(detail, raw), []).append(detail)
-    # A key that takes several forms fails once for each. The form that got furthest is the one meant.
+    # A key with a union type fails once for each member. The deepest error shows which member the user meant.
     parents = {key[:depth] for key in by_key for depth in range(1, len(key))}
-    return [_line(key, details) for key, details in by_key.items() if key not in parents]
+    return [_message(key, details) for key, details in by_key.items() if key not in parents]
 
 
 def _key_of(detail: ErrorDetails, raw: Any) -> Key:
@@ -50,27 +50,27 @@ def _key_of(detail: ErrorDetails, raw: Any) -> Key:
     return tuple(key)
 
 
-def _line(key: Key, details: list[ErrorDetails]) -> str:
+def _message(key: Key, details: list[ErrorDetails]) -> str:
     name = ".".join(map(str, key))
     kind, given = details[0]["type"], details[0]["input"]
     if kind == "missing":
         return f"{name} is missing"
     if kind == "extra_forbidden":
-        return f"{name} = {brief(given)}: unknown key{_nearest_key(key)}"
+        return f"{name} = {brief(given)}: unknown key{_suggest_key(key)}"
     if kind == "value_error" and len(key) <= 1 and isinstance(given, dict):  # a rule over several keys
-        return f"{name}: {_wish(details[0])}".removeprefix(": ")
-    wishes = list(dict.fromkeys(_wish(detail) for detail in details))
-    wish = " or ".join([wishes[0], *(other.removeprefix("should be ") for other in wishes[1:])])
+        return f"{name}: {_expectation(details[0])}".removeprefix(": ")
+    expectations = list(dict.fromkeys(_expectation(detail) for detail in details))
+    expected = " or ".join([expectations[0], *(other.removeprefix("should be ") for other in expectations[1:])])
     literals = " ".join(detail["msg"] for detail in details if detail["type"] == "literal_error")
     choices = re.findall(r"'(\w+)'", literals)
-    return f"{name} = {brief(given)}: {wish}{did_you_mean(given, choices)}"
+    return f"{name} = {brief(given)}: {expected}{did_you_mean(given, choices)}"
 
 
-def _wish(detail: ErrorDetails) -> str:
+def _expectation(detail: ErrorDetails) -> str:
     if detail["type"] == "model_type":
         return "should be a section of keys"
-    wish = re.sub(r"^(Input |Value error, )|, (unable to|got a) .*", "", detail["msg"])
-    return wish.replace("a valid integer", "a whole number").replace("a valid ", "a ")
+    expected = re.sub(r"^(Input |Value error, )|, (unable to|got a) .*", "", detail["msg"])
+    return expected.replace("a valid integer", "a whole number").replace("a valid ", "a ")
 
 
 def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
@@ -81,26 +81,26 @@ def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:
 
 
 def _fields_under(key: Key) -> list[str]:
-    """Through lists, mappings and unions, to the sections that may stand at `key`."""
+    """The field names of the sections that can appear at `key`, looking inside lists, dicts and unions."""
 
     def sections(annotation: Any) -> list[type[Section]]:
         if isinstance(annotation, type) and issubclass(annotation, Section):
             return [annotation]
         return [section for inner in get_args(annotation) for section in sections(inner)]
 
-    found: list[type[Section]] = [Config]
+    candidates: list[type[Section]] = [Config]
     for part in key:
-        fields = [section.model_fields[part] for section in found if part in section.model_fields]
-        found = [section for field in fields for section in sections(field.annotation)] or found
-    return [name for section in found for name in section.model_fields]
+        fields = [section.model_fields[part] for section in candidates if part in section.model_fields]
+        candidates = [section for field in fields for section in sections(field.annotation)] or candidates
+    return [name for section in candidates for name in section.model_fields]
 
 
-def _nearest_key(key: Key) -> str:
+def _suggest_key(key: Key) -> str:
     word, parent = str(key[-1]), "".join(f"{part}." for part in key[:-1])
     if len(key) > 2:
         return did_you_mean(word, _fields_under(key[:-1]))
-    if word in _KNOWN_ELSEWHERE:
-        return f"; did you mean {_KNOWN_ELSEWHERE[word]}?"
+    if word in _OTHER_TRAINERS_KEYS:
+        return f"; did you mean {_OTHER_TRAINERS_KEYS[word]}?"
     if word in _keys() and not parent:
         return f"; in a file, {word} is written as nested keys"
     elsewhere = [known for known in _keys() if known.endswith(f".{word}")]

@@ -1,4 +1,4 @@
-"""The half of a config that decides the result, and how two such halves differ."""
+"""The recipe: the config's keys that affect the trained weights. A resume compares them with the checkpoint's."""
 
 from typing import Any
 
@@ -6,10 +6,10 @@ from samestep.config.schema import READING, Config, Section
 
 
 def recipe(config: Config) -> dict[str, Any]:
-    """Flat keys to values. Data, tokenizer and template are left out: their fingerprint stands for them."""
+    """The recipe by dotted key. The data, tokenizer and template are omitted, as their fingerprint covers them."""
     flat: dict[str, Any] = {"seed": config.seed}
     for section in ("model", "data", "objective", "train", "optimizer", "schedule"):
-        flat.update({f"{section}.{key}": _plain(value) for key, value in getattr(config, section)})
+        flat.update({f"{section}.{key}": _to_json(value) for key, value in getattr(config, section)})
     fingerprinted = ("model.tokenizer", "model.chat_template", "data.train", *(f"data.{key}" for key in READING))
     for key in (*fingerprinted, "train.max_skipped_steps"):
         del flat[key]
@@ -19,13 +19,13 @@ def recipe(config: Config) -> dict[str, Any]:
     flat["data.stages"] = [stage.length and stage.length.written for stage in stages]
     flat["data.train (its weights)"] = [[source.weight for source in stage.train] for stage in stages]
     for key in ("data.eval", "data.test"):
-        if not isinstance(flat[key], float):  # only a share takes rows away from training
+        if not isinstance(flat[key], float):  # only a held-out fraction removes rows from training
             flat[key] = None
     return flat
 
 
 def differences(saved: dict[str, Any], asked: dict[str, Any]) -> dict[str, list[Any]]:
-    """Key to [saved, asked], as JSON values."""
+    """Map each key that differs to its [saved, requested] values, as JSON."""
     return {
         key: [getattr(value, "written", value) for value in (saved.get(key), asked[key])]
         for key in asked
@@ -33,8 +33,7 @@ def differences(saved: dict[str, Any], asked: dict[str, Any]) -> dict[str, list[
     }
 
 
-def _plain(value: Any) -> Any:
-    """A nested section as JSON values."""
+def _to_json(value: Any) -> Any:
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_to_json(item) for item in value]
     return value.model_dump(mode="json") if isinstance(value, Section) else value

@@ -1,4 +1,4 @@
-"""What was registered from outside the package, by kind and name. `samestep.register` fills it."""
+"""The components that plugins have registered, by kind and name. `samestep.register` adds them."""
 
 import importlib
 import importlib.util
@@ -28,7 +28,7 @@ def or_registered(kind: str) -> WrapValidator:
 
 
 def import_plugin(name: str) -> None:
-    """A module by its name, or a .py file. Each runs once."""
+    """Import a module by name, or a .py file by path. Each one runs only once."""
     try:
         if not name.endswith(".py"):
             importlib.import_module(name)

@@ -1,4 +1,4 @@
-"""Reading YAML, JSON and TOML, with no key lost and no number misread."""
+"""Parsing YAML, JSON and TOML configs, with duplicate keys refused and with limits on size and depth."""
 
 import json
 import re
@@ -28,7 +28,7 @@ class LimitError(ValueError):
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML follows YAML 1.1, where 1e-5 is text, 010 is 8, 2026-01-01 a date and a repeated key legal."""
+    """Overrides YAML 1.1, in which 1e-5 is a string, 010 is 8, 2026-01-01 is a date and a key may repeat."""
 
     _parsed_values = 0
 
@@ -47,7 +47,7 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, _twice(key.value), key.start_mark)
+                    raise yaml.MarkedYAMLError(None, None, _duplicate_key(key.value), key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -60,15 +60,15 @@ _Loader.add_implicit_resolver(_TAG + "int", _INT, list("-+0123456789"))
 _Loader.add_implicit_resolver(_TAG + "float", _FLOAT, list("-+0123456789."))
 
 
-def _twice(key: str) -> str:
+def _duplicate_key(key: str) -> str:
     return f"the key {key} is given twice"
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(_twice(key))
+            raise ValueError(_duplicate_key(key))
         mapping[key] = value
     return mapping
 
@@ -103,7 +103,7 @@ def parse(content: bytes | str, suffix: str = ".yaml") -> Any:
     try:
         if suffix not in (".json", ".toml"):
             return yaml.load(text, _Loader)
-        value = json.loads(text, object_pairs_hook=_unique) if suffix == ".json" else tomllib.loads(text)
+        value = json.loads(text, object_pairs_hook=_without_duplicates) if suffix == ".json" else tomllib.loads(text)
     except RecursionError:
         raise LimitError(_TOO_DEEP) from None
     check_limits(value)
@@ -113,7 +113,7 @@ def parse(content: bytes | str, suffix: str = ".yaml") -> Any:
 def read_file(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as stream:
-            content = parse(stream.read(MAX_BYTES + 1), path.suffix.lower())
+            return _as_mapping(parse(stream.read(MAX_BYTES + 1), path.suffix.lower()))
     except OSError as error:
         raise InputError(f"cannot read the config {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -121,25 +121,25 @@ def read_file(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}{line}: {error.problem}") from None
     except (ValueError, yaml.YAMLError) as error:
         raise InputError(f"{path}: {first_line(error)}") from None
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path}: a config is a mapping of keys to values")
-    return content or {}
 
 
 def read_yaml(content: bytes) -> dict[str, Any]:
     try:
-        found = parse(content)
-    except LimitError as error:
-        raise InputError(str(error)) from None
-    except (ValueError, yaml.YAMLError) as error:
+        return _as_mapping(parse(content))
+    except (UnicodeError, yaml.YAMLError) as error:
         raise InputError(f"it is not YAML: {getattr(error, 'problem', None) or first_line(error)}") from None
-    if not isinstance(found, dict | None):
-        raise InputError("it should be a mapping of keys to values")
-    return found or {}
+    except ValueError as error:
+        raise InputError(first_line(error)) from None
+
+
+def _as_mapping(content: Any) -> dict[str, Any]:
+    if not isinstance(content, dict | None):
+        raise ValueError("it should be a mapping of keys to values")
+    return content or {}
 
 
 def read_override(override: str) -> tuple[list[str], Any]:
-    """The key's parts and the value of `KEY=VALUE`."""
+    """Split `KEY=VALUE` into the parts of the dotted key and the parsed value."""
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"{override!r} is not KEY=VALUE, such as optimizer.lr=1e-4")

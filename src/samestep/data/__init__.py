@@ -1,1 +1,1 @@
-"""From files to batches: records -> examples -> a store -> rows -> sources -> a plan -> passes."""
+"""The data path: files -> records -> examples -> tokens -> packed rows -> a step's rows -> micro-batches."""

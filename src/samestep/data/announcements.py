@@ -1,4 +1,4 @@
-"""Saying what a set of data holds, and what became of the rest."""
+"""Log messages that describe a dataset, and warn of records that were skipped, cut or dropped."""
 
 import logging
 from collections import Counter
@@ -12,26 +12,26 @@ log = logging.getLogger(__name__)
 
 
 def announce(name: str, rows: Rows, whole: bool = True) -> None:
-    """`rows` are the `whole` set, or else a stream's first block."""
-    counts, found = rows.counts, rows.store.stats
+    """Log a dataset's size and formats. If `whole` is false, `rows` is only the first block of a stream."""
+    counts, stats = rows.counts, rows.store.stats
     kind = f"rows of up to {rows.seq_len}, packing {rows.packing}"
     if rows.store.pairs:
         kind = f"pairs of up to {rows.seq_len} tokens a side"
     log.info(
         f"Data, {name}: {'' if whole else 'a stream, which begins with '}{counts.records:,} records "
-        f"({', '.join(found.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
+        f"({', '.join(stats.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
         f"{len(rows):,} {kind}"
     )
     if limit := rows.store.files and rows.store.files[-1].max_records:
         log.info(f"Data, {name}: max_records stops at record {limit:,} of {rows.store.files[-1]}")
     if len(rows.store.files) > 1:
         log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.store.files)}")
-    if found.unused_columns:
-        log.info(f"Data, {name}: columns not used: {some(sorted(found.unused_columns), 8)}")
+    if stats.unused_columns:
+        log.info(f"Data, {name}: columns not used: {some(sorted(stats.unused_columns), 8)}")
 
 
 def announce_forms(stores: dict[str, TokenDataset]) -> None:
-    """Of the training sources, for a tokenizer with a chat template."""
+    """Log whether the training data goes through the chat template. Call it only if the tokenizer has one."""
     forms = Counter[str]()
     for name, store in stores.items():
         forms += store.stats.forms
@@ -49,32 +49,32 @@ def announce_forms(stores: dict[str, TokenDataset]) -> None:
 
 
 def warn_of_findings(name: str, rows: Rows) -> None:
-    store, found = rows.store, rows.store.stats
+    store, stats = rows.store, rows.store.stats
     files_by_note: dict[str, list[str]] = {}
-    for file, note in found.notes:
+    for file, note in stats.notes:
         files_by_note.setdefault(note, []).append(str(store.files[file]))
     for note, files in files_by_note.items():
         log.warning(f"{some(files)}: {note}")
-    for remark, records in found.remarks.items():
+    for remark, records in stats.remarks.items():
         log.warning(f"Data, {name}: in {records:,} records, {remark}")
-    if found.skipped:
-        named = "".join(f"\n  {store.files[file].describe(line, cause)}" for file, line, cause in found.first_skipped)
-        log.warning(f"Data, {name}: {found.skipped:,} bad records are skipped, beginning with{named}")
+    if stats.skipped:
+        listed = "".join(f"\n  {store.files[file].describe(line, cause)}" for file, line, cause in stats.first_skipped)
+        log.warning(f"Data, {name}: {stats.skipped:,} bad records are skipped, beginning with{listed}")
 
 
 def warn_of_losses(name: str, rows: Rows) -> None:
     counts, long = rows.counts, f"longer than data.seq_len = {rows.seq_len}"
-    fates = {
+    outcomes = {
         f"cut, being {long}": counts.cut,
         f"split, being {long}": counts.split,
         f"dropped, being {long}": counts.dropped_overlong,
         "dropped, having no token to train on": counts.dropped - counts.dropped_overlong,
     }
-    if said := [f"{number:,} {fate}" for fate, number in fates.items() if number]:
-        share = counts.lost_tokens / max(1, counts.tokens + counts.lost_tokens)
+    if descriptions := [f"{number:,} {outcome}" for outcome, number in outcomes.items() if number]:
+        fraction = counts.lost_tokens / max(1, counts.tokens + counts.lost_tokens)
         log.warning(
-            f"Data, {name}: of {counts.records:,} records, {'; '.join(said)}. "
-            f"{counts.lost_tokens:,} tokens ({share:.1%}) are left out"
+            f"Data, {name}: of {counts.records:,} records, {'; '.join(descriptions)}. "
+            f"{counts.lost_tokens:,} tokens ({fraction:.1%}) are left out"
         )
 
 
@@ -85,9 +85,9 @@ def why_empty(rows: Rows) -> str:
         return f"there is no {'good ' if store.stats.skipped else ''}record in {files}"
     if not counts.records:
         if store.pairs:
-            return f"the shares in data.eval and data.test leave it none of the {len(store.lengths) // 2} pairs"
+            return f"the fractions in data.eval and data.test leave it none of the {len(store.lengths) // 2} pairs"
         return (
-            f"the shares in data.eval and data.test leave it none of the {len(store.lengths)} records; a text "
+            f"the fractions in data.eval and data.test leave it none of the {len(store.lengths)} records; a text "
             "file is one record, unless data.text_unit is paragraph or line"
         )
     if counts.dropped_overlong:

@@ -1,12 +1,12 @@
-"""Finding what the model would generate in a rendered chat, on any template, in time linear in its length.
+"""Finding the text that the model would generate in a rendered chat, for any template, in linear time.
 
-Templates need no generation tags. A chat's beginning need not render as the beginning of the whole either, since many
-templates drop earlier reasoning. So the whole chat is rendered three times:
+Templates need no generation tags. Rendering each prefix of the chat would not work, because many templates drop earlier
+reasoning. The full chat is rendered three times, with marks (unique placeholders) in place of some of its text:
 
-1. The outline has a mark in place of every text and of every call's arguments. It shows that nothing is left out,
-   in which order the template writes things, and where each generation prompt and stop token lies.
+1. The outline has marks for all texts and tool arguments. It shows that the template drops nothing, the order in
+   which it writes things, and where each generation prompt and stop token is.
 2. The frame has marks in the assistant's turns only. It gives the exact text from each stop token to the next prompt.
-3. In the real text those stretches are found in their order, and what lies between them is the model's.
+3. The real text is searched for those pieces in order. The text between them is what the model generates.
 
 Chats with the same roles and calls share one outline.
 """
@@ -21,12 +21,12 @@ from samestep.data.rendering import MARK, MARK_PREFIX, Message, Renderer, mark, 
 from samestep.data.turn_format import Opening, TurnFormat
 
 _OTHER_TEMPLATE = "set model.chat_template to a template that does"
-_KEPT_OUTLINES = 256
-_TOOLS = 9_999_999  # in a mark, in place of a message's number
+_MAX_CACHED_OUTLINES = 256
+_TOOLS_INDEX = 9_999_999  # the message index in the marks that stand for tool definitions
 
 
 class Answer(NamedTuple):
-    """A stretch that the model generates. A turn has two if the template writes a tool's result inside it."""
+    """A range of text that the model generates. A turn has two if the template puts a tool result inside it."""
 
     message: int
     start: int
@@ -36,16 +36,16 @@ class Answer(NamedTuple):
 
 
 class _Slot(NamedTuple):
-    """An answer in the outline."""
+    """The place of an answer in the outline, with the template's text around it."""
 
     message: int
-    first: str  # mark
+    first: str  # the answer's first and last mark
     last: str
     opening: Opening
     lead: str  # from the opening to the first mark
     closing: str  # from the last mark through the stop token
     stop: str
-    is_prompted: bool  # it does not follow another answer at once
+    is_prompted: bool  # False if it directly follows another answer
 
 
 class AnswerFinder:
@@ -71,10 +71,10 @@ class AnswerFinder:
         if (slots := self._outlines.get(key := repr((messages, chat.tools, has_text)))) is None:
             tools = chat.tools and [_marked_tool(tool, number) for number, tool in enumerate(chat.tools)]
             outline = self._text(messages, tools)
-            self._check_nothing_is_lost(chat, has_text, Counter(found[0] for found in MARK.finditer(outline)))
-            if len(self._outlines) >= _KEPT_OUTLINES:
+            self._check_nothing_is_lost(chat, has_text, Counter(match[0] for match in MARK.finditer(outline)))
+            if len(self._outlines) >= _MAX_CACHED_OUTLINES:
                 self._outlines.clear()
-            slots = self._outlines[key] = list(self._slots(messages, outline))
+            slots = self._outlines[key] = list(self._find_slots(messages, outline))
         return slots
 
     def _check_nothing_is_lost(self, chat: Chat, has_text: list[bool], written: Counter[str]) -> None:
@@ -82,7 +82,7 @@ class AnswerFinder:
             return BadRecord(f"the chat template does not render {what}; {_OTHER_TEMPLATE}")
 
         for number, tool in enumerate(chat.tools or []):
-            if _marked_tool(tool, number) != tool and not written[mark(_TOOLS, number)]:
+            if _marked_tool(tool, number) != tool and not written[mark(_TOOLS_INDEX, number)]:
                 raise lost("tools")
         for at, message in enumerate(chat.messages):
             role, calls = message["role"], len(message.get("tool_calls", ()))
@@ -95,25 +95,26 @@ class AnswerFinder:
             if has_text[at] and not written[mark(at)] and not (calls and self.format.writes_text_with_calls):
                 raise lost(f"the text of the {role} turn, message {at + 1}")
 
-    def _slots(self, messages: list[Message], outline: str) -> Iterator[_Slot]:
-        marks = list(MARK.finditer(outline))
-        groups = [(index, list(same)) for index, same in groupby(marks, key=lambda found: int(found[1]))]
+    def _find_slots(self, messages: list[Message], outline: str) -> Iterator[_Slot]:
+        groups = [(index, list(group)) for index, group in groupby(MARK.finditer(outline), lambda match: int(match[1]))]
         at, speaker = 0, "system"
-        for number, (index, own) in enumerate(groups):
-            role = "system" if index == _TOOLS else messages[index]["role"]
+        for number, (index, marks) in enumerate(groups):
+            role = "system" if index == _TOOLS_INDEX else messages[index]["role"]
             if role != "assistant":
-                at, speaker = own[-1].end(), role
+                at, speaker = marks[-1].end(), role
                 continue
-            before = outline[at : own[0].start()]
+            before = outline[at : marks[0].start()]
             if (opening := self.format.opening(before, speaker)) is None:
                 raise _not_found(index, "its generation prompt is not how it begins an answer")
-            if len(own) > 1 and any(stop in outline[own[0].end() : own[-1].start()] for stop in self.format.stops):
+            if len(marks) > 1 and any(
+                stop in outline[marks[0].end() : marks[-1].start()] for stop in self.format.stops
+            ):
                 raise _not_found(index, "generation would stop in the middle of it")
             following = groups[number + 1][1][0].start() if number + 1 < len(groups) else len(outline)
-            has_calls = any(int(found[2]) for found in own)
-            closing, stop = self.format.closing(outline[own[-1].end() : following], has_calls)
-            yield _Slot(index, own[0][0], own[-1][0], opening, before[opening.at :], closing, stop, speaker != role)
-            at, speaker = own[-1].end() + len(closing), role
+            has_calls = any(int(match[2]) for match in marks)
+            closing, stop = self.format.closing(outline[marks[-1].end() : following], has_calls)
+            yield _Slot(index, marks[0][0], marks[-1][0], opening, before[opening.at :], closing, stop, speaker != role)
+            at, speaker = marks[-1].end() + len(closing), role
 
     def _locate(self, chat: Chat, text: str, frame: str, slots: list[_Slot]) -> Iterator[Answer]:
         stop_at = 0  # in the frame, where the previous answer's stop token begins
@@ -123,17 +124,17 @@ class AnswerFinder:
                 prompt_at := _prompt_in(frame, first, slot)
             ) < stop_at:
                 raise _not_found(slot.message)
-            # Only the prompt's first piece is sure to be there: the rest may depend on the answer's reasoning.
+            # Only the prompt's first piece is certain to be present. The rest may depend on the answer's reasoning.
             between = frame[stop_at : prompt_at + len("".join(slot.opening.prompt[:1] if slot.opening.shared else ()))]
             if previous is None:
-                found = 0 if text.startswith(between) else -1
+                index = 0 if text.startswith(between) else -1
             else:
-                found = _find_after(chat.messages[previous.message], text, previous.start, between)
-                yield previous._replace(end=found + len(previous.stop))
+                index = _find_after(chat.messages[previous.message], text, previous.start, between)
+                yield previous._replace(end=index + len(previous.stop))
             last = frame.find(slot.last, first) + len(slot.last)
-            if found < 0 or not frame.startswith(slot.closing, last):
+            if index < 0 or not frame.startswith(slot.closing, last):
                 raise _not_found(slot.message)
-            start, missing = self.format.start(text, found + prompt_at - stop_at, slot.opening.prompt)
+            start, missing = self.format.start(text, index + prompt_at - stop_at, slot.opening.prompt)
             previous = Answer(slot.message, start, start, slot.stop, missing if slot.is_prompted else "")
             stop_at = last + len(slot.closing) - len(slot.stop)
         assert previous is not None
@@ -160,13 +161,13 @@ def _marked_answer(message: Message, index: int) -> Message:
 def _marked_tool(tool: dict[str, Any], number: int) -> dict[str, Any]:
     if isinstance(tool.get("function"), dict):
         return tool | {"function": _marked_tool(tool["function"], number)}
-    return tool | {"name": mark(_TOOLS, number)} if "name" in tool else tool
+    return tool | {"name": mark(_TOOLS_INDEX, number)} if "name" in tool else tool
 
 
 def _prompt_in(frame: str, first_mark: int, slot: _Slot) -> int:
     if frame.endswith(slot.lead, 0, first_mark):
         return first_mark - len(slot.lead)
-    # What the user says may change how the answer begins, as when a tool's result is sent as the user's turn.
+    # The user's text may change how the answer begins, as when a tool result is sent as a user turn.
     shared, at = slot.opening.shared, first_mark
     for _ in range(slot.lead.count(shared)):
         at = frame.rfind(shared, 0, max(at, 0))
@@ -174,15 +175,15 @@ def _prompt_in(frame: str, first_mark: int, slot: _Slot) -> int:
 
 
 def _find_after(message: Message, text: str, start: int, between: str) -> int:
-    """Where `between` follows the answer that begins at `start`. The answer itself may spell it out."""
+    """The index of `between` after the answer at `start`, skipping occurrences in the answer's own text."""
     if not between:  # the next answer follows at once
         content = message["content"].strip()
-        return found + len(content) if (found := text.find(content, start)) >= 0 else -1
-    found = text.find(between, start)
-    for said in _strings([message["content"], *map(message.get, (*REASONING_KEYS, "tool_calls"))]):
-        if between in said and 0 <= (at := text.find(said.strip(), start)) <= found:
-            found = text.find(between, max(found, at + len(said.strip())))
-    return found
+        return index + len(content) if (index := text.find(content, start)) >= 0 else -1
+    index = text.find(between, start)
+    for string in _strings([message["content"], *map(message.get, (*REASONING_KEYS, "tool_calls"))]):
+        if between in string and 0 <= (at := text.find(string.strip(), start)) <= index:
+            index = text.find(between, max(index, at + len(string.strip())))
+    return index
 
 
 def _strings(values: Any) -> Iterator[str]:

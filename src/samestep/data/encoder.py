@@ -21,12 +21,12 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 class Rendered:
     text: str
     spans: list[Span] | None  # None: every token is trained on
-    complete: bool  # the template has put in every special token that belongs there
+    complete: bool  # the chat template has already added all special tokens
     tokens: Tokens | None = None  # a long text is tokenized while it is rendered, because that can fail
 
 
 class Encoder:
-    """`missing` says what to do if there is no tokenizer, which matters only once there is text."""
+    """Tokenizes examples. `missing` is the advice to give if there is text but no tokenizer."""
 
     def __init__(self, tokenizer: Any | None, missing: str = "set model.tokenizer") -> None:
         self.tokenizer: Any = tokenizer
@@ -48,15 +48,15 @@ class Encoder:
         return ChatTemplate(self.tokenizer)
 
     def render(self, example: Example, train_on: str, remarks: Counter[str]) -> Rendered | Tokens:
-        """The part of encoding that can fail, apart from `encode` so that a failure has one line."""
+        """Turn an example into text. All that can fail happens here, so that an error names a single record."""
         if isinstance(example, Tokens):
             return example
         if self.tokenizer is None:
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
         spans: list[Span] | None = None
         if isinstance(example, Chat):
-            text, spans, found = self._template.render(example, train_on)
-            remarks.update(found)
+            text, spans, warnings = self._template.render(example, train_on)
+            remarks.update(warnings)
         else:
             text = example.text
             if example.trained_from is not None:
@@ -64,42 +64,42 @@ class Encoder:
                 spans = [(0 if train_on == "all" else example.trained_from, len(text), 1.0)]
         if spans is not None and not self.tokenizer.is_fast:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")
-        if not text.isascii() and (half := _SURROGATE.search(text)):
-            raise BadRecord(f"the text holds half a character, {half[0]!r}")
+        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+            raise BadRecord(f"the text has an unpaired surrogate, {surrogate[0]!r}")
         rendered = Rendered(text, spans, complete=isinstance(example, Chat))
         is_long = self.tokenizer.is_fast and len(text) > long_text.WINDOW_CHARACTERS
         return replace(rendered, tokens=self._encode_long(rendered)) if is_long else rendered
 
     def encode(self, items: Sequence[Rendered | Tokens]) -> list[Tokens]:
-        done: dict[int, Tokens] = {}
+        tokens_by_index: dict[int, Tokens] = {}
         groups: dict[tuple[int, bool, bool], dict[int, Rendered]] = {}
         characters = 0
         for index, item in enumerate(items):
             if isinstance(item, Tokens):
-                done[index] = item
+                tokens_by_index[index] = item
             elif item.tokens is not None:
-                done[index] = item.tokens
+                tokens_by_index[index] = item.tokens
             else:
-                characters += len(item.text)  # a call to the tokenizer gets about one window of text
+                characters += len(item.text)  # each batch has about one window of text, to bound the memory
                 key = characters // long_text.WINDOW_CHARACTERS, item.complete, item.spans is not None
                 groups.setdefault(key, {})[index] = item
-        for (_, complete, masked), group in groups.items():
-            encoded = self._tokenise([rendered.text for rendered in group.values()], not complete, masked)
+        for (_, complete, has_spans), group in groups.items():
+            encoded = self._tokenize([rendered.text for rendered in group.values()], not complete, has_spans)
             for (index, rendered), (ids, offsets) in zip(group.items(), encoded, strict=True):
                 weights = None if rendered.spans is None else _weights(rendered.spans, np.reshape(offsets, (-1, 2)))
-                done[index] = self._finish(rendered, np.array(ids, np.int32), weights)
-        return [done[index] for index in range(len(items))]
+                tokens_by_index[index] = self._add_bos_and_eos(rendered, np.array(ids, np.int32), weights)
+        return [tokens_by_index[index] for index in range(len(items))]
 
     @property
     def _backend(self) -> Any:
-        self.tokenizer("")  # which turns off any truncation and padding that tokenizer.json asks for
+        self.tokenizer("")  # this call turns off any truncation and padding set in tokenizer.json
         return self.tokenizer.backend_tokenizer
 
-    def _tokenise(self, texts: list[str], special: bool, offsets: bool) -> Iterator[tuple[list[int], Any]]:
+    def _tokenize(self, texts: list[str], special: bool, offsets: bool) -> Iterator[tuple[list[int], Any]]:
         if not self.tokenizer.is_fast:
             return ((ids, None) for ids in self.tokenizer(texts, add_special_tokens=special, verbose=False).input_ids)
-        core = self._backend
-        encodings = (core.encode_batch if offsets else core.encode_batch_fast)(texts, add_special_tokens=special)
+        backend = self._backend
+        encodings = (backend.encode_batch if offsets else backend.encode_batch_fast)(texts, add_special_tokens=special)
         return ((encoding.ids, encoding.offsets if offsets else None) for encoding in encodings)
 
     def _encode_long(self, rendered: Rendered) -> Tokens:
@@ -108,15 +108,15 @@ class Encoder:
             ids.append(tokens[:, 0].astype(np.int32))
             if rendered.spans is not None:
                 weights.append(_weights(rendered.spans, tokens[:, 1:]))
-        return self._finish(rendered, np.concatenate(ids), np.concatenate(weights) if weights else None)
+        return self._add_bos_and_eos(rendered, np.concatenate(ids), np.concatenate(weights) if weights else None)
 
-    def _finish(self, rendered: Rendered, ids: np.ndarray, weights: np.ndarray | None) -> Tokens:
+    def _add_bos_and_eos(self, rendered: Rendered, ids: np.ndarray, weights: np.ndarray | None) -> Tokens:
         if not rendered.text:
             return Tokens(np.zeros(0, np.int32))
         if rendered.complete:
             return Tokens(ids, weights)
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        # The text may spell out a token that the tokenizer adds as well.
+        # The text may already contain a BOS or EOS that the tokenizer adds too. Keep one of each.
         head, tail = ids[:2].tolist(), ids[-2:].tolist()
         first, last = int(head == [bos, bos]), len(ids) - (tail == [eos, eos]) - (tail[-1:] == [eos])
         stop = np.array([] if eos is None else [eos], np.int32)
@@ -129,7 +129,7 @@ def _weights(spans: list[Span], offsets: np.ndarray) -> np.ndarray:
     """A token has the weight of the last span that it overlaps."""
     starts, ends = offsets.T
     weights = np.zeros(len(starts), np.float32)
-    # Tokens that the tokenizer adds have the offsets (0, 0), so the offsets are sorted only after this.
+    # Special tokens have the offsets (0, 0), so the offsets need a running maximum to be sorted.
     lows = np.maximum.accumulate(ends).searchsorted([span[0] for span in spans], side="right")
     highs = np.maximum.accumulate(starts).searchsorted([span[1] for span in spans], side="left")
     for (_, _, weight), low, high in zip(spans, lows.tolist(), highs.tolist(), strict=True):

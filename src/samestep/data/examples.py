@@ -1,39 +1,39 @@
-"""What a record means, whatever shape it came in."""
+"""Examples: the content of a record, independent of its dataset format."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-#: Where a message may have its reasoning.
+#: The keys under which a message may store its reasoning.
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
 class BadRecord(Exception):
-    """The cause alone. Whoever reads the file adds its name and the line."""
+    """A record cannot be used. The message gives the cause, and the caller adds the file and line."""
 
 
 @dataclass(frozen=True)
 class Tokens:
     ids: np.ndarray
-    weights: np.ndarray | None = None  # of predicting each token; None: all weigh 1
+    weights: np.ndarray | None = None  # each token's loss weight; None if all are 1
 
 
 @dataclass(frozen=True)
 class Text:
     text: str
-    trained_from: int | None = None  # the character at which a prompt ends
+    trained_from: int | None = None  # the index of the first character after the prompt
 
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, Any]]  # as the template gets them
-    weights: list[float]  # one per message; 0 for context
+    messages: list[dict[str, Any]]  # in the form that is passed to the chat template
+    weights: list[float]  # one loss weight per message; 0 for context
     tools: list[Any] | None = None
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-    #: By message, the parts of its content with their weights, if they have any.
+    #: By message index, the (text, weight) of each content part. Only for messages whose parts have weights.
     parts: dict[int, list[tuple[str, float]]] = field(default_factory=dict)
-    remarks: set[str] = field(default_factory=set)  # on what was not used
+    remarks: set[str] = field(default_factory=set)  # warnings about unused keys
 
 
 Example = Tokens | Text | Chat

@@ -1,9 +1,9 @@
-"""Recognising a record's shape and turning it into an example. A new shape is one entry in SHAPES."""
+"""Detecting a record's dataset format, and converting it to an example. A new format is one entry in FORMATS."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,85 +17,92 @@ Fields = Mapping[str, Any]
 
 _IGNORED_LABEL = -100
 _ANSWER_NAMES = ("response", "answer", "output", "completion", "target")
+_GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 _CONTEXT_NAMES = ("context", "input", "passage")
-_PAIRS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
-_MEDIA = ("audio", "image", "images")
+_PAIR_COLUMNS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
+#: The objective to suggest for data that the chosen objective cannot train on.
+_OBJECTIVE_FOR = {"preference pairs": "dpo"}
+_MEDIA_COLUMNS = ("audio", "image", "images")
 
 
 @dataclass(frozen=True)
 class Format:
     name: str
-    needs: tuple[str, ...]
-    may_have: tuple[str, ...]
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
     read: Callable[[Fields], Example | Pair]
 
+    @cached_property
+    def columns(self) -> set[str]:
+        return {*self.required, *self.optional}
 
-#: The example, its shape, and the record's columns that the shape does not use.
+
+#: The example, its format, and the record's columns that the format does not use.
 Found = tuple[Example | Pair, Format, set[str]]
 
 
 @lru_cache(1024)
 def plain_name(column: object) -> str:
-    """Letter case, and spaces or hyphens in place of underscores, make no other column."""
+    """Normalize a column name: lower case, with underscores for spaces and hyphens."""
     return "_".join(str(column).replace("-", " ").lower().split())
 
 
-def has_a_shape(names: Iterable[str], columns: Mapping[str, str]) -> bool:
+def has_known_format(names: Iterable[str], columns: Mapping[str, str]) -> bool:
     names = list(names)
     fields = _by_role(dict.fromkeys(names), columns)
-    return bool(_registered_for(names, columns) or _fitting(fields, columns, SHAPES) or _is_pair(fields))
+    return bool(_registered_for(names, columns) or _matching_formats(fields, columns, FORMATS) or _is_pair(fields))
 
 
-def to_example(record: Any, columns: Mapping[str, str], shapes: Sequence[Format] = ()) -> Found:
-    """`shapes` stand in for SHAPES."""
+def to_example(record: Any, columns: Mapping[str, str], formats: Sequence[Format] = ()) -> Found:
+    """Convert a record. `columns` maps roles to column names, and `formats` replaces the default FORMATS."""
     if isinstance(record, str):
         record = {"text": record}
     if not isinstance(record, dict):
         raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
     if name := _registered_for(record, columns):
-        return _converted(record, name, shapes or SHAPES)
-    return _built_in(record, columns, shapes or SHAPES)
+        return _read_registered(record, name, formats or FORMATS)
+    return _read_built_in(record, columns, formats or FORMATS)
 
 
 def registered_shapes() -> list[Any]:
-    """For the key of prepared data."""
+    """The identities of the registered formats, which are part of the cache key."""
     return [identity for _, _, identity in REGISTERED["shape"].values()]
 
 
 def _registered_for(names: Collection[str], columns: Mapping[str, str]) -> str | None:
-    shapes = {} if columns else REGISTERED["shape"]
-    return next((name for name, (needs, _, _) in shapes.items() if all(each in names for each in needs)), None)
+    formats = {} if columns else REGISTERED["shape"]
+    return next((name for name, (required, _, _) in formats.items() if {*required} <= {*names}), None)
 
 
-def _converted(record: dict[str, Any], name: str, shapes: Sequence[Format]) -> Found:
+def _read_registered(record: dict[str, Any], name: str, formats: Sequence[Format]) -> Found:
     try:
         converted = dict(REGISTERED["shape"][name][1](record))
     except (KeyError, ValueError, TypeError) as error:
-        raise BadRecord(f"the shape {name} cannot convert it: {type(error).__name__}: {error}") from None
-    example, shape, unused = _built_in(converted, {}, shapes)
-    return example, replace(shape, name=name), unused
+        raise BadRecord(f"the format {name} cannot convert it: {type(error).__name__}: {error}") from None
+    example, record_format, unused = _read_built_in(converted, {}, formats)
+    return example, replace(record_format, name=name), unused
 
 
-def _built_in(record: dict[str, Any], columns: Mapping[str, str], shapes: Sequence[Format]) -> Found:
+def _read_built_in(record: dict[str, Any], columns: Mapping[str, str], formats: Sequence[Format]) -> Found:
     fields = _by_role(record, columns)
     if len(set(map(plain_name, record))) < len(record):
         raise BadRecord(f"two of the columns {', '.join(map(str, record))} differ in case or spacing only")
-    if media := [name for name in _MEDIA if fields.get(name) and not columns]:
+    if media := [name for name in _MEDIA_COLUMNS if fields.get(name) and not columns]:
         raise BadRecord(
             f"this model or objective cannot train on {media[0]}; choose one that can, "
             "or set data.columns to train on the text alone"
         )
-    if not columns and shapes is SHAPES:
-        _refuse_other_kinds(fields)
-    if not (fitting := _fitting(fields, columns, shapes)):
-        raise BadRecord(_why_no_shape(record, fields, columns, for_pairs="chosen" in shapes[-1].needs))
-    # Tables of mixed records hold null in the columns of the other shapes.
-    shape = next((s for s in fitting if all(fields[name] is not None for name in s.needs)), fitting[0])
-    return shape.read(fields), shape, fields.keys() - {*shape.needs, *shape.may_have}
+    if not columns and formats is FORMATS:
+        _refuse_lookalikes(fields)
+    if not (matching := _matching_formats(fields, columns, formats)):
+        raise BadRecord(_why_no_format(record, fields, columns, for_pairs="chosen" in formats[-1].required))
+    # A table that mixes formats has nulls in the other formats' columns.
+    record_format = next((s for s in matching if all(fields[name] is not None for name in s.required)), matching[0])
+    return record_format.read(fields), record_format, fields.keys() - record_format.columns
 
 
-def _refuse_other_kinds(fields: Fields) -> None:
-    """These have a known shape's columns, and would train on something else than they mean."""
+def _refuse_lookalikes(fields: Fields) -> None:
+    """Refuse records that have a known format's columns, but would train the wrong thing in that format."""
     node = fields["prompt"] if isinstance(fields.get("prompt"), dict) else fields
     if {"parent_id", "role", "text"} <= fields.keys() or {"message_id", "role", "text"} <= node.keys():
         raise BadRecord(
@@ -107,8 +114,8 @@ def _refuse_other_kinds(fields: Fields) -> None:
         label = fields.get(name)
         if str(label).strip().lower() == "false" or (label in (0, "0") and "completion" in answered):
             raise BadRecord(
-                f"its {name} is false, as in unpaired preference data, which needs a kto objective. This "
-                "one would learn the bad answer; set data.bad_records=skip to train on the good ones alone, or "
+                f"its {name} is false, as in unpaired preference data, and this objective would learn the bad "
+                "answer; set data.bad_records=skip to train on the good answers alone, or "
                 f"data.columns if {name} means something else"
             )
 
@@ -123,34 +130,36 @@ def _by_role(record: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str,
 
 
 def _is_pair(fields: Fields) -> bool:
-    return any(sides <= fields.keys() for sides in _PAIRS)
+    return any(sides <= fields.keys() for sides in _PAIR_COLUMNS)
 
 
 def _is_plain_text(value: Any) -> bool:
     return isinstance(value, str) and not value.startswith("[{")
 
 
-def _fitting(fields: Fields, columns: Mapping[str, str], shapes: Sequence[Format]) -> list[Format]:
-    fitting = [shape for shape in shapes if all(name in fields for name in shape.needs)]
-    # Retrieval corpora have a column `contents` too, which holds text.
-    fitting = [shape for shape in fitting if shape.name != "Gemini" or not _is_plain_text(fields["contents"])]
-    return [shape for shape in fitting if not columns or columns.keys() <= {*shape.needs, *shape.may_have}]
+def _matching_formats(fields: Fields, columns: Mapping[str, str], formats: Sequence[Format]) -> list[Format]:
+    def matches(candidate: Format) -> bool:
+        has_columns = {*candidate.required} <= fields.keys() and columns.keys() <= candidate.columns
+        # Retrieval corpora have a column `contents` too, which holds text.
+        return has_columns and not (candidate.name == "Gemini" and _is_plain_text(fields["contents"]))
+
+    return list(filter(matches, formats))
 
 
-def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[str, str], for_pairs: bool) -> str:
+def _why_no_format(record: Mapping[str, Any], fields: Fields, columns: Mapping[str, str], for_pairs: bool) -> str:
     listed = ", ".join(map(str, record)) or "(none)"
     for role, column in columns.items():
         if role not in fields:
             return f"no column {column!r} for the role {role}; the columns are {listed}"
     if for_pairs:
         return (
-            f"objective.kind = dpo needs preference pairs, and the columns are {listed}; name the roles in "
+            f"this objective needs preference pairs, and the columns are {listed}; name the roles in "
             "data.columns, like `columns: {prompt: question, chosen: better, rejected: worse}`"
         )
     if _is_pair(fields):
         return (
-            "this is a preference pair; set objective.kind=dpo, or to train on the chosen answers alone, "
-            "set data.columns, like {prompt: prompt, completion: chosen}"
+            f"this is a preference pair; set objective.kind={_OBJECTIVE_FOR['preference pairs']}, or to train on the "
+            "chosen answers alone, set data.columns, like {prompt: prompt, completion: chosen}"
         )
     texts = [name for name, value in record.items() if isinstance(value, str) and plain_name(name) != "id"]
     if not texts and len(record) == 1 and isinstance(next(iter(record.values())), list):
@@ -160,17 +169,17 @@ def _why_no_shape(record: Mapping[str, Any], fields: Fields, columns: Mapping[st
     second = next((name for name in texts[1:] if plain_name(name) in _ANSWER_NAMES), second)
     more = next((f"input: {name}, " for name in texts[1:] if plain_name(name) in _CONTEXT_NAMES and name != second), "")
     return (
-        f"no known shape has the columns {listed}; name their roles in data.columns, like "
+        f"no known format has the columns {listed}; name their roles in data.columns, like "
         f"`columns: {{instruction: {first}, {more}output: {second}}}` for a chat in the model's template, "
         f"`columns: {{prompt: {first}, completion: {second}}}` for plain text without it, "
         f"or `columns: {{text: {first}}}`"
     )
 
 
-def _numbers(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
+def _number_array(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
     values = unquoted(fields[name], name)
-    if isinstance(values, np.ndarray):  # a long tensor of a .pt file. Its extremes stand for all of it
-        _numbers({name: [values.min().item(), values.max().item()]}, name, kinds)
+    if isinstance(values, np.ndarray):  # a long tensor from a .pt file; checking its extremes is enough
+        _number_array({name: [values.min().item(), values.max().item()]}, name, kinds)
     elif not isinstance(values, list) or not set(map(type, values)) <= kinds:
         what = "numbers" if float in kinds else "whole numbers"
         raise BadRecord(f"{name} should be a list of {what}, not {brief(values)}")
@@ -183,15 +192,15 @@ def _numbers(fields: Fields, name: str, kinds: set[type], length: int | None = N
 
 
 def token_ids(fields: Fields) -> Tokens:
-    ids, weights = _numbers(fields, "input_ids", {int}), None
+    ids, weights = _number_array(fields, "input_ids", {int}), None
     if (ids < 0).any():
         raise BadRecord(f"input_ids holds {ids.min()}; token ids are not negative")
     if fields.get("weights") is not None:
-        weights = _numbers(fields, "weights", {int, float}, len(ids))
+        weights = _number_array(fields, "weights", {int, float}, len(ids))
         if not ((weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
             raise BadRecord("weights should be finite and not negative")
     if fields.get("labels") is not None:
-        labels = _numbers(fields, "labels", {int}, len(ids))
+        labels = _number_array(fields, "labels", {int}, len(ids))
         trained = labels != _IGNORED_LABEL
         if (wrong := np.flatnonzero(trained & (labels != ids))).size:
             raise BadRecord(
@@ -199,11 +208,11 @@ def token_ids(fields: Fields) -> Tokens:
                 "labels are unshifted, so each is its token or -100"
             )
         weights = trained * (1.0 if weights is None else weights)
-    if fields.get("attention_mask") is not None:  # padding is no part of the document
-        real = _numbers(fields, "attention_mask", {int, bool}, len(ids))
-        if not np.isin(real, (0, 1)).all():
+    if fields.get("attention_mask") is not None:  # remove the padding
+        mask = _number_array(fields, "attention_mask", {int, bool}, len(ids))
+        if not np.isin(mask, (0, 1)).all():
             raise BadRecord("attention_mask should hold 0 and 1 only")
-        ids, weights = ids[real == 1], None if weights is None else weights[real == 1]
+        ids, weights = ids[mask == 1], None if weights is None else weights[mask == 1]
     return Tokens(ids, weights)
 
 
@@ -222,13 +231,17 @@ def alpaca_prompt(fields: Fields) -> list[dict[str, Any]]:
     ]
 
 
+def _chat(column: str, fields: Fields) -> Example:
+    return as_chat(unquoted(fields[column], column), fields)
+
+
 def _alpaca(fields: Fields) -> Example:
     prompt = alpaca_prompt(fields)
     return as_chat([*prompt, {"role": "assistant", "content": as_text(fields["output"], "output")}], fields)
 
 
 def messages_if_any(value: Any) -> Any:
-    """A CSV cell holds messages as JSON."""
+    """Parse a string that holds a JSON list of messages, as a CSV cell may. Other values are returned unchanged."""
     if isinstance(value, str) and value.startswith("[{"):
         with suppress(BadRecord):
             turns = unquoted(value, "")
@@ -263,24 +276,15 @@ def _gemini(fields: Fields) -> Example:
     return as_chat(turns, {**fields, "system": system.get("parts") if isinstance(system, dict) else system})
 
 
-_CHAT = CHAT_COLUMNS
-
-#: The first that fits wins. Prepared sets often carry `text` beside the real columns, so it comes late. A new shape
-#: goes last, so that no record changes its meaning.
-SHAPES = (
+#: The first match wins. Datasets often have a `text` column beside the real ones, so that format comes late.
+#: Add a new format at the end, so that no existing record changes its meaning.
+FORMATS = (
     Format("token ids", ("input_ids",), ("labels", "weights", "attention_mask"), token_ids),
-    Format("messages", ("messages",), _CHAT, lambda fields: as_chat(unquoted(fields["messages"], "messages"), fields)),
-    Format(
-        "ShareGPT",
-        ("conversations",),
-        _CHAT,
-        lambda fields: as_chat(unquoted(fields["conversations"], "conversations"), fields),
-    ),
-    Format("Alpaca", ("instruction", "output"), ("input", "history", *_CHAT), _alpaca),
-    Format("prompt and completion", ("prompt", "completion"), _CHAT, _completion),
+    Format("messages", ("messages",), CHAT_COLUMNS, partial(_chat, "messages")),
+    Format("ShareGPT", ("conversations",), CHAT_COLUMNS, partial(_chat, "conversations")),
+    Format("Alpaca", ("instruction", "output"), ("input", "history", *CHAT_COLUMNS), _alpaca),
+    Format("prompt and completion", ("prompt", "completion"), CHAT_COLUMNS, _completion),
     Format("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
-    Format("Dolly", ("instruction", "response"), ("context", "input", *_CHAT), _dolly),
-    Format(
-        "Gemini", ("contents",), ("systeminstruction", "system_instruction", "tools", "chat_template_kwargs"), _gemini
-    ),
+    Format("Dolly", ("instruction", "response"), ("context", "input", *CHAT_COLUMNS), _dolly),
+    Format("Gemini", ("contents",), (*_GEMINI_SYSTEM, "tools", "chat_template_kwargs"), _gemini),
 )

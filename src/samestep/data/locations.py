@@ -1,4 +1,4 @@
-"""Which files a path, folder, glob, URL or Hugging Face dataset stands for."""
+"""Resolving a path, folder, glob, URL or Hugging Face dataset to a list of files."""
 
 import glob
 import json
@@ -18,12 +18,13 @@ from samestep.storage.remote import hub_outage, reader, retrying, without_secret
 
 log = logging.getLogger(__name__)
 
-RECORD_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".pt")
+_TEXT_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
+RECORD_KINDS = (*_TEXT_KINDS, ".parquet", ".arrow", ".feather", ".pt")
 TOKEN_KINDS = (".bin", ".npy")
-_ABOUT = re.compile(r"/(readme|licen[cs]e)\.txt$", re.IGNORECASE)
+_README_OR_LICENSE = re.compile(r"/(readme|licen[cs]e)\.txt$", re.IGNORECASE)
 _CARD_OPTIONS = ("field", "filters", "columns", "column_names", "names", "skiprows", "sample_by")
 _SHOWN_BYTES = 100
-_STAND_INS = {
+_PLACEHOLDERS = {
     "a Git LFS pointer (git lfs pull fetches its file)": rb"version https://git-lfs\.github\.com/spec/",
     "a git-annex pointer": rb"(\.\./)*(\.git)?/annex/objects/",
     "a web page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|\?xml )",
@@ -45,9 +46,14 @@ class File:
 
     @property
     def kind(self) -> str:
-        """The suffix, in lower case and without that of a compression."""
+        """The file's suffix in lower case, ignoring a compression suffix such as `.gz`."""
         name = PurePosixPath(str(self).lower())
         return (name.with_suffix("") if name.suffix in _COMPRESSED else name).suffix
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether its records can have any named columns, such as messages or media, and not only text or ids."""
+        return self.kind not in (*TOKEN_KINDS, ".txt", ".pt")
 
     def open(self) -> BinaryIO:
         if not self.is_remote:
@@ -56,32 +62,32 @@ class File:
         return reader(self.path, lambda: system.open(path, "rb"))
 
     def info(self) -> dict[str, Any]:
-        """Its size, and whatever its file system changes on every write."""
+        """The file's size, and a version that changes with every write."""
         if not self.is_remote:
             stat = Path(self.path).stat()
             return {"size": stat.st_size, "version": [stat.st_mtime_ns, stat.st_ctime_ns]}
         system, path = fsspec.url_to_fs(self.path)
         info = retrying(self.path, lambda: system.info(path))
-        marks = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
-        return {"size": info.get("size") or 0, "version": [str(info[mark]) for mark in marks if info.get(mark)]}
+        version_keys = ("ETag", "etag", "generation", "blob_id", "LastModified", "last_modified", "mtime")
+        return {"size": info.get("size") or 0, "version": [str(info[key]) for key in version_keys if info.get(key)]}
 
     def beginning(self) -> str:
-        """For the end of a message on a file that may be something else than its name says."""
+        """A suffix for an error message that shows the file's first bytes, in case it is not what its name says."""
         with suppress(OSError, InputError), self.open() as stream:
             return begins_with(stream.read(_SHOWN_BYTES))
         return ""
 
     def refuse_stand_in(self, head: bytes) -> None:
-        """`head` is how it begins. A failed download or checkout leaves such a file under the data's name."""
-        for what, pattern in _STAND_INS.items():
-            if re.match(pattern, head) and not (self.kind == ".txt" and what == "a web page"):
-                raise InputError(f"{self} is {what}, not the data{begins_with(head)}")
+        """Refuse the placeholder that a failed download or checkout leaves. `head` is the file's first bytes."""
+        for description, pattern in _PLACEHOLDERS.items():
+            if re.match(pattern, head) and not (self.kind == ".txt" and description == "a web page"):
+                raise InputError(f"{self} is {description}, not the data{begins_with(head)}")
 
     def bad(self, line: int, cause: object) -> InputError:
         return InputError(self.describe(line, cause))
 
     def describe(self, line: int, cause: object) -> str:
-        unit = "line" if self.kind in RECORD_KINDS[:6] else "row"
+        unit = "line" if self.kind in _TEXT_KINDS else "row"
         return f"{self}, {unit} {line}: {cause}"
 
 
@@ -91,21 +97,23 @@ def begins_with(head: bytes) -> str:
 
 def find_files(pattern: str) -> list[File]:
     kinds = (*RECORD_KINDS, *TOKEN_KINDS)
-    paths = _remote(pattern) if "://" in pattern else _local(Path(pattern))
-    # A Megatron index is read along with its .bin, and may stand for it.
-    found = [File(path) for path in dict.fromkeys(re.sub(r"\.idx$", ".bin", path) for path in paths)]
-    if not found:
+    paths = _remote_paths(pattern) if "://" in pattern else _local_paths(Path(pattern))
+    # A Megatron .idx file is read together with its .bin file, and either one names the pair.
+    files = [File(path) for path in dict.fromkeys(re.sub(r"\.idx$", ".bin", path) for path in paths)]
+    if not files:
         raise InputError(f"{File(pattern)}: no such file, or an empty folder")
-    readable = [file for file in found if file.kind in kinds and (len(found) == 1 or not _ABOUT.search(file.path))]
-    others = some(PurePosixPath(str(file)).name for file in sorted(set(found) - set(readable), key=str))
+    readable = [
+        file for file in files if file.kind in kinds and (len(files) == 1 or not _README_OR_LICENSE.search(file.path))
+    ]
+    others = some(PurePosixPath(str(file)).name for file in sorted(set(files) - set(readable), key=str))
     if not readable:
-        raise InputError(f"{File(pattern)}: cannot read {others}; the kinds of file are {', '.join(kinds)}")
+        raise InputError(f"{File(pattern)}: cannot read {others}; the supported file types are {', '.join(kinds)}")
     if others:
-        log.warning("%s: not read, being no data of a known kind: %s", File(pattern), others)
+        log.warning("%s: skipped files of unknown type: %s", File(pattern), others)
     return readable
 
 
-def _local(path: Path) -> list[str]:
+def _local_paths(path: Path) -> list[str]:
     if path.is_file():  # first, since a real name may hold brackets
         return [str(path)]
     if Path(f"{path}.idx").is_file():  # Megatron names a corpus without its suffix
@@ -120,7 +128,7 @@ def _local(path: Path) -> list[str]:
     return sorted(str(file) for match in matches if (file := root / match).is_file())
 
 
-def _remote(url: str) -> list[str]:
+def _remote_paths(url: str) -> list[str]:
     try:
         system, path = fsspec.url_to_fs(url)
         with suppress(FileNotFoundError):  # fsspec's `isfile` would take an outage for a missing file
@@ -143,14 +151,14 @@ def _remote(url: str) -> list[str]:
 
 def dataset_files(name: str, subset: str | None, split: str) -> list[File]:
     """The Arrow files in which the `datasets` package keeps a split."""
-    with _loading(name) as datasets:
-        kept: Iterable[dict[str, str]] = datasets.load_dataset(name, subset, split=split).cache_files
-    return [File(entry["filename"]) for entry in kept]
+    with _datasets_library(name) as datasets:
+        cache_files: Iterable[dict[str, str]] = datasets.load_dataset(name, subset, split=split).cache_files
+    return [File(entry["filename"]) for entry in cache_files]
 
 
 def dataset_originals(name: str, subset: str | None, split: str) -> list[File]:
-    """The repository's own files of a split, at its present commit. Nothing is downloaded."""
-    with _loading(name) as datasets:
+    """The original files of a split, at the repository's current commit. Nothing is downloaded."""
+    with _datasets_library(name) as datasets:
         builder = datasets.load_dataset_builder(name, subset)
     splits = builder.config.data_files or {}
     if split not in splits:
@@ -158,14 +166,14 @@ def dataset_originals(name: str, subset: str | None, split: str) -> list[File]:
     files, defaults = [File(str(path)) for path in splits[split]], type(builder.config)()
     # The dataset's card may tell `datasets` how to read them, which samestep's readers would not follow.
     options = [key for key in _CARD_OPTIONS if getattr(builder.config, key, None) != getattr(defaults, key, None)]
-    unread = [f"files like {PurePosixPath(str(file)).name}" for file in files if file.kind not in RECORD_KINDS]
-    for obstacle in (*unread, *(f"the option {key}" for key in options)):
+    unreadable = [f"files like {PurePosixPath(str(file)).name}" for file in files if file.kind not in RECORD_KINDS]
+    for obstacle in (*unreadable, *(f"the option {key}" for key in options)):
         raise InputError(f"the dataset {name} has {obstacle}, so it cannot be streamed; set data.stream=false")
     return files
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[Any]:
+def _datasets_library(name: str) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:

@@ -1,4 +1,4 @@
-"""Checking a conversation, in any of the usual spellings, and giving it the roles and keys that templates know."""
+"""Validating a conversation, and converting it to the OpenAI roles and keys that chat templates expect."""
 
 import json
 import math
@@ -26,9 +26,9 @@ _ROLES = {
     "function": "tool",
     "ipython": "tool",
 }
-# Other trainers' words, on a turn or on a part of its content.
+# The keys with which other trainers weight or mask a turn, or a part of its content.
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale")
-_SWITCH_KEYS = ("loss", "train", "training", "loss_mask", "step_loss_mask")
+_MASK_KEYS = ("loss", "train", "training", "loss_mask", "step_loss_mask")
 
 #: The columns that any chat may have beside its turns.
 CHAT_COLUMNS = ("system", "tools", "functions", "toolconfig", "chat_template_kwargs")
@@ -41,7 +41,7 @@ def as_text(value: Any, name: str) -> str:
 
 
 def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
-    """`fields` may have the CHAT_COLUMNS. The first `context` turns are not trained on."""
+    """Build a chat from its turns and any CHAT_COLUMNS in `fields`. The first `context` turns are not trained on."""
     if not isinstance(turns, list) or not turns:
         raise BadRecord(f"a conversation should be a list of messages, not {brief(turns)}")
     kwargs = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
@@ -49,11 +49,13 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
         raise BadRecord(f"chat_template_kwargs should be an object, not {brief(kwargs)}")
     chat = Chat([], [], _tools(fields), kwargs)
     if system := fields.get("system"):
-        _add(chat, {"role": "system", "content": system if isinstance(system, list) else as_text(system, "system")}, 0)
+        _append_message(
+            chat, {"role": "system", "content": system if isinstance(system, list) else as_text(system, "system")}, 0
+        )
     for number, turn in enumerate(turns, start=1):
         try:
-            for message in _messages(turn):
-                _add(chat, message, int(number > context))
+            for message in _normalize_turn(turn):
+                _append_message(chat, message, int(number > context))
         except BadRecord as error:
             raise BadRecord(f"message {number}: {error}") from None
     return chat
@@ -62,17 +64,17 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
 def _tools(fields: Mapping[str, Any]) -> list[Any] | None:
     config = unquoted(fields.get("toolconfig") or {}, "toolConfig")
     columns = {"tools": fields.get("tools") or (config.get("tools") if isinstance(config, dict) else None)}
-    found: list[Any] = []
+    all_tools: list[Any] = []
     for name, value in (columns | {"functions": fields.get("functions")}).items():
         tools = unquoted(value or [], name)
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise BadRecord(f"{name} should be a list of objects, not {brief(tools)}")
-        found += providers.openai_tools(tools) if name == "tools" else map(wrapped, tools)
-    return found or None
+        all_tools += providers.openai_tools(tools) if name == "tools" else map(wrapped, tools)
+    return all_tools or None
 
 
-def _messages(turn: Any) -> list[dict[str, Any]]:
-    """The turn with OpenAI's keys. It is several messages if it holds the results of tools."""
+def _normalize_turn(turn: Any) -> list[dict[str, Any]]:
+    """Convert a turn to OpenAI's keys. A turn that contains tool results becomes several messages."""
     if not isinstance(turn, dict):
         raise BadRecord(f"should be an object with a role and content, not {brief(turn)}")
     # Tables fill absent keys with null, and templates ask whether a key is there.
@@ -90,7 +92,7 @@ def _messages(turn: Any) -> list[dict[str, Any]]:
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     message["content"] = "" if content is None and calls else content
     if responses := message.get("tool_responses"):
-        if not isinstance(responses, list) or not all(isinstance(each, dict) for each in responses):
+        if not isinstance(responses, list) or not all(isinstance(response, dict) for response in responses):
             raise BadRecord(f"tool_responses should be a list of objects, not {brief(responses)}")
         return providers.split_at_responses(message)
     if message["role"] == "tool" and not (isinstance(content, list) and all(isinstance(p, dict) for p in content)):
@@ -98,44 +100,44 @@ def _messages(turn: Any) -> list[dict[str, Any]]:
     return providers.openai_turns(message) if isinstance(message["content"], list) else [message]
 
 
-def _add(chat: Chat, message: dict[str, Any], scale: int) -> None:
+def _append_message(chat: Chat, message: dict[str, Any], scale: int) -> None:
     role = message["role"]
-    weight = _take_weight(message, role)
+    weight = _pop_weight(message, role)
     if "tool_calls" in message:
         if role != "assistant":
             raise BadRecord(f"only the assistant calls tools, and this {role} turn has a call")
-        message["tool_calls"] = list(map(_call, message["tool_calls"]))
+        message["tool_calls"] = list(map(_normalize_call, message["tool_calls"]))
     if isinstance(message["content"], list):
-        parts = [_part(part, role, chat.remarks) for part in message["content"]]
+        parts = [_read_part(part, role, chat.remarks) for part in message["content"]]
         message["content"] = "".join(text for text, _ in parts)
-        if parts and not any(own for _, own in parts) and "tool_calls" not in message:
+        if parts and not any(part_weight for _, part_weight in parts) and "tool_calls" not in message:
             weight = 0
-        elif role == "assistant" and any(own != 1 for _, own in parts):
+        elif role == "assistant" and any(part_weight != 1 for _, part_weight in parts):
             chat.parts[len(chat.messages)] = parts
     as_text(message["content"], "content")
     chat.messages.append(message)
     chat.weights.append(weight * scale if role == "assistant" else 0.0)
 
 
-def _take_weight(holder: dict[str, Any], role: str) -> float:
-    """Removes the keys that give it, from a turn or a part."""
+def _pop_weight(turn_or_part: dict[str, Any], role: str) -> float:
+    """Remove the weight and mask keys, and return the loss weight that they give."""
     weight = 1.0
-    for key in _SWITCH_KEYS:
-        if (value := holder.pop(key, True)) not in (True, False):
+    for key in _MASK_KEYS:
+        if (value := turn_or_part.pop(key, True)) not in (True, False):
             raise BadRecord(f"{key} should be true or false, or 1 or 0, not {brief(value)}")
         weight *= value
-    if holder.pop("masked", False):
+    if turn_or_part.pop("masked", False):
         weight = 0.0
-    for key in (key for key in _WEIGHT_KEYS if key in holder):
-        if not (isinstance(value := holder.pop(key), int | float) and 0 <= value < math.inf):
+    for key in (key for key in _WEIGHT_KEYS if key in turn_or_part):
+        if not (isinstance(value := turn_or_part.pop(key), int | float) and 0 <= value < math.inf):
             raise BadRecord(f"{key} should be a number, 0 or more, not {brief(value)}")
         if (weight := weight * value) and role != "assistant":
             raise BadRecord(f"only the assistant's turns are trained on, and this {role} turn has a weight")
     return weight
 
 
-def _call(call: Any) -> dict[str, Any]:
-    """Its arguments become an object, which OpenAI writes as JSON in a string."""
+def _normalize_call(call: Any) -> dict[str, Any]:
+    """Convert a tool call to OpenAI's form, with its arguments parsed if they are a JSON string."""
     if not isinstance(call, dict) or not isinstance(call.get("function", call), dict):
         raise BadRecord(f"a tool call should be an object, not {brief(call)}")
     call = call if "function" in call else {"type": "function", "function": call}
@@ -146,17 +148,17 @@ def _call(call: Any) -> dict[str, Any]:
     return call
 
 
-def _part(part: Any, role: str, remarks: set[str]) -> tuple[str, float]:
+def _read_part(part: Any, role: str, remarks: set[str]) -> tuple[str, float]:
     if not isinstance(part, dict) or part.get("type", "text" if "text" in part else None) != "text":
         raise BadRecord(f"this model or objective trains on text parts only, not {brief(part)}")
     rest = {key: value for key, value in part.items() if value is not None and key not in ("type", "text")}
-    weight = _take_weight(rest, role)
+    weight = _pop_weight(rest, role)
     remarks.update(f"the key {key} of a message's part is not used" for key in rest)
     return as_text(part.get("text"), "a part's text"), weight
 
 
 def unquoted(value: Any, name: str) -> Any:
-    """ShareGPT keeps tools and calls as JSON inside a string, and so does a CSV file any list."""
+    """Parse `value` as JSON if it is a string. ShareGPT stores tools that way, and CSV files store lists that way."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):

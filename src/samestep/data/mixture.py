@@ -1,8 +1,8 @@
-"""Mixing sources by weight, as a function of one integer.
+"""Mixing sources by weight, as a function of the number of rows consumed.
 
-The sources are the leaves of a binary tree. Of the first p rows that reach a node, the whole number
-nearest to its share goes left. So any stretch of rows holds each source's share to within the
-tree's depth, and weights that are the sources' sizes give every row once per epoch.
+The sources are the leaves of a binary tree. Each node divides its first p rows between its children by weight, rounded
+to the nearest row. Any range of rows therefore has each source's proportion to within the tree's depth. If the weights
+are the sources' sizes, every row is used once per epoch.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,7 @@
-"""The shapes of a preference pair. Each side becomes an example of its own, with the prompt as its context."""
+"""The dataset formats of preference pairs. Each side becomes its own example, with the prompt as context."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
@@ -12,7 +13,7 @@ from samestep.data.formats import Fields, Format, alpaca_prompt, messages_if_any
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
 from samestep.errors import brief
 
-_SIDES, _CHAT = ("chosen", "rejected"), CHAT_COLUMNS
+_SIDES = ("chosen", "rejected")
 
 
 def remarks(pair: Pair) -> Iterator[str]:
@@ -35,18 +36,20 @@ def _speaks_twice(chat: Chat) -> bool:
 
 
 def aligned(pair: Pair, chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Tokens]:
-    """Near the prompt's end the sides may split the same text into other tokens. Both count from the first such."""
+    """Make both sides' targets start at the same token, since the prompt's end may tokenize differently in each."""
     if not isinstance(pair.chosen, Text) or chosen.weights is None or rejected.weights is None:
         return chosen, rejected
-    both = min(len(chosen.ids), len(rejected.ids))
-    counts = (chosen.ids[:both] != rejected.ids[:both]) | (chosen.weights[:both] + rejected.weights[:both] > 0)
-    first = np.append(counts, True).argmax()
+    length = min(len(chosen.ids), len(rejected.ids))
+    is_answer = (chosen.ids[:length] != rejected.ids[:length]) | (
+        chosen.weights[:length] + rejected.weights[:length] > 0
+    )
+    first = np.append(is_answer, True).argmax()
     chosen, rejected = (Tokens(side.ids, np.arange(len(side.ids)) >= first) for side in (chosen, rejected))
     return chosen, rejected
 
 
 def _pair(prompt: Any, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
-    """`prompt` is None if both sides begin with it."""
+    """Build a pair. `prompt` is None if both sides include it."""
     prompt, sides = messages_if_any(prompt), {name: messages_if_any(fields[name]) for name in names}
     for name, side in sides.items():
         if not isinstance(side, str | list | dict) or side in ([], {}):
@@ -54,7 +57,7 @@ def _pair(prompt: Any, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
     if all(_is_ids(side) or (isinstance(side, dict) and "input_ids" in side) for side in sides.values()):
         return Pair(*(_token_side(prompt, name, side) for name, side in sides.items()))
     if isinstance(prompt, list) or not all(isinstance(side, str) for side in sides.values()):
-        return _chats(prompt, sides, fields)
+        return _chat_pair(prompt, sides, fields)
     if fields.get("system") or fields.get("tools"):
         raise BadRecord(
             "a prompt in plain text has no place for system or tools; write it as messages, "
@@ -67,7 +70,7 @@ def _pair(prompt: Any, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
 
 
 def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and all(type(each) is int for each in value)
+    return isinstance(value, list) and all(type(item) is int for item in value)
 
 
 def _token_side(prompt: Any, name: str, side: Any) -> Tokens:
@@ -75,7 +78,7 @@ def _token_side(prompt: Any, name: str, side: Any) -> Tokens:
         raise BadRecord(f"{name} is token ids, so the prompt should be too, not {brief(prompt)}")
     try:
         before, answer = (
-            token_ids(each if isinstance(each, dict) else {"input_ids": each}) for each in (prompt or [], side)
+            token_ids(item if isinstance(item, dict) else {"input_ids": item}) for item in (prompt or [], side)
         )
     except BadRecord as error:
         raise BadRecord(f"{name}: {error}") from None
@@ -83,17 +86,19 @@ def _token_side(prompt: Any, name: str, side: Any) -> Tokens:
     return Tokens(np.append(before.ids, answer.ids), np.append(np.zeros(len(before.ids)), weights))
 
 
-def _chats(prompt: Any, sides: dict[str, Any], fields: Fields) -> Pair:
+def _chat_pair(prompt: Any, sides: dict[str, Any], fields: Fields) -> Pair:
     chosen, rejected = (_turns(side) for side in sides.values())
     shared = next((at for at, (a, b) in enumerate(zip(chosen[:-1], rejected[:-1], strict=False)) if a != b), None)
     shared = min(len(chosen), len(rejected)) - 1 if shared is None else shared
     if not prompt or isinstance(prompt, list):
-        before = _not_repeated(prompt or [], chosen[:shared])
+        before = _without_overlap(prompt or [], chosen[:shared])
     else:
         before = [{"role": "user", "content": as_text(prompt, "prompt")}]
-        # Some sets have whole conversations on both sides, and the question once more beside them.
-        if shared and (asked := [m["content"] for m in as_chat(chosen[:shared], {}).messages if m["role"] == "user"]):
-            if not any(question.strip() in prompt for question in asked):
+        # Some datasets have the full conversation on both sides, and repeat the question in `prompt`.
+        if shared and (
+            questions := [m["content"] for m in as_chat(chosen[:shared], {}).messages if m["role"] == "user"]
+        ):
+            if not any(question.strip() in prompt for question in questions):
                 raise BadRecord("chosen and rejected begin with a question of their own, and prompt is another")
             before = []
     if not before and not shared:
@@ -110,8 +115,8 @@ def _chats(prompt: Any, sides: dict[str, Any], fields: Fields) -> Pair:
     return Pair(*chats)
 
 
-def _not_repeated(prompt: list[Any], shared: list[Any]) -> list[Any]:
-    """The prompt without what both sides begin with: all of it, or its last turns."""
+def _without_overlap(prompt: list[Any], shared: list[Any]) -> list[Any]:
+    """Remove the prompt's turns that both sides repeat at their start."""
     if all(turn in shared for turn in prompt):
         return []
     return next(prompt[:at] for at in range(len(prompt) + 1) if prompt[at:] == shared[: len(prompt) - at])
@@ -123,8 +128,8 @@ def _turns(side: Any) -> list[Any]:
     return side if isinstance(side, list) else [side]
 
 
-def _after(name: str, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
-    """The prompt is the conversation in the column `name`."""
+def _pair_after(name: str, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
+    """Build a pair whose prompt is the conversation in the column `name`."""
     prompt = unquoted(fields[name], name)
     if not isinstance(prompt, list) or not prompt:
         raise BadRecord(f"{name} should be a list of messages, not {brief(prompt)}")
@@ -133,25 +138,24 @@ def _after(name: str, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
     return _pair(prompt, fields, names)
 
 
+def _alpaca(fields: Fields) -> Pair:
+    return _pair(alpaca_prompt(fields), fields)
+
+
 def _openai(fields: Fields) -> Pair:
     request = unquoted(fields["input"], "input")
     if not isinstance(request, dict) or "messages" not in request:
         raise BadRecord(f"input should be an object with messages, not {brief(request)}")
     fields = {**fields, "messages": request["messages"], "tools": request.get("tools"), "system": None}
-    return _after("messages", fields, ("preferred_output", "non_preferred_output"))
+    return _pair_after("messages", fields, ("preferred_output", "non_preferred_output"))
 
 
-#: The first that fits wins.
-SHAPES = (
+#: The first match wins.
+FORMATS = (
     Format("preferred output", ("input", "preferred_output", "non_preferred_output"), (), _openai),
-    Format("prompt and pair", ("prompt", *_SIDES), _CHAT, lambda fields: _pair(fields["prompt"], fields)),
-    Format("messages and pair", ("messages", *_SIDES), _CHAT, lambda fields: _after("messages", fields)),
-    Format("ShareGPT pair", ("conversations", *_SIDES), _CHAT, lambda fields: _after("conversations", fields)),
-    Format(
-        "Alpaca pair",
-        ("instruction", *_SIDES),
-        ("input", "history", *_CHAT),
-        lambda fields: _pair(alpaca_prompt(fields), fields),
-    ),
-    Format("pair with a shared prompt", _SIDES, _CHAT, lambda fields: _pair(None, fields)),
+    Format("prompt and pair", ("prompt", *_SIDES), CHAT_COLUMNS, lambda fields: _pair(fields["prompt"], fields)),
+    Format("messages and pair", ("messages", *_SIDES), CHAT_COLUMNS, partial(_pair_after, "messages")),
+    Format("ShareGPT pair", ("conversations", *_SIDES), CHAT_COLUMNS, partial(_pair_after, "conversations")),
+    Format("Alpaca pair", ("instruction", *_SIDES), ("input", "history", *CHAT_COLUMNS), _alpaca),
+    Format("pair with a shared prompt", _SIDES, CHAT_COLUMNS, lambda fields: _pair(None, fields)),
 )

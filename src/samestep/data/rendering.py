@@ -1,7 +1,8 @@
-"""Calling a chat template, with contents, tools and arguments in the forms that it reads.
+"""Calling a chat template, with content, tools and arguments in the forms that it expects.
 
-Templates disagree on these forms, and many write nonsense for the wrong one where they should fail. Each form is
-therefore tried on a small chat whose texts are marks, and is right if the marks come out.
+Templates disagree on these forms, and many render nonsense for the wrong one without failing. Each form is therefore
+tried on a small probe chat whose texts are marks (unique placeholders). The form is right if the marks appear in the
+output.
 """
 
 import inspect
@@ -26,7 +27,7 @@ _TODAY = datetime(2026, 1, 1)
 
 
 def mark(message: int, call: int = 0) -> str:
-    """Stands for a message's text, or for the arguments of one of its calls, which count from 1."""
+    """The placeholder for a message's text, or for the arguments of its n-th tool call, counted from 1."""
     return f"{MARK_PREFIX}{message:07}{call:04}"
 
 
@@ -44,13 +45,13 @@ def marked_exchange(name: str = "look", call_id: str = "a1b2c3d4e") -> list[Mess
     ]
 
 
-def _schema(name: str) -> dict[str, Any]:
+def _probe_tool(name: str) -> dict[str, Any]:
     parameters = {"type": "object", "properties": {"query": {"type": "string", "description": "What to look for."}}}
     return {"name": name, "description": "Looks it up.", "parameters": parameters | {"required": ["query"]}}
 
 
 def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool's bare schema in OpenAI's form."""
+    """Wrap a bare tool schema in OpenAI's `{type: function, function: ...}`."""
     if "function" in tool or "name" not in tool:
         return tool
     return {"type": "function", "function": {key: value for key, value in tool.items() if key != "type"}}
@@ -58,7 +59,7 @@ def wrapped(tool: dict[str, Any]) -> dict[str, Any]:
 
 @cache
 def _with_fixed_date(source: str) -> str:
-    """Some templates print today's date, which would give the same files other tokens tomorrow."""
+    """Fix the date that some templates print, so that the same files give the same tokens on any day."""
     return re.sub(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""", lambda call: repr(_TODAY.strftime(call[2])), source)
 
 
@@ -70,9 +71,9 @@ class Renderer:
     """One template with one set of `chat_template_kwargs`. A tokenizer may have another template for tools."""
 
     def __init__(self, tokenizer: Any, kwargs: Mapping[str, Any], with_tools: bool, as_parts: AsParts | None) -> None:
-        own = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents", "kwargs"}
-        for name in own.intersection(kwargs):
-            raise BadRecord(f"chat_template_kwargs cannot set {name}, which is no variable of the template's own")
+        reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents", "kwargs"}
+        for name in reserved.intersection(kwargs):
+            raise BadRecord(f"chat_template_kwargs cannot set {name}, which is an argument of apply_chat_template")
         try:
             self.source = _with_fixed_date(tokenizer.get_chat_template(None, [] if with_tools else None))
         except ValueError as error:
@@ -80,19 +81,19 @@ class Renderer:
         self.tokenizer, self._kwargs, self._with_tools, self._as_parts = tokenizer, kwargs, with_tools, as_parts
         self._names = set(re.findall(r"\w+", self.source))
         question = [marked("user", 0), marked("assistant", 1)]
-        if as_parts is None and mark(0) not in self._attempt(question):
+        if as_parts is None and mark(0) not in self._try_apply(question):
             self._as_parts = _text_parts
-            if mark(0) not in self._attempt(question):
+            if mark(0) not in self._try_apply(question):
                 self._as_parts = None
 
     def text(self, messages: list[Message], tools: list[Any] | None, prompt: bool = False) -> str:
         if any("tool_calls" in message for message in messages) and self._wants_json_arguments:
             messages = list(map(_with_json_arguments, messages))
-        return self._apply(messages, tools and list(map(self._in_its_form, tools)), prompt)
+        return self._apply(messages, tools and list(map(self._in_expected_form, tools)), prompt)
 
     def probe(self, messages: list[Message], prompt: bool = False, must_work: bool = False) -> str:
-        """The text of a made-up chat, or nothing if the template refuses it."""
-        tools = [wrapped(_schema("look"))] if self._with_tools else None
+        """Render a probe chat. Returns an empty string if the template refuses it, unless `must_work` is set."""
+        tools = [wrapped(_probe_tool("look"))] if self._with_tools else None
         with suppress(BadRecord):
             return self.text(messages, tools, prompt)
         try:  # some templates insist on a system message
@@ -118,29 +119,29 @@ class Renderer:
         except Exception as error:  # a template is a program, and may fail in any way
             raise BadRecord(f"the chat template refuses this conversation: {first_line(error)}") from None
 
-    def _attempt(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _try_apply(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         with suppress(BadRecord):
             return self._apply(messages, tools, prompt=False)
         return ""
 
     @cached_property
     def _wants_json_arguments(self) -> bool:
-        """Most templates take an object. The others fail on one, or print it as Python does."""
+        """Whether tool arguments must be a JSON string. Such templates fail on a dict, or print its Python repr."""
         messages = marked_exchange()[:2]
-        tools = [self._in_its_form(wrapped(_schema("look")))] if self._with_tools else None
-        text = self._attempt(messages, tools)
+        tools = [self._in_expected_form(wrapped(_probe_tool("look")))] if self._with_tools else None
+        text = self._try_apply(messages, tools)
         if mark(1, 1) in text and repr({"query": mark(1, 1)}) not in text:
             return False
-        return mark(1, 1) in self._attempt(list(map(_with_json_arguments, messages)), tools)
+        return mark(1, 1) in self._try_apply(list(map(_with_json_arguments, messages)), tools)
 
     @cached_property
     def _tool_forms(self) -> tuple[bool, bool]:
-        """Whether it reads a bare schema, and whether it reads a wrapped one."""
-        question, tool = [marked("user", 0), marked("assistant", 1)], _schema(mark(2))
-        return mark(2) in self._attempt(question, [tool]), mark(2) in self._attempt(question, [wrapped(tool)])
+        """Whether the template renders a bare tool schema, and whether it renders a wrapped one."""
+        question, tool = [marked("user", 0), marked("assistant", 1)], _probe_tool(mark(2))
+        return mark(2) in self._try_apply(question, [tool]), mark(2) in self._try_apply(question, [wrapped(tool)])
 
-    def _in_its_form(self, tool: dict[str, Any]) -> dict[str, Any]:
-        """A tool stays as it is written if the template reads both forms."""
+    def _in_expected_form(self, tool: dict[str, Any]) -> dict[str, Any]:
+        """Wrap or unwrap a tool schema, if the template renders only one of the two forms."""
         reads_bare, reads_wrapped = self._tool_forms
         if reads_bare == reads_wrapped:
             return tool

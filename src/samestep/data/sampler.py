@@ -1,4 +1,4 @@
-"""The whole run's data: position -> stage -> (source, n)."""
+"""The sampler, which maps a position (the number of rows consumed) to a stage, and to rows of each source."""
 
 import copy
 import math
@@ -21,23 +21,28 @@ _ROWS_AT_ONCE = 1 << 14
 
 @dataclass(frozen=True)
 class Stage:
-    members: list[int]  # of the plan's sources
-    weights: list[Fraction] | None  # None: by size
+    members: list[int]  # indices of the sampler's sources
+    weights: list[Fraction] | None  # None: in proportion to the sources' sizes
     length: Duration | None = None
 
 
 @dataclass(frozen=True)
-class _Leg:
-    """A stage, or what was left of it when the recipe changed."""
+class _Segment:
+    """A stage, or the rest of it after a resume changed the recipe."""
 
     stage: int
     start: int
     stage_began: int
-    taken: list[int]  # of each source, at the start
+    taken: list[int]  # the rows consumed from each source before `start`
+
+
+def _total_rows(sources: Sequence[Source]) -> int | None:
+    sizes = [source.size for source in sources]
+    return None if None in sizes else sum(filter(None, sizes))  # a stream has no size
 
 
 class Sampler:
-    """A source that several stages use goes on where it was left. `length` is None if the stages give it."""
+    """Chooses each step's rows. A source continues across stages. If `length` is None, the stages determine it."""
 
     def __init__(
         self,
@@ -50,43 +55,44 @@ class Sampler:
         self.sources, self.stages, self._batch_size = list(sources), list(stages), batch_size
         if length is None and stages[-1].length is None and len(stages) > 1:
             raise InputError("data.stages: give the last stage a length, or set train.length")
-        self._asked_length, self._from_the_start = length, self
-        self._ramp = None if ramp is None else self._resolve(ramp)
-        end_of_stages = self._lay_out(Progress())
+        self._requested_length, self._original = length, self
+        self._ramp = None if ramp is None else self._resolve_ramp(ramp)
+        end_of_stages = self._plan_stages(Progress())
         if length is not None and (len(stages) > 1 or end_of_stages is not None):
-            self._check_stages_fill(end_of_stages)
+            self._check_stage_lengths(end_of_stages)
 
     def taking_effect_at(self, origin: Progress) -> "Sampler":
-        """After a change of recipe, each source goes on from its own row and the run from its stage."""
-        plan = copy.copy(self)
-        plan._lay_out(origin)
-        return plan
+        """A copy for a resume with a changed recipe. The stage and each source continue from `origin`."""
+        sampler = copy.copy(self)
+        sampler._plan_stages(origin)
+        return sampler
 
     def until(self, length: Duration) -> "Sampler":
-        """Only the end moves: the stages and the ramp stay where they are."""
-        plan = copy.copy(self)
-        plan.length = length
-        return plan
+        """A copy with another run length. The stage boundaries and the batch ramp do not move."""
+        sampler = copy.copy(self)
+        sampler.length = length
+        return sampler
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline(self.length, self._batch_size, self._course, self._origin, self._ramp)
+        return Timeline(self.length, self._batch_size, self._epoch_info, self._origin, self._ramp)
 
     def taken(self, position: int) -> list[int]:
         """How many of the first `position` rows each source gives."""
-        leg = self._leg_at(position)
-        stage, counts = self.stages[leg.stage], list(leg.taken)
+        segment = self._segment_at(position)
+        stage, counts = self.stages[segment.stage], list(segment.taken)
         weights = stage.weights or [Fraction(self.sources[member].size or 1) for member in stage.members]
-        then, now = (taken(weights, at - leg.stage_began) for at in (leg.start, position))
+        then, now = (taken(weights, row - segment.stage_began) for row in (segment.start, position))
         for member, before, after in zip(stage.members, then, now, strict=True):
             counts[member] += after - before
         return counts
 
     def step(self, before: Progress, count: int) -> tuple[list[list[Document]], Progress]:
         """The next `count` rows, and the progress after them."""
-        rows = [row for at, first, n in self._parts(before.rows, count) for row in self.sources[at].take(first, n, at)]
+        ranges = self._row_ranges(before.rows, count)
+        rows = [row for index, first, n in ranges for row in self.sources[index].take(first, n, index)]
         now = (before.step + 1, before.rows + count, before.tokens + sum(d.length for row in rows for d in row))
-        counts, stage, epoch_rows = self.taken(now[1]), self._leg_at(now[1]).stage, self._course.epoch_rows
+        counts, stage, epoch_rows = self.taken(now[1]), self._segment_at(now[1]).stage, self._epoch_info.epoch_rows
         done = [source.done(n) for source, n in zip(self.sources, counts, strict=True)]
         return rows, Progress(
             *now,
@@ -101,11 +107,11 @@ class Sampler:
         )
 
     def rows_used(self) -> Iterator[list[Document]]:
-        """Each row that the run reads, once. No source is a stream."""
-        for at, (source, count) in enumerate(zip(self.sources, self.taken(self.timeline.total_rows), strict=True)):
+        """Yield each row that the run will read, once. No source may be a stream."""
+        for index, (source, count) in enumerate(zip(self.sources, self.taken(self.timeline.total_rows), strict=True)):
             count = min(count, len(source.rows))
             for first in range(0, count, _ROWS_AT_ONCE):
-                yield from source.take(first, min(_ROWS_AT_ONCE, count - first), at)
+                yield from source.take(first, min(_ROWS_AT_ONCE, count - first), index)
 
     def seek(self, progress: Progress) -> None:
         cursors = progress.places.get("cursors", {})
@@ -114,12 +120,12 @@ class Sampler:
                 source.seek(cursors[key])
 
     def position_after(self, position: int, tokens: int) -> int:
-        """The first position at which `tokens` more tokens have been seen. Strides grow, then shrink."""
+        """The first position that is `tokens` tokens further on, found by exponential search."""
         if position < self._origin.rows:  # for a duration that had passed before the recipe changed
-            return self._from_the_start.position_after(position, tokens)
+            return self._original.position_after(position, tokens)
         stride, growing = 1, True
         while tokens > 0:
-            seen = sum(self.sources[at].tokens(first, n) for at, first, n in self._parts(position, stride))
+            seen = sum(self.sources[index].tokens(first, n) for index, first, n in self._row_ranges(position, stride))
             if seen < tokens or stride == 1:
                 position, tokens = position + stride, tokens - seen
                 stride *= 2 if growing else 1
@@ -128,87 +134,86 @@ class Sampler:
         return position
 
     def _by_key(self) -> dict[str, Source]:
-        """A place means nothing in other data."""
-        return {f"{at}-{source.fingerprint[:16]}": source for at, source in enumerate(self.sources)}
+        """The keys include the fingerprint, so that a saved position is never applied to other data."""
+        return {f"{index}-{source.fingerprint[:16]}": source for index, source in enumerate(self.sources)}
 
-    def _parts(self, position: int, count: int) -> Iterator[tuple[int, int, int]]:
-        """(source, its first row, rows)"""
-        for at, (first, end) in enumerate(zip(self.taken(position), self.taken(position + count), strict=True)):
+    def _row_ranges(self, position: int, count: int) -> Iterator[tuple[int, int, int]]:
+        """Yield (source index, first row, row count) for the `count` rows from `position` on."""
+        for index, (first, end) in enumerate(zip(self.taken(position), self.taken(position + count), strict=True)):
             if end > first:
-                yield at, first, end - first
+                yield index, first, end - first
 
-    def _leg_at(self, position: int) -> _Leg:
-        return self._legs[bisect_right(self._legs, position, key=lambda leg: leg.start) - 1]
+    def _segment_at(self, position: int) -> _Segment:
+        return self._segments[bisect_right(self._segments, position, key=lambda segment: segment.start) - 1]
 
-    def _resolve(self, ramp: BatchRamp) -> Ramp:
-        """Tokens are counted in the first stage's mixture, since where the stages end may depend on the ramp."""
+    def _resolve_ramp(self, ramp: BatchRamp) -> Ramp:
+        """Convert the ramp's length. Tokens are counted in the first stage's mixture: stages may depend on the ramp."""
         amount, unit = ramp.length.amount, ramp.length.unit
         if unit == "percent":
-            if self._asked_length is None and self.stages[-1].length is not None:
-                raise InputError("train.batch_ramp.length: a share of the run needs a train.length")
-            run = self._asked_length or Duration.parse("1 epoch")
+            if self._requested_length is None and self.stages[-1].length is not None:
+                raise InputError("train.batch_ramp.length: a percentage of the run needs a train.length")
+            run = self._requested_length or Duration.parse("1 epoch")
             amount, unit = run.amount * amount / 100, run.unit
         if unit == "epochs":
-            if None in (sizes := [source.size for source in self.sources]):
-                raise InputError(
-                    "a stream's size is not known, so give train.batch_ramp.length in steps, rows or tokens"
-                )
-            amount *= sum(filter(None, sizes))
+            if (rows := _total_rows(self.sources)) is None:
+                raise InputError("a stream's size is unknown, so give train.batch_ramp.length in steps, rows or tokens")
+            amount *= rows
         if unit == "tokens":
-            self._origin, self._legs = Progress(), [_Leg(0, 0, 0, [0] * len(self.sources))]
+            self._origin, self._segments = Progress(), [_Segment(0, 0, 0, [0] * len(self.sources))]
             return Ramp(ramp.start, self.position_after(0, math.ceil(amount)), in_steps=False)
         return Ramp(ramp.start, math.ceil(amount), in_steps=unit == "steps")
 
-    def _lay_out(self, origin: Progress) -> int | None:
-        """Returns where the last stage ends, if it has a length."""
+    def _plan_stages(self, origin: Progress) -> int | None:
+        """Compute where each stage begins. Returns the position at which the last one ends, if it has a length."""
         self._origin, last = origin, self.stages[-1]
         began, counts = origin.places.get("stage_began", [0, 0, 0]), origin.places.get("taken", {})
         spent = {"steps": origin.step - began[0], "rows": origin.rows - began[1], "tokens": origin.tokens - began[2]}
         first = min(origin.stage, len(self.stages) - 1)
-        self._legs = [_Leg(first, origin.rows, began[1], [counts.get(key, 0) for key in self._by_key()])]
+        self._segments = [_Segment(first, origin.rows, began[1], [counts.get(key, 0) for key in self._by_key()])]
         for number in range(first + 1, len(self.stages)):
-            end, spent = self._end_of_last_leg(spent), {}
-            self._legs.append(_Leg(number, end, end, self.taken(end)))
-        end_of_stages = None if last.length is None else self._end_of_last_leg(spent)
-        own_length = Duration.parse("1 epoch" if end_of_stages is None else f"{end_of_stages} rows")
-        self.length, sizes = self._asked_length or own_length, [source.size for source in self.sources]
-        self._course = EpochInfo(
-            epoch_rows=None if None in sizes else sum(filter(None, sizes)),
-            whole_epochs=len(self.stages) == 1 and (last.weights is None or len(sizes) == 1) and None not in sizes,
-            breaks=tuple(leg.start for leg in self._legs[1:]),
+            end, spent = self._last_segment_end(spent), {}
+            self._segments.append(_Segment(number, end, end, self.taken(end)))
+        end_of_stages = None if last.length is None else self._last_segment_end(spent)
+        default_length = Duration.parse("1 epoch" if end_of_stages is None else f"{end_of_stages} rows")
+        self.length, rows = self._requested_length or default_length, _total_rows(self.sources)
+        is_by_size = last.weights is None or len(self.sources) == 1
+        self._epoch_info = EpochInfo(
+            epoch_rows=rows,
+            whole_epochs=len(self.stages) == 1 and is_by_size and rows is not None,
+            breaks=tuple(segment.start for segment in self._segments[1:]),
             position_after=self.position_after,
         )
         return end_of_stages
 
-    def _end_of_last_leg(self, spent: dict[str, int]) -> int:
-        number, start, batch, run = self._legs[-1].stage, self._legs[-1].start, self._batch_size, self._asked_length
+    def _last_segment_end(self, spent: dict[str, int]) -> int:
+        number, start, run = self._segments[-1].stage, self._segments[-1].start, self._requested_length
         length = self.stages[number].length
         if length is None:
-            raise InputError(f"data.stages.{number}.length is missing; only the last stage may do without")
+            raise InputError(f"data.stages.{number}.length is missing; only the last stage may omit it")
         amount, unit = length.amount, length.unit
         if unit == "percent":
             if run is None or run.unit == "epochs":
-                raise InputError("data.stages: a share of the run needs a train.length in steps, tokens or rows")
+                raise InputError("data.stages: a percentage of the run needs a train.length in steps, tokens or rows")
             amount, unit = Fraction(max(1, round(run.amount * amount / 100))), run.unit
         if unit == "epochs":
-            sizes = [self.sources[member].size for member in self.stages[number].members]
-            if None in sizes:
+            if (rows := _total_rows([self.sources[member] for member in self.stages[number].members])) is None:
                 raise InputError(f"data.stages.{number} has a stream, of unknown size; give its length in steps")
-            amount, unit = amount * sum(filter(None, sizes)), "rows"
+            amount, unit = amount * rows, "rows"
         left = max(0, math.ceil(amount) - spent.get(unit, 0))
         if unit == "rows":
             return start + left
-        course = EpochInfo(None, self.position_after, whole_epochs=False, breaks=tuple(leg.start for leg in self._legs))
-        so_far = Timeline(length, batch, course, self._origin, self._ramp)
-        last = so_far.step_at(self.position_after(start, left)) if unit == "tokens" else so_far.step_at(start) + left
-        return so_far.rows_after(last)
+        epoch_info = EpochInfo(None, self.position_after, False, tuple(segment.start for segment in self._segments))
+        timeline = Timeline(length, self._batch_size, epoch_info, self._origin, self._ramp)
+        if unit == "tokens":
+            return timeline.rows_after(timeline.step_at(self.position_after(start, left)))
+        return timeline.rows_after(timeline.step_at(start) + left)
 
-    def _check_stages_fill(self, end_of_stages: int | None) -> None:
+    def _check_stage_lengths(self, end_of_stages: int | None) -> None:
         timeline = self.timeline
         last_begins, end = (
-            timeline.steps(Duration.parse(f"{rows} rows")) for rows in (self._legs[-1].start, end_of_stages or 0)
+            timeline.steps(Duration.parse(f"{rows} rows")) for rows in (self._segments[-1].start, end_of_stages or 0)
         )
-        rounding = len(self.stages)  # each may end up to a step late
+        rounding = len(self.stages)  # each stage may end up to one step late
         if last_begins >= timeline.total_steps or (end and abs(end - timeline.total_steps) > rounding):
             raise InputError(
                 f"train.length is {timeline.total_steps} steps, and data.stages "

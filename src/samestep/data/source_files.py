@@ -43,7 +43,7 @@ class SourceFiles:
     def begins_with_chats(self) -> bool:
         reading = replace(self.reading, stream=True)
         for file in self.files[:_PEEKED_FILES]:
-            if file.kind not in (*TOKEN_KINDS, ".txt", ".pt"):
+            if file.has_columns:
                 with closing(read_records(Request(file, reading, lambda note: None))) as records:
                     for record in islice(records, _PEEKED_RECORDS):
                         with suppress(BadRecord):

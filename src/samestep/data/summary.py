@@ -15,42 +15,42 @@ from samestep.data.token_dataset import Document
 
 _COUNTS = ("records", "examples", "tokens", "target_tokens", "cut", "dropped")
 _SHOWN_EXAMPLES, _SHOWN_TOKENS, _BAR_WIDTH = 2, 200, 40
-_SHOWN_STRETCHES, _LONG_RUN = 8, 16
+_SHOWN_SEGMENTS, _LONG_RUN = 8, 16
 
 
-def examples(plan: Sampler) -> Iterator[dict[str, Any]]:
-    for rows in (rows for source in plan.sources for rows in source.in_file_order()):
+def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
+    for rows in (rows for source in sampler.sources for rows in source.in_file_order()):
         read = map(Document.read, rows.examples())
-        found = ({"input_ids": ids.tolist(), "weights": weights.tolist()} for ids, weights in read)
-        yield from ({"chosen": chosen, "rejected": next(found)} for chosen in found) if rows.store.pairs else found
+        tokens = ({"input_ids": ids.tolist(), "weights": weights.tolist()} for ids, weights in read)
+        yield from ({"chosen": chosen, "rejected": next(tokens)} for chosen in tokens) if rows.store.pairs else tokens
 
 
-def counts(plan: Sampler) -> dict[str, int]:
+def counts(sampler: Sampler) -> dict[str, int]:
     """Bad records that were skipped count as read and dropped."""
     total = Counts()
-    for rows in (rows for source in plan.sources for rows in source.in_file_order()):
+    for rows in (rows for source in sampler.sources for rows in source.in_file_order()):
         total += _with_skipped(rows)
     return {name: getattr(total, name) for name in _COUNTS}
 
 
-def show(plan: Sampler, tokenizer: Any | None) -> None:
+def show(sampler: Sampler, tokenizer: Any | None) -> None:
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    # A stream's run may not have a length yet, and its epochs cannot be told in any case.
-    sized = all(source.size for source in plan.sources) or plan.length.unit != "epochs"
-    taken = plan.taken(plan.timeline.total_rows) if sized else [0] * len(plan.sources)
-    for source, rows_taken in zip(plan.sources, taken, strict=True):
+    # A run on a stream has no known length if that is given in epochs.
+    has_length = all(source.size for source in sampler.sources) or sampler.length.unit != "epochs"
+    taken = sampler.taken(sampler.timeline.total_rows) if has_length else [0] * len(sampler.sources)
+    for source, rows_taken in zip(sampler.sources, taken, strict=True):
         rows = source.rows
         out.print(source.name + ("" if source.size else " (the first block of a stream)"), style="bold")
-        figures = {name.replace("_", " "): f"{getattr(_with_skipped(rows), name):,}" for name in _COUNTS}
-        figures["rows"] = f"{len(rows):,}"
-        if rows.packing != "none":  # where a row is one example, nothing fills the rest of it
-            figures["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
+        stats = {name.replace("_", " "): f"{getattr(_with_skipped(rows), name):,}" for name in _COUNTS}
+        stats["rows"] = f"{len(rows):,}"
+        if rows.packing != "none":  # without packing, rows are not filled
+            stats["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
         elif not rows.store.pairs:
-            figures["tokens per row"] = f"{rows.counts.tokens / max(1, len(rows)):,.1f}"
+            stats["tokens per row"] = f"{rows.counts.tokens / max(1, len(rows)):,.1f}"
         if source.size:
-            figures["epochs in the run"] = f"{rows_taken / source.size:,.2f}"
-        for name, figure in figures.items():
-            out.print(f"  {name:<20}{figure:>16}")
+            stats["epochs in the run"] = f"{rows_taken / source.size:,.2f}"
+        for name, value in stats.items():
+            out.print(f"  {name:<20}{value:>16}")
         out.print(f"\n  {'Sides' if rows.store.pairs else 'Examples'} by length, in tokens")
         shortest = next((power for power, count in enumerate(rows.histogram) if count), 0)
         for power, count in enumerate(rows.histogram[shortest:], start=shortest):
@@ -60,7 +60,7 @@ def show(plan: Sampler, tokenizer: Any | None) -> None:
         titles = [f"{number}{side}" for number in range(1, _SHOWN_EXAMPLES + 1) for side in sides]
         for title, document in zip(titles, rows.examples(), strict=False):
             out.print(f"\nExample {title}, {document.length:,} tokens; «these» are trained on:")
-            out.print(_marked(document, tokenizer))
+            out.print(_with_targets_marked(document, tokenizer))
         out.print()
 
 
@@ -69,32 +69,32 @@ def _with_skipped(rows: Rows) -> Counts:
     return rows.counts + Counts(records=skipped, dropped=skipped)
 
 
-def _marked(document: Document, tokenizer: Any | None) -> Text:
-    """The middle of each long stretch is left out, so that a long prompt or an image does not hide the answer."""
+def _with_targets_marked(document: Document, tokenizer: Any | None) -> Text:
+    """Decode a document with its targets marked. Long segments are shortened, so that the answer stays visible."""
     text, (ids, weights) = Text(), document.read()
-    stretches = np.split(np.arange(len(ids)), 1 + np.flatnonzero(np.diff(weights > 0)))
-    for places in stretches[:_SHOWN_STRETCHES]:
-        trained = bool(weights[places[0]])
-        words = _shortened(ids[places], trained, tokenizer)
-        words = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in words)  # no escape codes
-        text.append(f"«{words}»" if trained else words, style="green" if trained else "dim")
-    return text + (" ..." if len(stretches) > _SHOWN_STRETCHES else "")
+    segments = np.split(np.arange(len(ids)), 1 + np.flatnonzero(np.diff(weights > 0)))
+    for indices in segments[:_SHOWN_SEGMENTS]:
+        trained = bool(weights[indices[0]])
+        piece = _shortened(ids[indices], trained, tokenizer)
+        piece = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in piece)  # no escape codes
+        text.append(f"«{piece}»" if trained else piece, style="green" if trained else "dim")
+    return text + (" ..." if len(segments) > _SHOWN_SEGMENTS else "")
 
 
 def _shortened(ids: np.ndarray, trained: bool, tokenizer: Any | None) -> str:
-    """A long untrained run of one token is shown once, with its count."""
+    """Decode a segment without its middle. A long run of one untrained token is shown once, with its count."""
     runs = list[tuple[int, int]]()
-    for token, same in groupby(ids.tolist()):
-        count = len(list(same))
+    for token, group in groupby(ids.tolist()):
+        count = len(list(group))
         runs += [(token, 1)] * count if trained or count < _LONG_RUN else [(token, count)]
 
     def decoded(part: list[tuple[int, int]]) -> str:
-        words = ""
-        for count, same in groupby(part, key=lambda run: run[1]):
-            tokens = [token for token, _ in same]
-            words += tokenizer.decode(tokens) if tokenizer is not None else " ".join(map(str, tokens))
-            words += f"[x{count}]" * (count > 1)
-        return words
+        piece = ""
+        for count, group in groupby(part, key=lambda run: run[1]):
+            tokens = [token for token, _ in group]
+            piece += tokenizer.decode(tokens) if tokenizer is not None else " ".join(map(str, tokens))
+            piece += f"[x{count}]" * (count > 1)
+        return piece
 
     half = _SHOWN_TOKENS // 2
     if len(runs) <= _SHOWN_TOKENS:

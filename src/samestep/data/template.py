@@ -1,4 +1,4 @@
-"""A chat as its template's text, with the parts that are trained on and what the user should know about them."""
+"""Rendering a chat with its template, with loss weights by character and warnings about what the template changes."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from samestep.data.answers import Answer, AnswerFinder
 from samestep.data.examples import REASONING_KEYS, BadRecord, Chat
 from samestep.data.rendering import AsParts, Message, Renderer
 
-Span = tuple[int, int, float]  # characters from, to, and their weight
+Span = tuple[int, int, float]  # start character, end character, loss weight
 
 _THINK, _END_THINK = "<think>", "</think>"
 _EACH_TURN = "data.train_on = each_turn trains on each answer as the model saw it"
@@ -19,7 +19,7 @@ _USUAL_KEYS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS}
 
 
 class ChatTemplate:
-    """`as_parts` turns a message's text into a list of parts, for a template that always takes those."""
+    """A tokenizer's chat template. `as_parts` converts text to content parts, for templates that require those."""
 
     def __init__(self, tokenizer: Any, as_parts: AsParts | None = None) -> None:
         @lru_cache(64)
@@ -29,22 +29,22 @@ class ChatTemplate:
         self._finders = finder
 
     def render(self, chat: Chat, train_on: str = "answers") -> tuple[str, list[Span], set[str]]:
-        """The chat's text, its weights and the remarks on it. Of two spans that overlap, the later one counts."""
+        """Return the chat's text, its weighted spans and its warnings. Where spans overlap, the later one wins."""
         finder = self._finder(chat.template_kwargs, bool(chat.tools))
         text, answers = finder.find(chat)
         if answers and answers[-1].message == len(chat.messages) - 1:
-            text, answers[-1] = _with_reasoning(chat.messages[-1], text, answers[-1])
+            text, answers[-1] = _restore_reasoning(chat.messages[-1], text, answers[-1])
         if train_on in ("last_answer", "each_turn"):
             answers = [answer for answer in answers if answer.message == answers[-1].message]
         spans = [(0, len(text), 1.0)] if train_on == "all" else []
-        said: dict[int, str] = {}
+        generated: dict[int, str] = {}
         for answer in answers:
-            said[answer.message] = said.get(answer.message, "") + text[answer.start : answer.end]
+            generated[answer.message] = generated.get(answer.message, "") + text[answer.start : answer.end]
             spans += _spans(chat, text, answer)
-        remarks = {*chat.remarks, *_on_the_record(chat, finder)}
-        for index in (index for index in said if chat.weights[index]):
-            remarks.update(_on_an_answer(chat, index, said[index], is_last=index == answers[-1].message))
-        remarks.update(_on_the_form(chat, text, [each for each in answers if chat.weights[each.message]], finder))
+        remarks = {*chat.remarks, *_record_warnings(chat, finder)}
+        for index in (index for index in generated if chat.weights[index]):
+            remarks.update(_answer_warnings(chat, index, generated[index], is_last=index == answers[-1].message))
+        remarks.update(_format_warnings(chat, text, [item for item in answers if chat.weights[item.message]], finder))
         for answer in answers if finder.format.has_stop else ():
             following = [message["role"] for message in chat.messages[answer.message + 1 : answer.message + 2]]
             if chat.weights[answer.message] and not answer.stop and following not in (["assistant"], ["tool"]):
@@ -57,11 +57,11 @@ class ChatTemplate:
         return text, spans, remarks
 
     def prompt(self, content: str, kwargs: Mapping[str, Any] | None = None) -> str:
-        """A question, up to where the model answers."""
+        """Render a user's message, followed by the generation prompt."""
         return self._finder(kwargs or {}, False).renderer.text([{"role": "user", "content": content}], None, True)
 
     def stops(self, kwargs: Mapping[str, Any] | None = None) -> list[str]:
-        """What ends an answer or a tool call, and is trained on as such."""
+        """The strings that end an answer or a tool call. They are trained on, and generation should stop at them."""
         stops = list(self._finder(kwargs or {}, with_tools=False).format.stops)
         with suppress(BadRecord):  # the template may refuse tools
             stops += self._finder(kwargs or {}, with_tools=True).format.stops
@@ -72,28 +72,28 @@ class ChatTemplate:
 
 
 def single_tokens(tokenizer: Any, texts: list[str]) -> list[int]:
-    """The ids of those of `texts` that are one control token each."""
+    """The ids of the `texts` that are a single added token."""
     added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()} if texts else {}
     return [added[text] for text in texts if text in added]
 
 
 def each_turn(chat: Chat) -> list[Chat]:
-    """The chat up to each answer that is trained on."""
+    """One chat for each trained answer, ending with that answer."""
     ends = [at + 1 for at, weight in enumerate(chat.weights) if weight] or [len(chat.messages)]
     return [replace(chat, messages=chat.messages[:end], weights=chat.weights[:end]) for end in ends]
 
 
 def _split_reasoning(message: Message) -> tuple[list[str], str]:
-    """Its reasoning, whether in a key or before `</think>`, and the rest of its text."""
+    """Split a message into its reasoning, from a key or from before `</think>`, and the rest of its text."""
     inline, _, rest = message["content"].rpartition(_END_THINK)
     thoughts = [*inline.replace(_THINK, _END_THINK).split(_END_THINK), *map(message.get, REASONING_KEYS)]
     return [thought.strip() for thought in thoughts if isinstance(thought, str) and thought.strip()], rest.strip()
 
 
-def _with_reasoning(message: Message, text: str, answer: Answer) -> tuple[str, Answer]:
-    """Some templates serve inference only, and cut the reasoning even from the last answer. This puts it back."""
-    content, words_end = message["content"].strip(), answer.end - len(answer.stop)
-    if _END_THINK not in content or text[answer.start : words_end].strip() != _split_reasoning(message)[1]:
+def _restore_reasoning(message: Message, text: str, answer: Answer) -> tuple[str, Answer]:
+    """Put back the last answer's reasoning, which templates written only for inference remove."""
+    content, reply_end = message["content"].strip(), answer.end - len(answer.stop)
+    if _END_THINK not in content or text[answer.start : reply_end].strip() != _split_reasoning(message)[1]:
         return text, answer
     prompt = text[: answer.start] + answer.missing_prompt
     if answer.missing_prompt.strip() == _THINK:
@@ -101,16 +101,16 @@ def _with_reasoning(message: Message, text: str, answer: Answer) -> tuple[str, A
     elif answer.missing_prompt or not content.startswith(_THINK) or prompt.rstrip().endswith(_END_THINK):
         return text, answer  # the prompt has switched reasoning off
     end = len(prompt) + len(content) + len(answer.stop)
-    return prompt + content + text[words_end:], answer._replace(start=len(prompt), end=end, missing_prompt="")
+    return prompt + content + text[reply_end:], answer._replace(start=len(prompt), end=end, missing_prompt="")
 
 
 def _spans(chat: Chat, text: str, answer: Answer) -> Iterator[Span]:
-    """The parts of a content have weights of their own. What the template adds to them has the turn's."""
+    """An answer's weighted spans. Content parts have their own weights, and other text has the turn's weight."""
     weight, at = chat.weights[answer.message], answer.start
     parts = chat.parts.get(answer.message, [])
     content = "".join(part for part, _ in parts)
     if parts and weight:
-        kept = next((each for each in (content, content.strip()) if text.find(each, at, answer.end) >= 0), None)
+        kept = next((item for item in (content, content.strip()) if text.find(item, at, answer.end) >= 0), None)
         if kept is None:
             raise BadRecord(
                 f"the parts of message {answer.message + 1} have weights, and the chat template rewrites its text, so "
@@ -119,37 +119,37 @@ def _spans(chat: Chat, text: str, answer: Answer) -> Iterator[Span]:
         start = text.rfind(kept, at, answer.end - len(answer.stop))
         yield at, start, weight
         at, end = start - content.index(kept), start + len(kept)
-        for part, own in parts:
+        for part, part_weight in parts:
             if max(at, start) < min(at + len(part), end):
-                yield max(at, start), min(at + len(part), end), weight * own
+                yield max(at, start), min(at + len(part), end), weight * part_weight
             at += len(part)
         at = end
     yield at, answer.end, weight
 
 
-def _on_an_answer(chat: Chat, index: int, said: str, is_last: bool) -> Iterator[str]:
+def _answer_warnings(chat: Chat, index: int, generated: str, is_last: bool) -> Iterator[str]:
     message = chat.messages[index]
-    thoughts, words = _split_reasoning(message)
-    lost_thought, lost_words = any(thought not in said for thought in thoughts), words not in said
+    thoughts, reply = _split_reasoning(message)
+    lost_thought, lost_reply = any(thought not in generated for thought in thoughts), reply not in generated
     if lost_thought and is_last:
         yield "the chat template leaves out the last answer's reasoning"
     elif lost_thought:
         yield f"the chat template leaves out the reasoning of earlier answers; {_EACH_TURN}"
-    elif lost_words and "tool_calls" in message and not is_last:
+    elif lost_reply and "tool_calls" in message and not is_last:
         yield f"the chat template leaves out the text beside earlier tool calls, as if it were reasoning; {_EACH_TURN}"
-    elif lost_words:
+    elif lost_reply:
         yield "the chat template changes an answer's text, or leaves out a part of it"
     if not message["content"].strip() and "tool_calls" not in message:
         yield "an answer is empty"
 
 
-def _on_the_form(chat: Chat, text: str, answers: list[Answer], finder: AnswerFinder) -> Iterator[str]:
-    """Where the template writes an answer otherwise than its model would generate it."""
+def _format_warnings(chat: Chat, text: str, answers: list[Answer], finder: AnswerFinder) -> Iterator[str]:
+    """Warn where the template renders an answer differently from how the model would generate it."""
     renderer = finder.renderer
-    has_own_form = _END_THINK not in renderer.source and any(map(renderer.mentions, REASONING_KEYS))
+    has_reasoning_format = _END_THINK not in renderer.source and any(map(renderer.mentions, REASONING_KEYS))
     for before, answer in zip([None, *answers], answers, strict=False):
-        message, said = chat.messages[answer.message], text[answer.start : answer.end]
-        if has_own_form and _END_THINK in said:
+        message, generated = chat.messages[answer.message], text[answer.start : answer.end]
+        if has_reasoning_format and _END_THINK in generated:
             yield (
                 "this chat template has its own form for reasoning, so text in <think> tags is trained on as part of "
                 "the answer; move it to the turn's reasoning_content"
@@ -160,7 +160,7 @@ def _on_the_form(chat: Chat, text: str, answers: list[Answer], finder: AnswerFin
             yield f"the chat template ends earlier answers with {answer.stop}, which is no stop token; {_EACH_TURN}"
 
 
-def _on_the_record(chat: Chat, finder: AnswerFinder) -> Iterator[str]:
+def _record_warnings(chat: Chat, finder: AnswerFinder) -> Iterator[str]:
     mentions = finder.renderer.mentions
     if not finder.format.has_stop:
         yield (

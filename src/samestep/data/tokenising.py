@@ -104,7 +104,7 @@ def with_template_kwargs(example: Example, reading: Reading) -> Example:
 
 
 def read_as(record: Any, reading: Reading) -> Found:
-    return to_example(record, reading.columns, pairs.SHAPES if reading.pairs else ())
+    return to_example(record, reading.columns, pairs.FORMATS if reading.pairs else ())
 
 
 def in_chunks(records: Iterable[tuple[int, Record]], max_records: int, max_size: int) -> Iterator[Chunk]:

@@ -1,4 +1,4 @@
-"""How a template opens and closes the assistant's turn, learnt from a few made-up chats.
+"""How a template opens and closes the assistant's turn, learned from a few probe chats.
 
 The opening is the generation prompt. The close is the token at which generation stops, which is one of:
 
@@ -18,7 +18,7 @@ from typing import NamedTuple
 from samestep.data.examples import REASONING_KEYS
 from samestep.data.rendering import MARK, Renderer, mark, marked, marked_exchange
 
-# A control token, also to a tokenizer that spells it out in several.
+# Matches a control token, even one that the tokenizer splits into several tokens.
 _TAG = r"<[^<>\s]+>|\[/?[A-Z_]+\]"
 
 
@@ -30,10 +30,10 @@ class Opening(NamedTuple):
     prompt: tuple[str, ...]  # the prompt from there on, in pieces
 
 
-def _after(text: str, start: str) -> str | None:
-    """What follows the mark `start`, up to the next mark."""
-    _, found, rest = text.rpartition(start)
-    return MARK.split(rest, maxsplit=1)[0] if found else None
+def _text_after(text: str, start: str) -> str | None:
+    """The text between the mark `start` and the next mark."""
+    _, separator, rest = text.rpartition(start)
+    return MARK.split(rest, maxsplit=1)[0] if separator else None
 
 
 class TurnFormat:
@@ -49,17 +49,18 @@ class TurnFormat:
 
         chat = [marked(role, index) for index, role in enumerate(["user", "assistant"] * 2)]
         short, long = self._probe(chat[:2], must_work=True), self._probe(chat)
-        prompt = _after(self._probe(chat[:1], prompt=True, must_work=True), mark(0)) or ""
+        prompt = _text_after(self._probe(chat[:1], prompt=True, must_work=True), mark(0)) or ""
         self._prompts = {"user": self._pieces(prompt), "tool": self._prompt_after_result()}
-        leads = [_after(text, mark(0)) or "" for text in (short, long)]
-        self._fillers = self._find_fillers(leads, prompt == _after(self._probe(chat[:1]), mark(0)))
+        leads = [_text_after(text, mark(0)) or "" for text in (short, long)]
+        self._substitutes = self._find_prompt_substitutes(leads, prompt == _text_after(self._probe(chat[:1]), mark(0)))
 
         self._stops: list[str] = []
         #: Whether the template writes a token at which generation can stop.
         self.has_stop = True
-        self._closers = {False: _after(short, mark(1)) or "", True: ""}  # of a last turn, by whether it has calls
+        # the text after a last turn, by whether it has tool calls
+        self._closers = {False: _text_after(short, mark(1)) or "", True: ""}
         self._appended = {False: "", True: ""}
-        self._learn_answer_stop(self._closers[False], _after(long, mark(1)))
+        self._learn_answer_stop(self._closers[False], _text_after(long, mark(1)))
         self._learn_call_stop()
         self._stop = re.compile("|".join(map(re.escape, filter(None, [*self._stops, self._eos]))) or "(?!)")
 
@@ -71,7 +72,7 @@ class TurnFormat:
     def stops(self) -> list[str]:
         """The tokens at which generation should stop. The first ends a plain answer.
 
-        One that ends earlier turns is not among them if it also ends the reasoning, or the first of two calls.
+        A token is left out if it also occurs inside a turn, after the reasoning or between two tool calls.
         """
         question, calling, _ = marked_exchange()
         turns = [
@@ -83,55 +84,56 @@ class TurnFormat:
         return list(dict.fromkeys(filter(None, [first, *(stop for stop in others if stop not in inside)])))
 
     def appended(self, has_calls: bool) -> str:
-        """What the model generates at the end of a last turn, and the template does not write."""
+        """The stop token that the model generates after a last turn, if the template does not write it."""
         return self._appended[has_calls]
 
     def closing(self, tail: str, has_calls: bool) -> tuple[str, str]:
-        """The part of the text after an answer that the model generates, and the stop token that ends it, if any."""
+        """Return the generated part of `tail`, the text after an answer, and its stop token if it has one."""
         if stop := self._stop.search(tail):
             return tail[: stop.end()], stop[0]
         return "".join(commonprefix([self._pieces(tail), self._pieces(self._closers[has_calls])])), ""
 
     def start(self, text: str, at: int, prompt: tuple[str, ...]) -> tuple[int, str]:
-        """Where the model takes over from a prompt that begins `at`, and the part of the prompt that is not there."""
+        """Return where generation starts after the prompt at `at`, and any end of the prompt that is missing."""
         missing = ""
         for number, piece in enumerate(prompt):
             if not text.startswith(piece, at):
                 missing = "".join(prompt[number:])
                 break
             at += len(piece)
-        for filler in self._fillers.get(bool(missing), ()):
-            if found := filler.match(text, at):
-                return found.end(), missing
+        for substitute in self._substitutes.get(bool(missing), ()):
+            if match := substitute.match(text, at):
+                return match.end(), missing
         return at, missing
 
     def _opening(self, before: str, speaker: str) -> Opening | None:
-        """`before` is the template's text between the last speaker's words and the answer's."""
+        """Find the generation prompt in `before`, the template's text between the previous message and the answer."""
         prompt, pieces = self._prompts.get(speaker) or self._prompts["user"], self._pieces(before)
-        if before.startswith(whole := "".join(prompt)):
-            return Opening(0, whole, prompt)
+        if before.startswith(prompt_text := "".join(prompt)):
+            return Opening(0, prompt_text, prompt)
         at, skipped, size = SequenceMatcher(None, pieces, prompt, autojunk=False).find_longest_match()
         shared = "".join(pieces[at : at + size])
         if size and (at == 0 or re.search(r"\w", shared)):
             return Opening(len("".join(pieces[:at])), shared, prompt[skipped:])
-        return Opening(0, "", ()) if speaker == "assistant" or not whole.strip() else None
+        return Opening(0, "", ()) if speaker == "assistant" or not prompt_text.strip() else None
 
     def _pieces(self, text: str) -> tuple[str, ...]:
-        """Texts are compared by control tokens and words, so that `<think>` and `</think>` have nothing in common."""
+        """Split text into control tokens and words, so that `<think>` and `</think>` do not compare as similar."""
         return tuple(self._piece.findall(text))
 
     def _prompt_after_result(self) -> tuple[str, ...]:
-        """Without the tool's name and the call's id, which some templates write after the result."""
+        """The generation prompt after a tool result, without the tool name and call id that some templates add."""
         exchanges = marked_exchange(), marked_exchange("find", "z9y8x7w6v")
-        prompts = [self._pieces(_after(self._probe(chat, prompt=True), mark(2)) or "")[::-1] for chat in exchanges]
+        prompts = [self._pieces(_text_after(self._probe(chat, prompt=True), mark(2)) or "")[::-1] for chat in exchanges]
         return tuple(commonprefix(prompts))[::-1]
 
-    def _find_fillers(self, leads: list[str], has_no_prompt: bool) -> dict[bool, list[re.Pattern[str]]]:
-        """What the template writes before an answer in place of the generation prompt, such as an empty reasoning.
+    def _find_prompt_substitutes(self, leads: list[str], has_no_prompt: bool) -> dict[bool, list[re.Pattern[str]]]:
+        """Patterns for text that replaces the generation prompt before an answer, such as an empty reasoning block.
 
-        The model never generates that. The key is whether the text leaves the prompt before the prompt's end.
+        The model never generates that text. The key is whether the rendered chat departs from the prompt before its
+        end.
         """
-        fillers: dict[bool, list[re.Pattern[str]]] = {}
+        substitutes: dict[bool, list[re.Pattern[str]]] = {}
         for lead in dict.fromkeys(leads):
             at, missing = 0, False
             for piece in self._prompts["user"]:
@@ -139,21 +141,21 @@ class TurnFormat:
                     break
                 at += len(piece)
             if lead[at:].strip() and (missing or has_no_prompt):
-                fillers.setdefault(missing, []).append(re.compile(re.escape(lead[at:]) + r"\n*" * missing))
-        return fillers
+                substitutes.setdefault(missing, []).append(re.compile(re.escape(lead[at:]) + r"\n*" * missing))
+        return substitutes
 
     def _learn_answer_stop(self, last: str, earlier: str | None) -> None:
-        """The arguments are what follows a last answer, and what lies between an earlier one and the next question."""
+        """`last` is the text after a last answer, and `earlier` the text between an answer and the next question."""
         earlier = last if earlier is None else earlier
         if not last.strip():
-            stop = self._hand_over(last, earlier, has_calls=False)
+            stop = self._next_turn_token(last, earlier, has_calls=False)
             self.has_stop = bool(stop)
             self._stops.append(stop or self._eos)
             if not stop:
                 self._appended = dict.fromkeys(self._appended, self._eos)
         elif earlier.startswith(last.rstrip()):
             self._stops.append(self._last_tag(last) or last.rstrip())
-        else:  # the chat's end has more, such as an EOS after the end-of-turn token, or has another token
+        else:  # the last turn ends differently, such as with an EOS after the end-of-turn token
             known = {self._eos, *self._tag.findall("".join(self._prompts["user"]))[:1]}
             for closer in (last, earlier):
                 tags = self._tag.findall(closer) or [commonprefix([last, earlier]).rstrip()]
@@ -161,17 +163,17 @@ class TurnFormat:
 
     def _learn_call_stop(self) -> None:
         exchange = marked_exchange()
-        last, earlier = (_after(self._probe(chat), mark(1, 1)) for chat in (exchange[:2], exchange))
+        last, earlier = (_text_after(self._probe(chat), mark(1, 1)) for chat in (exchange[:2], exchange))
         if last is None:
             return
         self._closers[True] = last.rstrip()
         if self.has_stop and self._appended[False]:
-            self._stops.append(self._hand_over(last, earlier or "", has_calls=True))
+            self._stops.append(self._next_turn_token(last, earlier or "", has_calls=True))
             self._appended[True] = self._appended[True] or self._appended[False]
         elif self.has_stop and not any(stop in last for stop in filter(None, [*self._stops, self._eos])):
             self._stops += self._tag.findall(last)[-1:]
 
-    def _hand_over(self, last: str, earlier: str, has_calls: bool) -> str:
+    def _next_turn_token(self, last: str, earlier: str, has_calls: bool) -> str:
         """The token that opens the next turn, if there is one."""
         rest = earlier.removeprefix(last)
         if not (tag := self._tag.match(rest, len(rest) - len(rest.lstrip()))):

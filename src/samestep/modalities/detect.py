@@ -46,7 +46,7 @@ def _needs_processor(config: Config, takes: ModelModalities) -> bool:
     passed_over: list[locations.File] = []
     for found in _sources(config):
         columns = found.reading.columns
-        if found.files[0].kind not in (*locations.TOKEN_KINDS, ".txt", ".pt"):
+        if found.files[0].has_columns:
             kinds = glance(found, _GLANCED_RECORDS) if found.reading.stream else Listing(found).kinds
             # If data.columns names only text columns, the media are left out. Whisper cannot train without them.
             named = {kind for role, kind in ROLES.items() if role in columns}

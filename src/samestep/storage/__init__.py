@@ -1,4 +1,4 @@
-"""Files on a disk or behind an fsspec URL. The functions here take either; `local`'s rely on renaming."""
+"""File operations for local paths and fsspec URLs. Those from `local` rely on renaming, and take paths only."""
 
 import os
 import shutil
@@ -24,7 +24,7 @@ def place(where: "str | os.PathLike[str] | Url") -> Place:
     text = os.fspath(where).removeprefix("file://")
     if "://" not in text:
         return Path(text)
-    if has_secrets(text):  # it would be saved with the config, and a file's name would be added to its query
+    if has_secrets(text):  # they would be saved in the config, and a query cannot have a name appended
         raise InputError(
             f"{without_secrets(text)}: a folder's URL cannot have a password or a query; "
             "give credentials in the file system's own variables or settings"
@@ -33,7 +33,7 @@ def place(where: "str | os.PathLike[str] | Url") -> Place:
 
 
 def create(path: Place, fill: Callable[[BinaryIO], T]) -> T:
-    """A file that is durable once this returns. At a URL, `fill` is called again for each new attempt."""
+    """Write a file with `fill`, and make it durable. For a URL, `fill` is called again on each retry."""
     if isinstance(path, Url):
         return path.create(fill)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ def create(path: Place, fill: Callable[[BinaryIO], T]) -> T:
 
 
 def write_text(path: Place, text: str) -> None:
-    """A reader finds the old text or the new one, never a part."""
+    """Replace a file atomically: readers see the old text or the new text."""
     if isinstance(path, Url):
         path.write_text(text)
     else:

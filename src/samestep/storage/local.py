@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Atomic writes of local files and folders."""
 
 import os
 import shutil
@@ -8,12 +8,12 @@ from pathlib import Path
 
 
 def staging_path(path: Path) -> Path:
-    """The hidden neighbour in which `path` is built."""
+    """The hidden sibling folder in which `path` is built."""
     return path.with_name(f".{path.name}.partial")
 
 
 def fresh_staging(path: Path) -> Path:
-    """An empty staging folder for `path`, rid of what a killed writer left."""
+    """Create an empty staging folder for `path`, removing any that a killed writer left."""
     staging = staging_path(path)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
@@ -21,7 +21,7 @@ def fresh_staging(path: Path) -> Path:
 
 
 def publish(path: Path) -> None:
-    """Put the staged folder on the disk, then in the place of `path`."""
+    """Sync the staging folder to disk, then rename it to `path`."""
     staging = staging_path(path)
     for entry in (*staging.rglob("*"), staging):
         _sync(entry)
@@ -33,7 +33,7 @@ def publish(path: Path) -> None:
 
 @contextmanager
 def building(path: Path) -> Iterator[Path]:
-    """A folder to fill, which becomes `path` if the block ends well."""
+    """Yield a staging folder, which replaces `path` if the block succeeds."""
     staging = fresh_staging(path)
     try:
         yield staging
@@ -43,14 +43,14 @@ def building(path: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
-    """Rename first, so that a kill cannot leave half a folder under a whole one's name."""
-    doomed = path.with_name(f".{path.name}.removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    path.rename(doomed)
-    if doomed.is_symlink():  # what it points to is not ours
-        doomed.unlink()
+    """Delete a folder. It is renamed first, so that a kill cannot leave a partial folder under the original name."""
+    renamed = path.with_name(f".{path.name}.removed")
+    shutil.rmtree(renamed, ignore_errors=True)
+    path.rename(renamed)
+    if renamed.is_symlink():  # never delete a link's target
+        renamed.unlink()
     else:
-        shutil.rmtree(doomed)
+        shutil.rmtree(renamed)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Object stores and other fsspec file systems, with retries. Nothing here renames."""
+"""Object stores and other fsspec file systems, with retries. Nothing is renamed, as object stores cannot rename."""
 
 import io
 import itertools
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _PAUSES_SECONDS = (0.5, 1, 2, 4, 8, 16, 32)
-_LASTING = (PermissionError, IsADirectoryError, InterruptedError, io.UnsupportedOperation)
+_PERMANENT_ERRORS = (PermissionError, IsADirectoryError, InterruptedError, io.UnsupportedOperation)
 # The base classes of connection errors in httpx, aiohttp and requests, which need not be installed.
 _CONNECTION_ERRORS = {"TransportError", "ClientConnectionError", "ConnectionError"}
 # A secret key may have a slash in it, so only a number after the colon is taken for a port.
@@ -32,7 +32,7 @@ _SECRET = re.compile(r"^token$|(auth|access|api|hf|hub)_?(token|key)$|secret|pas
 
 
 def is_secret_name(name: str) -> bool:
-    """Of a setting."""
+    """Whether a setting's name suggests that its value is a credential."""
     return _SECRET.search(name) is not None
 
 
@@ -72,7 +72,7 @@ def hub_outage(error: BaseException | None) -> str | None:
 
 
 def retrying(url: str, work: Callable[[], T]) -> T:
-    """Call `work`, and retry for about a minute if its error may pass. Raises OSError if no attempt succeeds."""
+    """Call `work`, and retry transient errors for about a minute. Raises OSError if no attempt succeeds."""
     for attempt in itertools.count():
         error: BaseException
         try:
@@ -82,14 +82,14 @@ def retrying(url: str, work: Callable[[], T]) -> T:
             error = missing.__cause__ or missing
             if not outage_cause(error) and http_status(error) in (None, 404):
                 raise
-        except (*_LASTING, InputError):
+        except (*_PERMANENT_ERRORS, InputError):
             raise
         except Exception as failure:  # each file system has errors of its own
             error = failure
         status = http_status(error)
         cause = f"the server answers HTTP {status}" if status else outage_cause(error) or first_line(error)
         cause = cause.replace(url, without_secrets(url))
-        if not _may_pass(error) or attempt == len(_PAUSES_SECONDS):
+        if not _is_transient(error) or attempt == len(_PAUSES_SECONDS):
             number = getattr(error, "errno", None)
             raise (OSError(number, cause) if number else OSError(cause)) from error
         if attempt == 0:
@@ -98,7 +98,7 @@ def retrying(url: str, work: Callable[[], T]) -> T:
     raise AssertionError
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if http_status(error):
         return outage_cause(error) is not None
     is_misuse = isinstance(error, ValueError | NotImplementedError | ImportError)
@@ -106,11 +106,11 @@ def _may_pass(error: BaseException) -> bool:
 
 
 def reader(url: str, reopen: Callable[[], Any]) -> BinaryIO:
-    """A stream that goes on where it was if the connection breaks."""
-    return io.BufferedReader(_Resuming(url, reopen), 1 << 16)
+    """A binary stream that reconnects and continues from the same offset after a failure."""
+    return io.BufferedReader(_ResumingReader(url, reopen), 1 << 16)
 
 
-class _Resuming(io.RawIOBase):
+class _ResumingReader(io.RawIOBase):
     def __init__(self, url: str, reopen: Callable[[], Any]) -> None:
         self._url, self._reopen, self._position = url, reopen, 0
         self._stream: Any = None
@@ -127,11 +127,11 @@ class _Resuming(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = self._attempts(lambda stream: stream.seek(offset, whence))
+        self._position = self._with_retries(lambda stream: stream.seek(offset, whence))
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = self._attempts(lambda stream: stream.read(len(buffer)))
+        data = self._with_retries(lambda stream: stream.read(len(buffer)))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -141,7 +141,7 @@ class _Resuming(io.RawIOBase):
             self._stream.close()
         super().close()
 
-    def _attempts(self, work: Callable[[Any], T]) -> T:
+    def _with_retries(self, work: Callable[[Any], T]) -> T:
         def attempt() -> T:
             try:
                 return on_stream()
@@ -152,7 +152,7 @@ class _Resuming(io.RawIOBase):
                 return on_stream()
 
         def on_stream() -> T:
-            stream, self._stream = self._stream, None  # so that one that fails is not used again
+            stream, self._stream = self._stream, None  # a stream that fails is not reused
             if stream is None:
                 stream = self._reopen()
                 stream.seek(self._position)
@@ -194,13 +194,13 @@ class Url:
         return Url(self.url.rpartition("/")[0])
 
     def exists(self) -> bool:
-        try:  # fsspec's own `exists` takes a lost connection for a no
-            return self._do(lambda system, path: system.info(path))["type"] == "file" or bool(self.files())
+        try:  # fsspec's own `exists` returns False if the connection fails
+            return self._call(lambda system, path: system.info(path))["type"] == "file" or bool(self.files())
         except FileNotFoundError:
             return False
 
     def files(self) -> dict[str, int]:
-        def below(system: Any, path: str) -> dict[str, int]:
+        def list_sizes(system: Any, path: str) -> dict[str, int]:
             entries = system.find(path, detail=True).items()
             return {
                 name.removeprefix(f"{path}/"): entry["size"]
@@ -209,55 +209,55 @@ class Url:
             }
 
         try:
-            return self._do(below)
+            return self._call(list_sizes)
         except FileNotFoundError:
             return {}
 
     def open(self, mode: Literal["rb"]) -> BinaryIO:
-        system, path = self._system()
+        system, path = self._file_system()
         return reader(self.url, lambda: system.open(path, mode))
 
     def read_text(self, encoding: str = "utf-8") -> str:
-        return self._do(lambda system, path: system.cat_file(path)).decode(encoding)
+        return self._call(lambda system, path: system.cat_file(path)).decode(encoding)
 
     def write_text(self, text: str) -> None:
         self.create(lambda stream: stream.write(text.encode()))
 
     def create(self, fill: Callable[[BinaryIO], T]) -> T:
         def write(system: Any, path: str) -> T:
-            if not system.async_impl:  # the object stores have no folders, and would make a bucket
+            if not system.async_impl:  # object stores have no folders, and makedirs would create a bucket
                 system.makedirs(path.rpartition("/")[0], exist_ok=True)
             with system.open(path, "wb") as stream:
                 try:
                     return fill(stream)
                 except BaseException:
-                    if isinstance(stream, AbstractBufferedFile):  # closing would put the part in the old file's place
+                    if isinstance(stream, AbstractBufferedFile):  # closing would publish the partial file
                         with suppress(Exception):
                             stream.discard()
                         stream.closed = True
                     raise
 
-        return self._do(write)
+        return self._call(write)
 
     def copy_to(self, target: "Url") -> None:
-        self._do(lambda system, path: system.cp_file(path, target._system()[1]))
+        self._call(lambda system, path: system.cp_file(path, target._file_system()[1]))
 
     def unlink(self) -> None:
-        with suppress(FileNotFoundError):  # an attempt may succeed and its answer be lost
-            self._do(lambda system, path: system.rm_file(path))
+        with suppress(FileNotFoundError):  # an earlier attempt may have succeeded without a response
+            self._call(lambda system, path: system.rm_file(path))
 
     def remove_empty_folders(self) -> None:
-        system, path = self._system()
+        system, path = self._file_system()
         if not system.async_impl and not self.files():
             with suppress(OSError):
                 system.rm(path, recursive=True)
 
-    def _do(self, work: Callable[[Any, str], T]) -> T:
-        system, path = self._system()
+    def _call(self, work: Callable[[Any, str], T]) -> T:
+        system, path = self._file_system()
         system.invalidate_cache()
         return retrying(self.url, lambda: work(system, path))
 
-    def _system(self) -> tuple[Any, str]:
+    def _file_system(self) -> tuple[Any, str]:
         try:
             protocol, options = self.url.partition("://")[0], {}
             if fsspec.get_filesystem_class(protocol).async_impl:

@@ -2,76 +2,21 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
-from samestep.config.duration import Duration
-from samestep.config.schema.data import READING, Data, Source, Stage
-from samestep.config.schema.fields import (
-    Amount,
-    AsWritten,
-    Auto,
-    BelowOne,
-    Count,
-    Interval,
-    Name,
-    NoTruthValue,
-    Phase,
-    Positive,
-    Section,
-    Share,
-    StageLength,
-    as_list,
-    length_or_auto,
-)
+from samestep.config.schema.data import READING, Data, Source
+from samestep.config.schema.fields import Name, NoTruthValue, Section, as_list
 from samestep.config.schema.layout import Layout
 from samestep.config.schema.model import Model
 from samestep.config.schema.objective import Objective
 from samestep.config.schema.run import Best, Checkpoint, Eval, Hooks, Log, Resume, Timeout
 from samestep.config.schema.training import Optimizer, Schedule, Train
 
-__all__ = [
-    "READING",
-    "Amount",
-    "AsWritten",
-    "Auto",
-    "BelowOne",
-    "Best",
-    "Checkpoint",
-    "Config",
-    "Count",
-    "Data",
-    "Duration",
-    "Eval",
-    "Hooks",
-    "Interval",
-    "Layout",
-    "Log",
-    "Model",
-    "Name",
-    "Objective",
-    "Optimizer",
-    "Phase",
-    "Positive",
-    "Resume",
-    "Schedule",
-    "Section",
-    "Share",
-    "Source",
-    "Stage",
-    "StageLength",
-    "Timeout",
-    "Train",
-    "as_list",
-    "length_or_auto",
-]
+__all__ = ["READING", "Best", "Config", "Source"]  # the section classes that Config uses are imported from here too
 
 
 class Config(Section):
-    """A whole run. `layout`, `checkpoint`, `eval`, `log` and `timeout` never change what a step does."""
+    """A run's config. `layout`, `checkpoint`, `eval`, `log` and `timeout` never change a step's result."""
 
     output: Name | None = None
     seed: Annotated[int, Field(ge=0), NoTruthValue] = 0
@@ -92,7 +37,7 @@ class Config(Section):
     callbacks: dict[Name, dict[str, Any] | None] = {}
 
     @model_validator(mode="after")
-    def _files_end(self) -> Self:
+    def _check_checkpoint_after_file(self) -> Self:
         streams = [source.stream for stage in self.data.training_stages for source in stage.train]
         if "file" in self.checkpoint.after and self.data.shuffle and not (self.data.stream or any(streams)):
             raise ValueError(
@@ -101,7 +46,7 @@ class Config(Section):
         return self
 
     @model_validator(mode="after")
-    def _a_row_fits_a_pass(self) -> Self:
+    def _check_row_fits_micro_batch(self) -> Self:
         tokens, seq_len = self.layout.micro_batch_tokens, self.data.seq_len
         if tokens != "auto" and seq_len != "auto" and tokens < seq_len:
             raise ValueError(f"layout.micro_batch_tokens = {tokens} should be at least data.seq_len = {seq_len}")

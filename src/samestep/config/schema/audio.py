@@ -6,17 +6,17 @@ from pydantic import Field, model_validator
 
 from samestep.config.schema.fields import Amount, Count, NoTruthValue, Positive, Section, Share
 
-_Times = Annotated[int, Field(ge=0), NoTruthValue]
+_MaskCount = Annotated[int, Field(ge=0), NoTruthValue]
 _Speed = Annotated[float, Field(ge=0.5, le=2), NoTruthValue]
-#: The keys that say how a clip becomes the model's input. A model with a processor has its own way.
+#: The keys for feature extraction. A model with a processor extracts its own features.
 FRONT_END = ("sample_rate", "features", "bins", "coefficients", "stack", "stride")
 
 
 class SpecAugment(Section):
-    frequency_masks: _Times = 2
-    frequency_share: Share = 0.2  # of the bins, the most that one mask hides
-    time_masks: _Times = 2
-    time_share: Share = 0.05  # of the clip, likewise
+    frequency_masks: _MaskCount = 2
+    frequency_share: Share = 0.2  # the largest fraction of the bins that one mask hides
+    time_masks: _MaskCount = 2
+    time_share: Share = 0.05  # the same for the clip's frames
 
 
 class Audio(Section):
@@ -33,7 +33,7 @@ class Audio(Section):
     normalise_text: bool = True  # for wer and cer only
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_options(self) -> Self:
         if self.max_seconds is not None and self.max_seconds < self.min_seconds:
             raise ValueError("max_seconds should be at least min_seconds")
         if self.stride > self.stack:

@@ -69,7 +69,7 @@ class Source(Section):
     stream: bool | None = None
 
     @model_validator(mode="after")
-    def _one_place(self) -> Self:
+    def _check_location(self) -> Self:
         if (self.path is None) == (self.dataset is None) or (self.path and (self.subset or self.split)):
             raise ValueError("a source has a path, or else a dataset and perhaps its subset and split")
         return self
@@ -81,9 +81,9 @@ def _all_weighted_or_none(sources: list[Source]) -> list[Source]:
     return sources
 
 
-def _whole_sets(sources: list[Source]) -> list[Source]:
+def _unweighted_and_not_streamed(sources: list[Source]) -> list[Source]:
     if any(source.weight or source.stream for source in sources):
-        raise ValueError("each set is evaluated whole and by itself, so it takes no weight and no stream")
+        raise ValueError("each set is evaluated in full and separately, so it takes no weight and no stream")
     return sources
 
 
@@ -91,7 +91,7 @@ _Sources = Annotated[
     list[Annotated[Source, BeforeValidator(_as_source)]], Field(min_length=1), BeforeValidator(as_list)
 ]
 Mixture = Annotated[_Sources, AfterValidator(_all_weighted_or_none)]
-Sets = Annotated[_Sources, AfterValidator(_whole_sets)]
+Sets = Annotated[_Sources, AfterValidator(_unweighted_and_not_streamed)]
 
 
 class Stage(Section):
@@ -126,7 +126,7 @@ class Data(Section):
         return self.stages or ([Stage(train=self.train)] if self.train else [])
 
     @model_validator(mode="after")
-    def _train_or_stages(self) -> Self:
+    def _check_train_or_stages(self) -> Self:
         if self.train and self.stages:
-            raise ValueError("stages stand in place of train; give one of them")
+            raise ValueError("stages replace train; give only one of them")
         return self

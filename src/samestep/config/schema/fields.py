@@ -3,22 +3,14 @@
 from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    PlainValidator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator
 
 from samestep.config.duration import Duration
 
 Auto = Literal["auto"]
 
 
-def _no_truth_value(value: object) -> object:
+def _reject_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
@@ -54,7 +46,7 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str | dict) else value
 
 
-NoTruthValue = BeforeValidator(_no_truth_value)
+NoTruthValue = BeforeValidator(_reject_bool)
 AsWritten = PlainSerializer(lambda duration: getattr(duration, "written", duration))
 WORK = ("steps", "rows", "tokens", "epochs")
 

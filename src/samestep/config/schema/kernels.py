@@ -10,7 +10,7 @@ Attention = Literal["auto", "flash4", "flash3", "flash", "flex", "cudnn", "effic
 
 
 class Kernels(Section):
-    """Which code computes a pass."""
+    """Which kernels compute the forward and backward passes."""
 
     attention: Annotated[list[Attention], BeforeValidator(as_list), Field(min_length=1)] = ["auto"]
     layers: Literal["auto", "plain", "lean", "liger"] = "auto"
@@ -19,7 +19,7 @@ class Kernels(Section):
     deterministic: bool = False
 
     @model_validator(mode="after")
-    def _cudnn_does_not_repeat(self) -> Self:
+    def _check_deterministic(self) -> Self:
         if self.deterministic and "cudnn" in self.attention:
             raise ValueError("cuDNN's attention is not deterministic; take it out of layout.kernels.attention")
         return self

@@ -39,14 +39,14 @@ class Layout(Section):
     kernels: Kernels = Kernels()
 
     @model_validator(mode="after")
-    def _options_agree(self) -> Self:
+    def _check_options(self) -> Self:
         schedule, chunks = self.pipeline_schedule, self.pipeline_chunks
         if chunks != "auto" and schedule == ("interleaved" if chunks == 1 else "1f1b"):
             raise ValueError("pipeline_chunks is 1 for the 1f1b schedule, and 2 or more for interleaved")
         if schedule == "zero_bubble" and self.reshard is True:
             raise ValueError("zero_bubble needs the weights after their backward pass; set reshard=false")
         if self.tensor_overlap and (self.compile is False or self.sequence_parallel is False):
-            raise ValueError("tensor_overlap is the compiler's work on sequence parallelism, and needs both on")
+            raise ValueError("tensor_overlap needs both compile and sequence_parallel")
         if self.recompute_every != 2 and self.recompute not in ("auto", "selective"):
             raise ValueError("recompute_every is for recompute: selective")
         if self.recompute_blocks != "auto" and (self.recompute != "selective" or self.recompute_every != 2):

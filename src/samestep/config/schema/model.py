@@ -28,7 +28,7 @@ class Model(Section):
     lora: Lora | None = None
 
     @model_validator(mode="after")
-    def _something_is_frozen(self) -> Self:
+    def _check_keep_trainable(self) -> Self:
         if self.keep_trainable and not self.freeze and self.lora is None:
             raise ValueError("keep_trainable makes exceptions to freeze or lora; to train nothing else, set freeze='*'")
         return self

@@ -1,4 +1,4 @@
-"""The sections that say where a run starts, what it keeps and what it reports."""
+"""The sections for checkpoints, resuming, evaluation, logging, hooks and timeouts."""
 
 import shlex
 from typing import Annotated, Literal, Self
@@ -33,7 +33,7 @@ class Checkpoint(Section):
 
     @property
     def most_seconds_apart(self) -> float | None:
-        """`auto` leaves the last word to an `every` that is wall time or null."""
+        """The longest wall time between checkpoints. `auto` sets none if `every` is a wall time or null."""
         if isinstance(self.at_least_every, Duration):
             return float(self.at_least_every.amount)
         by_work = self.every is not None and self.every.unit != "seconds"
@@ -46,7 +46,7 @@ class Resume(Section):
     without: Annotated[list[Literal["optimizer", "data"]], BeforeValidator(as_list)] = []
 
     @model_validator(mode="after")
-    def _has_a_start(self) -> Self:
+    def _check_without(self) -> Self:
         if "data" in self.without and self.run is None:
             raise ValueError(
                 "without the data position a run starts at step 0, so it needs resume.run and a new output"
@@ -64,7 +64,7 @@ class Best(Section):
     patience: Count | None = None
 
     @model_validator(mode="after")
-    def _has_a_direction(self) -> Self:
+    def _check_mode(self) -> Self:
         known = ["loss", "perplexity", "accuracy", "gap", "wer", "cer"]
         known += ["reward_accuracy", "reward_margin", "reward_chosen"]
         if self.mode == "auto" and self.metric.partition("/")[0] not in known:
@@ -84,7 +84,7 @@ class Eval(Section):
     export_best: Name | None = None
 
     @model_validator(mode="after")
-    def _exports_a_rule(self) -> Self:
+    def _check_export_best(self) -> Self:
         if (name := self.export_best) is not None and name not in self.best:
             raise ValueError(
                 f"export_best = {name} is not the name of a rule in eval.best{did_you_mean(name, self.best)}"
@@ -106,17 +106,17 @@ class Log(Section):
     memory_steps: Steps = []
 
     @model_validator(mode="after")
-    def _histograms_have_a_place(self) -> Self:
+    def _check_histograms(self) -> Self:
         if self.histograms_every is not None and "tensorboard" not in self.to:
             raise ValueError("histograms_every needs tensorboard in log.to")
         return self
 
 
-def _as_words(command: object) -> object:
+def _split_command(command: object) -> object:
     return shlex.split(command) if isinstance(command, str) else command
 
 
-Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_as_words)]
+Command = Annotated[list[str], Field(min_length=1), BeforeValidator(_split_command)]
 
 
 class Hooks(Section):

@@ -1,4 +1,4 @@
-"""Files as records, each with its line. A new kind of file is one reader and one entry here."""
+"""Reading files as records with line numbers. A new file type is one reader and one entry in _READERS."""
 
 import zlib
 from collections.abc import Callable, Generator
@@ -29,7 +29,7 @@ def read_records(request: Request) -> Generator[Record]:
     file = request.file
     try:
         records = _READERS[file.kind](request)
-        if file.max_records is not None:  # counted from the file's start, so it cannot be entered midway
+        if file.max_records is not None:  # the count begins at the file's start, so reading cannot resume midway
             records = (record._replace(mark=None) for record in islice(records, file.max_records))
         yield from records
     except (OSError, EOFError, ValueError, zlib.error) as error:  # pyarrow's errors are among these

@@ -1,4 +1,4 @@
-"""What every reader takes and gives."""
+"""The arguments and results that all readers share."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,13 +10,13 @@ MAX_RECORD_BYTES = 64 << 20
 MAX_NESTING = 100
 TOO_LARGE = f"a record is larger than {MAX_RECORD_BYTES >> 20} MiB, the most that one may be"
 
-#: Where the next record begins, in the reader's own terms: (byte, line) or (row, row).
+#: Where a reader can resume: (byte offset, line) in a text file, or (row, row) in a table.
 Mark = tuple[int, int]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How a source's files become tokens. With the files and the tokenizer, this is the cache's key."""
+    """The options for turning a source's files into tokens. They are part of the cache key."""
 
     columns: Mapping[str, str] = field(default_factory=dict)
     text_unit: str = "file"
@@ -34,14 +34,14 @@ class Reading:
 class Record(NamedTuple):
     line: int
     value: Any  # or a BadRecord, if the reader can go on after it
-    mark: Mark | None = None  # None if the file cannot be entered here
+    mark: Mark | None = None  # None if reading cannot resume after this record
 
 
 @dataclass(frozen=True)
 class Request:
     file: File
     reading: Reading
-    note: Callable[[str], None]  # hears what was guessed or passed over
+    note: Callable[[str], None]  # receives warnings about what was guessed or skipped
     start: Mark | None = None
 
 

@@ -30,7 +30,7 @@ def read_parquet(request: Request) -> Records:
                 raise request.file.bad(row + 1, f"in this row group, {TOO_LARGE}")
             if end > start:
                 batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))
-                yield from _rows(request, table.iter_batches(batch_rows, [group], use_threads=False), row, start)
+                yield from _records(request, table.iter_batches(batch_rows, [group], use_threads=False), row, start)
             row = end
 
 
@@ -45,33 +45,33 @@ def read_arrow(request: Request) -> Records:
             batches = map(table.get_batch, range(table.num_record_batches))
         else:
             batches = pyarrow.ipc.open_stream(stream)
-        yield from (record._replace(mark=None) for record in _rows(request, batches, 0, 0))
+        yield from (record._replace(mark=None) for record in _records(request, batches, 0, 0))
 
 
-def _plain(value: Any, kind: Any, name: str) -> Any:
-    """A cell as JSON Lines would give it. `kind` is its Arrow type."""
+def _to_json_value(value: Any, kind: Any, name: str) -> Any:
+    """Convert a cell of the Arrow type `kind` to the value that a JSON Lines file would give."""
     import pyarrow
 
     if value is None:
         return None
     if getattr(kind, "extension_name", None) == "arrow.json":  # what `datasets` picks for values of mixed types
         decoded = json.loads(value)
-        # It stores a text that is valid JSON, such as the answer 42, without quotes.
-        return value if name in _TEXT_KEYS and not _is_content(decoded) else decoded
-    if pyarrow.types.is_struct(kind):  # a table gives each object the keys of all the others, set to null
-        return {key: _plain(item, kind.field(key).type, key) for key, item in value.items() if item is not None}
+        # `datasets` stores a string that is valid JSON, such as the answer 42, without quotes.
+        return value if name in _TEXT_KEYS and not _is_message_content(decoded) else decoded
+    if pyarrow.types.is_struct(kind):  # a struct has null for every key that only other rows have
+        return {key: _to_json_value(item, kind.field(key).type, key) for key, item in value.items() if item is not None}
     if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_plain(item, kind.value_type, "") for item in value]
+        return [_to_json_value(item, kind.value_type, "") for item in value]
     return value
 
 
-def _is_content(value: Any) -> bool:
+def _is_message_content(value: Any) -> bool:
     if isinstance(value, list):
         return bool(value) and all(isinstance(part, dict) and part.keys() & _PART_KEYS for part in value)
     return value is None or isinstance(value, str)
 
 
-def _rows(request: Request, batches: Iterable[Any], row: int, start: int) -> Records:
+def _records(request: Request, batches: Iterable[Any], row: int, start: int) -> Records:
     for batch in batches:
         nested = {column.name: column.type for column in batch.schema if re.search(_NESTED, str(column.type))}
         if any("arguments: struct<" in str(column.type) for column in batch.schema):
@@ -80,7 +80,7 @@ def _rows(request: Request, batches: Iterable[Any], row: int, start: int) -> Rec
         for number, value in enumerate(_python_rows(batch.slice(skipped)), start=row + skipped + 1):
             try:
                 if not isinstance(value, BadRecord):
-                    value |= {name: _plain(value[name], kind, name) for name, kind in nested.items()}
+                    value |= {name: _to_json_value(value[name], kind, name) for name, kind in nested.items()}
             except (ValueError, RecursionError):
                 value = BadRecord("a cell of the type Json does not hold valid JSON")
             yield Record(number, value, (number, number))
@@ -104,7 +104,7 @@ def _cell_bytes(cell: Any) -> int:
 
 
 def read_tensors(request: Request) -> Records:
-    """One tensor of ids, a row of ids per document, a list of either or of records, or a dict of columns."""
+    """Read a 1-D tensor of ids, a 2-D tensor with a document per row, a list of either or of dicts, or columns."""
     import torch
 
     try:
@@ -114,7 +114,7 @@ def read_tensors(request: Request) -> Records:
         problem = "is damaged, or holds more than tensors, lists and dicts"
         raise InputError(f"{request.file} {problem}{request.file.beginning()}") from None
 
-    def plain(value: Any) -> Any:
+    def to_python(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
         is_long_ids = value.ndim == 1 and len(value) > _LONGEST_LIST and not value.is_floating_point()
@@ -123,7 +123,7 @@ def read_tensors(request: Request) -> Records:
     def rows(value: Any) -> Any:
         if not isinstance(value, list | tuple) and not (isinstance(value, torch.Tensor) and value.ndim):
             raise InputError(f"{request.file} should hold token ids, and holds a {type(value).__name__}")
-        return [value] if len(value) and isinstance(plain(value[0]), int) else value
+        return [value] if len(value) and isinstance(to_python(value[0]), int) else value
 
     if isinstance(content, dict):
         columns = [rows(column) for column in content.values()]
@@ -131,4 +131,4 @@ def read_tensors(request: Request) -> Records:
     else:
         items = (item if isinstance(item, dict) else {"input_ids": item} for item in rows(content))
     for number, item in enumerate(items, start=1):
-        yield Record(number, {name: plain(value) for name, value in item.items()})
+        yield Record(number, {name: to_python(value) for name, value in item.items()})

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or JSON records one after the other. The content tells which, not the name."""
+"""JSON Lines, a JSON array, or concatenated JSON records. The content decides which, not the file's suffix."""
 
 import json
 import re
@@ -21,24 +21,26 @@ def read_json(request: Request) -> Records:
     with open_lines(request, encoding) as lines:
         head = lines.as_text().read(1 << 16).lstrip()
     with open_lines(request, encoding) as lines:
-        # A record that is spread over lines has its keys indented, or its brace alone on the first.
+        # A multi-line record has its opening brace alone on the first line, or its keys on the following lines.
         first, second, *_ = [*islice(filter(str.strip, head.split("\n")), 2), "", ""]
-        spread = first.strip() == "{" or (second[:1] in (" ", "\t", '"') and first.rstrip()[-1:] in ",[{")
-        if head.startswith("[") or spread:
-            yield from _Values(lines.as_text(), request.file, begins_with(head.encode(errors="replace"))).records()
+        is_multiline = first.strip() == "{" or (second[:1] in (" ", "\t", '"') and first.rstrip()[-1:] in ",[{")
+        if head.startswith("[") or is_multiline:
+            yield from _StreamingParser(
+                lines.as_text(), request.file, begins_with(head.encode(errors="replace"))
+            ).records()
         else:
             lines.jump(request.start)
-            yield from _one_a_line(lines, "" if request.start else begins_with(head.encode(errors="replace")))
+            yield from _read_lines(lines, "" if request.start else begins_with(head.encode(errors="replace")))
 
 
-def _one_a_line(lines: Lines, beginning: str) -> Records:
-    """If the first record is not JSON, the file may be something else, so its `beginning` is shown."""
+def _read_lines(lines: Lines, beginning: str) -> Records:
+    """Read JSON Lines. If the first record is not JSON, its error shows the file's `beginning`."""
     for line in lines:
         if text := line.strip():
             try:
                 value, end = _decode(text)
                 more = f"not valid JSON: more follows the record at column {end + 1}{beginning}"
-                value = BadRecord(more) if end < len(text) else _checked(value, text)
+                value = BadRecord(more) if end < len(text) else _validated(value, text)
             except (ValueError, RecursionError) as error:
                 value = check(text) or BadRecord(_cause(error) + beginning)
             beginning = ""
@@ -51,7 +53,7 @@ def _cause(error: Exception) -> str:
     return _TOO_DEEP if isinstance(error, RecursionError) else "a number is too long"
 
 
-def _checked(value: Any, text: str) -> Any:
+def _validated(value: Any, text: str) -> Any:
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
@@ -62,59 +64,59 @@ def _checked(value: Any, text: str) -> Any:
     return check(text) or value
 
 
-class _Values:
-    """Parses one record at a time from a window that slides over the file, so that its size does not matter."""
+class _StreamingParser:
+    """Parses one record at a time from a sliding window, so that memory does not depend on the file's size."""
 
     def __init__(self, stream: TextIO, file: File, beginning: str) -> None:
         self._stream, self._file, self._beginning = stream, file, beginning
-        self._text, self._at, self._line = "", 0, 1
+        self._text, self._position, self._line = "", 0, 1
 
     def records(self) -> Records:
-        in_array = self._take("[")
-        while self._next() and not (in_array and self._next() == "]"):
+        in_array = self._consume("[")
+        while self._peek() and not (in_array and self._peek() == "]"):
             yield Record(self._line, self._value())
             self._beginning = ""
-            if in_array and not self._take(","):
+            if in_array and not self._consume(","):
                 break
-        if in_array and (not self._take("]") or self._next()):
+        if in_array and (not self._consume("]") or self._peek()):
             raise self._file.bad(self._line, "not valid JSON: expected a comma, or one closing ] at the file's end")
 
-    def _more(self) -> bool:
-        more = self._stream.read(max(_READ_CHARACTERS, len(self._text) - self._at))
+    def _read_more(self) -> bool:
+        more = self._stream.read(max(_READ_CHARACTERS, len(self._text) - self._position))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)
 
-    def _move(self, to: int) -> None:
-        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+    def _advance(self, to: int) -> None:
+        self._line, self._position = self._line + self._text.count("\n", self._position, to), to
 
-    def _next(self) -> str:
+    def _peek(self) -> str:
         """The next character that is not white space, or nothing at the end."""
         while True:
-            space = _SPACE.match(self._text, self._at)
-            self._move(space.end() if space else self._at)
-            if self._at < len(self._text) or not self._more():
-                return self._text[self._at : self._at + 1]
+            space = _SPACE.match(self._text, self._position)
+            self._advance(space.end() if space else self._position)
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
-    def _take(self, character: str) -> bool:
-        found = self._next() == character
-        self._at += found
-        return found
+    def _consume(self, character: str) -> bool:
+        matches = self._peek() == character
+        self._position += matches
+        return matches
 
     def _value(self) -> Any:
         while True:
             try:
-                value, end = _decode(self._text, self._at)
+                value, end = _decode(self._text, self._position)
             except json.JSONDecodeError as error:
                 cut_off = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_off and len(self._text) - self._at > MAX_RECORD_BYTES:
+                if cut_off and len(self._text) - self._position > MAX_RECORD_BYTES:
                     raise self._file.bad(self._line, TOO_LARGE) from None
-                if not (cut_off and self._more()):
-                    self._move(error.pos)
+                if not (cut_off and self._read_more()):
+                    self._advance(error.pos)
                     raise self._file.bad(self._line, _cause(error) + self._beginning) from None
             except (ValueError, RecursionError) as error:
                 raise self._file.bad(self._line, _cause(error)) from None
             else:
-                value = _checked(value, self._text[self._at : end])
-                self._move(end)
+                value = _validated(value, self._text[self._position : end])
+                self._advance(end)
                 return value

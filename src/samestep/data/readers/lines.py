@@ -1,4 +1,4 @@
-"""A text file's lines, whatever its compression, encoding and line ends."""
+"""Reading a text file's lines, in any supported compression, encoding and line ending."""
 
 import codecs
 import gzip
@@ -23,18 +23,19 @@ _UNDECODED = re.compile("[\udc80-\udcff]")  # what the surrogateescape handler m
 
 
 class Lines:
-    """Lines end in \\n. A stray byte is kept as a surrogate, for `check` to find in the record that has it."""
+    """Iterates over lines, with LF endings. An invalid byte becomes a surrogate, which `check` reports."""
 
     def __init__(self, request: Request, stream: Any, seekable: bool) -> None:
         self._file, self._stream, self._seekable = request.file, stream, seekable
-        self.number = self.offset = 0  # of the last line read, and of the byte after it
+        self.number = self.offset = 0  # the last line read, and the byte offset after it
 
     def __iter__(self) -> Iterator[str]:
         while content := self._stream.readline(MAX_RECORD_BYTES + 1):
             self.number, self.offset = self.number + 1, self.offset + len(content)
             if len(content) > MAX_RECORD_BYTES:
                 raise self._file.bad(self.number, TOO_LARGE)
-            line = content.decode("utf-8", "surrogateescape").removeprefix("\ufeff")  # joined files have several
+            # concatenated files have several BOMs
+            line = content.decode("utf-8", "surrogateescape").removeprefix("\ufeff")
             yield line.rstrip("\r\n") + "\n" if line.endswith("\r\n") else line
 
     @property
@@ -47,24 +48,27 @@ class Lines:
             self._stream.seek(self.offset)
 
     def as_text(self) -> io.TextIOWrapper:
-        """For a reader that does not go by lines."""
+        """The content as a text stream, for readers that do not work line by line."""
         return io.TextIOWrapper(self._stream, "utf-8-sig", "surrogateescape")
 
 
 def check(text: str) -> BadRecord | None:
     if not text.isascii() and (stray := _UNDECODED.search(text)):
         byte = ord(stray[0]) - 0xDC00
-        return BadRecord(f"the byte 0x{byte:02X} is not UTF-8; mend it, or name the file's encoding in data.encoding")
+        return BadRecord(f"the byte 0x{byte:02X} is not UTF-8; fix it, or name the file's encoding in data.encoding")
     return None
 
 
 @contextmanager
 def open_lines(request: Request, encoding: str) -> Iterator[Lines]:
-    with _unpacked(request.file) as (stream, seekable):
+    with _decompressed(request.file) as (stream, seekable):
         head = stream.peek(_BLOCK_BYTES)
         request.file.refuse_stand_in(head)
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
-            stream, seekable = io.BufferedReader(_AsUtf8(io.TextIOWrapper(stream, encoding), request.file)), False
+            stream, seekable = (
+                io.BufferedReader(_Utf8Transcoder(io.TextIOWrapper(stream, encoding), request.file)),
+                False,
+            )
         yield Lines(request, stream, seekable)
 
 
@@ -72,8 +76,8 @@ def find_encoding(request: Request) -> str:
     if request.reading.encoding:
         return codecs.lookup(request.reading.encoding).name
     sample = _sample(request)
-    found = chardet.detect(sample, max_bytes=2 * _BLOCK_BYTES, include_encodings=_ENCODINGS, compat_names=False)
-    encoding = found["encoding"] or "utf-8"
+    detected = chardet.detect(sample, max_bytes=2 * _BLOCK_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = detected["encoding"] or "utf-8"
     if encoding.startswith(("utf-16", "utf-32")):
         return encoding
     if encoding.startswith("utf-8") or _is_damaged_utf8(sample):
@@ -83,41 +87,45 @@ def find_encoding(request: Request) -> str:
 
 
 def _sample(request: Request) -> bytes:
-    """The first block, and the first that has more than ASCII. A stream is too large to search for one."""
-    with _unpacked(request.file) as (stream, _):
+    """The file's first block, plus the first block that is not ASCII. A streamed file is too large to search."""
+    with _decompressed(request.file) as (stream, _):
         first = stream.read(_BLOCK_BYTES)
         if not first.isascii() or request.reading.stream:
             return first
-        return first + next(
-            (block for block in iter(lambda: stream.read(_BLOCK_BYTES), b"") if not block.isascii()), b""
-        )
+        blocks = iter(lambda: stream.read(_BLOCK_BYTES), b"")
+        return first + next((block for block in blocks if not block.isascii()), b"")
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:
-    """A code page would garble all its other characters, where `check` names the line. 0xFF is seldom a letter."""
+    """Whether the sample has at least as many valid multi-byte characters as invalid bytes.
+
+    chardet takes UTF-8 with a single invalid byte for a code page, which would garble every other non-ASCII character.
+    Read as UTF-8, the file gets an error that names the line. 0xFF is not counted, because it is rarely a letter in any
+    code page.
+    """
     text = sample.replace(b"\xff\xfe", b"").replace(b"\xff", b"").decode("utf-8", "surrogateescape")
     return 2 * len(_UNDECODED.findall(text)) <= len(text) - len(text.encode("ascii", "ignore"))
 
 
 @contextmanager
-def _unpacked(file: File) -> Iterator[tuple[Any, bool]]:
-    """The content, and whether it can be entered anywhere."""
+def _decompressed(file: File) -> Iterator[tuple[Any, bool]]:
+    """Yield the decompressed stream, and whether it is seekable."""
     with ExitStack() as stack:
         raw: Any = stack.enter_context(file.open())
-        stream = io.BufferedReader(_Raw(raw), _BLOCK_BYTES)
+        stream = io.BufferedReader(_RawAdapter(raw), _BLOCK_BYTES)
         magic = stream.peek(4)[:4]
         if magic[:2] == b"\x1f\x8b":
-            yield io.BufferedReader(_Raw(gzip.GzipFile(fileobj=stream)), _BLOCK_BYTES), False
+            yield io.BufferedReader(_RawAdapter(gzip.GzipFile(fileobj=stream)), _BLOCK_BYTES), False
         elif magic == b"\x28\xb5\x2f\xfd":
             import pyarrow
 
-            yield io.BufferedReader(_Raw(pyarrow.CompressedInputStream(stream, "zstd")), _BLOCK_BYTES), False
+            yield io.BufferedReader(_RawAdapter(pyarrow.CompressedInputStream(stream, "zstd")), _BLOCK_BYTES), False
         else:
             yield stream, raw.seekable()
 
 
-class _Raw(io.RawIOBase):
-    """Anything with `read`, in the form that io.BufferedReader wants. fsspec's own readline is slow."""
+class _RawAdapter(io.RawIOBase):
+    """Adapts any object with `read` for io.BufferedReader. fsspec's own readline is slow."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -143,7 +151,7 @@ class _Raw(io.RawIOBase):
         return self._source.read(size)
 
 
-class _AsUtf8(_Raw):
+class _Utf8Transcoder(_RawAdapter):
     def __init__(self, source: io.TextIOWrapper, file: File) -> None:
         super().__init__(source)
         self._file, self._lines = file, 1

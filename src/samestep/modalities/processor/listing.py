@@ -12,7 +12,7 @@ import numpy as np
 
 from samestep.data.cache import cached, content_hash
 from samestep.data.examples import BadRecord
-from samestep.data.locations import TOKEN_KINDS, File
+from samestep.data.locations import File
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Request
 from samestep.data.source_files import SourceFiles
@@ -78,7 +78,7 @@ class Listing:
 
 def _records(source: SourceFiles, file: File, limit: int | None = None) -> Iterator[ExtractedMedia]:
     """Bad records are not reported here, but when the data is prepared. Their media still count."""
-    if file.kind not in (*TOKEN_KINDS, ".txt", ".pt"):
+    if file.has_columns:
         with closing(read_records(Request(file, source.reading, lambda note: None))) as records:
             for record in islice(records, limit):
                 with suppress(BadRecord):

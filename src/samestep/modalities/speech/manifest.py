@@ -20,7 +20,7 @@ from samestep.data.cache import cached, content_hash
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.examples import BadRecord, Tokens
 from samestep.data.formats import plain_name
-from samestep.data.locations import TOKEN_KINDS, File
+from samestep.data.locations import File
 from samestep.data.messages import as_text
 from samestep.data.readers.base import Reading
 from samestep.data.source_files import SourceFiles
@@ -37,7 +37,7 @@ _CHUNK_RECORDS = 64
 
 class Manifest:
     def __init__(self, files: Sequence[File], reading: Reading, transcribed: bool) -> None:
-        if text_files := [file for file in files if file.kind in (*TOKEN_KINDS, ".txt", ".pt")]:
+        if text_files := [file for file in files if not file.has_columns]:
             raise InputError(f"{text_files[0]} is no manifest of audio, and a run on speech cannot mix in text")
         if unknown := [role for role in reading.columns if role not in _ROLES]:
             raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(_ROLES)}")
