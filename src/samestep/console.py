@@ -28,10 +28,10 @@ terminal = Console(stderr=not in_notebook(), force_jupyter=False, markup=False, 
 
 
 class Messages(logging.Handler):
-    def __init__(self, speaks: bool) -> None:
-        super().__init__(logging.INFO if speaks else logging.CRITICAL)
+    def __init__(self, is_rank0: bool) -> None:
+        super().__init__(logging.INFO if is_rank0 else logging.CRITICAL)
         self.chosen: dict[str, Any] = {}  # the resolved values of `auto` settings
-        self._is_rank0 = speaks
+        self._is_rank0 = is_rank0
         self._file: Path | None = None
         self._pending_lines: list[str] = []
         self._library_warnings: dict[str, None] = {}  # an ordered set
@@ -87,9 +87,9 @@ class Messages(logging.Handler):
 
 
 @contextmanager
-def messages(speaks: bool = True) -> Iterator[Messages]:
+def messages(is_rank0: bool = True) -> Iterator[Messages]:
     """Show samestep's messages inside the block. In a distributed job, only rank 0 shows them."""
-    logger, handler = logging.getLogger("samestep"), Messages(speaks)
+    logger, handler = logging.getLogger("samestep"), Messages(is_rank0)
     before = logger.level, logger.propagate, logger.handlers
     logger.setLevel(logging.INFO)
     logger.propagate, logger.handlers = False, [handler]
@@ -121,7 +121,7 @@ def _redirect_library_warnings(add_library_warning: Callable[[str], None]) -> It
         yield
 
 
-def chose(values: Mapping[str, Any]) -> None:
+def record_auto_values(values: Mapping[str, Any]) -> None:
     """Report the values that `auto` settings resolved to, by dotted key, for the start-up summary."""
     for handler in logging.getLogger("samestep").handlers:
         if isinstance(handler, Messages):

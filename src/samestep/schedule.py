@@ -56,7 +56,7 @@ class Timeline:
 
     length: Duration
     batch_size: int
-    course: EpochInfo
+    epoch_info: EpochInfo
     origin: Progress  # step 0, or the progress at which a resume changed the recipe
     ramp: Ramp | None = None
 
@@ -72,9 +72,9 @@ class Timeline:
 
     @property
     def epoch_rows(self) -> int:
-        if self.course.epoch_rows is None:
+        if self.epoch_info.epoch_rows is None:
             raise InputError("a stream's size is not known, so give train.length in steps, rows or tokens, not epochs")
-        return self.course.epoch_rows
+        return self.epoch_info.epoch_rows
 
     def next_rows(self, progress: Progress) -> int:
         end = self._next_step_end(progress.step, progress.rows)
@@ -117,7 +117,7 @@ class Timeline:
         end = self.total_rows
         if duration.unit == "tokens":
             tokens = int(duration.amount)
-            begin = bisect_right(range(end), end, key=lambda at: self.course.position_after(at, tokens)) - 1
+            begin = bisect_right(range(end), end, key=lambda at: self.epoch_info.position_after(at, tokens)) - 1
         else:
             begin = end - self._position(duration, self.origin)
         return -1 if begin < 0 else self.step_at(begin + 1) - 1
@@ -133,7 +133,7 @@ class Timeline:
 
     def _position(self, duration: Duration, start: Progress) -> int:
         if duration.unit == "tokens":
-            return self.course.position_after(start.rows, int(duration.amount) - start.tokens)
+            return self.epoch_info.position_after(start.rows, int(duration.amount) - start.tokens)
         return math.ceil(duration.amount * (self.epoch_rows if duration.unit == "epochs" else 1))
 
     def _batch_after(self, step: int, position: int) -> int:
@@ -143,8 +143,8 @@ class Timeline:
         return ramp.start + (self.batch_size - ramp.start) * done // ramp.length
 
     def _next_step_end(self, step: int, position: int) -> int:
-        ends = [position + self._batch_after(step, position), *(at for at in self.course.breaks if at > position)]
-        if self.course.whole_epochs:
+        ends = [position + self._batch_after(step, position), *(at for at in self.epoch_info.breaks if at > position)]
+        if self.epoch_info.whole_epochs:
             ends.append((position // self.epoch_rows + 1) * self.epoch_rows)
         return min(ends)
 
@@ -171,8 +171,8 @@ class Timeline:
         def steps(rows: int) -> int:
             return -(-rows // self.batch_size)
 
-        if not self.course.whole_epochs:
-            stops = [start, *(at for at in self.course.breaks if start < at < end), end]
+        if not self.epoch_info.whole_epochs:
+            stops = [start, *(at for at in self.epoch_info.breaks if start < at < end), end]
             return sum(steps(b - a) for a, b in pairwise(stops))
         first = min(end - start, -start % self.epoch_rows)
         epochs, last = divmod(end - start - first, self.epoch_rows)

@@ -37,7 +37,7 @@ class Timestamp:
 
 
 #: A span of time, as timestamps with the phase that began at each.
-Stretch = list[tuple[Timestamp, str]]
+Span = list[tuple[Timestamp, str]]
 
 
 class Timers:
@@ -45,12 +45,12 @@ class Timers:
         self.seconds = dict.fromkeys(PHASES, 0.0)  # totals of the spans read so far
         self._labels: list[ExitStack] | None = None  # open profiler labels; None unless profiling
         self._device = device
-        self._stretch: Stretch = [(Timestamp(device), "other")]
+        self._span: Span = [(Timestamp(device), "other")]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Make the module's `phase` report to these timers, in this thread. Earlier time is discarded."""
-        self.cut()
+        self.end_span()
         token = _CURRENT.set(self)
         try:
             yield
@@ -59,16 +59,16 @@ class Timers:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        outer = self._stretch[-1][1]
+        outer = self._span[-1][1]
         if outer == name or outer in _WITHOUT_SUBPHASES:
             yield
             return
-        self._stretch.append((Timestamp(self._device), name))
+        self._span.append((Timestamp(self._device), name))
         try:
             with nullcontext() if self._labels is None else _label(name, self._labels):
                 yield
         finally:
-            self._stretch.append((Timestamp(self._device), outer))
+            self._span.append((Timestamp(self._device), outer))
 
     def start_labels(self) -> None:
         self._labels = []
@@ -79,16 +79,16 @@ class Timers:
         for label in reversed(labels):
             label.close()
 
-    def cut(self) -> Stretch:
+    def end_span(self) -> Span:
         """End the current span, and return it."""
-        now = Timestamp(self._device), self._stretch[-1][1]
-        stretch, self._stretch = [*self._stretch, now], [now]
-        return stretch
+        now = Timestamp(self._device), self._span[-1][1]
+        span, self._span = [*self._span, now], [now]
+        return span
 
-    def settle(self, stretch: Stretch) -> dict[str, float]:
+    def read_span(self, span: Span) -> dict[str, float]:
         """Return a span's seconds per phase and add them to the totals. This waits for the device."""
         spent = dict.fromkeys(PHASES, 0.0)
-        for (start, name), (end, _) in pairwise(stretch):
+        for (start, name), (end, _) in pairwise(span):
             spent[name] += end.seconds_since(start)
         for name, seconds in spent.items():
             self.seconds[name] += seconds

@@ -168,7 +168,7 @@ def test_a_changed_recipe_neither_skips_nor_repeats_rows(write):
 
     def changed(first, steps, second):
         before = walk(first)[:steps]
-        return before, walk(second.taking_effect_at(before[-1][1]), before[-1][1])
+        return before, walk(second.resumed_at(before[-1][1]), before[-1][1])
 
     def mixed(*weights):
         train = [{"path": path, "weight": weight} for path, weight in zip((a, b, c), weights, strict=False)]

@@ -186,7 +186,7 @@ def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
 
         progress, seen, epoch_ends = Progress(), [], []
         while (progress.tokens if unit == "tokens" else progress.rows) < goal:
-            assert plan.taking_effect_at(progress).timeline.total_steps == timeline.total_steps
+            assert plan.resumed_at(progress).timeline.total_steps == timeline.total_steps
             before, (rows, progress) = progress, plan.step(progress, timeline.next_rows(progress))
             seen += [row[0][::3] for row in rows]  # (start, source)
             epoch_ends += [progress.rows] * timeline.due(Duration.parse("1 epoch"), before, progress)

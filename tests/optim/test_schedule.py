@@ -56,7 +56,7 @@ def walk(plan):
     """The progress after each step. Wherever a resume lays the plan out again, the run keeps its length."""
     timeline, trail = plan.timeline, [Progress()]
     while trail[-1].step < timeline.total_steps:
-        again = plan.taking_effect_at(trail[-1]).timeline
+        again = plan.resumed_at(trail[-1]).timeline
         assert (again.total_steps, again.total_rows) == (timeline.total_steps, timeline.total_rows)
         assert again.next_rows(trail[-1]) == timeline.next_rows(trail[-1]) > 0
         trail.append(plan.step(trail[-1], timeline.next_rows(trail[-1]))[1])

@@ -40,7 +40,7 @@ class TransformersCallbacks(Callback):
         sets: Sequence[str],
         hook_kwargs: Mapping[str, Any],
     ) -> None:
-        self._callbacks, self._epoch_rows, self._sets = callbacks, timeline.course.epoch_rows, sets
+        self._callbacks, self._epoch_rows, self._sets = callbacks, timeline.epoch_info.epoch_rows, sets
         unavailable = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
         self._hook_kwargs = unavailable | dict(hook_kwargs)
         self._rule = rule = next(iter(config.eval.best.values()), schema.Best())

@@ -20,7 +20,7 @@ def command(
         from samestep.trainer.verify import WITHIN, verify
 
         first = launched_as()[0] == 0
-        with messages(speaks=first):
+        with messages(is_rank0=first):
             verdict = verify(config, steps)
         worst = max(verdict.differences, key=verdict.differences.__getitem__)
         summary = (

@@ -30,7 +30,7 @@ def announce(name: str, rows: Rows, whole: bool = True) -> None:
         log.info(f"Data, {name}: columns not used: {some(sorted(stats.unused_columns), 8)}")
 
 
-def announce_forms(stores: dict[str, TokenDataset]) -> None:
+def announce_template_use(stores: dict[str, TokenDataset]) -> None:
     """Log whether the training data goes through the chat template. Call it only if the tokenizer has one."""
     forms = Counter[str]()
     for name, store in stores.items():
@@ -48,7 +48,7 @@ def announce_forms(stores: dict[str, TokenDataset]) -> None:
         log.info("The data is plain text, so prompts for generation get no chat template either")
 
 
-def warn_of_findings(name: str, rows: Rows) -> None:
+def warn_of_read_problems(name: str, rows: Rows) -> None:
     store, stats = rows.store, rows.store.stats
     files_by_note: dict[str, list[str]] = {}
     for file, note in stats.notes:
@@ -62,7 +62,7 @@ def warn_of_findings(name: str, rows: Rows) -> None:
         log.warning(f"Data, {name}: {stats.skipped:,} bad records are skipped, beginning with{listed}")
 
 
-def warn_of_losses(name: str, rows: Rows) -> None:
+def warn_of_dropped_tokens(name: str, rows: Rows) -> None:
     counts, long = rows.counts, f"longer than data.seq_len = {rows.seq_len}"
     outcomes = {
         f"cut, being {long}": counts.cut,

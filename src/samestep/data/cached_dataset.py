@@ -14,7 +14,7 @@ from samestep.data import tokenising
 from samestep.data.cache import CacheEntry, cached, content_hash
 from samestep.data.cache_writer import CacheWriter, hash_array
 from samestep.data.encoder import Encoder
-from samestep.data.formats import registered_shapes
+from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.readers.base import Reading
 from samestep.data.token_dataset import DatasetStats, TokenDataset
@@ -50,7 +50,7 @@ class CachedDataset(TokenDataset):
 
         inputs = [part for file in files for part in (file, index_of(file)) if part]
         key = [_FORMAT, [[content_hash(part), part.kind] for part in inputs], asdict(reading), encoder.fingerprint]
-        self._open(cached("tokens", [*key, *registered_shapes()], build), files, reading.pairs)
+        self._open(cached("tokens", [*key, *registered_formats()], build), files, reading.pairs)
         self.tokens = token_files or self.tokens
 
     def _open(self, entry: CacheEntry, files: Sequence[File], pairs: bool) -> None:

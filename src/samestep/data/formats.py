@@ -10,7 +10,7 @@ import numpy as np
 
 from samestep.config.registry import REGISTERED
 from samestep.data.examples import BadRecord, Example, Pair, Text, Tokens
-from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
+from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, from_json
 from samestep.errors import brief
 
 Fields = Mapping[str, Any]
@@ -38,11 +38,11 @@ class Format:
 
 
 #: The example, its format, and the record's columns that the format does not use.
-Found = tuple[Example | Pair, Format, set[str]]
+ParsedRecord = tuple[Example | Pair, Format, set[str]]
 
 
 @lru_cache(1024)
-def plain_name(column: object) -> str:
+def column_key(column: object) -> str:
     """Normalize a column name: lower case, with underscores for spaces and hyphens."""
     return "_".join(str(column).replace("-", " ").lower().split())
 
@@ -53,7 +53,7 @@ def has_known_format(names: Iterable[str], columns: Mapping[str, str]) -> bool:
     return bool(_registered_for(names, columns) or _matching_formats(fields, columns, FORMATS) or _is_pair(fields))
 
 
-def to_example(record: Any, columns: Mapping[str, str], formats: Sequence[Format] = ()) -> Found:
+def to_example(record: Any, columns: Mapping[str, str], formats: Sequence[Format] = ()) -> ParsedRecord:
     """Convert a record. `columns` maps roles to column names, and `formats` replaces the default FORMATS."""
     if isinstance(record, str):
         record = {"text": record}
@@ -64,7 +64,7 @@ def to_example(record: Any, columns: Mapping[str, str], formats: Sequence[Format
     return _read_built_in(record, columns, formats or FORMATS)
 
 
-def registered_shapes() -> list[Any]:
+def registered_formats() -> list[Any]:
     """The identities of the registered formats, which are part of the cache key."""
     return [identity for _, _, identity in REGISTERED["shape"].values()]
 
@@ -74,7 +74,7 @@ def _registered_for(names: Collection[str], columns: Mapping[str, str]) -> str |
     return next((name for name, (required, _, _) in formats.items() if {*required} <= {*names}), None)
 
 
-def _read_registered(record: dict[str, Any], name: str, formats: Sequence[Format]) -> Found:
+def _read_registered(record: dict[str, Any], name: str, formats: Sequence[Format]) -> ParsedRecord:
     try:
         converted = dict(REGISTERED["shape"][name][1](record))
     except (KeyError, ValueError, TypeError) as error:
@@ -83,9 +83,9 @@ def _read_registered(record: dict[str, Any], name: str, formats: Sequence[Format
     return example, replace(record_format, name=name), unused
 
 
-def _read_built_in(record: dict[str, Any], columns: Mapping[str, str], formats: Sequence[Format]) -> Found:
+def _read_built_in(record: dict[str, Any], columns: Mapping[str, str], formats: Sequence[Format]) -> ParsedRecord:
     fields = _by_role(record, columns)
-    if len(set(map(plain_name, record))) < len(record):
+    if len(set(map(column_key, record))) < len(record):
         raise BadRecord(f"two of the columns {', '.join(map(str, record))} differ in case or spacing only")
     if media := [name for name in _MEDIA_COLUMNS if fields.get(name) and not columns]:
         raise BadRecord(
@@ -121,10 +121,10 @@ def _refuse_lookalikes(fields: Fields) -> None:
 
 
 def _by_role(record: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    fields = {plain_name(name): value for name, value in record.items()}
+    fields = {column_key(name): value for name, value in record.items()}
     if not columns:
         return fields
-    sources = {role: plain_name(column) for role, column in columns.items()}
+    sources = {role: column_key(column) for role, column in columns.items()}
     others = {name: value for name, value in fields.items() if name not in sources and name not in sources.values()}
     return others | {role: fields[column] for role, column in sources.items() if column in fields}
 
@@ -161,13 +161,13 @@ def _why_no_format(record: Mapping[str, Any], fields: Fields, columns: Mapping[s
             f"this is a preference pair; set objective.kind={_OBJECTIVE_FOR['preference pairs']}, or to train on the "
             "chosen answers alone, set data.columns, like {prompt: prompt, completion: chosen}"
         )
-    texts = [name for name, value in record.items() if isinstance(value, str) and plain_name(name) != "id"]
+    texts = [name for name, value in record.items() if isinstance(value, str) and column_key(name) != "id"]
     if not texts and len(record) == 1 and isinstance(next(iter(record.values())), list):
         return f"this is a list under the key {listed}; save records as a bare JSON array, or set data.columns"
-    texts.sort(key=lambda name: plain_name(name) in _CONTEXT_NAMES)
+    texts.sort(key=lambda name: column_key(name) in _CONTEXT_NAMES)
     first, second = [*texts, "COLUMN", "COLUMN"][:2]
-    second = next((name for name in texts[1:] if plain_name(name) in _ANSWER_NAMES), second)
-    more = next((f"input: {name}, " for name in texts[1:] if plain_name(name) in _CONTEXT_NAMES and name != second), "")
+    second = next((name for name in texts[1:] if column_key(name) in _ANSWER_NAMES), second)
+    more = next((f"input: {name}, " for name in texts[1:] if column_key(name) in _CONTEXT_NAMES and name != second), "")
     return (
         f"no known format has the columns {listed}; name their roles in data.columns, like "
         f"`columns: {{instruction: {first}, {more}output: {second}}}` for a chat in the model's template, "
@@ -177,7 +177,7 @@ def _why_no_format(record: Mapping[str, Any], fields: Fields, columns: Mapping[s
 
 
 def _number_array(fields: Fields, name: str, kinds: set[type], length: int | None = None) -> np.ndarray:
-    values = unquoted(fields[name], name)
+    values = from_json(fields[name], name)
     if isinstance(values, np.ndarray):  # a long tensor from a .pt file; checking its extremes is enough
         _number_array({name: [values.min().item(), values.max().item()]}, name, kinds)
     elif not isinstance(values, list) or not set(map(type, values)) <= kinds:
@@ -221,7 +221,7 @@ def alpaca_prompt(fields: Fields) -> list[dict[str, Any]]:
     request = [as_text(fields["instruction"], "instruction")]
     if fields.get("input") is not None:
         request.append(as_text(fields["input"], "input"))
-    history = unquoted(fields.get("history") or [], "history")
+    history = from_json(fields.get("history") or [], "history")
     if not isinstance(history, list) or not all(isinstance(p, list) and len(p) == 2 for p in history):
         raise BadRecord(f"history should be a list of [question, answer] pairs, not {brief(history)}")
     return [
@@ -232,7 +232,7 @@ def alpaca_prompt(fields: Fields) -> list[dict[str, Any]]:
 
 
 def _chat(column: str, fields: Fields) -> Example:
-    return as_chat(unquoted(fields[column], column), fields)
+    return as_chat(from_json(fields[column], column), fields)
 
 
 def _alpaca(fields: Fields) -> Example:
@@ -244,7 +244,7 @@ def messages_if_any(value: Any) -> Any:
     """Parse a string that holds a JSON list of messages, as a CSV cell may. Other values are returned unchanged."""
     if isinstance(value, str) and value.startswith("[{"):
         with suppress(BadRecord):
-            turns = unquoted(value, "")
+            turns = from_json(value, "")
             if all(isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns):
                 return turns
     return value
@@ -270,7 +270,7 @@ def _dolly(fields: Fields) -> Example:
 
 def _gemini(fields: Fields) -> Example:
     system = fields.get("systeminstruction") or fields.get("system_instruction")
-    turns = unquoted(fields["contents"], "contents")
+    turns = from_json(fields["contents"], "contents")
     if isinstance(turns, list):  # a turn without a role is the user's
         turns = [{"role": "user"} | turn if isinstance(turn, dict) else turn for turn in turns]
     return as_chat(turns, {**fields, "system": system.get("parts") if isinstance(system, dict) else system})

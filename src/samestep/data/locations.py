@@ -77,7 +77,7 @@ class File:
             return begins_with(stream.read(_SHOWN_BYTES))
         return ""
 
-    def refuse_stand_in(self, head: bytes) -> None:
+    def refuse_placeholder(self, head: bytes) -> None:
         """Refuse the placeholder that a failed download or checkout leaves. `head` is the file's first bytes."""
         for description, pattern in _PLACEHOLDERS.items():
             if re.match(pattern, head) and not (self.kind == ".txt" and description == "a web page"):

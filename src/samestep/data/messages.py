@@ -44,7 +44,7 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
     """Build a chat from its turns and any CHAT_COLUMNS in `fields`. The first `context` turns are not trained on."""
     if not isinstance(turns, list) or not turns:
         raise BadRecord(f"a conversation should be a list of messages, not {brief(turns)}")
-    kwargs = unquoted(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    kwargs = from_json(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(kwargs, dict):
         raise BadRecord(f"chat_template_kwargs should be an object, not {brief(kwargs)}")
     chat = Chat([], [], _tools(fields), kwargs)
@@ -62,11 +62,11 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
 
 
 def _tools(fields: Mapping[str, Any]) -> list[Any] | None:
-    config = unquoted(fields.get("toolconfig") or {}, "toolConfig")
+    config = from_json(fields.get("toolconfig") or {}, "toolConfig")
     columns = {"tools": fields.get("tools") or (config.get("tools") if isinstance(config, dict) else None)}
     all_tools: list[Any] = []
     for name, value in (columns | {"functions": fields.get("functions")}).items():
-        tools = unquoted(value or [], name)
+        tools = from_json(value or [], name)
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise BadRecord(f"{name} should be a list of objects, not {brief(tools)}")
         all_tools += providers.openai_tools(tools) if name == "tools" else map(wrapped, tools)
@@ -88,7 +88,7 @@ def _normalize_turn(turn: Any) -> list[dict[str, Any]]:
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
     if speaker == "function_call":
         calls, content = content, None
-    if calls := unquoted(calls, "a tool call"):
+    if calls := from_json(calls, "a tool call"):
         message["tool_calls"] = calls if isinstance(calls, list) else [calls]
     message["content"] = "" if content is None and calls else content
     if responses := message.get("tool_responses"):
@@ -157,7 +157,7 @@ def _read_part(part: Any, role: str, remarks: set[str]) -> tuple[str, float]:
     return as_text(part.get("text"), "a part's text"), weight
 
 
-def unquoted(value: Any, name: str) -> Any:
+def from_json(value: Any, name: str) -> Any:
     """Parse `value` as JSON if it is a string. ShareGPT stores tools that way, and CSV files store lists that way."""
     try:
         return json.loads(value) if isinstance(value, str) else value

@@ -10,7 +10,7 @@ import numpy as np
 
 from samestep.data.examples import BadRecord, Chat, Pair, Text, Tokens
 from samestep.data.formats import Fields, Format, alpaca_prompt, messages_if_any, token_ids
-from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, unquoted
+from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, from_json
 from samestep.errors import brief
 
 _SIDES = ("chosen", "rejected")
@@ -130,7 +130,7 @@ def _turns(side: Any) -> list[Any]:
 
 def _pair_after(name: str, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
     """Build a pair whose prompt is the conversation in the column `name`."""
-    prompt = unquoted(fields[name], name)
+    prompt = from_json(fields[name], name)
     if not isinstance(prompt, list) or not prompt:
         raise BadRecord(f"{name} should be a list of messages, not {brief(prompt)}")
     if prompt == messages_if_any(fields[names[0]]):  # a copy of the chosen side, for supervised training
@@ -143,7 +143,7 @@ def _alpaca(fields: Fields) -> Pair:
 
 
 def _openai(fields: Fields) -> Pair:
-    request = unquoted(fields["input"], "input")
+    request = from_json(fields["input"], "input")
     if not isinstance(request, dict) or "messages" not in request:
         raise BadRecord(f"input should be an object with messages, not {brief(request)}")
     fields = {**fields, "messages": request["messages"], "tools": request.get("tools"), "system": None}

@@ -61,7 +61,7 @@ class Sampler:
         if length is not None and (len(stages) > 1 or end_of_stages is not None):
             self._check_stage_lengths(end_of_stages)
 
-    def taking_effect_at(self, origin: Progress) -> "Sampler":
+    def resumed_at(self, origin: Progress) -> "Sampler":
         """A copy for a resume with a changed recipe. The stage and each source continue from `origin`."""
         sampler = copy.copy(self)
         sampler._plan_stages(origin)

@@ -94,7 +94,7 @@ class TokenFiles:
 
     def _map(self, file: File) -> np.ndarray:
         path, head = Path(file.path), _head(file)
-        file.refuse_stand_in(head)
+        file.refuse_placeholder(head)
         if head.startswith((b"\x93NUMPY", b"PK\x03\x04")) and file.kind == ".npy":
             if head.startswith(b"PK"):
                 raise InputError(f"{file} is an archive of arrays (.npz); save the token ids alone, with numpy.save")

@@ -19,7 +19,7 @@ import numpy as np
 from samestep.data import pairs
 from samestep.data.encoder import Encoder
 from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
-from samestep.data.formats import Found, to_example
+from samestep.data.formats import ParsedRecord, to_example
 from samestep.data.locations import File
 from samestep.data.readers.base import Reading, Record
 from samestep.data.template import each_turn
@@ -103,7 +103,7 @@ def with_template_kwargs(example: Example, reading: Reading) -> Example:
     return replace(example, template_kwargs={**reading.chat_template_kwargs, **example.template_kwargs})
 
 
-def read_as(record: Any, reading: Reading) -> Found:
+def read_as(record: Any, reading: Reading) -> ParsedRecord:
     return to_example(record, reading.columns, pairs.FORMATS if reading.pairs else ())
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samestep.config import Config, schema
-from samestep.console import chose
+from samestep.console import record_auto_values
 from samestep.distributed import World
 from samestep.engine.attention_ranking import rank_attention
 from samestep.engine.layout import Layout, Workload
@@ -101,11 +101,11 @@ def select_kernels(
     kernels = _passing_kernels(
         network, probe, world, wanted, rank_attention(network, world, config, layout, dtype, compile)
     )
-    chose({"layout.kernels.layers": kernels.layers})
+    record_auto_values({"layout.kernels.layers": kernels.layers})
     if kernels.batch_format == "packed":
-        chose({"layout.kernels.attention": kernels.attention})
+        record_auto_values({"layout.kernels.attention": kernels.attention})
     if layout.tensor > 1:
-        chose({"layout.sequence_parallel": network.sharding.sequence_shards(kernels.batch_format) > 1})
+        record_auto_values({"layout.sequence_parallel": network.sharding.sequence_shards(kernels.batch_format) > 1})
     return kernels
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from samestep.config import schema
-from samestep.console import chose
+from samestep.console import record_auto_values
 from samestep.data.microbatch import BatchingConfig
 from samestep.distributed import World
 from samestep.engine.divisibility import Divisible
@@ -174,7 +174,7 @@ def _shard_sequences(
             way = "gather" if key_heads % axes.context.size else "heads"
         context = ContextParallel(model, axes.context, way)
         notes.append(f"context_exchange {way}")
-        chose({"layout.context_exchange": way})
+        record_auto_values({"layout.context_exchange": way})
     return ModelParallelSharding(axes, tensor, vocabulary, context, asked.sequence_parallel is not False)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from samestep.distributed import World
 from samestep.engine.gauges import Gauges
 from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, strict
-from samestep.timers import IN_THE_MODEL, Stretch, Timers
+from samestep.timers import IN_THE_MODEL, Span, Timers
 from samestep.types import Progress, Record, StepData
 
 _MAX_PENDING = 100
@@ -30,7 +30,7 @@ class _PendingStep:
     fields: Record
     attended_pairs: int
     sums: MetricSums
-    stretch: Stretch
+    span: Span
     gauges: dict[str, float]
 
 
@@ -51,7 +51,9 @@ class Recorder:
         fields["tokens_seen"] = data.progress.tokens
         if self._run.staged:
             fields["stage"] = before.stage
-        self._pending.append(_PendingStep(fields, data.attended_pairs, sums, self._timers.cut(), self._gauges.read()))
+        self._pending.append(
+            _PendingStep(fields, data.attended_pairs, sums, self._timers.end_span(), self._gauges.read())
+        )
 
     def read(self, world: World | None = None) -> list[Record]:
         """The one place where training waits for the device. Every rank gets the same records.
@@ -67,7 +69,7 @@ class Recorder:
         return [self._record(*parts) for parts in zip(pending, totals, worst, strict=True)]
 
     def _local_metrics(self, step: _PendingStep, values: Mapping[str, float]) -> dict[str, float]:
-        spent = self._timers.settle(step.stretch)
+        spent = self._timers.read_span(step.span)
         seconds = sum(spent.values())
         return {
             "loss_worst_rank": values.get("loss", math.nan),

@@ -71,7 +71,7 @@ class Modality:
 
     def sampler(self, origin: Progress) -> StepSampler:
         """`origin` is where the recipe last changed. See `Timeline`."""
-        return self.datasets.train.taking_effect_at(origin)
+        return self.datasets.train.resumed_at(origin)
 
     def training_feed(self, sampler: Any, start: Progress) -> Feed:
         return self._feed(lambda: training_steps(sampler, start))

@@ -82,7 +82,7 @@ class Datasets:
         plan = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
         timeline = plan.timeline
         if getattr(self.tokenizer, "chat_template", None):
-            announcements.announce_forms({source.name: source.rows.store for source in sources})
+            announcements.announce_template_use({source.name: source.rows.store for source in sources})
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
             log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
         return plan
@@ -198,8 +198,8 @@ class Datasets:
 
         def inspect(block: Rows) -> None:
             self._check_vocabulary(block.store)
-            announcements.warn_of_findings(f"{name}, next block", block)
-            announcements.warn_of_losses(f"{name}, next block", block)
+            announcements.warn_of_read_problems(f"{name}, next block", block)
+            announcements.warn_of_dropped_tokens(f"{name}, next block", block)
 
         tokeniser = self._tokeniser(spec, "train")
         stream = Stream(name, tokeniser, self._rules(), data.stream_block, seed if data.shuffle else None, inspect)
@@ -246,14 +246,14 @@ class Datasets:
 
     def _admit(self, name: str, parts: list[Rows]) -> list[Rows]:
         if not any(map(len, parts)):
-            announcements.warn_of_findings(name, parts[0])
+            announcements.warn_of_read_problems(name, parts[0])
             raise InputError(f"{name}: {announcements.why_empty(parts[0])}")
         for rows in parts:
             self._check(rows)
             announcements.announce(name, rows)
             if not any(other.store is rows.store for other in self._prepared[:-1]):
-                announcements.warn_of_findings(name, rows)
-            announcements.warn_of_losses(name, rows)
+                announcements.warn_of_read_problems(name, rows)
+            announcements.warn_of_dropped_tokens(name, rows)
         return parts
 
     def _check(self, rows: Rows) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
-from samestep.console import chose
+from samestep.console import record_auto_values
 from samestep.data.loader import Loader
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware, kernel_selection
@@ -151,7 +151,7 @@ def _place_replicated(
     dims, (tokens, rows) = divisibility.resolve_degrees(asked, world.size), modality.micro_batch_limits()
     recompute = "full" if asked.recompute == "full" else "none"
     layout = Layout(dims.replicate, dims.shard, tokens, recompute, reshard=False, compile=False, micro_batch_rows=rows)
-    chose({"layout.recompute": recompute, "layout.compile": False, "layout.micro_batch_rows": rows})
+    record_auto_values({"layout.recompute": recompute, "layout.compile": False, "layout.micro_batch_rows": rows})
     network = spec.network(spec.build(torch.float32, training=training), 0, world.device, hardware.DTYPES[precision])
     network.activation_policy = layout.activation_policy
     model = replicate(network, world, layout)

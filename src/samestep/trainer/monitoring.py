@@ -79,7 +79,7 @@ class Monitoring:
                 yield
         finally:
             when_out_of_memory.reset(token)
-        self._timers.settle(self._timers.cut())  # the last evaluation and checkpoint belong to no step
+        self._timers.read_span(self._timers.end_span())  # the last evaluation and checkpoint belong to no step
         self.time_split.write()
 
     @contextmanager

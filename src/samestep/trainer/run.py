@@ -152,7 +152,7 @@ class Run:
         """Older checkpoints do not store the step within the epoch, so it is computed."""
         state, timeline = self.state, self._live.sampler.timeline
         if state.step and not state.epoch_step and not state.end_of_epoch:
-            state.epoch_step = state.step - timeline.step_at(state.epoch * (timeline.course.epoch_rows or 0))
+            state.epoch_step = state.step - timeline.step_at(state.epoch * (timeline.epoch_info.epoch_rows or 0))
             state.end_of_epoch = not state.epoch_step
 
     @contextmanager

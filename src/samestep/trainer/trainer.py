@@ -120,7 +120,7 @@ class Trainer:
     @contextmanager
     def _call_scope(self) -> Iterator[Messages]:
         """Send the log to the console. Afterwards a user's module has its `requires_grad` flags again."""
-        with messages(speaks=launched_as()[0] == 0) as console, ExitStack() as stack:
+        with messages(is_rank0=launched_as()[0] == 0) as console, ExitStack() as stack:
             for weight in () if self._components.model is None else self._components.model.parameters():
                 stack.callback(weight.requires_grad_, weight.requires_grad)
             yield console

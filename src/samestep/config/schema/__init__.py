@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from samestep.config.schema.data import READING, Data, Source
-from samestep.config.schema.fields import Name, NoTruthValue, Section, as_list
+from samestep.config.schema.fields import Name, NotBool, Section, as_list
 from samestep.config.schema.layout import Layout
 from samestep.config.schema.model import Model
 from samestep.config.schema.objective import Objective
@@ -19,7 +19,7 @@ class Config(Section):
     """A run's config. `layout`, `checkpoint`, `eval`, `log` and `timeout` never change a step's result."""
 
     output: Name | None = None
-    seed: Annotated[int, Field(ge=0), NoTruthValue] = 0
+    seed: Annotated[int, Field(ge=0), NotBool] = 0
     model: Model = Model()
     data: Data = Data()
     objective: Objective = Objective()

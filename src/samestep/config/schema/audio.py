@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from samestep.config.schema.fields import Amount, Count, NoTruthValue, Positive, Section, Share
+from samestep.config.schema.fields import Amount, Count, NotBool, Positive, Section, Share
 
-_MaskCount = Annotated[int, Field(ge=0), NoTruthValue]
-_Speed = Annotated[float, Field(ge=0.5, le=2), NoTruthValue]
+_MaskCount = Annotated[int, Field(ge=0), NotBool]
+_Speed = Annotated[float, Field(ge=0.5, le=2), NotBool]
 #: The keys for feature extraction. A model with a processor extracts its own features.
 FRONT_END = ("sample_rate", "features", "bins", "coefficients", "stack", "stride")
 
@@ -22,7 +22,7 @@ class SpecAugment(Section):
 class Audio(Section):
     min_seconds: Amount = 0.0
     max_seconds: Positive | None = None
-    sample_rate: Annotated[int, Field(ge=4000, le=192_000), NoTruthValue] = 16_000
+    sample_rate: Annotated[int, Field(ge=4000, le=192_000), NotBool] = 16_000
     features: Literal["fbank", "log_mel", "mfcc"] = "fbank"
     bins: Count = 80
     coefficients: Count = 13

@@ -9,7 +9,7 @@ from samestep.config.schema.fields import (
     Auto,
     Count,
     Name,
-    NoTruthValue,
+    NotBool,
     Positive,
     Section,
     Share,
@@ -41,7 +41,7 @@ TextUnit = Literal["file", "paragraph", "line"]
 TrainOn = Literal["answers", "last_answer", "each_turn", "all"]
 BadRecords = Literal["error", "skip"]
 TokenType = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
-TokenId = Annotated[int, Field(ge=0), NoTruthValue]
+TokenId = Annotated[int, Field(ge=0), NotBool]
 Encoding = Annotated[Name, AfterValidator(_known_encoding)]
 #: Keys of `data` that a source may also set for itself.
 READING = (
@@ -115,7 +115,7 @@ class Data(Section):
     end_token: TokenId | None = None
     stream: bool = False
     stream_block: Count = 10_000
-    seq_len: Annotated[int, Field(ge=2), NoTruthValue] | Auto = "auto"
+    seq_len: Annotated[int, Field(ge=2), NotBool] | Auto = "auto"
     packing: Literal["auto", "concat", "whole", "none"] = "auto"
     overlong: Literal["cut", "split", "drop", "error"] = "cut"
     shuffle: bool = True

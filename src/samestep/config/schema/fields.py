@@ -46,15 +46,15 @@ def as_list(value: object) -> object:
     return [value] if isinstance(value, str | dict) else value
 
 
-NoTruthValue = BeforeValidator(_reject_bool)
+NotBool = BeforeValidator(_reject_bool)
 AsWritten = PlainSerializer(lambda duration: getattr(duration, "written", duration))
 WORK = ("steps", "rows", "tokens", "epochs")
 
-Count = Annotated[int, Field(ge=1), NoTruthValue]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NoTruthValue]
-Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NoTruthValue]
-BelowOne = Annotated[float, Field(ge=0, lt=1), NoTruthValue]
-Share = Annotated[float, Field(gt=0, lt=1), NoTruthValue]
+Count = Annotated[int, Field(ge=1), NotBool]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NotBool]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), NotBool]
+BelowOne = Annotated[float, Field(ge=0, lt=1), NotBool]
+Share = Annotated[float, Field(gt=0, lt=1), NotBool]
 Name = Annotated[str, Field(min_length=1)]
 LocalPath = Annotated[Name, AfterValidator(_local)]
 StageLength = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent"))), AsWritten]

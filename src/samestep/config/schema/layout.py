@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from samestep.config.schema.fields import Auto, Count, Name, NoTruthValue, Section
+from samestep.config.schema.fields import Auto, Count, Name, NotBool, Section
 from samestep.config.schema.kernels import Kernels
 
 Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "replicated"]
@@ -26,7 +26,7 @@ class Layout(Section):
     pipeline_chunks: Count | Auto = "auto"
     micro_batch_tokens: Count | Auto = "auto"
     micro_batch_rows: Count | Auto = "auto"
-    loader_workers: Annotated[int, Field(ge=0), NoTruthValue] = 0
+    loader_workers: Annotated[int, Field(ge=0), NotBool] = 0
     recompute: Literal["auto", "none", "operations", "selective", "full"] = "auto"
     recompute_every: Count = 2
     recompute_blocks: Count | Auto = "auto"

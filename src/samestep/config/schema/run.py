@@ -12,7 +12,7 @@ from samestep.config.schema.fields import (
     Count,
     Interval,
     Name,
-    NoTruthValue,
+    NotBool,
     Positive,
     Section,
     StageLength,
@@ -42,7 +42,7 @@ class Checkpoint(Section):
 
 class Resume(Section):
     run: Name | None = None
-    step: Annotated[int, Field(ge=0), NoTruthValue] | None = None
+    step: Annotated[int, Field(ge=0), NotBool] | None = None
     without: Annotated[list[Literal["optimizer", "data"]], BeforeValidator(as_list)] = []
 
     @model_validator(mode="after")

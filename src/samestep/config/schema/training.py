@@ -12,7 +12,7 @@ from samestep.config.schema.fields import (
     Auto,
     BelowOne,
     Count,
-    NoTruthValue,
+    NotBool,
     Phase,
     Positive,
     Section,
@@ -60,7 +60,7 @@ class Optimizer(Section):
     weight_decay: Amount = 0.1
     groups: Annotated[list[ParameterGroup], BeforeValidator(as_list)] = []
     clip: Positive | None = 1.0
-    skip_spikes: Annotated[float, Field(gt=1, allow_inf_nan=False), NoTruthValue] | None = None
+    skip_spikes: Annotated[float, Field(gt=1, allow_inf_nan=False), NotBool] | None = None
 
     @property
     def momentum_in_use(self) -> float:
@@ -86,7 +86,7 @@ class Schedule(Section):
     warmup: Phase = Duration.parse(0)
     decay: StageLength | None = None
     restart_every: StageLength | None = None
-    floor: Annotated[float, Field(ge=0, le=1), NoTruthValue] = 0.0
+    floor: Annotated[float, Field(ge=0, le=1), NotBool] = 0.0
 
     @model_validator(mode="after")
     def _something_decays(self) -> Self:

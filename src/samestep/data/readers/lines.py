@@ -63,7 +63,7 @@ def check(text: str) -> BadRecord | None:
 def open_lines(request: Request, encoding: str) -> Iterator[Lines]:
     with _decompressed(request.file) as (stream, seekable):
         head = stream.peek(_BLOCK_BYTES)
-        request.file.refuse_stand_in(head)
+        request.file.refuse_placeholder(head)
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
             stream, seekable = (
                 io.BufferedReader(_Utf8Transcoder(io.TextIOWrapper(stream, encoding), request.file)),

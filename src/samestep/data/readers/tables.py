@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from samestep.data.examples import BadRecord
-from samestep.data.formats import has_known_format, plain_name
+from samestep.data.formats import column_key, has_known_format
 from samestep.data.readers.base import MAX_RECORD_BYTES, TOO_LARGE, Record, Records, Request
 from samestep.data.readers.lines import check, find_encoding, open_lines
 from samestep.errors import brief
@@ -43,7 +43,7 @@ def read_table(request: Request) -> Records:
     if not dialects:
         return
     _, dialect = max(dialects, key=lambda scored: scored[0])
-    names = [plain_name(name) for name in dialect.header if name.strip()]
+    names = [column_key(name) for name in dialect.header if name.strip()]
     if duplicates := [name for name in names if names.count(name) > 1]:
         raise request.file.bad(dialect.header_end, f"two columns are called {duplicates[0]}")
     if dialect.titles:
@@ -103,7 +103,7 @@ def _candidate_dialects(
 
 
 def _names_audio(header: list[str], request: Request) -> bool:
-    return plain_name(request.reading.columns.get("audio", "audio")) in map(plain_name, header)
+    return column_key(request.reading.columns.get("audio", "audio")) in map(column_key, header)
 
 
 def _record(cells: list[str], dialect: _Dialect) -> dict[str, str] | BadRecord:

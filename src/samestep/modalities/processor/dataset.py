@@ -14,7 +14,7 @@ from samestep.data.cache import cached
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.cached_dataset import CachedDataset, record_hash
 from samestep.data.examples import Tokens
-from samestep.data.formats import registered_shapes
+from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.source_files import SourceFiles
 from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
@@ -47,7 +47,7 @@ class MediaDataset(CachedDataset):
             return writer.metadata()
 
         limits = [encoder.seq_len, encoder.overlong, audio.min_seconds, audio.max_seconds, min(1, *audio.speeds)]
-        encoders = [encoder.processor.fingerprint, encoder.text.fingerprint, *registered_shapes()]
+        encoders = [encoder.processor.fingerprint, encoder.text.fingerprint, *registered_formats()]
         entry = cached("media", [_FORMAT, index.key, index.versions(), limits, encoders], build)
         self._open(entry, source.files, pairs=False)
         self.kinds = entry.array("kinds", np.uint8)[:]

@@ -6,9 +6,9 @@ from itertools import chain
 from typing import Any
 
 from samestep.data.examples import BadRecord, Chat, Text
-from samestep.data.formats import plain_name, to_example
+from samestep.data.formats import column_key, to_example
 from samestep.data.locations import File
-from samestep.data.messages import unquoted
+from samestep.data.messages import from_json
 from samestep.errors import first_line
 from samestep.modalities import images
 from samestep.modalities.audio import clips
@@ -75,20 +75,20 @@ class ExtractedMedia:
         taken = cls(record, others, lenient=lenient)
         if not isinstance(record, dict):
             return taken
-        taken.rest, keys = dict(record), {plain_name(key): key for key in record}
+        taken.rest, keys = dict(record), {column_key(key): key for key in record}
 
         def key_of(role: str) -> Any:
-            return keys.get(plain_name(columns.get(role, role)))
+            return keys.get(column_key(columns.get(role, role)))
 
         if not columns and not lenient and (record.get(key_of("videos")) or record.get(key_of("video"))):
             raise BadRecord("samestep cannot train on video; set data.columns to train on the rest")
-        named = set(map(plain_name, columns.values()))
+        named = set(map(column_key, columns.values()))
         all_are_named = others and columns.keys() & ROLES.keys()
         for role, kind in ROLES.items():
             found_keys = [keys[name] for name in _COLUMNS[kind] if name in keys and name not in named]
             if role in columns or all_are_named:
                 for key in found_keys:
-                    taken.left_out.add(plain_name(key))
+                    taken.left_out.add(column_key(key))
                     del taken.rest[key]
                 found_keys = [key_of(role)] if role in columns and key_of(role) in taken.rest else []
             for key in found_keys:
@@ -102,7 +102,7 @@ class ExtractedMedia:
                 raise BadRecord(f"an offset is for one clip, and the record has {len(found)}")
         for role in _TURNS:
             if isinstance(turns := taken.rest.get(key_of(role)), str) and role in _TURNS[:2]:
-                turns = unquoted(turns, role)
+                turns = from_json(turns, role)
             if isinstance(turns, list):
                 taken.rest[key_of(role)] = [taken._turn(turn) for turn in turns]
         return taken
@@ -156,7 +156,7 @@ class ExtractedMedia:
     def _turn(self, turn: Any) -> Any:
         if not isinstance(turn, dict):
             return turn
-        key = next((key for key in turn if plain_name(key) in ("content", "value") and turn[key] is not None), None)
+        key = next((key for key in turn if column_key(key) in ("content", "value") and turn[key] is not None), None)
         return turn | {key: list(map(self._part, turn[key]))} if isinstance(turn.get(key), list) else turn
 
     def _part(self, part: Any) -> Any:
@@ -187,9 +187,9 @@ def with_portable_media(record: Any, columns: Mapping[Any, str]) -> Any:
 
     if not isinstance(record, Mapping):
         return record
-    roles, changed = {plain_name(name): role for role, name in columns.items()}, dict(record)
+    roles, changed = {column_key(name): role for role, name in columns.items()}, dict(record)
     for key, value in record.items():
-        if (role := roles.get(plain_name(key), plain_name(key))) in (*_COLUMNS["image"], *_COLUMNS["audio"]):
+        if (role := roles.get(column_key(key), column_key(key))) in (*_COLUMNS["image"], *_COLUMNS["audio"]):
             changed[key] = portable(value)
         elif role in _TURNS and isinstance(value, list):
             changed[key] = list(map(turn, value))
@@ -203,5 +203,5 @@ def cause_of(fault: Exception) -> str:
 def _values(cell: Any) -> list[Any]:
     """A table's cell is text: empty for none, and JSON for several."""
     if isinstance(cell, str) and cell.startswith(('["', "[{", "[]")):
-        cell = unquoted(cell, "a list of files")
+        cell = from_json(cell, "a list of files")
     return cell if isinstance(cell, list) else [] if cell is None or cell == "" else [cell]

@@ -19,7 +19,7 @@ import numpy as np
 from samestep.data.cache import cached, content_hash
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.examples import BadRecord, Tokens
-from samestep.data.formats import plain_name
+from samestep.data.formats import column_key
 from samestep.data.locations import File
 from samestep.data.messages import as_text
 from samestep.data.readers.base import Reading
@@ -89,10 +89,10 @@ class Manifest:
         """Return the record's values by role, and the columns that have no role."""
         if not isinstance(record, Mapping):
             raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
-        values, named = {plain_name(name): value for name, value in record.items()}, self.reading.columns
+        values, named = {column_key(name): value for name, value in record.items()}, self.reading.columns
         roles = [role for role in _ROLES if self._transcribed or role != "text"]
-        claimed = set(map(plain_name, named.values()))
-        columns = {role: plain_name(named.get(role, role)) for role in roles if role in named or role not in claimed}
+        claimed = set(map(column_key, named.values()))
+        columns = {role: column_key(named.get(role, role)) for role in roles if role in named or role not in claimed}
         for role in roles:
             if columns.get(role) not in values and (role in named or role in ("audio", "text")):
                 advice = ", or set objective.kind=bestrq to pretrain without transcripts" * (role == "text")
