@@ -14,23 +14,18 @@ from samestep.models.structure import decoder_layers, experts_in
 from samestep.parallel.mesh import ParallelDims
 from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
 
-_MODEL_PARALLEL_AXES = ("tensor", "context", "pipeline", "expert")
+_MODEL_AXES = ("tensor", "context", "pipeline", "expert")  # those that split the model or its micro-batches
 
 
 def needs_planner(requested: schema.Layout, processes: int) -> bool:
     """Whether the planner has to choose degrees. A single `auto` among `replicate` and `shard` takes the rest."""
-    open_axes = (
-        any(getattr(requested, key) == "auto" for key in _MODEL_PARALLEL_AXES)
-        or requested.replicate == requested.shard == "auto"
-    )
-    return processes > 1 and open_axes
+    has_auto_axis = any(getattr(requested, axis) == "auto" for axis in _MODEL_AXES)
+    return processes > 1 and (has_auto_axis or requested.replicate == requested.shard == "auto")
 
 
 def resolve_degrees(requested: schema.Layout, processes: int) -> ParallelDims:
     """The degrees without the planner, where `auto` means 1 for the tensor, context, pipeline and expert axes."""
-    tensor, context, pipeline, expert = (
-        1 if (n := getattr(requested, key)) == "auto" else n for key in _MODEL_PARALLEL_AXES
-    )
+    tensor, context, pipeline, expert = (1 if (n := getattr(requested, key)) == "auto" else n for key in _MODEL_AXES)
     remaining = max(1, processes // (tensor * context * pipeline))
     replicate, shard = requested.replicate, requested.shard
     if replicate == "auto":
@@ -86,10 +81,8 @@ class Divisible:
 
     def problem(self, requested: schema.Layout, degrees: ParallelDims) -> tuple[str, str] | None:
         """The first axis whose degree the model does not support, and the reason."""
-        stages, heads = (
-            degrees.pipeline * pipeline_chunks(requested, degrees.pipeline),
-            self.heads_per_rank(degrees.tensor)[0],
-        )
+        stages = degrees.pipeline * pipeline_chunks(requested, degrees.pipeline)
+        heads, _ = self.heads_per_rank(degrees.tensor)
         unlisted = None if self.layers else "the model's blocks are not one plain list"
         reasons = {
             "tensor": unlisted or (self.plan and self.plan.problem(degrees.tensor)),
@@ -109,9 +102,7 @@ class Divisible:
                 and f"it does not divide layout.shard x layout.context = {degrees.shard * degrees.context}"
             ),
         }
-        return next(
-            ((axis, str(reason)) for axis, reason in reasons.items() if reason and getattr(degrees, axis) > 1), None
-        )
+        return next(((axis, str(text)) for axis, text in reasons.items() if text and getattr(degrees, axis) > 1), None)
 
 
 def check_degrees(model: Any, requested: schema.Layout, processes: int) -> ParallelDims:
@@ -147,9 +138,7 @@ def _nearest(divisible: Divisible, requested: schema.Layout, wanted: ParallelDim
         for expert in divisors if not rest else ():
             candidates.append(ParallelDims(replicate, remaining // replicate, tensor, context, pipeline, expert))
 
-    def distance(candidate: ParallelDims) -> float:
-        return sum(abs(math.log(getattr(candidate, axis) / getattr(wanted, axis))) for axis in _MODEL_PARALLEL_AXES)
+    def distance(dims: ParallelDims) -> float:
+        return sum(abs(math.log(getattr(dims, axis) / getattr(wanted, axis))) for axis in _MODEL_AXES)
 
-    return next(
-        candidate for candidate in sorted(candidates, key=distance) if not divisible.problem(requested, candidate)
-    )
+    return next(dims for dims in sorted(candidates, key=distance) if not divisible.problem(requested, dims))

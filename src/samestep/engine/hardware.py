@@ -99,7 +99,7 @@ def process_settings(device: torch.device, layout: schema.Layout, precision: str
     """Apply a run's process-wide settings, then restore the caller's settings and random generators."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-        stack.enter_context(_compile_cache())
+        _set_variable(stack, "TORCHINDUCTOR_CACHE_DIR", _compile_cache())
         stack.callback(set_flash_version, torch.nn.attention.current_flash_attention_impl())
         if device.type == "cuda":
             stack.enter_context(without_tf32())
@@ -109,14 +109,15 @@ def process_settings(device: torch.device, layout: schema.Layout, precision: str
         if _is_emulated(precision, device):
             stack.enter_context(cpu_half.multiplying_in_fp32(DTYPES[precision]))
         if layout.kernels.deterministic:
-            stack.enter_context(
-                _deterministic_algorithms("error")
-            )  # under "warn", flash attention stays nondeterministic
-            stack.enter_context(_without_autotuning())
+            from torch._inductor import config as inductor
+
+            _use_deterministic_algorithms(stack, "error")  # under "warn", flash attention stays nondeterministic
+            _set_variable(stack, "CUBLAS_WORKSPACE_CONFIG", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
+            # By default, cuDNN and the compiler choose by timing among kernels that sum in different orders.
+            _set_flag(stack, torch.backends.cudnn, "benchmark", False)
+            stack.enter_context(inductor.patch(deterministic=True))
         elif device.type == "cpu" and not torch.get_deterministic_debug_mode():
-            stack.enter_context(
-                _deterministic_algorithms("warn")
-            )  # or an MoE's scatter adds in the order of its threads
+            _use_deterministic_algorithms(stack, "warn")  # or an MoE's scatter adds in the order of its threads
         yield
 
 
@@ -148,52 +149,31 @@ def without_tf32() -> Iterator[None]:
                 setting.fp32_precision = precision
 
 
-@contextmanager
-def _deterministic_algorithms(debug_mode: str) -> Iterator[None]:
-    deterministic: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), deterministic.fill_uninitialized_memory
+def _use_deterministic_algorithms(stack: ExitStack, debug_mode: str) -> None:
+    stack.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
     torch.set_deterministic_debug_mode(debug_mode)
-    deterministic.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(mode)
-        deterministic.fill_uninitialized_memory = fills
+    _set_flag(stack, torch.utils.deterministic, "fill_uninitialized_memory", False)
 
 
-@contextmanager
-def _without_autotuning() -> Iterator[None]:
-    """By default, cuDNN and the compiler choose by timing among kernels that sum in different orders."""
-    from torch._inductor import config as inductor
-
-    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
-    workspace = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    try:
-        with inductor.patch(deterministic=True), _environment_variable("CUBLAS_WORKSPACE_CONFIG", workspace):
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = benchmark
-
-
-@contextmanager
-def _compile_cache() -> Iterator[None]:
+def _compile_cache() -> str:
     """torch's default compile cache is in the temporary folder, which a restarted machine or container loses."""
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    if folder is None or folder == os.path.abspath(default_cache_dir()):  # importing torch's compiler sets it
-        folder = str(cache_root() / "compiled")
-    with _environment_variable("TORCHINDUCTOR_CACHE_DIR", folder):
-        yield
+    default = os.path.abspath(default_cache_dir())  # importing torch's compiler puts this in the environment
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR", default)
+    return str(cache_root() / "compiled") if folder == default else folder
 
 
-@contextmanager
-def _environment_variable(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
-    try:
-        yield
-    finally:
-        if before is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = before
+def _set_flag(stack: ExitStack, settings: Any, name: str, value: bool) -> None:
+    """Set one of torch's flags until `stack` closes."""
+    stack.callback(setattr, settings, name, getattr(settings, name))
+    setattr(settings, name, value)
+
+
+def _set_variable(stack: ExitStack, name: str, value: str) -> None:
+    """Set an environment variable until `stack` closes."""
+    if name in os.environ:
+        stack.callback(os.environ.update, {name: os.environ[name]})
+    else:
+        stack.callback(os.environ.pop, name, None)
+    os.environ[name] = value

@@ -13,6 +13,7 @@ from samestep.console import record_auto_values
 from samestep.distributed import World
 from samestep.engine.attention_ranking import rank_attention
 from samestep.engine.layout import Layout, Workload
+from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.probe import Probe
 from samestep.errors import InputError, first_line
 from samestep.models import experts
@@ -60,19 +61,16 @@ def check_fp8_schedule(requested: schema.Layout, precision: str) -> None:
         raise InputError("the zero_bubble schedule does not work in fp8; set layout.pipeline_schedule=auto")
 
 
-def select_kernels(
-    network: Network, probe: Probe, world: World, config: Config, layout: Layout, dtype: torch.dtype, training: bool
-) -> Kernels:
-    """Choose the kernels, and switch `network` to them."""
+def select_kernels(model: ParallelModel, config: Config, layout: Layout, dtype: torch.dtype, training: bool) -> Kernels:
+    """Choose the kernels, and switch `model` to them."""
+    network, world = model.network, model.world
     requested, compile = config.layout.kernels, layout.compile and training
     layers = requested.layers
     if layers == "auto":
         layers = "plain" if compile or world.device.type == "mps" else "lean"
 
     def enabled(key: str, requirements: dict[str, bool]) -> bool:
-        missing = [
-            requirement for requirement, met in {"layout.compile=true": compile, **requirements}.items() if not met
-        ]
+        missing = [text for text, is_met in {"layout.compile=true": compile, **requirements}.items() if not is_met]
         if getattr(requested, key) and training and missing:
             log.warning(f"Not using layout.kernels.{key}, which needs {' and '.join(missing)}")
         return getattr(requested, key) and not missing
@@ -98,9 +96,8 @@ def select_kernels(
     )
     if fp8:
         _announce_fp8(world, compile)
-    kernels = _passing_kernels(
-        network, probe, world, wanted, rank_attention(network, world, config, layout, dtype, compile)
-    )
+    attentions = rank_attention(network, world, config, layout, dtype, compile)
+    kernels = _passing_kernels(network, Probe(model, dtype, layout.micro_batch_tokens), world, wanted, attentions)
     record_auto_values({"layout.kernels.layers": kernels.layers})
     if kernels.batch_format == "packed":
         record_auto_values({"layout.kernels.attention": kernels.attention})

@@ -91,11 +91,8 @@ def reshard_options(requested: schema.Layout, workload: Workload) -> list[bool]:
     if requested.offload:
         return [True]
     degrees = resolve_degrees(requested, workload.processes)
-    if (
-        workload.device != "cuda"
-        and degrees.shard > 1
-        and _tokens_per_dp_rank(degrees, workload) <= micro_batch_sizes(requested, workload)[0]
-    ):
+    one_micro_batch = _tokens_per_dp_rank(degrees, workload) <= micro_batch_sizes(requested, workload)[0]
+    if workload.device != "cuda" and degrees.shard > 1 and one_micro_batch:
         return [True]  # CPU ranks share the host's memory, and keeping full weights would save only one gather
     return [False, True] if workload.processes > 1 else [False]
 

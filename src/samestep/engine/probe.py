@@ -17,14 +17,14 @@ import torch
 from torch import Tensor, nn
 
 from samestep.data.collate import collate
-from samestep.distributed import World, local_part
+from samestep.distributed import local_part
+from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, first_line
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.models.network import Kernels, Network, intercepted
 from samestep.models.structure import random_settings
 from samestep.null_gpu import read_or_assume
-from samestep.parallel.sequential import SequentialRunner
-from samestep.types import Batch, Head, Placement, Runner
+from samestep.types import Batch, Head
 
 # Relative errors. They tell a wrong kernel from rounding, and are not a promise of accuracy.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
@@ -42,21 +42,14 @@ class _Result:
 
 
 class Probe:
-    def __init__(
-        self,
-        network: Network,
-        placement: Placement,
-        device: torch.device,
-        dtype: torch.dtype,
-        compile_tokens: int,
-        runner: Runner | None = None,
-        world: World | None = None,
-    ) -> None:
-        """The compiler tunes its kernels for the first batch that it sees, so that one has `compile_tokens`."""
-        self._network, self._placement, self._device = network, placement, device
-        self._run, self._world = runner or SequentialRunner(network, placement), world or World(device)
-        self._tolerance, self._compile_tokens = _TOLERANCE[dtype], compile_tokens
-        self._has_dropout = bool(self._world.all_reduce_max([bool(random_settings(network.model))])[0])  # on any stage
+    def __init__(self, model: ParallelModel, dtype: torch.dtype, micro_batch_tokens: int) -> None:
+        network: Network = model.network
+        world = model.world
+        self._model, self._network, self._world, self._device = model, network, world, world.device
+        self._tolerance = _TOLERANCE[dtype]
+        # The compiler tunes its GPU kernels for the first batch that it sees, so that one has a realistic size.
+        self._compile_tokens = min(micro_batch_tokens, 4096) if world.device.type == "cuda" else 0
+        self._has_dropout = bool(world.all_reduce_max([bool(random_settings(network.model))])[0])  # on any stage
         random_ids = np.random.default_rng(0).integers
         self._before, self._scored, self._after = (
             random_ids(*network.ordinary_ids, min(length, network.longest_document)) for length in (19, 13, 5)
@@ -65,7 +58,7 @@ class Probe:
     @cached_property
     def reference(self) -> _Result:
         try:
-            actual = self._forward_backward(Kernels(), training=not self._has_dropout)
+            result = self._forward_backward(Kernels(), training=not self._has_dropout)
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             if not self._network.sharding.splits_the_model or isinstance(error, _SYSTEM_ERRORS):
                 raise
@@ -73,31 +66,28 @@ class Probe:
                 f"this model fails once it is split, even on one short text: {first_line(error)}. Write a "
                 "layout.tensor_plan that suits it, or set the tensor, pipeline and expert axes to 1"
             ) from error
-        if actual.input_gradients[-1].nan_to_num().any():
+        if result.input_gradients[-1].nan_to_num().any():
             raise InputError(
                 "this model's predictions depend on later tokens, so it would learn to copy them; "
                 "an encoder needs model.overrides.is_decoder=true"
             )
-        return actual
+        return result
 
     def failure(self, kernels: Kernels) -> str | None:
         """Why `kernels` fail the comparison with the reference, or None if they pass. A kernel may also raise."""
-        reason = self._difference(
-            self.reference, self._forward_backward(kernels, training=not self._has_dropout), kernels
-        )
+        reference, actual = self.reference, self._forward_backward(kernels, training=not self._has_dropout)
+        reason = self._difference(reference, actual, kernels)
         (on_any_rank,) = self._world.all_reduce_max([reason is not None])
         if not on_any_rank and self._has_dropout and (kernels.flash or kernels.compile):
-            self._forward_backward(
-                kernels, training=True
-            )  # dropout rules out a comparison, but the kernels must run with it
+            self._forward_backward(kernels, training=True)  # with dropout, it can only be checked that they run
         return reason if on_any_rank else self._difference_without_gradients(kernels)
 
     @torch.no_grad()
     def _difference_without_gradients(self, kernels: Kernels) -> str | None:
         """Evaluation takes a different code path from training, so it is checked now and cannot fail mid-run."""
         with self._trial(), self._mode(training=False):
-            batch = self._to_device(self._batch(self._documents(kernels), kernels))
-            (result,) = self._run([batch], _loss, None, trial=True)
+            batch = self._batch(self._documents(kernels), kernels).to(self._device)
+            (result,) = self._model.runner([batch], _loss, None, trial=True)
         factor = torch.full((), _LOSS_SCALE / len(batch.target_ids), device=self._device)
         loss = self._world.all_reduce_sum(factor * (result[0] if result else 0))
         if not (error := float(_relative_error(loss[None], self.reference.loss))) <= self._tolerance:
@@ -129,13 +119,13 @@ class Probe:
         if not (vocabulary := self._network.vocabulary):
             raise NotImplementedError("its output layer is not a plain linear one")
         layer = self._network.model.get_output_embeddings()
-        batch = self._to_device(self._batch([(self._scored[:2], 1.0)], Kernels()))
+        batch = self._batch([(self._scored[:2], 1.0)], Kernels()).to(self._device)
         known = torch.linspace(-60, 60, 2 * vocabulary, device=self._device).view(1, 2, -1)
         tiny, huge = 2.0**-12, 2.0**40
         known[0, 0, 0], known[0, 1, -1] = tiny, huge
         self._network.use(Kernels())
         with self._trial(), self._mode(training=False), intercepted(layer, lambda hidden: known.clone()) as calls:
-            (result,) = self._run([batch], _logits, None, trial=True)
+            (result,) = self._model.runner([batch], _logits, None, trial=True)
         measured = [-math.inf] * 3  # only a pipeline's last stage sees logits
         if result and len(calls) == 1 and (logits := result[0]).shape == known.shape:
             stated_cap = getattr(self._network.model.config.get_text_config(), "final_logit_softcapping", None)
@@ -152,14 +142,14 @@ class Probe:
     def _forward_backward(self, kernels: Kernels, training: bool) -> _Result:
         copies = max(2, self._compile_tokens // len(self._scored)) if kernels.compile else 2
         documents = self._documents(kernels, copies)
-        weights = [weight for weight in self._placement.weights.values() if weight.requires_grad]
+        weights = [weight for weight in self._model.weights.values() if weight.requires_grad]
         with self._trial():
             self._network.use(kernels)  # first, because they decide how a batch is split across ranks
             on_host = self._batch(documents, kernels)
-            batch = self._to_device(on_host)
+            batch = on_host.to(self._device)
             factor = torch.full((), _LOSS_SCALE / len(batch.target_ids), device=self._device)
             with self._mode(training), self._embedding_offsets() as offsets:
-                (result,) = self._run([batch], _loss, factor, trial=True)
+                (result,) = self._model.runner([batch], _loss, factor, trial=True)
             norms = [0.0 if w.grad is None else float(local_part(w.grad).norm()) for w in weights]
 
         # Ranks that split the micro-batch each hold a part. Data-parallel ranks add copies, as for the reference.
@@ -191,9 +181,6 @@ class Probe:
         divided = sharding.divide(replace(batch, input_ids=batch.input_ids + (pairs << 32)))
         return replace(divided, input_ids=batch.input_ids)
 
-    def _to_device(self, batch: Batch) -> Batch:
-        return batch.map(lambda tensor: tensor.to(self._device))
-
     @contextmanager
     def _trial(self) -> Iterator[None]:
         """Clear all gradients after the block. If it raises on one rank, raise on all of them."""
@@ -205,9 +192,7 @@ class Probe:
                 raise  # the other ranks may be waiting in a collective
             failure[0] = error
         finally:
-            for weight in (*self._placement.weights.values(), *self._network.parameters()):
-                weight.grad = None
-            self._placement.refresh()
+            self._model.zero_grad()
         world = self._world
         first_failed = -world.all_reduce_max([-world.rank if failure[0] else -world.size])[0]
         if first_failed < world.size and world.size > 1:

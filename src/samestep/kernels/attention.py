@@ -109,21 +109,11 @@ def flash(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores
     """One variable-length flash attention call for all documents."""
     head_dim = value.shape[-1]
     query, key, value = _to_varlen(query, key, value, mask, scores, _FLASH_HAS_GQA)
-    options = {"enable_gqa": True} if query.shape[1] != key.shape[1] else {}
     window = (-1 if mask.window is None else mask.window - 1, 0)  # (-1, 0) is plain causal attention
-    bounds, longest = mask.boundaries, mask.longest
-    output = varlen_attn(
-        query,
-        key,
-        value,
-        bounds,
-        bounds,
-        longest,
-        longest,
-        scale=scores.scale,
-        window_size=window,
-        **options,  # type: ignore[arg-type]
-    )
+    options: dict[str, Any] = {"scale": scores.scale, "window_size": window}
+    if query.shape[1] != key.shape[1]:
+        options["enable_gqa"] = True
+    output = varlen_attn(query, key, value, mask.boundaries, mask.boundaries, mask.longest, mask.longest, **options)
     return output[None, ..., :head_dim]  # type: ignore[call-overload]
 
 

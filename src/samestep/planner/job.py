@@ -54,9 +54,8 @@ class Job:
         if needs_of(config.objective).pairs:  # a row is a pair, and a micro-batch holds at least one
             seq_len, requested = 2 * seq_len, config.layout
             if requested.micro_batch_tokens != "auto" and requested.micro_batch_tokens < seq_len:
-                config = config.model_copy(
-                    update={"layout": requested.model_copy(update={"micro_batch_tokens": seq_len})}
-                )
+                layout = requested.model_copy(update={"micro_batch_tokens": seq_len})
+                config = config.model_copy(update={"layout": layout})
         if compile == "auto":
             compile = device.kind == "cuda"
         return cls(config, architecture, cluster, precision, seq_len, compile)
@@ -147,9 +146,7 @@ class Sizes:
         query_width = cost.flops_per_pair / 12 / cost.layers
         divisible = Divisible.of(model, config.layout, with_plan)
         experts_per_token = setting(model, "num_experts_per_tok")
-        signatures = {
-            tuple((weight.shape, weight.requires_grad) for weight in block.parameters()) for block in all_blocks
-        }
+        signatures = {tuple((w.shape, w.requires_grad) for w in block.parameters()) for block in all_blocks}
         mlp_weights_per_unit = 3 * cost.hidden * cost.layers
         return cls(
             cost=cost,

@@ -105,9 +105,8 @@ def _check_untraced_options(job: Job) -> None:
 def _compiles(job: Job, sizes: Sizes) -> bool:
     """A short run is not compiled, and then needs more memory."""
     workload = job.workload(sizes.cost)
-    return should_compile(
-        job.config.layout, workload, None if job.steps is None else worth_compiling(workload, round(job.steps))
-    )
+    worthwhile = None if job.steps is None else worth_compiling(workload, round(job.steps))
+    return should_compile(job.config.layout, workload, worthwhile)
 
 
 def _duration(hours: float) -> str:

@@ -84,19 +84,17 @@ def with_depth(job: Job, depth: int) -> Job:
 def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
     config, tracker, world = job.config, MemoryTracker(), World(torch.device("cpu"), rank, job.cluster.size)
     with _fake_process_group(world):
-        model = job.meta_model()
+        model, dtype = job.meta_model(), job.dtype
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.has_audio else None)
         network.activation_policy = replace(layout.activation_policy, swap=False)
         requested = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
         with tracker:
-            parallel = parallelize(network, world, requested, replace(layout, compile=False), job.dtype)
+            parallel = parallelize(network, world, requested, replace(layout, compile=False), dtype)
             parallel.refresh()
             tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
-            optimizer = Optimizer(
-                parallel.weights, config.optimizer, scaler, True, parallel.grad_norm, roles, job.dtype
-            )
+            optimizer = Optimizer(parallel.weights, config.optimizer, scaler, True, parallel.grad_norm, roles, dtype)
             tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():

@@ -20,7 +20,6 @@ from samestep.engine.layout import Layout, Workload, should_compile
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.parallelize import batching_for, parallelize, replicate
 from samestep.engine.prefixes import has_shared_prefixes
-from samestep.engine.probe import Probe
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import Custom, UserComponents
 from samestep.modalities.detect import modality_for
@@ -37,8 +36,6 @@ from samestep.trainer.reference_logprobs import ReferenceLogprobs
 from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
-
-_COMPILE_PROBE_TOKENS = 4096
 
 
 @dataclass
@@ -210,9 +207,7 @@ def _place_with_fsdp(
     spec.load(model.tensors(), checkpoint, world)
     model.refresh()
 
-    compile_tokens = min(layout.micro_batch_tokens, _COMPILE_PROBE_TOKENS) if world.device.type == "cuda" else 0
-    probe = Probe(network, model.placement, world.device, dtype, compile_tokens, model.runner, world)
-    kernels = kernel_selection.select_kernels(network, probe, world, config, layout, dtype, training)
+    kernels = kernel_selection.select_kernels(model, config, layout, dtype, training)
     checks.check_batch_format(modality, network, layout)
     return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
 
