@@ -2,7 +2,7 @@
 # sbatch train.sbatch config.yaml [KEY=VALUE...]
 #
 # Ten minutes before the time limit, Slurm signals the tasks. They save and exit, and the job is
-# queued again to go on from there. After a pre-emption or a node's failure, Slurm requeues it itself.
+# requeued to resume from there. After a pre-emption or a node's failure, Slurm requeues it itself.
 #SBATCH --job-name=samestep
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8
@@ -15,7 +15,8 @@
 
 export OMP_NUM_THREADS="${SLURM_CPUS_PER_TASK:-1}"
 
-# One task per GPU. When one fails, the others are ended, but only after the time that a save may take.
+# One task per GPU. When one fails, the others get 300 s to save before they are killed. That timer starts at any
+# task's exit, so after a pause or at the end all tasks stay until rank 0 has run its hooks.
 srun --kill-on-bad-exit=0 --wait=300 samestep train "$@"
 status=$?
 

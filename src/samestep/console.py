@@ -47,9 +47,9 @@ class Messages(logging.Handler):
             )
         self._log_to_file(text)
 
-    def copy_to(self, file: Path) -> None:
-        """Append all messages to `file`, beginning with those logged so far."""
-        self._file = file if self._is_rank0 else None
+    def copy_to(self, file: Path, is_lost: Callable[[], bool]) -> None:
+        """Append all messages to `file`, beginning with those logged so far, until its folder `is_lost`."""
+        self._file, self._is_lost = file if self._is_rank0 else None, is_lost
         self._flush()
 
     def note_failure(self, error: Exception) -> None:
@@ -72,7 +72,7 @@ class Messages(logging.Handler):
             self._flush()
 
     def _flush(self) -> None:
-        if self._file is not None:
+        if self._file is not None and not self._is_lost():
             if not self._mentioned_log_file and any(
                 _HUB_TOKEN_ADVICE not in text for text in list(self._library_warnings)
             ):

@@ -20,6 +20,8 @@ BatchFormat: TypeAlias = Literal["packed", "padded", "single"]
 Metrics: TypeAlias = "dict[str, tuple[Tensor, Tensor | None]]"
 #: One line of metrics.jsonl.
 Record: TypeAlias = dict[str, Any]
+#: The name of the evaluation set that `eval.train_rows` samples from the training data.
+TRAIN_SAMPLE = "train_sample"
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """The rules of eval.best."""
 
+import re
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import EarlyStoppingCallback
 
 from samestep import InputError, Trainer
 from samestep.callbacks.base import Requests, State
@@ -76,6 +79,48 @@ def test_early_stopping_survives_a_resume_and_exports_the_best(setup, write):
     jobs.assert_identical(dict(exported.named_parameters()), jobs.stored(config, "model/", step=2))
     rule["patience"] = 3
     assert jobs.fit(config).step == 8
+
+
+@pytest.mark.parametrize("change", ["another file", "the file's content", "max_rows", "nothing but the file's name"])
+def test_a_rule_starts_afresh_when_its_old_values_cannot_be_compared_with_new_ones(setup, write, change):
+    sets = [write("a.jsonl", HELD_OUT), write("b.jsonl", HELD_OUT)]
+    rules = {name: {"sets": [name], "threshold": 9} for name in "ab"}  # No later evaluation beats the first.
+    config = setup(TRAIN, data__eval=sets, train__length=3, eval={"every": 1, "best": rules, "export_best": "b"})
+    jobs.fit(config, stop_at=1)
+    if change == "max_rows":
+        config["eval"]["max_rows"] = 2
+    else:
+        name = "b.jsonl" if change == "the file's content" else "moved/b.jsonl"
+        sets[1] = write(name, HELD_OUT if change.startswith("nothing") else HELD_OUT[:3])
+    jobs.fit(config, stop_at=2)
+    state = jobs.fit(config)
+    reset = "ab" if change == "max_rows" else "" if change.startswith("nothing") else "b"
+    assert {name: best["step"] for name, best in state.best.items()} == {name: 1 + (name in reset) for name in "ab"}
+    assert re.findall(r"eval\.best\.(\w) starts afresh", jobs.said(config)) == list(reset)
+    exported = dict(plain.load(Path(config["output"], "model")).named_parameters())
+    jobs.assert_identical(exported, jobs.stored(config, "model/", step=state.best["b"]["step"]))
+
+    write("a.jsonl", HELD_OUT[:1])  # A finished run compares nothing any more, and keeps its results.
+    assert jobs.fit(config).best == state.best
+
+
+@pytest.mark.parametrize(("offset", "last_step"), [(0, 3), (1, 5)])
+def test_patience_starts_afresh_with_other_eval_data_also_in_transformers_callback(tmp_path, offset, last_step):
+    def fit(output, eval_data, **options):
+        rules = {"low": {"threshold": 99, "patience": 2}} if output == "rule" else {}
+        config = {"output": str(tmp_path / output), "train": {"length": 9}, "eval": {"every": 1, "best": rules}}
+        return Trainer(
+            config | {"layout": {"device": "cpu"}, "log": {"to": []}},
+            model=torch.nn.Linear(2, 1),
+            train_data=torch.ones(4, 2),
+            eval_data=eval_data,
+            loss=lambda model, batch: (model(batch).square().sum(), len(batch)),
+            callbacks=[] if rules else [EarlyStoppingCallback(2, early_stopping_threshold=99)],
+        ).fit(**options)
+
+    for output in ("rule", "callback"):
+        fit(output, torch.ones(3, 2), stop_at=2)
+        assert fit(output, torch.ones(3, 2) + offset).step == last_step
 
 
 def test_rules_that_cannot_work_are_refused_before_training(setup, write):

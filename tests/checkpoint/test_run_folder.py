@@ -1,13 +1,14 @@
 """A run writes only to a folder that is its own."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
-from samestep import InputError, RunError, Trainer
+from samestep import Callback, InputError, RunError, Trainer
 from samestep.checkpoint.run_folder import RunFolder, is_export_of
 from samestep.checkpoint.saver import Saver, Target
 from samestep.distributed import World
@@ -44,6 +45,46 @@ def test_a_job_saves_and_prunes_nothing_once_another_has_claimed_its_folder(tmp_
     second.release()
 
 
+def replace_folder(path):
+    """As if another job had started after `rm -r`, and had been given a control file."""
+    shutil.rmtree(path)
+    successor = RunFolder(path)
+    successor.claim()
+    successor.tensorboard.mkdir()
+    (successor.path / "control.yaml").write_text("stop: true")
+    successor.release()
+
+
+class ReplacesFolder(Callback):
+    def __init__(self, path):
+        self.path = path
+
+    def on_step_start(self, state):
+        if state.step == 2 and os.environ.get("LOCAL_RANK", "0") == "0":
+            replace_folder(self.path)
+
+
+def error_of(config):
+    with pytest.raises(RunError) as raised:
+        Trainer(config, callbacks=[ReplacesFolder(config["output"])]).fit()
+    return str(raised.value)
+
+
+def test_all_ranks_stop_within_a_step_when_the_folder_is_replaced_and_leave_the_new_one_alone(setup):
+    config = setup(DOCUMENTS, train__length=9, log__every=1)
+    (message,) = set(jobs.on_ranks(2, error_of, config))
+    assert "taken over by another job" in message
+    assert {path.name for path in files_of(config["output"])} - {".lock"} == {"run.json", "control.yaml"}
+
+
+def test_a_folder_that_is_replaced_during_an_evaluation_gets_no_records(setup, write, monkeypatch):
+    config = setup(DOCUMENTS, train__length=1, data__eval=write("held.jsonl", DOCUMENTS))
+    monkeypatch.setattr("samestep.trainer.loop.evaluate", lambda *arguments: replace_folder(config["output"]) or [])
+    with pytest.raises(RunError, match="taken over by another job"):
+        jobs.fit(config)
+    assert {path.name for path in files_of(config["output"])} - {".lock"} == {"run.json", "control.yaml"}
+
+
 def test_an_export_of_another_run_is_not_accepted_because_its_step_is_the_same(setup):
     config = setup(DOCUMENTS, train__length=1)
     other = setup(DOCUMENTS, output="other", train__length=1, optimizer__lr=1)
@@ -53,6 +94,8 @@ def test_an_export_of_another_run_is_not_accepted_because_its_step_is_the_same(s
     assert is_export_of(folder.model, folder.checkpoint())
     Trainer(other).export(folder.model)
     assert not is_export_of(folder.model, folder.checkpoint())
+    jobs.fit(config)
+    jobs.assert_identical(dict(plain.load(folder.model).named_parameters()), jobs.stored(config, "model/"))
 
 
 def test_a_damaged_run_json_is_written_again_if_a_checkpoint_shows_whose_folder_it_is(setup):

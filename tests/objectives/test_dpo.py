@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -17,7 +18,7 @@ from samestep import Callback
 from samestep.callbacks.watchdog import Watchdog
 from samestep.config import load_config
 from samestep.data.logprob_table import LogprobTable
-from samestep.errors import InputError
+from samestep.errors import InputError, Interrupted
 from samestep.planner.cluster import Cluster
 from samestep.planner.job import Job
 from samestep.trainer import reference_logprobs
@@ -275,6 +276,32 @@ def test_only_the_pairs_in_use_are_scored_and_a_longer_run_scores_more(setup):
     assert_figures(
         jobs.records(config)[1], plainly(trained(config, 1), plain.load(config["model"]["name"]), PAIRS[3:6])
     )
+
+
+def test_the_time_limit_pauses_the_scoring_and_each_start_adds_to_it(setup, monkeypatch):
+    monkeypatch.setattr(reference_logprobs, "_PAIRS_PER_RANK", 3)
+    config = dpo(setup)
+    assert [jobs.fit(config, time_limit_s=0).step for _ in range(3)] == [0, 0, 1]
+    assert re.findall(rf"{COMPUTING} log-probabilities of (\d) pairs", jobs.said(config)) == ["7", "4", "1"]
+    assert jobs.column(config, "loss") == [pytest.approx(math.log(2), abs=1e-6)]
+
+
+def test_a_signal_during_the_scoring_for_a_longer_run_saves_the_trained_weights(setup, monkeypatch):
+    settings = {"train__batch_size": 3, "data__shuffle": False, "schedule__kind": "constant"}
+    config, score = dpo(setup, **settings, checkpoint__keep=None), reference_logprobs.ReferenceLogprobs._score
+
+    def signalled(reference, rows):
+        if reference.weights_have_moved:
+            signal.raise_signal(signal.SIGTERM)
+        return score(reference, rows)
+
+    monkeypatch.setattr(reference_logprobs, "_PAIRS_PER_RANK", 1)
+    with mock.patch.object(reference_logprobs.ReferenceLogprobs, "_score", signalled), pytest.raises(Interrupted):
+        jobs.fit(config, callbacks=[Lengthen(config["output"])])
+    assert jobs.saved_steps(config) == [1] and "1 of 3 pairs are cached" in jobs.said(config)
+    assert jobs.fit(config).step == 2 and jobs.column(config, "reward_margin")[1] != pytest.approx(0, abs=1e-4)
+    expected = plainly(trained(config, 1), plain.load(config["model"]["name"]), PAIRS[3:6])
+    assert_figures(jobs.records(config)[1], expected)
 
 
 def _killed_after_two_groups(config):

@@ -2,15 +2,18 @@
 
 import json
 import math
+import os
+import signal
 import sys
 from pathlib import Path
 from statistics import fmean
 
+import psutil
 import pytest
 import torch
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from samestep import Callback
+from samestep import Callback, RunError
 
 import families
 import jobs
@@ -215,6 +218,38 @@ def test_hook_programs_get_whole_checkpoints_and_their_failures_stop_nothing(set
     config = setup(DOCUMENTS, output="other", hooks={"checkpoint": "./absent", "end": "sleep 60", "timeout_s": 0.1})
     assert jobs.fit(config).finished
     assert "No such file" in jobs.said(config) and "it was ended after 0.1 s" in jobs.said(config)
+
+
+def test_all_ranks_stay_for_the_end_hook_which_a_signal_ends_and_the_next_start_repeats(setup, write, tmp_path):
+    script = f"cd {tmp_path}; test -e pid && exec echo repeated; sleep 600 & echo $! > new; mv new pid; wait"
+    config = setup(DOCUMENTS, train__length=1, hooks={"end": ["sh", "-c", script]})
+    with jobs.Job(2, jobs.command_line, "train", write("config.json", json.dumps(config))) as job:
+        job.until(lambda: (tmp_path / "pid").exists() and "Waiting for the hooks" in job.said())
+        sleeper = psutil.Process(int((tmp_path / "pid").read_text()))
+        try:
+            job.ranks[1].join(1)  # Slurm's --wait and torchrun start a timer when the first rank exits.
+            assert job.ranks[1].is_alive()
+            os.kill(job.ranks[0].pid, signal.SIGTERM)
+            assert job.statuses() == [-signal.SIGTERM, 1]
+            assert not sleeper.is_running() or sleeper.status() == psutil.STATUS_ZOMBIE
+        finally:
+            if sleeper.is_running():
+                sleeper.kill()
+    for _ in range(2):
+        jobs.fit(config)
+    assert Path(config["output"], "hooks.log").read_text().splitlines().count("repeated") == 1
+
+
+def test_a_signal_in_the_last_step_leaves_the_end_hook_to_the_next_start(setup, tmp_path):
+    class Signal(Callback):
+        def on_step_end(self, state, requests):
+            signal.raise_signal(signal.SIGUSR1)
+
+    config = setup(DOCUMENTS, train__length=1, hooks={"end": ["touch", str(tmp_path / "ran")]})
+    with pytest.raises(RunError) as raised:
+        jobs.fit(config, callbacks=[Signal()])
+    assert raised.value.status == 128 + signal.SIGUSR1 and not (tmp_path / "ran").exists()
+    assert jobs.fit(config).finished and (tmp_path / "ran").exists()
 
 
 def test_no_control_file_ends_the_run(setup):

@@ -1,13 +1,14 @@
 """Runs transformers' TrainerCallbacks, with the arguments that transformers' Trainer would give them."""
 
+import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import MISSING, asdict, fields
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
-from transformers.trainer_callback import ExportableState, TrainerControl, TrainerState
+from transformers.trainer_callback import EarlyStoppingCallback, ExportableState, TrainerControl, TrainerState
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from transformers.training_args import TrainingArguments
 
@@ -19,6 +20,8 @@ from samestep.errors import RunError
 from samestep.schedule import Timeline
 from samestep.storage import Place
 from samestep.types import Record
+
+log = logging.getLogger(__name__)
 
 _REQUESTS = {
     "should_log": "log",
@@ -39,12 +42,15 @@ class TransformersCallbacks(Callback):
         world: World,
         sets: Sequence[str],
         hook_kwargs: Mapping[str, Any],
+        changed_sets: Collection[str],
     ) -> None:
         self._callbacks, self._epoch_rows, self._sets = callbacks, timeline.epoch_info.epoch_rows, sets
         unavailable = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
         self._hook_kwargs = unavailable | dict(hook_kwargs)
         self._rule = rule = next(iter(config.eval.best.values()), schema.Best())
         self._metric = self._metric_name(rule.sets[0], rule.metric) if len(rule.sets) == 1 else f"eval_{rule.metric}"
+
+        self._best_is_stale = any(name in changed_sets for name in rule.sets or sets)
 
         def steps(interval: Duration | None) -> int:
             return timeline.steps(interval) if interval and interval.unit in ("steps", "percent") else 0
@@ -136,7 +142,11 @@ class TransformersCallbacks(Callback):
         vars(self.state).update(saved["state"])
         vars(self.control).update(saved["control"])
         for key, callback in self._exportable().items():
-            vars(callback).update(saved["own"].get(key, {}))
+            if not (self._best_is_stale and isinstance(callback, EarlyStoppingCallback)):
+                vars(callback).update(saved["own"].get(key, {}))
+        if self._best_is_stale and self.state.best_metric is not None:
+            log.warning("The TrainerCallbacks' best metric and patience start afresh, because the evaluation changed")
+            self.state.best_metric = self.state.best_global_step = self.state.best_model_checkpoint = None
 
     def _exportable(self) -> dict[str, Any]:
         numbered = enumerate(callback for callback in self._callbacks if isinstance(callback, ExportableState))

@@ -8,7 +8,7 @@ from typing import Any
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import schema
 from samestep.errors import InputError, did_you_mean, some
-from samestep.types import Record
+from samestep.types import TRAIN_SAMPLE, Record
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,8 @@ class BestRules(Callback):
 
     def __init__(self, rules: Mapping[str, schema.Best], sets: Sequence[str]) -> None:
         self._rules = rules
+        #: A hash of all that decides each evaluation set's metrics, apart from the weights.
+        self.fingerprints: dict[str, str] = {}
         self._definitions: dict[str, dict[str, Any]] = {}
         for name, rule in rules.items():
             for unknown in sorted(set(rule.sets) - set(sets)):
@@ -31,21 +33,28 @@ class BestRules(Callback):
             rule_sets = sorted(set(rule.sets or sets))
             self._definitions[name] = {"metric": rule.metric, "mode": mode_of(rule), "sets": rule_sets}
 
-    def adopt(self, state: State, saved_steps: Collection[int]) -> None:
-        """Match the saved results to the current rules. Raising the patience lets a stopped run continue."""
-        saved, state.best = dict(state.best), {}
+    def adopt(self, state: State, saved_steps: Collection[int], changed_sets: Collection[str] = ()) -> None:
+        """Match the saved results to the current rules. Raising the patience lets a stopped run continue.
+
+        A rule starts afresh if its values depend on one of `changed_sets`, since old and new values cannot be compared.
+        """
+        saved, state.best, causes = dict(state.best), {}, {}
         for name, step in [(name, result["step"]) for name, result in saved.items()]:
             if step is not None and step not in saved_steps:  # The run has resumed from before that step.
                 log.warning(f"The checkpoint of step {step} is gone, so eval.best.{name} starts afresh")
                 del saved[name]
         for name, definition in self._definitions.items():
-            if name in saved and all(saved[name][key] == value for key, value in definition.items()):
+            inputs = [*definition["sets"], *[TRAIN_SAMPLE] * (definition["metric"] == "gap")]
+            if name in saved and (changed := [set_name for set_name in inputs if set_name in changed_sets]):
+                causes[name] = f"starts afresh, because the data or the settings of the set {some(changed)} changed"
+            elif name in saved and all(saved[name][key] == value for key, value in definition.items()):
                 state.best[name] = saved.pop(name)
-            else:
-                state.best[name] = {**definition, "value": None, "step": None, "waited": 0}
+                continue
+            state.best[name] = {**definition, "value": None, "step": None, "waited": 0}
         for name, result in saved.items():
             if result["step"] is not None:
-                log.warning(f"eval.best.{name} is changed or gone. Its checkpoint, step {result['step']}, stays")
+                cause = causes.get(name, "was changed or removed")
+                log.warning(f"eval.best.{name} {cause}. Its best checkpoint so far, step {result['step']}, is kept")
                 state.kept = sorted({*state.kept, result["step"]})
         self._update_patience(state)
 
@@ -67,6 +76,9 @@ class BestRules(Callback):
             else:
                 result["waited"] += 1
         self._update_patience(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"fingerprints": self.fingerprints} if self.fingerprints else {}
 
     def _update_patience(self, state: State) -> None:
         for name, result in state.best.items():

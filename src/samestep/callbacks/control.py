@@ -10,11 +10,11 @@ from typing import Any
 
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
+from samestep.checkpoint.run_folder import RunFolder
 from samestep.config.live_control import read_control
 from samestep.config.syntax import MAX_BYTES
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, first_line
-from samestep.storage import Place
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
@@ -24,19 +24,24 @@ _URL_POLL_SECONDS = 30
 
 
 class Control(Callback):
-    """Only rank 0 reads the files. `prepare(changes)` raises InputError, or returns a function that applies them."""
+    """Only rank 0 reads the files. `prepare(changes)` raises InputError, or returns a function that applies them.
+
+    The poll after each step also stops a job whose folder has been removed, so this must be the first callback that
+    touches the folder.
+    """
 
     def __init__(
         self,
-        folder: Place,
+        folder: RunFolder,
         world: World,
         prepare: Callable[[dict[str, Any]], Callable[[], None]],
         publish: Callable[[Record], None],
         recipe_digest: str,
     ) -> None:
         self._recipe_digest = recipe_digest
-        self._file, self._refused = folder / "control.yaml", folder / "control.refused.yaml"
-        self._journal, self._world, self._prepare, self._publish = folder / "control.json", world, prepare, publish
+        self._file, self._refused = folder.path / "control.yaml", folder.path / "control.refused.yaml"
+        self._folder, self._journal = folder, folder.path / "control.json"
+        self._world, self._prepare, self._publish = world, prepare, publish
         self._entries: list[dict[str, Any]] = []
         self._last_poll, self._last_warning = -float("inf"), ""
         self._handled: bytes | None = None  # The content of a file that was handled but could not be removed.
@@ -70,10 +75,12 @@ class Control(Callback):
             for entry in self._entries
             if entry["step"] == state.step
         ]
-        if self._world.rank == 0:
+        is_lost = self._folder.is_lost()
+        if self._world.rank == 0 and not is_lost:
             due += self._poll(state.step)
-        if not self._world.all_reduce_max([len(due)])[0]:
+        if not self._world.all_reduce_max([len(due) + is_lost])[0]:
             return
+        self._world.on_rank0(self._folder.check_not_lost)
         for entry in self._world.on_rank0(lambda: due):
             self._prepare(entry["changes"])()
             for name in ("log", *entry["requests"]):

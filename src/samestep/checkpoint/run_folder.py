@@ -121,13 +121,14 @@ class RunFolder:
 
     def release(self) -> None:
         if self._token and not self.is_lost():
+            self._token = ""
             with suppress(OSError):
                 self._owner_file.unlink()
         if self._lock is not None:
             self._lock.release()
         if isinstance(self._lock, Lease):
             shutil.rmtree(self._log_folder, ignore_errors=True)
-        self._lock, self._token = None, ""
+        self._lock = None
 
     def set_aside_after(self, step: int, *, snapshots: bool) -> None:
         """Move the checkpoints after `step` to set-aside/. They are never deleted."""
@@ -156,7 +157,10 @@ class RunFolder:
         """Raise unless this process may still write the folder. At a URL, that costs a request."""
         if isinstance(self._lock, Lease):
             self._lock.check()
-        elif self.is_lost():
+        self.check_not_lost()
+
+    def check_not_lost(self) -> None:
+        if self.is_lost():
             raise RunError(
                 f"{self.path} was removed, moved or taken over by another job while this one was running; "
                 "this job has stopped without writing there"

@@ -5,6 +5,7 @@ the epoch and the item's index.
 """
 
 import copy
+import hashlib
 import itertools
 import logging
 import math
@@ -14,6 +15,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.config import Config, Duration
@@ -29,6 +31,7 @@ from samestep.types import Progress
 log = logging.getLogger(__name__)
 
 _END = object()
+_FINGERPRINTED_ITEMS = 16
 _NO_TOKENS = "train_data's tokens are not known beforehand, so give lengths in steps, rows or epochs"
 
 
@@ -74,6 +77,22 @@ class ItemDataset:
     def first(self, count: int, seed: int) -> list[Any]:
         with preserved_rng():
             return list(itertools.islice(self.read_epoch(0, seed), count))
+
+    def fingerprint(self, seed: int) -> str:
+        """The size, and a hash of a few items unless they differ between two reads. Reading all could take hours."""
+
+        def sample_digest() -> str:
+            if self.size is None:
+                items = [] if self.is_iterator else self.first(_FINGERPRINTED_ITEMS, seed)
+            else:
+                indices = range(0, self.size, self.size // _FINGERPRINTED_ITEMS + 1)
+                with preserved_rng():
+                    _seed(seed, "fingerprint")
+                    items = [self.dataset[index] for index in indices]
+            return hashlib.sha256(b"".join(_content_bytes(items))).hexdigest()
+
+        digest = sample_digest()
+        return f"{self.size} {digest if digest == sample_digest() else ''}"
 
     def begin_reading(self) -> None:
         if self.is_iterator and self._was_read:
@@ -201,6 +220,20 @@ class ItemSampler:
         if self.items.size is None and ("epochs" in units or hasattr(self.items.dataset, "__len__")):
             return self.items.counted_size
         return self.items.size
+
+
+def _content_bytes(value: Any) -> Iterator[bytes]:
+    """The numbers and text in an item. Other objects are skipped, since their repr may hold an address."""
+    if isinstance(value, torch.Tensor):
+        if value.layout == torch.strided:
+            yield value.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        yield value.tobytes()
+    elif isinstance(value, str | bytes | int | float):
+        yield repr(value).encode()
+    elif isinstance(value, Mapping | list | tuple):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _content_bytes(part)
 
 
 def _no_tokens(position: int, tokens: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, Duration
+from samestep.data.cached_dataset import CachedDataset
 from samestep.data.loader import Feed
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.rows import Rows
@@ -16,10 +17,7 @@ from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.schedule import Timeline
-from samestep.types import Generator, Metrics, Needs, Progress, Sampling
-
-#: The name of the evaluation set that `eval.train_rows` samples from the training data.
-TRAIN_SAMPLE = "train_sample"
+from samestep.types import TRAIN_SAMPLE, Generator, Metrics, Needs, Progress, Sampling
 
 
 class StepSampler(Protocol):
@@ -58,6 +56,17 @@ class Modality:
         stages = (" ".join(sampler.sources[at].fingerprint[:16] for at in stage.members) for stage in sampler.stages)
         data = {"data.train (its tokens, after the tokenizer and template)": " | ".join(stages)}
         return data | self.model.fingerprints()
+
+    def evaluation_contents(self) -> dict[str, Any]:
+        """JSON values that identify the data in each evaluation set."""
+        data = self.config.data
+        share = [data.eval, self.config.seed] if isinstance(data.eval, float) else None
+
+        def content(rows: Rows) -> list[Any]:
+            assert isinstance(rows.store, CachedDataset)  # Evaluation sets are never streamed.
+            return [rows.store.fingerprint, rows.seq_len, rows.packing, len(rows), share]
+
+        return {name: list(map(content, parts)) for name, parts in self.datasets.eval.items()}
 
     def save_assets(self, folder: Path) -> None:
         """Write what an export needs beside the weights."""

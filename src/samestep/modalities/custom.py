@@ -21,13 +21,13 @@ from samestep.data.microbatch import BatchingConfig
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, in_groups
 from samestep.distributed import World
 from samestep.errors import InputError, some
-from samestep.modalities.base import TRAIN_SAMPLE, Modality, StepSampler
+from samestep.modalities.base import Modality, StepSampler
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.model_spec import ModelSpec
 from samestep.models import custom_adapter, custom_model
 from samestep.models.eager_network import EagerNetwork
 from samestep.models.patterns import matching
-from samestep.types import Needs, Progress
+from samestep.types import TRAIN_SAMPLE, Needs, Progress
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +113,10 @@ class Custom(Modality):
         if train := self.components.train:
             return {"train_data (its size)": str(train.size)} | self.model.fingerprints()
         return super().fingerprints()
+
+    def evaluation_contents(self) -> dict[str, Any]:
+        contents = {name: items.fingerprint(self.config.seed) for name, items in self.components.sets.items()}
+        return contents or super().evaluation_contents()
 
     def save_assets(self, folder: Path) -> None:
         if (module := self.model.module) is None:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -93,7 +93,13 @@ def choose_modality(config: Config, components: UserComponents) -> Modality:
     return modality
 
 
-def build(modality: Modality, world: World, checkpoint: Checkpoint | None, sampler: Any | None) -> Setup:
+def build(
+    modality: Modality,
+    world: World,
+    checkpoint: Checkpoint | None,
+    sampler: Any | None,
+    should_stop: Callable[[], bool] = lambda: False,
+) -> Setup:
     """With the weights of `checkpoint`, or else the initial ones. Without a `sampler`, it is only for evaluating."""
     config, datasets, training = modality.config, modality.datasets, sampler is not None
     precision = hardware.precision_for(config.train.precision, world.device)
@@ -121,7 +127,7 @@ def build(modality: Modality, world: World, checkpoint: Checkpoint | None, sampl
         placed.hardware_signature,
     )  # fmt: skip
     if modality.needs.reference:
-        setup.reference = reference = ReferenceLogprobs(modality, engine, precision, checkpoint, sampler)
+        setup.reference = reference = ReferenceLogprobs(modality, engine, precision, checkpoint, sampler, should_stop)
         setup.objective, setup.eval_objective = reference.added_to(objective, True), reference.added_to(eval_objective)
     return setup
 

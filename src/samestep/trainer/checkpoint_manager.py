@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -28,6 +28,8 @@ from samestep.trainer.resume import PENDING
 
 log = logging.getLogger(__name__)
 
+
+T = TypeVar("T")
 
 _LAST_SAVE_SECONDS = 300  # how long a failed run waits for a save that is still running in the background
 
@@ -171,9 +173,12 @@ class CheckpointManager:
             raise RunError(f"the save failed in {tempfile.gettempdir()}: {why_unwritten(error)}") from None
 
 
-def writing(folder: RunFolder, work: Callable[[], object]) -> None:
+def writing(folder: RunFolder, work: Callable[[], T]) -> T:
     """So that `World.on_first` can tell all ranks of a failure."""
     try:
-        work()
+        folder.check_owned()
+        result = work()
+        folder.check_not_lost()
+        return result
     except OSError as error:
         raise RunError(f"cannot write to {folder.path}: {why_unwritten(error)}") from None

@@ -22,6 +22,7 @@ from samestep.trainer.context import RunContext
 from samestep.trainer.evaluation import evaluate
 from samestep.trainer.monitoring import Monitoring
 from samestep.trainer.recovery import Recovery
+from samestep.trainer.reference_logprobs import ScoringInterrupted
 from samestep.trainer.resume import Pending
 from samestep.types import Record, StepData
 
@@ -67,7 +68,11 @@ class Loop:
             if start.changes:
                 self._publish({"kind": "change", "step": state.step, "changes": start.changes}, to_log=False)
             if not (start.pending or state.evaluation_due) or self._finish_step(start.pending or Pending()):
-                self._take_steps(stack.enter_context(closing(run.live.steps(run.setup))))
+                try:
+                    self._take_steps(stack.enter_context(closing(run.live.steps(run.setup))))
+                except ScoringInterrupted as interruption:  # A control file has made the run longer.
+                    log.info(interruption)
+                    self._evaluate_and_save(Requests(stop=True))
 
     def _take_steps(self, steps: Iterable[StepData]) -> None:
         run, state, callbacks = self._run, self._state, self._callbacks
@@ -142,6 +147,7 @@ class Loop:
             except _EvaluationInterrupted:
                 log.info(f"The evaluation of step {state.step} was interrupted. It runs again when the run resumes")
                 break
+            self._run.world.on_rank0(self._run.folder.check_not_lost)
             for record in records:
                 self._publish(record, to_log=True)
             if state.evaluation_due == "eval" and (sets := [record for record in records if record["kind"] == "eval"]):
@@ -174,8 +180,8 @@ class Loop:
         divergence = Divergence(config.train.max_skipped_steps, scaled=run.setup.precision == "fp16")
         built_in = [
             run.watchdog,
+            self._open_control(),  # It checks the folder and may change the run's length, so the others follow it.
             *self._monitoring.callbacks,
-            self._open_control(),  # it may change the run's length, so it precedes all that ask for the last step
             run.live.intervals,
             run.programs,
             Milestones(config.checkpoint.after),
@@ -199,7 +205,7 @@ class Loop:
         identity = recipe(self._config) | run.setup.modality.fingerprints()
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()[:16]
         control = Control(
-            run.folder.path, run.world, run.live.prepare, lambda note: self._callbacks.notes.append(note), digest
+            run.folder, run.world, run.live.prepare, lambda note: self._callbacks.notes.append(note), digest
         )
         repeat, fresh = not (start.chosen or start.changes), start.checkpoint is None
         run.world.on_rank0(lambda: writing(run.folder, lambda: control.open(self._state.step, repeat, fresh)))

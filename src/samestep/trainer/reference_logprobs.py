@@ -5,12 +5,10 @@ cache as soon as it is computed, and every checkpoint has all of them. If more a
 are loaded in place of the trained ones for as long as that takes.
 """
 
-import hashlib
-import json
 import logging
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -23,7 +21,6 @@ from torch import Tensor
 
 from samestep import storage
 from samestep.callbacks.watchdog import still_working
-from samestep.checkpoint import manifest
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.cache import cache_root
 from samestep.data.logprob_table import LogprobTable
@@ -44,15 +41,28 @@ _PROGRESS_EVERY_SECONDS = 30
 _DOING = "computing the reference's log-probabilities"
 
 
+class ScoringInterrupted(Exception):
+    """Raised on all ranks. The scores so far are in the cache, and the model has its own weights again."""
+
+
 class ReferenceLogprobs:
     """Serves an objective that has `Needs.reference`. Every rank makes every call."""
 
     def __init__(
-        self, modality: Modality, engine: Engine, precision: str, checkpoint: Checkpoint | None, sampler: Any | None
+        self,
+        modality: Modality,
+        engine: Engine,
+        precision: str,
+        checkpoint: Checkpoint | None,
+        sampler: Any | None,
+        should_stop: Callable[[], bool],
     ) -> None:
-        """The engine has the weights of `checkpoint`. Without a `sampler`, only the evaluation sets are scored."""
+        """The engine has the weights of `checkpoint`. Without a `sampler`, only the evaluation sets are scored.
+
+        `should_stop` is asked between groups of pairs, so every start scores at least one group.
+        """
         self._modality, self._config, self._engine, self._world = modality, modality.config, engine, engine.world
-        self._precision, training = precision, sampler is not None
+        self._precision, self._should_stop, training = precision, should_stop, sampler is not None
         self._tables: dict[TokenDataset, LogprobTable] = {}
         self._inherited = checkpoint if checkpoint and self._goes_on_from(checkpoint) else None
         begins_here = training and not self._inherited
@@ -108,7 +118,9 @@ class ReferenceLogprobs:
         if total := sum(map(len, missing.values())):
             log.info(f"Computing the reference's log-probabilities of {total:,} pairs")
             with self._initial_weights():
-                self._compute(missing, total)
+                done = self._compute(missing, total)
+            if done < total:
+                raise ScoringInterrupted(f"The reference's log-probabilities of {done:,} of {total:,} pairs are cached")
 
     def _goes_on_from(self, checkpoint: Checkpoint) -> bool:
         """False if the checkpoint's own weights are the reference: in a new run, or after another objective."""
@@ -136,10 +148,7 @@ class ReferenceLogprobs:
     def _identity(self, checkpoint: Checkpoint | None) -> str:
         """A hash of the weights themselves, since a folder or a Hub id may hold other weights later."""
         if checkpoint:
-            files = {
-                name: entry for name, entry in (manifest.read(checkpoint.path) or {}).items() if "tensors/" in name
-            }
-            return hashlib.sha256(json.dumps(files or checkpoint.metadata, sort_keys=True).encode()).hexdigest()[:32]
+            return checkpoint.digest
         config, checksum = self._config, torch.zeros((), dtype=torch.int64, device="cpu")
         for _ in checksummed(base_weights(self._modality.model.architecture, config.model, config.seed), checksum):
             still_working(_DOING)
@@ -179,11 +188,13 @@ class ReferenceLogprobs:
                 part.copy_(torch.from_numpy(np.load(aside)).view(part.dtype).view(part.shape))
             model.refresh()
 
-    def _compute(self, missing: dict[LogprobTable, np.ndarray], total: int) -> None:
+    def _compute(self, missing: dict[LogprobTable, np.ndarray], total: int) -> int:
         size, done, said = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, time.monotonic()
         for table, pairs in missing.items():
             for group in (pairs[first : first + size] for first in range(0, len(pairs), size)):
                 still_working(_DOING)
+                if done and self._world.all_reduce_max([self._should_stop()])[0]:
+                    return done
                 values = self._score([table.documents(pair) for pair in group])
                 if not np.isfinite(values).all():
                     pair = int(group[np.isfinite(values).all(axis=1).argmin()])
@@ -196,6 +207,7 @@ class ReferenceLogprobs:
                 if time.monotonic() - said > _PROGRESS_EVERY_SECONDS:
                     said = time.monotonic()
                     log.info(f"The reference's log-probabilities: {done:,} of {total:,} pairs")
+        return done
 
     def _score(self, rows: list[list[Document]]) -> np.ndarray:
         def logprobs(batch: Batch, head: Head) -> tuple[Tensor, None]:

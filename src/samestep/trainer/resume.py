@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from samestep.callbacks.base import Requests, State
+from samestep.callbacks.best import BestRules
 from samestep.callbacks.metrics_file import MetricsFile
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
@@ -160,6 +161,21 @@ def _pending(saved: Mapping[str, Any]) -> Pending | None:
         return None
     # A stop is not repeated: the run would not have been started again for that.
     return Pending(**pending | {"requests": Requests(**pending["requests"] | {"stop": False})})
+
+
+def changed_evaluation_sets(start: Start, config: Config, fingerprints: Mapping[str, str]) -> list[str]:
+    """The sets whose coming results cannot be compared with those from before the checkpoint."""
+    state = start.state
+    if start.checkpoint is None or ((state.last_step or state.finish_asked) and state.evaluation_due != "eval"):
+        return []
+    if saved := start.callbacks.get(BestRules.__name__):
+        return [name for name, value in fingerprints.items() if saved["fingerprints"].get(name) != value]
+
+    def settings(config: Config) -> list[Any]:  # Version 0.1.0 stored no fingerprints of these sets.
+        return [config.data.eval, config.data.seq_len, config.eval.max_rows, config.eval.train_rows, config.objective]
+
+    before = Config.model_validate(start.checkpoint.metadata["config"])
+    return list(fingerprints) if settings(before) != settings(config) else []
 
 
 def load_optimizer(start: Start, tensors: Mapping[str, Tensor], precision: str) -> None:

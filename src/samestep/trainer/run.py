@@ -2,6 +2,7 @@
 
 import logging
 import signal
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -13,8 +14,7 @@ from samestep.callbacks.best import BestRules
 from samestep.callbacks.programs import Programs
 from samestep.callbacks.stopping import Signals
 from samestep.callbacks.watchdog import Watchdog, start_seconds
-from samestep.checkpoint.run_folder import RunFolder, exported_step, mark_outdated
-from samestep.config import schema
+from samestep.checkpoint.run_folder import RunFolder, is_export_of, mark_outdated
 from samestep.config.load import to_yaml
 from samestep.console import Messages
 from samestep.data.randomness import preserved_rng
@@ -28,13 +28,16 @@ from samestep.trainer import arguments, optimization, resume, summary
 from samestep.trainer.build import Setup, build
 from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
 from samestep.trainer.context import RunContext
+from samestep.trainer.evaluation import fingerprint_sets
 from samestep.trainer.live_config import LiveConfig
 from samestep.trainer.loop import Limits, Loop
 from samestep.trainer.monitoring import Monitoring
+from samestep.trainer.reference_logprobs import ScoringInterrupted
 
 log = logging.getLogger(__name__)
 
 _HOOKS_LOG = "hooks.log"
+_END_HOOK_DUE = ".end-hook-due"  # It exists until `hooks.end` has exited, so that an interrupted one is run again.
 
 
 class Run:
@@ -64,34 +67,39 @@ class Run:
             raise RunError("the ranks read different training data or model configs under the same paths")
 
         world.on_rank0(self.folder.claim)
-        messages.copy_to(self.folder.log)
+        messages.copy_to(self.folder.log, self.folder.is_lost)
         self._watchdog.folder, self._watchdog.last_words = self.folder.hangs, self.folder.upload
         self.start = resume.find_start(modality, self.folder, world, accept_changes)
         self.state = self.start.state
         self._sampler = modality.sampler(self.start.origin)
         self._live = LiveConfig(self.config, self._sampler, self.state, world.rank == 0)
-        self._best.adopt(self.state, world.on_rank0(self.folder.checkpoints.steps))
+        if self.config.eval.best or self._from_transformers:
+            self._best.fingerprints = world.on_rank0(lambda: fingerprint_sets(modality))
+        self._changed_sets = resume.changed_evaluation_sets(self.start, self.config, self._best.fingerprints)
+        self._best.adopt(self.state, world.on_rank0(self.folder.checkpoints.steps), self._changed_sets)
         self._complete_older_state()
-        self._signals = Signals()
-        hooks = self.config.hooks if world.rank == 0 else schema.Hooks()
-        self._programs = unwatched.enter_context(
-            Programs(hooks, self.folder.path, self.folder.log.with_name(_HOOKS_LOG))
-        )
+        self._signals, self._limits = Signals(), Limits()
+        hooks_log = self.folder.log.with_name(_HOOKS_LOG)
+        self._programs = unwatched.enter_context(Programs(self.config.hooks, world, self.folder.path, hooks_log))
 
     def fit(self, limits: Limits) -> State:
-        state, folder = self.state, self.folder
+        state, folder, self._limits = self.state, self.folder, limits
         if was_finished := state.finished and not state.evaluation_due:
             log.info(f"This run is finished, at step {state.step}. There is nothing left to train.")
             if not self.start.is_ours:
                 self.save()
         elif limits.stop_at is None or state.step < limits.stop_at or state.finished:
-            self._train(limits)
+            try:
+                self._train(limits)
+            except ScoringInterrupted as interruption:
+                log.info(interruption)
         if self.modality.model.module is not None:
             _ = self._setup  # which gives the module the run's weights, even if nothing was left to train
         if state.skipped_steps:
             log.warning(
                 f"{state.skipped_steps} of {state.step} steps were skipped: their gradient was not finite, or a spike"
             )
+        (number,) = self.world.all_reduce_max([self._signals.received])
         if state.finished and not state.evaluation_due:
             if state.finish_asked:
                 log.info("Stopped early, as a callback asked")
@@ -100,9 +108,12 @@ class Run:
             self._watchdog.beat("exporting", slow=True)
             self.world.on_rank0(lambda: writing(folder, partial(self._export, was_finished)))
             summary.finished(self.modality, state, folder)
+            if number and self.config.hooks.end:  # The scheduler is about to end this job.
+                raise Interrupted(number, f"{signal.Signals(number).name}: the same command will run hooks.end")
+            self._run_end_hook()
             return state
         paused = f"at step {state.step} of {state.total_steps}. The same command goes on from there."
-        (number,) = self.world.all_reduce_max([self._signals.received])
+        self._programs.wait()
         if number:
             raise Interrupted(number, f"{signal.Signals(number).name}: saved {paused}")
         log.info(f"Paused {paused}" if limits.stop_at is None else f"Paused {paused[:-1]}, without this --stop-at.")
@@ -118,7 +129,11 @@ class Run:
 
     @cached_property
     def _setup(self) -> Setup:
-        return build(self.modality, self.world, self.start.checkpoint, self._sampler)
+        return build(self.modality, self.world, self.start.checkpoint, self._sampler, self._should_stop)
+
+    def _should_stop(self) -> bool:
+        deadline = self._limits.deadline
+        return bool(self._signals.received) or (deadline is not None and time.monotonic() >= deadline)
 
     def _context(self) -> RunContext:
         optimizer = optimization.optimizer_for(self._setup)
@@ -145,8 +160,8 @@ class Run:
         from samestep.callbacks.adapter import TransformersCallbacks  # slow to import
 
         parts = {"model": self.modality.model.module, "processing_class": self.modality.model.tokenizer}
-        timeline = self._live.sampler.timeline
-        return [TransformersCallbacks(self._from_transformers, self.config, timeline, self.world, self._sets, parts)]
+        run_info = self.config, self._live.sampler.timeline, self.world, self._sets
+        return [TransformersCallbacks(self._from_transformers, *run_info, parts, self._changed_sets)]
 
     def _complete_older_state(self) -> None:
         """Older checkpoints do not store the step within the epoch, so it is computed."""
@@ -185,9 +200,17 @@ class Run:
             if (step := self.state.best[rule]["step"]) is None:
                 raise RunError(f"eval.export_best: no evaluation has given {rule} a value, so nothing is exported")
             log.info(f"The export is step {step}, the best by {rule}")
-        if outdated := exported_step(self.folder.model) != step:
-            store = self.folder.holding(step)
+        store = self.folder.holding(step)
+        if not was_finished or not is_export_of(self.folder.model, store.at(step)):
+            if self.config.hooks.end:
+                storage.write_text(self.folder.path / _END_HOOK_DUE, "")
             publish_export(store.at(step) if step == self.state.step else store.whole(step), self.folder.model)
-        if outdated or not was_finished:
-            last = self.folder.checkpoints.at(self.state.step).path
-            self._programs.start("end", self.state, checkpoint=last, model=self.folder.model)
+
+    def _run_end_hook(self) -> None:
+        folder, marker = self.folder, self.folder.path / _END_HOOK_DUE
+        if is_due := bool(self.config.hooks.end) and self.world.on_rank0(lambda: writing(folder, marker.exists)):
+            last = folder.checkpoints.at(self.state.step).path
+            self._programs.start("end", self.state, checkpoint=last, model=folder.model)
+        self._programs.wait()
+        if is_due:
+            self.world.on_rank0(lambda: writing(folder, marker.unlink))
