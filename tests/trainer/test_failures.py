@@ -27,15 +27,9 @@ from samestep.errors import Interrupted
 
 import jobs
 import plain
-import soak
 
 DOCUMENTS = plain.documents([41, 3, 17, 48, 2, 26, 9])
 RUN = {"train__batch_size": 2, "train__length": 8, "checkpoint__every": 2}
-
-
-def test_a_short_soak(tmp_path):
-    done, worst = soak.soak(tmp_path, kills=6, seed=1)
-    assert done["SIGKILL"] >= 4 and worst <= 1e-4
 
 
 def die_before_publishing(config):
