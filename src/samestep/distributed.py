@@ -28,7 +28,7 @@ _MARGIN_SECONDS = 120  # Added to torch's timeouts, so that the watchdog fires f
 NARROWED_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
-def launched_as() -> tuple[int, int]:
+def rank_and_world_size() -> tuple[int, int]:
     """This process's rank and the world size. It works before the process group exists."""
     if dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
@@ -58,7 +58,7 @@ class World:
     @classmethod
     def join(cls, asked_device: str, timeout_s: float = START_SECONDS) -> "World":
         """Choose this rank's device and, unless this is the only process, initialize the process group."""
-        rank, size = launched_as()
+        rank, size = rank_and_world_size()
         device = torch.device(device_kind(asked_device, size))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         lacks_gpus = False
@@ -96,7 +96,7 @@ class World:
         timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
         return replace(self, group=dist.new_group(backend="gloo", timeout=timeout))
 
-    def leave(self) -> None:
+    def destroy_group(self) -> None:
         if self.size > 1:
             dist.destroy_process_group(self.group)
 

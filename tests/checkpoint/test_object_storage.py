@@ -123,7 +123,7 @@ def test_a_lease_keeps_other_jobs_out_until_its_heartbeat_stops(monkeypatch):
     files = second.checkpoints.folder.files()
     with pytest.raises(RunError, match="another job has taken over"):
         save(first)
-    assert second.checkpoints.folder.files() == files and second.checkpoints.whole(2)
+    assert second.checkpoints.folder.files() == files and second.checkpoints.verified(2)
     first.release(), second.release()
 
 

@@ -13,7 +13,7 @@ from transformers import GenerationMixin
 
 import samestep
 from samestep import null_gpu
-from samestep.distributed import launched_as
+from samestep.distributed import rank_and_world_size
 from samestep.inference import sample
 
 from nullgpu.counters import StepCounter
@@ -62,7 +62,7 @@ def run(config, prompt=None, parts=dict):
     assert resumed.evaluate()
     resumed.export(Path(config["output"]).with_name("export"), merge="lora" in config.get("model", {}))
     generated = None
-    if prompt and launched_as()[0] == 0:
+    if prompt and rank_and_world_size()[0] == 0:
         generated = sample(config["output"], max_new_tokens=3, temperature=0, seed=0, **prompt)
     return Outcome(counter.steps, said.messages, first.step, generated)
 

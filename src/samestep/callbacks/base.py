@@ -173,14 +173,14 @@ class Callbacks:
         # A guard costs a collective, so it is used only for hooks that some rank's user callback overrides.
         overridden = world.all_reduce_max([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
         self._guarded = {hook for hook, on_any_rank in zip(_HOOKS_IN_LOOP, overridden, strict=True) if on_any_rank}
-        self.wants_epoch_ends = self.users_listen("on_epoch_end")
+        self.wants_epoch_ends = self.users_override("on_epoch_end")
 
-    def users_listen(self, *hooks: str) -> bool:
+    def users_override(self, *hooks: str) -> bool:
         """Whether a user's callback on any rank has one of these hooks."""
         return not self._guarded.isdisjoint(hooks)
 
     def add_metrics(self, record: Record) -> None:
-        if record["kind"] not in ("train", "eval") or not self.users_listen("add_metrics"):
+        if record["kind"] not in ("train", "eval") or not self.users_override("add_metrics"):
             return
         pairs = {}
         reserved = record.keys() - _REPLACEABLE - ({"perplexity"} if record["kind"] == "train" else set())
@@ -194,22 +194,22 @@ class Callbacks:
         summed = summed_over_ranks(pairs, self._world)
         record.update(strict({name: total / (count or math.nan) for name, (total, count) in summed.items()}))
 
-    def tell(self, hook: str, *arguments: Any, state: State | None = None) -> None:
-        self.tell_built_in(hook, *arguments, state=state)
-        self.tell_users(hook, *arguments, state=state)
+    def call(self, hook: str, *arguments: Any, state: State | None = None) -> None:
+        self.call_built_in(hook, *arguments, state=state)
+        self.call_users(hook, *arguments, state=state)
 
-    def tell_built_in(self, hook: str, *arguments: Any, state: State | None = None) -> None:
+    def call_built_in(self, hook: str, *arguments: Any, state: State | None = None) -> None:
         self._call(self._built_in[hook], hook, state or self.state, *arguments)
 
-    def tell_users(self, hook: str, *arguments: Any, state: State | None = None) -> None:
+    def call_users(self, hook: str, *arguments: Any, state: State | None = None) -> None:
         with self._guard_for(hook):
             self._call(self._users[hook], hook, state or self.state, *arguments)
 
-    def ask(self, hook: str, *arguments: Any, besides: Requests) -> Requests:
-        self.tell(hook, *arguments, requests := Requests())
-        return self.agree(Requests(*(now or before for now, before in zip(requests.flags, besides.flags, strict=True))))
+    def collect_requests(self, hook: str, *arguments: Any, earlier: Requests) -> Requests:
+        self.call(hook, *arguments, requests := Requests())
+        return self.combine_requests(Requests(*map(any, zip(requests.flags, earlier.flags, strict=True))))
 
-    def agree(self, requests: Requests) -> Requests:
+    def combine_requests(self, requests: Requests) -> Requests:
         """Combine the requests of all ranks."""
         agreed = Requests(*map(bool, self._world.all_reduce_max(requests.flags)))
         if agreed.finish and not self.state.last_step:

@@ -14,7 +14,7 @@ import torch
 
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
-from samestep.callbacks.watchdog import still_working
+from samestep.callbacks.watchdog import report_progress
 from samestep.distributed import World
 from samestep.errors import why_unwritten
 from samestep.storage import Place
@@ -40,7 +40,7 @@ class MemorySnapshots(Callback):
 
     def on_step_end(self, state: State, requests: Requests) -> None:
         if state.step in self._steps:
-            still_working("writing a memory snapshot")
+            report_progress("writing a memory snapshot")
             self._write(f"step-{state.step:06d}", f"after step {state.step}")
             self.on_start(state)
 
@@ -48,12 +48,12 @@ class MemorySnapshots(Callback):
         """The traceback still references the tensors that filled the memory."""
         if any(cause is not None and self._is_out_of_memory(cause) for cause in (error, error.__cause__)):
             self._state = state  # `on_start` may not have run yet.
-            self.ran_out()
+            self.on_oom()
 
     def on_end(self, state: State) -> None:
         self._record_history(False)
 
-    def ran_out(self) -> None:
+    def on_oom(self) -> None:
         """Only a step's first failure is recorded, because retries no longer use the configured settings."""
         if (step := self._state.step + 1) != self._failed_step:
             self._failed_step = step

@@ -13,7 +13,7 @@ import torch
 
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
-from samestep.callbacks.watchdog import still_working
+from samestep.callbacks.watchdog import report_progress
 from samestep.distributed import World
 from samestep.errors import why_unwritten
 from samestep.storage import Place
@@ -65,7 +65,7 @@ class Profiles(Callback):
     def _stop(self) -> Any:
         profiler, self._profiler = self._profiler, None
         if profiler is not None:
-            still_working("writing a profile")
+            report_progress("writing a profile")
             self._timers.stop_labels()
             profiler.stop()
         return profiler

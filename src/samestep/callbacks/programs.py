@@ -17,7 +17,7 @@ import psutil
 
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.stopping import STOP_SIGNALS
-from samestep.callbacks.watchdog import still_working
+from samestep.callbacks.watchdog import report_progress
 from samestep.config import schema
 from samestep.distributed import World
 from samestep.errors import first_line
@@ -78,7 +78,7 @@ class Programs(Callback):
         if self.steps_in_use():
             log.info("Waiting for the hooks' commands")
         while self._has_commands and self._world.all_reduce_max([len(self.steps_in_use())])[0]:
-            still_working("waiting for the hooks' commands")
+            report_progress("waiting for the hooks' commands")
             time.sleep(_POLL_SECONDS)
 
     def __enter__(self) -> "Programs":

@@ -22,7 +22,7 @@ class Pause(Callback):
     def __init__(self, step: int | None, deadline: float | None, save_seconds: Callable[[], float]) -> None:
         self._step, self._deadline, self._save_seconds = step, deadline, save_seconds
 
-    def too_late(self, seconds: float = 0.0) -> bool:
+    def is_out_of_time(self, seconds: float = 0.0) -> bool:
         """Whether work that takes `seconds` would leave too little time to save."""
         return self._deadline is not None and time.monotonic() + seconds + 2 * self._save_seconds() >= self._deadline
 
@@ -32,7 +32,7 @@ class Pause(Callback):
     def on_step_end(self, state: State, requests: Requests) -> None:
         now = time.monotonic()
         seconds, self._step_began = now - self._step_began, now
-        requests.stop |= state.step == self._step or self.too_late(seconds)
+        requests.stop |= state.step == self._step or self.is_out_of_time(seconds)
 
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
         self._step_began = time.monotonic()

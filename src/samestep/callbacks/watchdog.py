@@ -44,7 +44,7 @@ _LOST_PEER = ("gloo/transport", "Connection closed by peer", "Connection reset b
 _active: list["Watchdog"] = []
 
 
-def still_working(activity: str) -> None:
+def report_progress(activity: str) -> None:
     """Report progress from long work that has no reference to the watchdog."""
     for watchdog in _active:
         watchdog.beat(activity, slow=True)
@@ -63,7 +63,7 @@ class Watchdog(Callback):
 
     def __init__(self, world: World, timeout: schema.Timeout) -> None:
         self.folder: Place | None = None  # For hang reports. It is set once the run folder is locked.
-        self.last_words: Callable[[], None] = lambda: None
+        self.on_hang: Callable[[], None] = lambda: None
         self._world, self._timeout = world, timeout
         self._activity, self._slow, self._idle_seconds = "starting up", True, 0.0
         self._steps, self._slowest, self._stage = 0, 0.0, 0
@@ -195,7 +195,7 @@ class Watchdog(Callback):
             if os.environ.get("LOCAL_RANK", "0") == "0" or is_cut_off:
                 print(f"error: {error}", file=sys.stderr, flush=True)
             log.warning("%s", error, extra={"file_only": True})
-            closing = threading.Thread(target=self.last_words, daemon=True)
+            closing = threading.Thread(target=self.on_hang, daemon=True)
             closing.start()
             closing.join(_ANSWER_SECONDS)
         finally:

@@ -58,11 +58,11 @@ class RunFolder:
         return self.path.resolve().name if isinstance(self.path, Path) else str(self.path).rpartition("/")[2]
 
     @property
-    def on_this_machine(self) -> Path:
+    def persistent_local_path(self) -> Path:
         """A local folder that outlasts the job, for trackers that cannot write to a URL."""
         return self.path if isinstance(self.path, Path) else Path.cwd()
 
-    def holding(self, step: int) -> CheckpointStore:
+    def store_of(self, step: int) -> CheckpointStore:
         """The store that has this step: the checkpoints, or else the weights-only snapshots."""
         stores = [(store, store.steps()) for store in (self.checkpoints, self.snapshots)]
         for store, steps in stores:
@@ -82,7 +82,7 @@ class RunFolder:
             if best is None:
                 return newest
             step = self._best_step(best, newest)
-        return self.holding(step).whole(step)
+        return self.store_of(step).verified(step)
 
     def _best_step(self, rule: str, newest: Checkpoint) -> int:
         results = newest.metadata["state"].get("best", {})

@@ -39,7 +39,7 @@ class Target:
     replaced: int | None = None  # The step of a recovery checkpoint that this one supersedes.
 
 
-def facts_file(metadata: Mapping[str, Any]) -> bytes:
+def encode_metadata(metadata: Mapping[str, Any]) -> bytes:
     return json.dumps({"format": FORMAT, **metadata}, indent=1).encode()
 
 
@@ -73,7 +73,7 @@ class Saver:
         """The caller may modify `tensors` once this returns. Only rank 0's `metadata` and `files` are written."""
         self.wait()
         began, shards = time.monotonic(), self._writer.assign(tensors)
-        files = {**files, METADATA: facts_file(metadata)}
+        files = {**files, METADATA: encode_metadata(metadata)}
         weights = {name for name, tensor in tensors.items() if tensor.requires_grad}
 
         def write(shards: Shards) -> None:
@@ -111,9 +111,9 @@ class Saver:
 
     def close(self) -> None:
         self.wait()
-        self.world.leave()
+        self.world.destroy_group()
 
-    def give_up(self, after_seconds: float) -> None:
+    def cancel(self, after_seconds: float) -> None:
         """After a failure, give a running save some time and then cancel it: it may be waiting for a blocked rank."""
         try:
             if self._thread is not None:

@@ -143,7 +143,7 @@ class CheckpointStore:
     def at(self, step: int) -> Checkpoint:
         return Checkpoint(self.folder / f"step-{step:06d}")
 
-    def whole(self, step: int, world: World = _SINGLE_PROCESS) -> Checkpoint:
+    def verified(self, step: int, world: World = _SINGLE_PROCESS) -> Checkpoint:
         checkpoint = self.at(step)
         if damage := checkpoint.damage(world):
             raise RunError(f"the checkpoint {checkpoint.path} is damaged: {damage}")

@@ -16,10 +16,10 @@ def command(
     config = config_from(settings, needs=["model.name"])
     with as_rank(config, nproc):
         from samestep.console import messages
-        from samestep.distributed import launched_as
+        from samestep.distributed import rank_and_world_size
         from samestep.trainer.verify import WITHIN, verify
 
-        first = launched_as()[0] == 0
+        first = rank_and_world_size()[0] == 0
         with messages(is_rank0=first):
             verdict = verify(config, steps)
         worst = max(verdict.differences, key=verdict.differences.__getitem__)

@@ -1,4 +1,4 @@
-"""What a run saves, what it keeps, and telling the callbacks once a save is whole."""
+"""Decides what a run saves and which checkpoints it keeps, and tells the callbacks when a save is complete."""
 
 import copy
 import logging
@@ -18,7 +18,7 @@ from samestep import storage
 from samestep.callbacks.base import Callbacks, State
 from samestep.callbacks.watchdog import is_lost_peer, start_seconds
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.checkpoint.saver import Saver, Target, facts_file, prune
+from samestep.checkpoint.saver import Saver, Target, encode_metadata, prune
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.errors import RunError, why_unwritten
@@ -41,8 +41,8 @@ def open_saver(run: RunContext) -> Iterator[Saver]:
         yield saver
     except BaseException as error:
         run.watchdog.allow_long()
-        at_once = not isinstance(error, Exception)  # a second Ctrl-C
-        saver.give_up(0 if at_once else 1 if is_lost_peer(error) else _LAST_SAVE_SECONDS)
+        is_second_ctrl_c = not isinstance(error, Exception)
+        saver.cancel(0 if is_second_ctrl_c else 1 if is_lost_peer(error) else _LAST_SAVE_SECONDS)
         raise
     saver.close()
 
@@ -53,77 +53,76 @@ class CheckpointManager:
         run: RunContext,
         saver: Saver,
         callbacks: Callbacks,
-        in_trouble: Callable[[], bool] = lambda: False,
+        is_diverging: Callable[[], bool] = lambda: False,
         sync_records: Callable[[], None] = lambda: None,
     ) -> None:
-        """While the run is `in_trouble`, no checkpoint is removed, since the older ones may be the last good ones.
+        """While the run `is_diverging`, no checkpoint is removed, since the older ones may be the last good ones.
 
-        `sync_records` flushes metrics.jsonl, because a checkpoint counts on the records that were written before it.
+        `sync_records` flushes metrics.jsonl, because a checkpoint refers to the records that were written before it.
         """
         self._run, self.saver, self.callbacks = run, saver, callbacks
         self.modality, self.folder, self.world, self.watchdog = run.setup.modality, run.folder, run.world, run.watchdog
-        self.state, self.in_trouble, self.sync_records = run.start.state, in_trouble, sync_records
+        self.state, self.is_diverging, self.sync_records = run.start.state, is_diverging, sync_records
         self.saved_step = self.state.step if run.start.is_ours else None  # of the newest checkpoint in the folder
         self.is_recovery = run.start.pending is not None  # whether that one is a recovery checkpoint, to be replaced
         self.saved_at = -math.inf  # on the clock of time.monotonic()
-        self._under_way: tuple[State, list[Target]] | None = None
+        self._in_progress: tuple[State, list[Target]] | None = None
 
     def save(self, *, checkpoint: bool, snapshot: bool, last: bool) -> None:
         state, settings = self.state, self._run.config.checkpoint
         self.watchdog.beat(f"saving step {state.step}", slow=True)
         self.finish()
-        is_written = state.step == self.saved_step  # before the step's evaluation, or by an earlier start
+        is_written = state.step == self.saved_step  # by a recovery save, or by an earlier start
         state.checkpoints += checkpoint and (self.is_recovery or not is_written)
         metadata, files = self._contents({"callbacks": self.callbacks.state_dict()}, self.world)
         weights = self._run.setup.state_dict()
         tensors = {**weights, **self._run.optimizer.tensors()}
-        # The snapshot comes first: a run that resumes from the checkpoint does not pass this step again.
+        # The snapshot comes first, because a run that resumes from the checkpoint would not write it.
         targets = [Target(self.folder.snapshots, weights.keys())] if snapshot else []
         if checkpoint and not is_written:
             targets.append(self._new_checkpoint(tensors, is_recovery=False))
         background = settings.background and not last and not (checkpoint and is_written)
         if targets:
             self.saver.start(state.step, tensors, metadata, files, targets, background=background)
-            self._under_way = copy.deepcopy(state), targets
+            self._in_progress = copy.deepcopy(state), targets
         if not background:
             self.finish()
         if checkpoint and is_written:
             self._amend(metadata)
 
-    def save_for_recovery(self, earlier: dict[str, Any], pending: dict[str, Any], buffers: dict[str, Tensor]) -> None:
-        """A checkpoint that no callback hears of and that `checkpoint.keep` does not count, unless `save` follows.
+    def save_for_recovery(self, overrides: dict[str, Any], pending: dict[str, Any], buffers: dict[str, Tensor]) -> None:
+        """Save a recovery checkpoint. Unless `save` follows, no callback is told and `checkpoint.keep` ignores it.
 
-        `earlier` facts and `buffers` take the place of the live ones. This uses the saver's process group only.
+        `overrides` and `buffers` replace the live metadata and buffers. Only the saver's process group is used.
         """
         self.watchdog.beat(f"saving step {self.state.step}", slow=True)
         self.saver.wait()
-        metadata, files = self._contents(earlier | {PENDING: pending}, self.saver.world)
-        tensors = {name: buffers.get(name, tensor) for name, tensor in self._run.setup.state_dict().items()} | dict(
-            self._run.optimizer.tensors()
-        )
+        metadata, files = self._contents(overrides | {PENDING: pending}, self.saver.world)
+        tensors = {name: buffers.get(name, tensor) for name, tensor in self._run.setup.state_dict().items()}
+        tensors |= self._run.optimizer.tensors()
         target = self._new_checkpoint(tensors, is_recovery=True)
         self.saver.start(self.state.step, tensors, metadata, files, [target], background=False)
 
     def poll(self) -> None:
-        if self._under_way is not None and self.saver.done():
+        if self._in_progress is not None and self.saver.done():
             self.finish()
 
     def finish(self) -> None:
-        """Wait for the save that is under way."""
-        if self._under_way is not None:
-            (state, targets), self._under_way = self._under_way, None
+        """Wait for the save that is in progress, and call `on_save`."""
+        if self._in_progress is not None:
+            (state, targets), self._in_progress = self._in_progress, None
             self.saver.wait()
             for target in targets:
                 if target.store is self.folder.checkpoints:
-                    self.callbacks.tell("on_save", target.store.at(state.step).path, state=state)
+                    self.callbacks.call("on_save", target.store.at(state.step).path, state=state)
                 else:
                     log.info("Saved the weights in %s", target.store.at(state.step).path)
 
-    def _contents(self, further: dict[str, Any], world: World) -> tuple[dict[str, Any], dict[str, bytes]]:
+    def _contents(self, extra: dict[str, Any], world: World) -> tuple[dict[str, Any], dict[str, bytes]]:
         def collect() -> tuple[dict[str, Any], dict[str, bytes]]:
             self.sync_records()
             metadata = resume.metadata(self.modality, self.state, self._run.start.origin) | self._run.setup.metadata()
-            return metadata | further, self._files
+            return metadata | extra, self._assets
 
         return world.on_all_ranks(collect)
 
@@ -131,50 +130,45 @@ class CheckpointManager:
         replaced = self.saved_step if self.is_recovery else None
         self.saved_step, self.is_recovery, self.saved_at = self.state.step, is_recovery, time.monotonic()
         target = Target(self.folder.checkpoints, tensors.keys(), replaced=replaced)
-        return target if is_recovery else self._pruning(target)
+        return target if is_recovery else self._with_pruning(target)
 
-    def _pruning(self, target: Target) -> Target:
+    def _with_pruning(self, target: Target) -> Target:
         state = self.state
-        spared = {
-            *state.kept,
-            *(standing["step"] for standing in state.best.values()),
-            *self._run.programs.steps_in_use(),
-        }
-        keep = None if self.in_trouble() and not state.finished else self._run.config.checkpoint.keep
+        best_steps = (best["step"] for best in state.best.values())
+        spared = {*state.kept, *best_steps, *self._run.programs.steps_in_use()}
+        keep = None if self.is_diverging() and not state.finished else self._run.config.checkpoint.keep
         return replace(target, newest=keep, spared=spared)
 
     def _amend(self, metadata: dict[str, Any]) -> None:
-        """The step's tensors are saved already. A recovery checkpoint becomes an ordinary one."""
+        """Update the metadata of a step whose tensors are already saved. A recovery checkpoint becomes a normal one."""
         store, step = self.folder.checkpoints, self.state.step
 
         def write() -> None:
             self.folder.upload()
             stored = {key: value for key, value in store.at(step).metadata.items() if key != PENDING}
-            store.amend(step, facts_file(stored | {key: metadata[key] for key in ("state", "callbacks")}))
+            store.amend(step, encode_metadata(stored | {key: metadata[key] for key in ("state", "callbacks")}))
 
         self.world.on_rank0(lambda: writing(self.folder, write))
         if self.is_recovery:
             self.is_recovery = False
-            self.world.on_rank0(lambda: prune(self._pruning(Target(store, ())), step))
-            self.callbacks.tell("on_save", store.at(step).path)
+            self.world.on_rank0(lambda: prune(self._with_pruning(Target(store, ())), step))
+            self.callbacks.call("on_save", store.at(step).path)
 
     @cached_property
-    def _files(self) -> dict[str, bytes]:
-        """The model's config and tokenizer, made once: a large tokenizer takes a second to write."""
-
-        def make() -> dict[str, bytes]:
+    def _assets(self) -> dict[str, bytes]:
+        """The model's config and tokenizer. They are serialized once, since a large tokenizer takes a second."""
+        if self.world.rank > 0:
+            return {}
+        try:
             with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
                 self.modality.save_assets(Path(scratch))
                 return {f"model/{name}": Path(scratch, name).read_bytes() for name in storage.files(Path(scratch))}
-
-        try:
-            return make() if self.world.rank == 0 else {}
         except OSError as error:
             raise RunError(f"the save failed in {tempfile.gettempdir()}: {why_unwritten(error)}") from None
 
 
 def writing(folder: RunFolder, work: Callable[[], T]) -> T:
-    """So that `World.on_first` can tell all ranks of a failure."""
+    """Run `work` if the folder is still this job's. I/O errors become RunErrors, which all ranks can be told of."""
     try:
         folder.check_owned()
         result = work()

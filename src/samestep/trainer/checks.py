@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from samestep.config import schema
-from samestep.distributed import launched_as
+from samestep.distributed import rank_and_world_size
 from samestep.engine import divisibility
 from samestep.engine.layout import Layout
 from samestep.errors import InputError, some
@@ -29,7 +29,7 @@ def check_config(modality: Modality) -> None:
         raise InputError(f"the objective {config.objective.kind} needs a reference, which is computed only for pairs")
     if "fsdp" in supports:
         return
-    layout, processes, defaults = config.layout, launched_as()[1], schema.Layout()
+    layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()
     for key, value in layout:
         if key in _MODEL_AXES and value not in (1, "auto"):
             raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")

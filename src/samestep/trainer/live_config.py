@@ -1,4 +1,4 @@
-"""The settings that a control file may change while a run goes on."""
+"""The settings that a control file can change while a run is training."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -14,26 +14,26 @@ from samestep.trainer import optimization
 from samestep.trainer.build import Setup
 from samestep.types import StepData
 
-_LONGEST = 10**15  # in any unit. Positions are 64-bit numbers
+_MAX_LENGTH = 10**15  # In any unit, so that positions in the data fit in 64 bits.
 
 
 class LiveConfig:
-    """All of it is a function of the config and `state.steered`."""
+    """Everything here is derived from the config and `state.steered`, so a resumed run has the same settings."""
 
     def __init__(self, config: Config, sampler: StepSampler, state: State, wall_time: bool) -> None:
-        self._asked, self._planned, self._state = config, sampler, state
+        self._base_config, self._base_sampler, self._state = config, sampler, state
         self.config = steered(config, state.steered)
         self.sampler = self._sampler_for(self.config) if "train.length" in state.steered else sampler
         self.intervals = Intervals(_intervals(self.config), self.sampler.timeline, wall_time)
-        self._rate: Callable[[int], float] | None = None
+        self._schedule: Callable[[int], float] | None = None
         state.total_steps = self.sampler.timeline.total_steps
 
-    def rate(self, step: int) -> float:
-        self._rate = self._rate or optimization.lr_schedule(self.config, self.sampler.timeline)
-        return self._rate(step)
+    def lr(self, step: int) -> float:
+        self._schedule = self._schedule or optimization.lr_schedule(self.config, self.sampler.timeline)
+        return self._schedule(step)
 
     def steps(self, setup: Setup) -> Generator[StepData]:
-        """Steps are made ahead of time, so a new length starts them afresh."""
+        """The run's steps. They are prefetched, so the loader restarts when the run's length changes."""
         sampler = None
         while sampler is not self.sampler:
             sampler = self.sampler
@@ -44,24 +44,24 @@ class LiveConfig:
                         break
 
     def prepare(self, changes: dict[str, Any]) -> Callable[[], None]:
-        """Raises if the run could not go on with `changes`. They take effect when the result is called."""
+        """Validate `changes`, and return a function that applies them."""
         state = self._state
-        config = steered(self._asked, state.steered | changes)
-        if "train.length" in changes and getattr(config.train.length, "amount", 0) > _LONGEST:
-            raise InputError(f"train.length is more than {_LONGEST:.0e}")
+        config = steered(self._base_config, state.steered | changes)
+        if "train.length" in changes and getattr(config.train.length, "amount", 0) > _MAX_LENGTH:
+            raise InputError(f"train.length is more than {_MAX_LENGTH:.0e}")
         sampler = self._sampler_for(config) if "train.length" in changes else self.sampler
         timeline = sampler.timeline
-        if "train.length" in changes and timeline.total_rows > _LONGEST:
-            raise InputError(f"train.length is more than {_LONGEST:.0e} rows")
+        if "train.length" in changes and timeline.total_rows > _MAX_LENGTH:
+            raise InputError(f"train.length is more than {_MAX_LENGTH:.0e} rows")
         if timeline.total_steps < state.step:
             raise InputError(f"train.length is {timeline.total_steps} steps, and {state.step} are done")
         for interval in filter(None, _intervals(config).values()):
             if interval.unit != "seconds":
                 timeline.due(interval, state.progress, state.progress)
-        rate = optimization.lr_schedule(config, timeline)
+        schedule = optimization.lr_schedule(config, timeline)
 
         def apply() -> None:
-            self.config, self.sampler, self._rate = config, sampler, rate
+            self.config, self.sampler, self._schedule = config, sampler, schedule
             state.steered, state.total_steps = state.steered | changes, timeline.total_steps
             self.intervals.change(_intervals(config), timeline)
 
@@ -70,7 +70,7 @@ class LiveConfig:
     def _sampler_for(self, config: Config) -> StepSampler:
         if config.train.length == "auto":
             raise InputError("train.length = 'auto': should be a duration")
-        return self._planned.until(config.train.length)
+        return self._base_sampler.until(config.train.length)
 
 
 def _intervals(config: Config) -> dict[str, Duration | None]:

@@ -54,9 +54,9 @@ class Loop:
         run, state, start = self._run, self._state, self._run.start
         with ExitStack() as stack:
             self._set_up(stack.enter_context(open_saver(run)), limits, user_callbacks)
-            stack.callback(self._callbacks.tell, "on_end")
+            stack.callback(self._callbacks.call, "on_end")
             stack.enter_context(self._reporting_errors())
-            self._callbacks.tell("on_start")
+            self._callbacks.call("on_start")
             if self._config.eval.at_start and state.step == state.evaluations == 0:
                 state.evaluation_due = "eval"
             self._recovery = stack.enter_context(Recovery(self._checkpoints, self._recorder, self._evaluates))
@@ -77,12 +77,12 @@ class Loop:
     def _take_steps(self, steps: Iterable[StepData]) -> None:
         run, state, callbacks = self._run, self._state, self._callbacks
         for data in timed("data", steps):
-            if callbacks.users_listen(*HOOKS_BEFORE_UPDATE):
+            if callbacks.users_override(*HOOKS_BEFORE_UPDATE):
                 self._recovery.mark(Pending())
             if state.epoch_step == 0:
-                callbacks.tell("on_epoch_start")
-            callbacks.tell("on_step_start")
-            before, step, lr = state.progress, state.step + 1, run.live.rate(state.step + 1)
+                callbacks.call("on_epoch_start")
+            callbacks.call("on_step_start")
+            before, step, lr = state.progress, state.step + 1, run.live.lr(state.step + 1)
             run.watchdog.before_step(step)
             run.optimizer.clip = run.live.config.optimizer.clip
             with self._monitoring.step(data):
@@ -91,7 +91,7 @@ class Loop:
             state.advance(data.progress, data.micro_batches)
 
             # The built-in callbacks compare each step with the one before, so a resumed run cannot ask them again.
-            callbacks.tell_built_in("on_step_end", requests := Requests())
+            callbacks.call_built_in("on_step_end", requests := Requests())
             notes, callbacks.notes = callbacks.notes, []
             if not self._finish_step(Pending(requests, step_end=True, notes=notes)):
                 return
@@ -100,11 +100,11 @@ class Loop:
         """Publish the records, evaluate and save. Returns whether the run goes on."""
         state, callbacks, requests = self._state, self._callbacks, replace(pending.requests)
         ends_epoch = pending.step_end and state.end_of_epoch and callbacks.wants_epoch_ends
-        if callbacks.users_listen(*HOOKS_AFTER_UPDATE):
+        if callbacks.users_override(*HOOKS_AFTER_UPDATE):
             self._recovery.mark(pending)
         if pending.step_end:
-            callbacks.tell_users("on_step_end", requests)
-            requests = callbacks.agree(requests)
+            callbacks.call_users("on_step_end", requests)
+            requests = callbacks.combine_requests(requests)
             if any(requests.flags) or state.finished or ends_epoch or self._recorder.should_read:
                 pending.records += self._recorder.read()
         for record in map(dict, pending.records):  # a copy, since callbacks add to it
@@ -113,7 +113,7 @@ class Loop:
         for note in pending.notes:
             self._publish(note, to_log=False)
         if ends_epoch:
-            requests = callbacks.ask("on_epoch_end", besides=requests)
+            requests = callbacks.collect_requests("on_epoch_end", earlier=requests)
         if pending.step_end and (requests.evaluate or state.finished):
             state.evaluation_due = "eval"
         return self._evaluate_and_save(requests)
@@ -121,7 +121,7 @@ class Loop:
     def _evaluate_and_save(self, requests: Requests) -> bool:
         state = self._state
         saves = requests.save or requests.keep or requests.snapshot or requests.stop
-        if state.evaluation_due or saves or self._callbacks.users_listen("on_save"):
+        if state.evaluation_due or saves or self._callbacks.users_override("on_save"):
             self._recovery.mark(Pending(requests))
         with phase("checkpoint"):
             self._checkpoints.poll()
@@ -152,7 +152,7 @@ class Loop:
                 self._publish(record, to_log=True)
             if state.evaluation_due == "eval" and (sets := [record for record in records if record["kind"] == "eval"]):
                 state.evaluations += 1
-                requests = self._callbacks.ask("on_evaluate", sets, besides=requests)
+                requests = self._callbacks.collect_requests("on_evaluate", sets, earlier=requests)
             state.evaluation_due = "test" if state.evaluation_due == "eval" and state.finished else None
         return requests
 
@@ -163,15 +163,15 @@ class Loop:
         """
         run, step = self._run, self._state.step
         run.watchdog.beat(f"evaluating step {step}", slow=True)
-        out_of_time = step > self._first_step and self._pause.too_late()
+        out_of_time = step > self._first_step and self._pause.is_out_of_time()
         if run.world.all_reduce_max([bool(run.signals.received or out_of_time)])[0]:
             raise _EvaluationInterrupted
 
     def _publish(self, record: Record, to_log: bool) -> None:
         self._callbacks.add_metrics(record)
-        self._callbacks.tell("on_metrics", record)
+        self._callbacks.call("on_metrics", record)
         if to_log:
-            self._callbacks.tell("on_log", record)
+            self._callbacks.call("on_log", record)
 
     def _set_up(self, saver: Saver, limits: Limits, user_callbacks: Sequence[Callback]) -> None:
         run, config, state = self._run, self._config, self._state
@@ -198,7 +198,7 @@ class Loop:
         self._checkpoints: CheckpointManager = CheckpointManager(
             run, saver, callbacks, lambda: divergence.in_a_row > 0, self._monitoring.metrics_file.sync
         )
-        run.optimizer.before_update = partial(callbacks.tell, "on_before_update")
+        run.optimizer.before_update = partial(callbacks.call, "on_before_update")
 
     def _open_control(self) -> Control:
         run, start = self._run, self._run.start
@@ -207,8 +207,8 @@ class Loop:
         control = Control(
             run.folder, run.world, run.live.prepare, lambda note: self._callbacks.notes.append(note), digest
         )
-        repeat, fresh = not (start.chosen or start.changes), start.checkpoint is None
-        run.world.on_rank0(lambda: writing(run.folder, lambda: control.open(self._state.step, repeat, fresh)))
+        replay, fresh = not (start.chosen or start.changes), start.checkpoint is None
+        run.world.on_rank0(lambda: writing(run.folder, lambda: control.open(self._state.step, replay, fresh)))
         return control
 
     @contextmanager

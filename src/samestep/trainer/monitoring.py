@@ -1,4 +1,4 @@
-"""All that watches one start of a run: its records, the console, the trackers, the timers and the profilers."""
+"""Sets up the logging for one start of a run: metrics.jsonl, the console, the trackers, timers and profilers."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -32,17 +32,11 @@ log = logging.getLogger(__name__)
 
 class Monitoring:
     def __init__(self, context: RunContext, chosen: Mapping[str, Any]) -> None:
-        """`chosen` is what each `auto` has become."""
-        steering, start, world, folder, setup = (
-            context.live,
-            context.start,
-            context.world,
-            context.folder,
-            context.setup,
-        )
-        config, state, optimizer = steering.config, start.state, context.optimizer
-        self._steering, self._start, self._world, self._setup = steering, start, world, setup
-        self._timers, self._gave_way = Timers(world.device), False
+        """`chosen` maps each config key that was `auto` to its resolved value."""
+        live, start, world, folder, setup = context.live, context.start, context.world, context.folder, context.setup
+        config, state, optimizer = live.config, start.state, context.optimizer
+        self._live, self._start, self._world, self._setup = live, start, world, setup
+        self._timers, self._had_oom = Timers(world.device), False
         peak = config.log.peak_tflops or hardware.peak_tflops(world.device, setup.precision)
         work = RunInfo(setup.flops, peak, lambda: state.total_steps, staged=len(config.data.training_stages) > 1)
         unpublished = start.pending.records if start.pending else []
@@ -51,13 +45,16 @@ class Monitoring:
         self._check_steps()
 
         self.display, self.metrics_file = Display(), MetricsFile(folder)
-        self._board, here = TensorBoard(folder.tensorboard), folder.on_this_machine
+        self._tensorboard, local_folder = TensorBoard(folder.tensorboard), folder.persistent_local_path
         settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
         name, repeats_steps = config.log.name or folder.name, start.is_ours and not (start.chosen or start.changes)
         run = Run(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps)
-        remote: dict[str, Tracker] = {"wandb": WeightsAndBiases(here), "mlflow": MLflow(here / "mlflow")}
+        remote: dict[str, Tracker] = {
+            "wandb": WeightsAndBiases(local_folder),
+            "mlflow": MLflow(local_folder / "mlflow"),
+        }
         names = config.log.to if world.rank == 0 else []
-        self._trackers = {name: Tracking(remote.get(name, self._board), run, name in remote) for name in names}
+        self._trackers = {name: Tracking(remote.get(name, self._tensorboard), run, name in remote) for name in names}
         self._histograms = Histograms(world, setup.state_dict, lambda: optimizer.scaler.scale, self._write_histograms)
         self.time_split = TimeSplit(self._timers, world, folder.timers)
         self._memory = MemorySnapshots(config.log.memory_steps, world, folder.memory, is_out_of_memory)
@@ -71,9 +68,9 @@ class Monitoring:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around the loop, once the callbacks have started."""
-        self._note_restart()
-        token = when_out_of_memory.set(self._ran_out)
+        """Wraps the training loop. The callbacks must have started."""
+        self._record_restart()
+        token = when_out_of_memory.set(self._on_oom)
         try:
             with self._timers.running():
                 yield
@@ -84,55 +81,50 @@ class Monitoring:
 
     @contextmanager
     def step(self, data: StepData) -> Iterator[None]:
-        if (every := self._steering.config.log.histograms_every) is not None:
-            self._histograms.due = self._steering.sampler.timeline.due(every, self._start.state.progress, data.progress)
+        if (every := self._live.config.log.histograms_every) is not None:
+            self._histograms.due = self._live.sampler.timeline.due(every, self._start.state.progress, data.progress)
         yield
-        if self._gave_way:
-            self._gave_way = False
-            self._note_layout()
+        if self._had_oom:
+            self._had_oom = False
+            self._record_layout_change()
 
-    def _ran_out(self) -> None:
-        self._gave_way = True
-        self._memory.ran_out()
+    def _on_oom(self) -> None:
+        self._had_oom = True
+        self._memory.on_oom()
 
     def _write_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
         if tracking := self._trackers.get("tensorboard"):
-            tracking.use(partial(self._board.write_histograms, step, histograms))
+            tracking.use(partial(self._tensorboard.write_histograms, step, histograms))
 
-    def _note_restart(self) -> None:
+    def _record_restart(self) -> None:
         start = self._start
-        saved = (
-            start.checkpoint.metadata if start.checkpoint is not None and (start.is_ours or start.state.step) else None
-        )
-        self._layout = _layout(saved) if saved else self._layout_now()
+        resumes = start.is_ours or start.state.step
+        self._layout = _layout(start.checkpoint.metadata if start.checkpoint and resumes else self._setup.metadata())
         if start.is_ours:
-            self._note("restart", time=datetime.now(UTC).isoformat(timespec="seconds"))
-        self._note_layout()
+            self._write_event("restart", time=datetime.now(UTC).isoformat(timespec="seconds"))
+        self._record_layout_change()
 
-    def _note_layout(self) -> None:
-        before, self._layout = self._layout, self._layout_now()
+    def _record_layout_change(self) -> None:
+        before, self._layout = self._layout, _layout(self._setup.metadata())
         if changes := differences(before, {key: value for key, value in self._layout.items() if key in before}):
-            self._note("layout", changes=changes)
+            self._write_event("layout", changes=changes)
 
-    def _layout_now(self) -> dict[str, Any]:
-        return _layout(self._setup.metadata())
-
-    def _note(self, kind: str, **fields: Any) -> None:
-        """For the file alone: they tell of the job and not of the training, and a callback sees the same on any job."""
+    def _write_event(self, kind: str, **fields: Any) -> None:
+        """Events of the job go only to metrics.jsonl, so that callbacks see the same records on any job."""
         if self._world.rank == 0:
             state = self._start.state
             self.metrics_file.on_metrics(state, {"kind": kind, "step": state.step, **fields})
 
     def _check_steps(self) -> None:
-        settings, state = self._steering.config.log, self._start.state
+        settings, state = self._live.config.log, self._start.state
         for key in ("profile_steps", "memory_steps"):
-            if beyond := [str(step) for step in getattr(settings, key) if step > state.total_steps]:
-                log.warning(f"log.{key}: the run has {state.total_steps} steps, and so no step {some(beyond)}")
+            if too_late := [str(step) for step in getattr(settings, key) if step > state.total_steps]:
+                log.warning(f"log.{key}: the run has {state.total_steps} steps, and so no step {some(too_late)}")
 
 
 def _layout(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """From a checkpoint's facts."""
-    layout, found = metadata["layout"], metadata.get("circumstances") or {}
-    processes = found.get("processes") or layout.get("replicate", 1) * layout.get("shard", 1)
-    device = {"device": found["device"]} if "device" in found else {}
+    """The layout that a checkpoint's metadata describes."""
+    layout, signature = metadata["layout"], metadata.get("circumstances") or {}
+    processes = signature.get("processes") or layout.get("replicate", 1) * layout.get("shard", 1)
+    device = {"device": signature["device"]} if "device" in signature else {}
     return {"processes": processes, **device, "precision": metadata["precision"], **layout}

@@ -1,11 +1,11 @@
-"""Recovery checkpoints, with which a failure in an evaluation or in a user's callback costs no trained step.
+"""Recovery checkpoints, which save the last trained step when an evaluation or a user's callback raises.
 
-The loop *marks* its state before such code runs, and runs that code inside a *guard*. The weights do not change
-inside a guard, and no rank leaves it before all have finished it. So when one rank fails there, every rank still
-has the marked weights, even one whose main thread waits in a collective for the rank that failed. A thread on
-each rank learns of the failure through the job's store, and the threads save over the saver's own process group.
+The loop *marks* its state before it runs such code, and runs the code inside a *guard*. The weights do not change
+inside a guard, and no rank leaves it until all have finished it. So when one rank fails there, every rank still has the
+marked weights, even if its main thread is blocked in a collective. A listener thread on each rank learns of the failure
+through the job's key-value store, and these threads save over the saver's process group.
 
-A process that is killed can do none of this, so an evaluation is also preceded by a save, within a time budget.
+A killed process cannot do this, so the run also saves before an evaluation, within a time budget.
 """
 
 import logging
@@ -31,34 +31,34 @@ from samestep.trainer.resume import Pending
 
 log = logging.getLogger(__name__)
 
-# Saves before evaluations may take this many seconds in all, plus this share of the time since the loop began.
-_FREE_SECONDS, _SHARE_OF_TIME = 10.0, 0.02
+# The budget for saves before evaluations: these seconds, plus this fraction of the time since the loop began.
+_FREE_SECONDS, _TIME_FRACTION = 10.0, 0.02
 _POLL_SECONDS = 0.25
-_MEETING_SECONDS = 300  # that a rank which has failed waits for the others to join the save
+_JOIN_SECONDS = 300  # How long a failed rank waits for the others to join the save.
 
 
 @dataclass(frozen=True)
 class _Mark:
     step: int
-    state: bytes  # JSON, which is a much faster way to copy than `copy.deepcopy`
+    state: bytes  # JSON, which copies much faster than `copy.deepcopy`.
     callbacks: dict[str, bytes]
     pending: Pending
     buffers: dict[str, Tensor]
-    updated: torch.cuda.Event | None  # the GPU has finished the step's update
+    updated: torch.cuda.Event | None  # Completes when the GPU has finished the step's update.
 
 
 class Recovery:
     """Every rank makes the same calls."""
 
-    def __init__(self, saving: CheckpointManager, recorder: Recorder, evaluates: bool) -> None:
+    def __init__(self, checkpoints: CheckpointManager, recorder: Recorder, evaluates: bool) -> None:
         """`evaluates` is false for a run whose evaluations have nothing to do."""
-        self._saving, self._recorder, self._evaluates = saving, recorder, evaluates
-        self._world, self._state, self._callbacks = saving.world, saving.state, saving.callbacks
-        self._first_step, self._began, self._spent = saving.state.step, time.monotonic(), 0.0
+        self._checkpoints, self._recorder, self._evaluates = checkpoints, recorder, evaluates
+        self._world, self._state, self._callbacks = checkpoints.world, checkpoints.state, checkpoints.callbacks
+        self._first_step, self._began, self._seconds_saving = checkpoints.state.step, time.monotonic(), 0.0
         self._mark: _Mark | None = None
-        self._guards = 0  # entered so far, which names a guard to the other ranks
-        self._inside: int | None = None
-        self._met, self._closed = threading.Event(), threading.Event()
+        self._guards = 0  # The number of guards entered, which identifies a guard across ranks.
+        self._current_guard: int | None = None
+        self._all_joined, self._closed = threading.Event(), threading.Event()
         self._listener = threading.Thread(target=self._listen, name="samestep-recovery", daemon=True)
 
     def __enter__(self) -> "Recovery":
@@ -77,18 +77,18 @@ class Recovery:
         buffers = self._buffers()
         if updated is not None:
             updated.record()
-        self._mark = _Mark(self._state.step, _frozen(vars(self._state)), states, pending, buffers, updated)
-        if self._callbacks.users_listen("state_dict") or failure is not None:
+        self._mark = _Mark(self._state.step, _to_json(vars(self._state)), states, pending, buffers, updated)
+        if self._callbacks.users_override("state_dict") or failure is not None:
             with self.guard():
                 if failure is not None:
                     raise failure
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        if self._inside is not None:
+        if self._current_guard is not None:
             yield
             return
-        self._inside = self._guards = self._guards + 1
+        self._current_guard = self._guards = self._guards + 1
         try:
             try:
                 yield
@@ -98,93 +98,93 @@ class Recovery:
                 raise
             self._world.all_reduce_max([0])
         finally:
-            self._inside = None
+            self._current_guard = None
 
     def before_evaluation(self) -> None:
         if not self._evaluates or not self._has_unsaved_steps():
             return
         began = time.monotonic()
-        over_budget = self._spent > _FREE_SECONDS + _SHARE_OF_TIME * (began - self._began)
-        # The run's last save has to be waited for in any case.
+        over_budget = self._seconds_saving > _FREE_SECONDS + _TIME_FRACTION * (began - self._began)
+        # The budget does not apply to the last step, whose save the run must wait for anyway.
         if self._state.finished or not self._world.all_reduce_max([over_budget])[0]:
-            self._saving.finish()
+            self._checkpoints.finish()
             self._save(self._world)
-            self._spent += time.monotonic() - began
+            self._seconds_saving += time.monotonic() - began
 
     def _callback_states(self) -> tuple[dict[str, bytes], BaseException | None]:
-        """A callback that cannot give its state keeps the one that it gave last."""
+        """A callback whose `state_dict` raises keeps the state from its last successful call."""
         states, failure = dict(self._mark.callbacks) if self._mark else {}, None
-        for member in self._callbacks.stateful:
+        for callback in self._callbacks.stateful:
             try:
-                states[member.name] = _frozen(member.state_dict(), f"{member.name}.state_dict()")
+                states[callback.name] = _to_json(callback.state_dict(), f"{callback.name}.state_dict()")
             except (Exception, SystemExit) as error:
                 failure = failure or error
         return states, failure
 
     def _buffers(self) -> dict[str, Tensor]:
-        """`on_before_update` comes after the forward passes, which may have changed buffers such as BatchNorm's."""
-        module = self._saving.modality.model.module
-        if module is None or not self._callbacks.users_listen("on_before_update"):
+        """Copy the buffers if `on_before_update` can fail, since the forward pass before it changes BatchNorm's."""
+        module = self._checkpoints.modality.model.module
+        if module is None or not self._callbacks.users_override("on_before_update"):
             return {}
         return {f"model/{name}": buffer.clone() for name, buffer in module.named_buffers()}
 
     def _has_unsaved_steps(self) -> bool:
-        step = self._state.step
-        return self._mark is not None and self._mark.step == step not in (self._first_step, self._saving.saved_step)
+        saved_steps = self._first_step, self._checkpoints.saved_step
+        return self._mark is not None and self._mark.step == self._state.step not in saved_steps
 
     def _save_after_failure(self) -> None:
         if not self._has_unsaved_steps():
-            if (step := self._state.step) == self._saving.saved_step:
-                log.warning(f"Step {step} was saved before the failure. The same command goes on from there")
+            if (step := self._state.step) == self._checkpoints.saved_step:
+                log.warning(f"Step {step} was saved before the failure. The same command resumes from there")
             return
-        self._saving.watchdog.allow_long()
+        self._checkpoints.watchdog.allow_long()
         if self._world.size == 1:
-            return self._rescue()
-        with suppress(RuntimeError):  # the store went with a rank that is gone
-            self._store.set(str(self._inside), "")
-            if self._met.wait(_MEETING_SECONDS):
+            return self._save_on_all_ranks()
+        with suppress(RuntimeError):  # The store is gone if its host rank has died.
+            self._store.set(str(self._current_guard), "")
+            if self._all_joined.wait(_JOIN_SECONDS):
                 self._listener.join()
 
     def _listen(self) -> None:
-        """Asks the store only while a guard lasts long, so that steps cost it nothing."""
+        """Polls the store only while one guard lasts a long time, so that normal steps cause no traffic."""
         seen = None
         with suppress(RuntimeError):
             while not self._closed.wait(_POLL_SECONDS):
-                before, seen = seen, self._inside
+                before, seen = seen, self._current_guard
                 if seen is not None and seen == before and self._store.check([str(seen)]):
-                    return self._rescue()
+                    return self._save_on_all_ranks()
 
-    def _rescue(self) -> None:
+    def _save_on_all_ranks(self) -> None:
         assert self._mark is not None
-        saver, step = self._saving.saver, self._mark.step
+        saver, step = self._checkpoints.saver, self._mark.step
         try:
             with ExitStack() as stack:
-                if self._mark.updated is not None:  # the default stream may be stuck in a collective
+                if self._mark.updated is not None:  # The default stream may be blocked in a collective.
                     stack.enter_context(torch.cuda.device(self._world.device))
                     stack.enter_context(torch.cuda.stream(stream := torch.cuda.Stream()))
                     stream.wait_event(self._mark.updated)
                 saver.wait()
                 saver.world.all_reduce_max([0])
-                self._met.set()
+                self._all_joined.set()
                 self._save(saver.world)
-            log.warning(f"Saved step {step} after the failure. The same command goes on from there")
-        except Exception as error:  # the first failure is the one to raise
+            log.warning(f"Saved step {step} after the failure. The same command resumes from there")
+        except Exception as error:  # The original failure is the one to raise.
             log.warning(f"Step {step} could not be saved after the failure: {first_line(error)}")
         finally:
-            self._met.set()
+            self._all_joined.set()
 
     def _save(self, world: World) -> None:
         mark = self._mark
         assert mark is not None
         state = from_json(mark.state)
-        if mark.pending.step_end and mark.step >= state["total_steps"]:  # or the run would pass for finished
+        if mark.pending.step_end and mark.step >= state["total_steps"]:  # Otherwise it would look finished.
             state["evaluation_due"] = "eval"
         pending = replace(mark.pending, records=[*mark.pending.records, *self._recorder.read(world)])
         callbacks = {name: saved for name, text in mark.callbacks.items() if (saved := from_json(text))}
-        self._saving.save_for_recovery({"state": state, "callbacks": callbacks}, asdict(pending), mark.buffers)
+        self._checkpoints.save_for_recovery({"state": state, "callbacks": callbacks}, asdict(pending), mark.buffers)
 
 
-def _frozen(values: dict[str, Any], what: str = "the run's state") -> bytes:
+def _to_json(values: dict[str, Any], what: str = "the run's state") -> bytes:
     try:
         return to_json(values, inf_nan_mode="constants")
     except ValueError as error:

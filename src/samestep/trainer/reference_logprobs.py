@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from samestep import storage
-from samestep.callbacks.watchdog import still_working
+from samestep.callbacks.watchdog import report_progress
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.cache import cache_root
 from samestep.data.logprob_table import LogprobTable
@@ -108,7 +108,7 @@ class ReferenceLogprobs:
         """Get the scores of these rows from the cache, or compute them."""
         wanted: dict[LogprobTable, list[int]] = {}
         for row in (row for rows in groups for row in rows):
-            still_working(_DOING)
+            report_progress(_DOING)
             wanted.setdefault(self._table(row[0].store), []).append(row[0].start)
         missing = {}
         for table, starts in wanted.items():
@@ -151,7 +151,7 @@ class ReferenceLogprobs:
             return checkpoint.digest
         config, checksum = self._config, torch.zeros((), dtype=torch.int64, device="cpu")
         for _ in checksummed(base_weights(self._modality.model.architecture, config.model, config.seed), checksum):
-            still_working(_DOING)
+            report_progress(_DOING)
         return f"{int(checksum):x}"
 
     @contextmanager
@@ -192,7 +192,7 @@ class ReferenceLogprobs:
         size, done, said = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, time.monotonic()
         for table, pairs in missing.items():
             for group in (pairs[first : first + size] for first in range(0, len(pairs), size)):
-                still_working(_DOING)
+                report_progress(_DOING)
                 if done and self._world.all_reduce_max([self._should_stop()])[0]:
                     return done
                 values = self._score([table.documents(pair) for pair in group])

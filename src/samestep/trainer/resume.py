@@ -1,4 +1,4 @@
-"""Where a run goes on from, and whether it is still the same run."""
+"""Finds the checkpoint that a run starts from, and checks that the recipe has not changed since."""
 
 import logging
 from collections.abc import Mapping
@@ -24,9 +24,9 @@ from samestep.types import Progress, Record
 
 log = logging.getLogger(__name__)
 
-#: The key of a checkpoint's facts that makes it a recovery checkpoint. It holds a `Pending`.
+#: The metadata key that marks a recovery checkpoint. It holds a `Pending`.
 PENDING = "pending"
-#: Raised when a correction gives some files other tokens or targets than before. Checkpoints without it have 1.
+#: Increment this when a fix gives some files other tokens or targets than before. Checkpoints without it have 1.
 _DATA_RULES = 2
 _CORRECTED = (
     "The checkpoint is from an earlier samestep, and this one corrects which tokens some files give and which of them "
@@ -40,7 +40,7 @@ class Pending:
     """What the loop has yet to do for the last trained step. A run that resumes from a recovery checkpoint does it."""
 
     requests: Requests = field(default_factory=Requests)
-    step_end: bool = False  # whether the users' `on_step_end`, and all that follows it, is still to come
+    step_end: bool = False  # whether the user's `on_step_end`, and everything after it, is still to run
     records: list[Record] = field(default_factory=list)  # read from the device, and not yet published
     notes: list[Record] = field(default_factory=list)
 
@@ -50,9 +50,9 @@ class Start:
     checkpoint: Checkpoint | None = None
     state: State = field(default_factory=State)
     origin: Progress = field(default_factory=Progress)  # see Timeline
-    changes: dict[str, list[Any]] = field(default_factory=dict)  # of the recipe, accepted just now
+    changes: dict[str, list[Any]] = field(default_factory=dict)  # the recipe changes that this start accepts
     callbacks: dict[str, Any] = field(default_factory=dict)
-    chosen: schema.Resume | None = None  # if that section, and not the newest checkpoint, gave this start
+    chosen: schema.Resume | None = None  # the `resume` section, if it chose the checkpoint
     is_ours: bool = False  # whether the checkpoint is in this run's folder
     pending: Pending | None = None  # if it is a recovery checkpoint
 
@@ -69,89 +69,87 @@ def metadata(modality: Modality, state: State, origin: Progress) -> dict[str, An
 
 
 def find_start(modality: Modality, folder: RunFolder, world: World, accept_changes: bool) -> Start:
-    """Changes nothing in the folder.
+    """Find the checkpoint to start from, without changing the folder.
 
-    The `resume` section applies once. After that the checkpoints have it in their config, and the
-    same command goes on from the newest of them, as a scheduler's requeue must.
+    The `resume` section applies only once. Later checkpoints have it in their config, and the same command then resumes
+    from the newest of them, as a requeued job must.
     """
-    asked, newest = modality.config.resume, folder.checkpoints.newest(world)
-    if asked == schema.Resume() or (newest and schema.Resume(**newest.metadata["config"].get("resume", {})) == asked):
-        return _from(modality, newest, accept_changes) if newest else Start()
-    source = folder if asked.run is None else RunFolder(asked.run)
+    requested, newest = modality.config.resume, folder.checkpoints.newest(world)
+    applied = newest.metadata["config"].get("resume", {}) if newest else {}
+    if requested in (schema.Resume(), schema.Resume(**applied)):
+        return _start_from(modality, newest, accept_changes) if newest else Start()
+    source = folder if requested.run is None else RunFolder(requested.run)
     if source.path == folder.path:
-        if asked.step is None or "data" in asked.without:
+        if requested.step is None or "data" in requested.without:
             raise InputError("resume.run is this run's own output; set another output, or give resume.step alone")
     elif newest is not None:
         raise InputError(
             f"{folder.path} has checkpoints of its own, which did not start as the resume section says; "
-            "leave that out to go on with them, or set another output"
+            "remove that section to resume from them, or set another output"
         )
 
-    if asked.step is not None:
-        step = asked.step
-        if world.on_rank0(lambda: source.holding(step) is source.checkpoints):
-            checkpoint = source.checkpoints.whole(step, world)
-        elif source.path != folder.path and "optimizer" in asked.without:
-            checkpoint = source.snapshots.whole(step, world)
+    if requested.step is not None:
+        step = requested.step
+        if world.on_rank0(lambda: source.store_of(step) is source.checkpoints):
+            checkpoint = source.checkpoints.verified(step, world)
+        elif source.path != folder.path and "optimizer" in requested.without:
+            checkpoint = source.snapshots.verified(step, world)
         else:
             raise InputError(
                 f"{source.path} has only the weights of step {step}; "
                 "start from them in another output, with resume.run and resume.without=optimizer"
             )
-    elif (found := source.checkpoints.newest(world)) is not None:
-        checkpoint = found
+    elif (newest_of_source := source.checkpoints.newest(world)) is not None:
+        checkpoint = newest_of_source
     else:
         raise InputError(f"resume.run: {source.path} is not a run folder with a checkpoint")
-    log.info(f"Starting from {checkpoint.path}" + "".join(f", without its {part}" for part in asked.without))
+    log.info(f"Starting from {checkpoint.path}" + "".join(f", without its {part}" for part in requested.without))
 
-    if "data" in asked.without:  # a new run, with a recipe of its own
-        return Start(checkpoint, chosen=asked)
-    start = replace(_from(modality, checkpoint, accept_changes), chosen=asked)
+    if "data" in requested.without:  # a new run, which may have any recipe
+        return Start(checkpoint, chosen=requested)
+    start = replace(_start_from(modality, checkpoint, accept_changes), chosen=requested)
     if source.path == folder.path:
         return start
-    # The records, the best steps and the kept ones stay behind in the other folder.
+    # The records, the best checkpoints and the kept ones stay in the other run's folder.
     state = replace(start.state, best={}, stopped_early=False, kept=[], evaluation_due=None)
     state = replace(state, finish_asked=False, run_id=State().run_id)
     callbacks = {name: saved for name, saved in start.callbacks.items() if name != MetricsFile.__name__}
     return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
 
 
-def _from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
+def _start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
     saved = checkpoint.metadata
     try:
-        before = Config.model_validate(saved["config"])
+        previous = Config.model_validate(saved["config"])
     except ValidationError as error:
         problems = "; ".join(describe(error, saved["config"]))
         raise InputError(
             f"{checkpoint.path} needs a part that is not registered, or a newer samestep: {problems}"
         ) from None
-    changes = differences(
-        recipe(before) | saved["fingerprints"],
-        recipe(modality.config) | modality.fingerprints(),
-    )
-    listed = "".join(f"\n  {key}: {before} -> {now}" for key, (before, now) in changes.items())
+    changes = differences(recipe(previous) | saved["fingerprints"], recipe(modality.config) | modality.fingerprints())
+    details = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
     new_tokens = any(key.startswith("data.train (its tokens") for key in changes)
     if saved.get("data_rules", 1) < _DATA_RULES:
         if new_tokens:
-            listed += (
+            details += (
                 f"\n{_CORRECTED}. If you changed neither the data nor the tokenizer, the corrected mask is the change; "
                 "`samestep data` shows what is trained on now."
             )
-        elif before.data.stream or any(s.stream for stage in before.data.training_stages for s in stage.train):
+        elif previous.data.stream or any(s.stream for stage in previous.data.training_stages for s in stage.train):
             log.warning(f"{_CORRECTED}. The stream's first block is as it was, and later ones may not be")
     if changes and not accept_changes:
         raise InputError(
-            f"{checkpoint.path} was trained with another recipe:{listed}\n"
-            "Pass --accept-changes to go on with the new one, or set another output."
+            f"{checkpoint.path} was trained with another recipe:{details}\n"
+            "Pass --accept-changes to continue with the new one, or set another output."
         )
     if changes:
-        log.warning("Going on with a changed recipe:%s", listed)
+        log.warning("Continuing with a changed recipe:%s", details)
     if changes.keys() & {"model.name", "model.init"}:
         log.warning("The weights are still the checkpoint's")
     if new_tokens:
         log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")
     state = State(**saved["state"])
-    state.steered = still_in_force(state.steered, before, modality.config)
+    state.steered = still_in_force(state.steered, previous, modality.config)
     origin = state.progress if changes else Progress(**saved["origin"])
     return Start(checkpoint, state, origin, changes, saved["callbacks"], is_ours=True, pending=_pending(saved))
 
@@ -159,7 +157,7 @@ def _from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> S
 def _pending(saved: Mapping[str, Any]) -> Pending | None:
     if (pending := saved.get(PENDING)) is None:
         return None
-    # A stop is not repeated: the run would not have been started again for that.
+    # A stop is not replayed, because the user has restarted the run in order to continue.
     return Pending(**pending | {"requests": Requests(**pending["requests"] | {"stop": False})})
 
 
@@ -174,19 +172,19 @@ def changed_evaluation_sets(start: Start, config: Config, fingerprints: Mapping[
     def settings(config: Config) -> list[Any]:  # Version 0.1.0 stored no fingerprints of these sets.
         return [config.data.eval, config.data.seq_len, config.eval.max_rows, config.eval.train_rows, config.objective]
 
-    before = Config.model_validate(start.checkpoint.metadata["config"])
-    return list(fingerprints) if settings(before) != settings(config) else []
+    previous = Config.model_validate(start.checkpoint.metadata["config"])
+    return list(fingerprints) if settings(previous) != settings(config) else []
 
 
 def load_optimizer(start: Start, tensors: Mapping[str, Tensor], precision: str) -> None:
     if start.checkpoint is None or (start.chosen and "optimizer" in start.chosen.without):
         return
-    stored, before = start.checkpoint.tensors, start.checkpoint.metadata["precision"]
-    is_new = bool(start.chosen and "data" in start.chosen.without)
-    if before != precision and "train.precision" not in start.changes and not is_new:
-        log.warning(f"train.precision is auto, which was {before} until now and is {precision} on this device")
-    if absent := [name for name in tensors if name not in stored.entries]:
-        if not start.changes and before == precision and not is_new:
-            raise RunError(f"{start.checkpoint.path} lacks {some(absent)}")
-        log.warning(f"Starting afresh, as the checkpoint has no such state: {some(absent)}")
+    stored, previous = start.checkpoint.tensors, start.checkpoint.metadata["precision"]
+    is_new_run = bool(start.chosen and "data" in start.chosen.without)
+    if previous != precision and "train.precision" not in start.changes and not is_new_run:
+        log.warning(f"train.precision is auto, which was {previous} until now and is {precision} on this device")
+    if missing := [name for name in tensors if name not in stored.entries]:
+        if not start.changes and previous == precision and not is_new_run:
+            raise RunError(f"{start.checkpoint.path} lacks {some(missing)}")
+        log.warning(f"This optimizer state is not in the checkpoint, and starts afresh: {some(missing)}")
     stored.load_into({name: tensor for name, tensor in tensors.items() if name in stored.entries})

@@ -68,7 +68,7 @@ class Run:
 
         world.on_rank0(self.folder.claim)
         messages.copy_to(self.folder.log, self.folder.is_lost)
-        self._watchdog.folder, self._watchdog.last_words = self.folder.hangs, self.folder.upload
+        self._watchdog.folder, self._watchdog.on_hang = self.folder.hangs, self.folder.upload
         self.start = resume.find_start(modality, self.folder, world, accept_changes)
         self.state = self.start.state
         self._sampler = modality.sampler(self.start.origin)
@@ -112,7 +112,7 @@ class Run:
                 raise Interrupted(number, f"{signal.Signals(number).name}: the same command will run hooks.end")
             self._run_end_hook()
             return state
-        paused = f"at step {state.step} of {state.total_steps}. The same command goes on from there."
+        paused = f"at step {state.step} of {state.total_steps}. The same command resumes from there."
         self._programs.wait()
         if number:
             raise Interrupted(number, f"{signal.Signals(number).name}: saved {paused}")
@@ -200,11 +200,11 @@ class Run:
             if (step := self.state.best[rule]["step"]) is None:
                 raise RunError(f"eval.export_best: no evaluation has given {rule} a value, so nothing is exported")
             log.info(f"The export is step {step}, the best by {rule}")
-        store = self.folder.holding(step)
+        store = self.folder.store_of(step)
         if not was_finished or not is_export_of(self.folder.model, store.at(step)):
             if self.config.hooks.end:
                 storage.write_text(self.folder.path / _END_HOOK_DUE, "")
-            publish_export(store.at(step) if step == self.state.step else store.whole(step), self.folder.model)
+            publish_export(store.at(step) if step == self.state.step else store.verified(step), self.folder.model)
 
     def _run_end_hook(self) -> None:
         folder, marker = self.folder, self.folder.path / _END_HOOK_DUE

@@ -17,7 +17,7 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.load import ConfigLike, load_config
 from samestep.console import Messages, messages
-from samestep.distributed import World, launched_as
+from samestep.distributed import World, rank_and_world_size
 from samestep.engine import hardware
 from samestep.errors import InputError
 from samestep.export.publish import publish_export
@@ -120,7 +120,7 @@ class Trainer:
     @contextmanager
     def _call_scope(self) -> Iterator[Messages]:
         """Send the log to the console. Afterwards a user's module has its `requires_grad` flags again."""
-        with messages(is_rank0=launched_as()[0] == 0) as console, ExitStack() as stack:
+        with messages(is_rank0=rank_and_world_size()[0] == 0) as console, ExitStack() as stack:
             for weight in () if self._components.model is None else self._components.model.parameters():
                 stack.callback(weight.requires_grad_, weight.requires_grad)
             yield console
