@@ -175,7 +175,7 @@ def test_errors_are_sums():
     assert count_errors(references, transcripts) == Errors(4, 7, 9, 27)
     parts = [count_errors(references[at : at + 1], transcripts[at : at + 1]) for at in range(4)]
     assert Errors(*map(sum, zip(*parts, strict=True))).rates() == {"wer": 4 / 7, "cer": 9 / 27}
-    assert count_errors(["Yes."], ["yes"], normalise=False) == Errors(1, 1, 2, 4)
+    assert count_errors(["Yes."], ["yes"], normalize=False) == Errors(1, 1, 2, 4)
 
 
 def test_a_processors_clip_may_lie_beside_a_remote_manifest(tmp_path):

@@ -322,7 +322,7 @@ def test_a_file_that_goes_missing_on_one_rank_stops_all(seeing, mixed, tmp_path)
         ({"data__packing": "whole"}, "a row is one record"),
         ({"data__overlong": "split"}, "use cut, drop or error"),
         ({"data__stream": True}, "data.stream is not possible"),
-        ({"data__train_on": "all"}, "would train on the places of its image"),
+        ({"data__train_on": "all"}, "would train on the placeholders of its image"),
         ({"data__audio": {"max_seconds": 3}}, "data.audio does not apply"),
         ({"data__columns": {"images": "picture"}}, "no record of .* has anything in a column 'picture'"),
         ({"model__processor": {"do_image_spliting": False}}, "did you mean do_image_splitting"),

@@ -1,4 +1,4 @@
-"""Decoding an image file."""
+"""Decodes an image file."""
 
 import io
 import warnings
@@ -7,7 +7,7 @@ from typing import Any
 from samestep.errors import InputError, first_line
 from samestep.modalities.places import BadMedia
 
-# Pillow knows more, and hands some of them to other programs.
+# Pillow reads more formats, but passes some of those to external programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
@@ -19,7 +19,7 @@ def check_installed() -> None:
 
 
 def decode(content: bytes, title: str) -> Any:
-    """Upright, and in RGB with anything transparent on white. Of an animation, the first frame."""
+    """Return an RGB image, rotated by its EXIF tag and with transparency on white. Animations give frame 0."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     if not content:
@@ -27,7 +27,7 @@ def decode(content: bytes, title: str) -> Any:
     Image.init()
     try:
         with warnings.catch_warnings(action="ignore"):
-            opened = Image.open(io.BytesIO(content), formats=[each for each in _FORMATS if each in Image.OPEN])
+            opened = Image.open(io.BytesIO(content), formats=[name for name in _FORMATS if name in Image.OPEN])
             image: Any = ImageOps.exif_transpose(opened)
             if image.mode.startswith("I;16") or (image.mode, opened.format) == ("I", "PPM"):
                 image = image.convert("I").point(lambda value: value * (1 / 257))  # converting would clip it at 255

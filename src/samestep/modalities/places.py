@@ -1,4 +1,4 @@
-"""Where a record's image or audio is. No address that a record names is ever fetched."""
+"""Resolves the images and audio that records refer to. A URL inside a record is never fetched."""
 
 import base64
 import binascii
@@ -11,7 +11,7 @@ from samestep.data.examples import BadRecord
 from samestep.errors import brief
 from samestep.storage.remote import without_secrets
 
-_HOLDERS = ("bytes", "path", "url", "image", "image_url", "audio", "audio_url")
+_MEDIA_KEYS = ("bytes", "path", "url", "image", "image_url", "audio", "audio_url")
 
 
 class BadMedia(BadRecord):
@@ -19,10 +19,10 @@ class BadMedia(BadRecord):
 
 
 def as_file(value: Any, kind: str) -> str | bytes:
-    """A path as it is written, or the file itself."""
+    """Return the path as the record gives it, or the file's bytes if the record holds them."""
     if isinstance(value, Mapping):
         if value.get("bytes") is None and isinstance(value.get("base64"), str):
-            return _decoded(value["base64"], kind)
+            return _from_base64(value["base64"], kind)
         keys = ("bytes", "path", "url", kind, f"{kind}_url")
         if (inner := next((value[key] for key in keys if value.get(key) is not None), None)) is not None:
             return as_file(inner, kind)
@@ -31,7 +31,7 @@ def as_file(value: Any, kind: str) -> str | bytes:
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise BadMedia(f"an {kind} should be a path, bytes, {{bytes, path}} or a data: URI, not {brief(value)}")
     if value.startswith("data:") and ";base64," in value[:100]:
-        return _decoded(value.partition(";base64,")[2], kind)
+        return _from_base64(value.partition(";base64,")[2], kind)
     if "://" in value.removeprefix("file://"):
         raise BadMedia(
             f"the {kind} {brief(without_secrets(value), 100)} is a URL, and those inside records are not fetched; "
@@ -41,14 +41,14 @@ def as_file(value: Any, kind: str) -> str | bytes:
 
 
 def portable(value: Any) -> Any:
-    """A value from Python, as it can stand in a JSON file anywhere: paths absolute, and files and images inside it."""
+    """Convert a Python value for a JSON file in another folder: absolute paths, and bytes and images as data URIs."""
     if isinstance(value, list | tuple):
-        return [portable(each) for each in value]
+        return [portable(item) for item in value]
     if isinstance(value, Mapping):
-        return {key: portable(each) if key in _HOLDERS else each for key, each in value.items()}
-    if hasattr(value, "getpixel"):  # Pillow's
-        kept = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else value.convert("RGB")
-        kept.save(stream := io.BytesIO(), "PNG", exif=value.getexif())
+        return {key: portable(item) if key in _MEDIA_KEYS else item for key, item in value.items()}
+    if hasattr(value, "getpixel"):  # a Pillow image
+        image = value if value.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else value.convert("RGB")
+        image.save(stream := io.BytesIO(), "PNG", exif=value.getexif())
         value = stream.getvalue()
     if isinstance(value, bytes):
         return f"data:;base64,{base64.b64encode(value).decode()}"
@@ -59,13 +59,13 @@ def portable(value: Any) -> Any:
 def beside(manifest: str, path: str) -> str:
     """A relative path starts at the manifest's folder. A manifest at a URL cannot name this machine's files."""
     if "://" in manifest:
-        if "::" in path:  # with which fsspec chains file systems
+        if "::" in path:  # fsspec's syntax for chaining file systems
             raise BadMedia(f"a path beside a manifest at a URL cannot hold '::', as {brief(path)} does")
         return f"{manifest.partition('?')[0].rpartition('/')[0]}/{path}"
     return os.path.abspath(os.path.join(os.path.dirname(manifest), path))
 
 
-def _decoded(text: str, kind: str) -> bytes:
+def _from_base64(text: str, kind: str) -> bytes:
     try:
         return base64.b64decode("".join(text.split()), validate=True)
     except (binascii.Error, ValueError):

@@ -1,1 +1,1 @@
-"""Speech: clips, their features, and the errors of a transcript."""
+"""Audio building blocks: decoding clips, computing features, and scoring transcripts."""

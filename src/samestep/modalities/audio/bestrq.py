@@ -19,7 +19,7 @@ def labels(frames: np.ndarray) -> np.ndarray:
 
 @cache
 def quantiser(width: int) -> tuple[np.ndarray, np.ndarray]:
-    """(width, 16) and (8192, 16). The projection's scale changes no label."""
-    draw = np.random.RandomState(0)  # numpy keeps this generator as it is, and stored runs depend on it
-    codebook = draw.standard_normal((CODES, CODE_WIDTH))
-    return draw.uniform(-1, 1, (width, CODE_WIDTH)), codebook / np.linalg.norm(codebook, axis=1, keepdims=True)
+    """The projection (width, 16) and the codebook (8192, 16). The projection's scale changes no label."""
+    rng = np.random.RandomState(0)  # stable across numpy versions, which stored runs depend on
+    codebook = rng.standard_normal((CODES, CODE_WIDTH))
+    return rng.uniform(-1, 1, (width, CODE_WIDTH)), codebook / np.linalg.norm(codebook, axis=1, keepdims=True)

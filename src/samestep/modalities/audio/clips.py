@@ -1,4 +1,4 @@
-"""A record's audio: finding it, checking its header, and decoding it to one channel at a given rate."""
+"""Locates a record's audio, checks its header, and decodes it to mono at a given sample rate."""
 
 import io
 import os
@@ -22,7 +22,7 @@ from samestep.storage.remote import reader, without_secrets
 _SLACK_SECONDS = 0.1
 _STREAMED_WAV_BYTES, _BLOCK_SAMPLES = 0x7FFF0000, 1 << 16
 # After a seek, libsndfile gives wrong samples for the first frames of an MP3, and within the last page of an Ogg.
-_RUN_UP_SAMPLES, _LAST_PAGE_SAMPLES = 1 << 17, 1 << 18  # in silence, an MP3's frame draws on up to 85 before it
+_PREROLL_SAMPLES, _LAST_PAGE_SAMPLES = 1 << 17, 1 << 18  # in silence, an MP3 frame uses up to 85 earlier ones
 # What follows an MP3's last frame may be tags and pictures, whose bytes look like a frame's start now and then.
 _SPARE_FRAMES, _TAG_BYTES_PER_SYNC = 4, 1 << 13
 
@@ -37,7 +37,7 @@ class BadAudio(InputError, BadMedia):
 
 @dataclass(frozen=True)
 class Clip:
-    """A stretch of an audio file. It holds no samples, and can be pickled."""
+    """A segment of an audio file. It holds no samples, and can be pickled."""
 
     file: str | bytes  # a path or a URL, or the file itself
     rate: int = 0
@@ -50,31 +50,31 @@ class Clip:
         return self.count / self.rate
 
     def length(self, rate: int, speed: float = 1.0) -> int:
-        """Of `samples`, without decoding."""
+        """The length of the result of `samples`, computed without decoding."""
         return int(resampled_length(self.count, self.rate, rate, speed))
 
     def samples(self, rate: int, speed: float = 1.0) -> np.ndarray:
-        """float32, with full scale at 1 and the channels averaged. `speed` changes tempo and pitch together."""
+        """Decode to mono float32 with full scale at 1. `speed` changes tempo and pitch together."""
         with self._opened() as (sound, _):
             start = self.first
             if sound.format in ("MP3", "OGG"):
-                start = max(0, min(self.first - _RUN_UP_SAMPLES, sound.frames - _LAST_PAGE_SAMPLES))
+                start = max(0, min(self.first - _PREROLL_SAMPLES, sound.frames - _LAST_PAGE_SAMPLES))
             if start:
                 sound.seek(start)
-            found = sound.read(self.first - start + self.count, "float32", always_2d=True)
-            found = found[self.first - start :].mean(axis=1)
+            samples = sound.read(self.first - start + self.count, "float32", always_2d=True)
+            samples = samples[self.first - start :].mean(axis=1)
             slack = _SLACK_SECONDS * self.rate if sound.format == "MP3" else 0
-            if sound.samplerate != self.rate or len(found) < self.count - slack:
+            if sound.samplerate != self.rate or len(samples) < self.count - slack:
                 raise self._bad(
-                    f"has {len(found) / sound.samplerate:.2f} s at {sound.samplerate} Hz, and {self.seconds:.2f} s "
+                    f"has {len(samples) / sound.samplerate:.2f} s at {sound.samplerate} Hz, and {self.seconds:.2f} s "
                     f"at {self.rate} Hz were expected; it is cut short, or has changed"
                 )
-        if not np.isfinite(found).all():
+        if not np.isfinite(samples).all():
             raise self._bad("holds samples that are not finite")
         if self.rate * speed != rate:
-            found = need("soxr").resample(found, self.rate * speed, rate)
+            samples = need("soxr").resample(samples, self.rate * speed, rate)
         length = self.length(rate, speed)
-        return np.pad(found[:length], (0, max(0, length - len(found))))
+        return np.pad(samples[:length], (0, max(0, length - len(samples))))
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -83,15 +83,15 @@ class Clip:
             with _open(self.file) as stream:
                 if not stream.read(1):
                     raise self._bad("is empty")
-                with _sound_file()(view := headers.mended(stream)) as sound:
+                with _sound_file()(view := headers.repaired(stream)) as sound:
                     yield sound, view
         except FileNotFoundError:
             raise self._bad("does not exist") from None
         except (OSError, ValueError) as error:
             raise self._bad(f"cannot be read: {getattr(error, 'strerror', None) or first_line(error)}") from None
         except (soundfile.SoundFileError, TypeError) as error:  # the latter for samples without a header
-            why = getattr(error, "error_string", None) or first_line(error)
-            raise self._bad(f"cannot be decoded as WAV, FLAC, MP3 or Ogg: {why.rstrip('.')}") from None
+            reason = getattr(error, "error_string", None) or first_line(error)
+            raise self._bad(f"cannot be decoded as WAV, FLAC, MP3 or Ogg: {reason.rstrip('.')}") from None
 
     def _bad(self, predicate: str) -> BadAudio:
         if isinstance(self.file, bytes):
@@ -100,13 +100,13 @@ class Clip:
         return BadAudio(f"the audio file {name} {predicate}", self.origin)
 
 
-def resampled_length(count: Any, own_rate: Any, rate: int, speed: Any = 1.0) -> Any:
-    """Of numbers or of arrays."""
-    return np.floor(count * rate / (own_rate * speed) + 0.5).astype(np.int64)
+def resampled_length(count: Any, source_rate: Any, rate: int, speed: Any = 1.0) -> Any:
+    """The arguments may be arrays."""
+    return np.floor(count * rate / (source_rate * speed) + 0.5).astype(np.int64)
 
 
 def read_clip(audio: Any, offset: Any = None, duration: Any = None, *, manifest: str = "", origin: str = "") -> Clip:
-    """Checks the file's header and length. A relative path starts at the folder of `manifest`.
+    """Check the file's header and the segment's bounds. A relative path starts at the folder of `manifest`.
 
     `offset` and `duration` are seconds. A segment may overrun the file's end by 0.1 s.
     """
@@ -127,15 +127,15 @@ def read_clip(audio: Any, offset: Any = None, duration: Any = None, *, manifest:
 
 
 def _measured(file: str | bytes) -> tuple[int, int]:
-    """Its rate and its length. That may take all of a file, and a long one has many segments."""
+    """Return the sample rate and length. They are memoized, since many segments may share one long file."""
     if isinstance(file, str) and os.path.isfile(file):
         status = os.stat(file)
-        return _remembered(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return _measure_version(file, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     return _measure(Clip(file))
 
 
 @lru_cache(64)
-def _remembered(path: str, *version: int) -> tuple[int, int]:
+def _measure_version(path: str, *version: int) -> tuple[int, int]:
     return _measure(Clip(path))
 
 
@@ -146,8 +146,8 @@ def _measure(clip: Clip) -> tuple[int, int]:
             if sound.format not in ("MP3", "FLAC"):
                 raise clip._bad("does not tell its length; it is cut short, or was written as a stream")
             total = sum(iter(lambda: len(sound.read(_BLOCK_SAMPLES, "float32")), 0))
-        elif total > 0 and (fault := _wrong_length(sound, stream)):
-            raise clip._bad(fault)
+        elif total > 0 and (problem := _wrong_length(sound, stream)):
+            raise clip._bad(problem)
     if total <= 0:
         raise clip._bad("has no samples")
     return rate, total
@@ -160,7 +160,7 @@ def _sound_file() -> Any:
 
 
 def _wrong_length(sound: Any, stream: Any) -> str | None:
-    """Where libsndfile would give a part of the recording and say nothing."""
+    """Describe the problem if libsndfile would silently decode only part of the recording."""
     if sizes := re.search(r"(?m)^data : (\d+) \(should be (\d+)\)", sound.extra_info):
         declared, present = map(int, sizes.groups())
         if (
@@ -169,8 +169,8 @@ def _wrong_length(sound: Any, stream: Any) -> str | None:
         ):
             return f"is cut short: it has {present:,} of its {declared:,} bytes of samples"
     if sound.format == "MP3":
-        sound.seek(max(0, sound.frames - _RUN_UP_SAMPLES))
-        sound.read(_RUN_UP_SAMPLES)
+        sound.seek(max(0, sound.frames - _PREROLL_SAMPLES))
+        sound.read(_PREROLL_SAMPLES)
         rest = stream.read()
         stream.seek(0)
         sync = stream.read(2)[1] & 0xFE
@@ -218,7 +218,7 @@ def _as_wav(array: Any, rate: Any) -> bytes:
 
 
 def _seconds(value: Any, name: str) -> float | None:
-    """A table's cell is text, and pandas leaves NaN in an empty one."""
+    """Parse a time. A CSV cell is a string, and pandas writes NaN for an empty one."""
     if value is None or value == "" or (isinstance(value, float) and np.isnan(value)):
         return None
     with suppress(ValueError, TypeError, OverflowError):

@@ -1,4 +1,4 @@
-"""The packages that only audio needs."""
+"""Imports the optional packages that audio needs."""
 
 import importlib
 from typing import Any
@@ -16,6 +16,6 @@ def need(package: str) -> Any:
 
 
 def check_installed() -> None:
-    """Before a run, which would otherwise miss jiwer only at its first evaluation."""
+    """Call it before a run, which would otherwise notice a missing jiwer only at its first evaluation."""
     for package in ("soundfile", "soxr", "jiwer"):
         need(package)

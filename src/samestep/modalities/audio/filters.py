@@ -1,4 +1,4 @@
-"""Leaving out clips by their length, and saying so."""
+"""Drops clips by their duration, and counts them for the warning."""
 
 from collections import Counter
 from dataclasses import dataclass, field

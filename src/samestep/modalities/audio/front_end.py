@@ -1,4 +1,4 @@
-"""From a clip to the frames that a language model gets in place of tokens."""
+"""Turns a clip into the stacked feature frames that a language model gets in place of token embeddings."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -26,25 +26,23 @@ class FrontEnd:
         return settings.stack * (settings.coefficients if settings.features == "mfcc" else settings.bins)
 
     def count(self, samples: Any, rate: Any, speed: Any = 1.0) -> Any:
-        """The frames of so many samples at their own `rate`. Of numbers or of arrays."""
+        """The number of stacked frames for `samples` samples recorded at `rate`. The arguments may be arrays."""
         settings = self.settings
         resampled = resampled_length(samples, rate, settings.sample_rate, speed)
-        return -(
-            -features.frame_count(resampled, settings.sample_rate, settings.features == "log_mel") // settings.stride
-        )
+        frames = features.frame_count(resampled, settings.sample_rate, centered=settings.features == "log_mel")
+        return -(-frames // settings.stride)
 
     def frames(self, clip: Clip, speed: float = 1.0, seed: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-        """(count, width): as they are, and with the masks that `seed` draws."""
+        """Return the frames (count, width) without masks, and with the SpecAugment masks that `seed` draws."""
         settings = self.settings
-        given = clip.samples(settings.sample_rate, speed), settings.sample_rate, settings.bins
+        arguments = clip.samples(settings.sample_rate, speed), settings.sample_rate, settings.bins
         if settings.features == "mfcc":
-            found = features.mfcc(*given, settings.coefficients)
+            values = features.mfcc(*arguments, settings.coefficients)
         else:
-            found = (features.fbank if settings.features == "fbank" else features.log_mel)(*given)
-        found = features.normalised(found).astype(np.float32)
-        clean = features.stacked(found, settings.stack, settings.stride)
+            values = (features.fbank if settings.features == "fbank" else features.log_mel)(*arguments)
+        values = features.normalized(values).astype(np.float32)
+        clean = features.stacked(values, settings.stack, settings.stride)
         if seed is None or settings.spec_augment is None:
             return clean, clean
-        return clean, features.stacked(
-            spec_augment(found, settings.spec_augment, seed), settings.stack, settings.stride
-        )
+        masked = spec_augment(values, settings.spec_augment, seed)
+        return clean, features.stacked(masked, settings.stack, settings.stride)

@@ -1,4 +1,4 @@
-"""What a causal language model gains in order to hear. It all stands under `model.speech`."""
+"""The layers that let a causal language model take audio frames. They are all under `model.speech`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ FRAMES, IS_FRAME = "frames", "is_frame"
 
 
 class Projection(nn.Module):
-    """No nn.Linear, which fp8 and LoRA would take for one of the model's."""
+    """It is not an nn.Linear, so that fp8 and LoRA leave it alone."""
 
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
@@ -28,9 +28,9 @@ class Projection(nn.Module):
         return F.linear(frames.to(self.weight.dtype), self.weight, self.bias)
 
     def into(self, embedded: Tensor, batch: Batch) -> Tensor:
-        """The output of the token embedding, with the frames in their places.
+        """Replace the placeholders' token embeddings with the projected frames.
 
-        A pass without frames runs it too: FSDP hangs if a rank has no gradient for a weight that the others have.
+        A micro-batch without frames runs the projection too, since FSDP hangs if one rank lacks a weight's gradient.
         """
         if FRAMES not in batch.per_token:
             return embedded + 0 * self(embedded.new_zeros(1, self.weight.shape[1]))
@@ -38,41 +38,41 @@ class Projection(nn.Module):
 
 
 def attach(model: Any, width: int, pretraining: bool) -> None:
-    """To a skeleton. In `pretraining`, an output layer for BEST-RQ's labels answers in place of the model's own."""
+    """Add the layers to a meta-device model. In `pretraining`, a head for BEST-RQ's labels replaces the LM head."""
     speech: Any = nn.Module()
     model.speech = speech
     speech.projection = Projection(width, model.get_input_embeddings().weight.shape[-1])
     if pretraining:
         head = model.get_output_embeddings()
         speech.labels = nn.Linear(head.weight.shape[-1], CODES, bias=False, device="meta")
-        resting = _Resting(head, lambda hidden: speech.labels(hidden))  # which a pipeline may replace
+        unused = _UnusedHead(head, lambda hidden: speech.labels(hidden))  # looked up late: a pipeline may replace it
         for name in [name for name, module in model.named_modules(remove_duplicate=False) if module is head]:
-            model.set_submodule(name, resting)
+            model.set_submodule(name, unused)
         model.get_output_embeddings = lambda: speech.labels
 
 
 def text_tables(model: Any) -> list[str]:
-    """The weights that pretraining has no use for, and keeps for the recogniser."""
-    tables = [model.get_input_embeddings(), *(module for module in model.modules() if isinstance(module, _Resting))]
-    theirs = {weight for table in tables for weight in table.parameters()}
-    return [name for name, weight in model.named_parameters() if weight in theirs]
+    """The names of the token embedding and the LM head, which pretraining freezes and keeps for the recogniser."""
+    heads = [module for module in model.modules() if isinstance(module, _UnusedHead)]
+    weights = {weight for table in (model.get_input_embeddings(), *heads) for weight in table.parameters()}
+    return [name for name, weight in model.named_parameters() if weight in weights]
 
 
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
-    """From a generator that depends on the seed and the name only.
+    """A random initial value that depends only on the seed and the name.
 
-    The bias is not 0: silence would then be all zeros, where a norm's gradient is enormous.
+    The bias is random too. With a zero bias, silence would be an all-zero input, where a norm's gradient explodes.
     """
     bound, generator = shape[-1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, name))
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
-class _Resting(nn.Embedding):
-    """Holds an output layer's weights under their names. As a table, it gets no adapter and counts as no work."""
+class _UnusedHead(nn.Embedding):
+    """Keeps an unused LM head's weights under their names. As an embedding, it gets no adapter and counts no FLOPs."""
 
-    def __init__(self, head: nn.Linear, answer: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, head: nn.Linear, replacement: Callable[[Tensor], Tensor]) -> None:
         super().__init__(head.weight.shape[0], head.weight.shape[1], device="meta")
-        self.weight, self.bias, self._answer = head.weight, head.bias, answer
+        self.weight, self.bias, self._replacement = head.weight, head.bias, replacement
 
     def forward(self, hidden: Tensor) -> Tensor:
-        return self._answer(hidden)
+        return self._replacement(hidden)

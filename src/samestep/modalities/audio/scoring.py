@@ -1,4 +1,4 @@
-"""Word and character errors as sums, so that any split of a set over ranks gives the same rates."""
+"""Word and character errors as sums, so that any split of a dataset over ranks gives the same rates."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -17,20 +17,20 @@ class Errors(NamedTuple):
         return {"wer": self.word_errors / max(1, self.words), "cer": self.character_errors / max(1, self.characters)}
 
 
-def count_errors(references: Sequence[str], transcripts: Sequence[str], normalise: bool = True) -> Errors:
-    """Runs of white space are one space. `normalise` also ignores letter case and punctuation."""
+def count_errors(references: Sequence[str], transcripts: Sequence[str], normalize: bool = True) -> Errors:
+    """Runs of white space are one space. `normalize` also ignores letter case and punctuation."""
     if not references:
         return Errors()
     jiwer, sums = need("jiwer"), []
-    texts = [[_plain(text, normalise) for text in side] for side in (references, transcripts)]
-    for found in (jiwer.process_words(*texts), jiwer.process_characters(*texts)):
-        missed = found.substitutions + found.deletions
-        sums += [missed + found.insertions, missed + found.hits]
+    texts = [[_normalized(text, normalize) for text in side] for side in (references, transcripts)]
+    for alignment in (jiwer.process_words(*texts), jiwer.process_characters(*texts)):
+        missed = alignment.substitutions + alignment.deletions
+        sums += [missed + alignment.insertions, missed + alignment.hits]
     return Errors(*sums)
 
 
-def _plain(text: str, normalise: bool) -> str:
-    if normalise:
+def _normalized(text: str, normalize: bool) -> str:
+    if normalize:
         text = unicodedata.normalize("NFKC", text).casefold().replace("\u2019", "").replace("'", "")
-        text = "".join(" " if unicodedata.category(each).startswith("P") else each for each in text)
+        text = "".join(" " if unicodedata.category(char).startswith("P") else char for char in text)
     return " ".join(text.split())

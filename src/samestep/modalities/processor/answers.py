@@ -1,4 +1,4 @@
-"""What a model says to an image or a clip, through plain transformers."""
+"""Generates answers to images and clips with transformers' own `generate`."""
 
 import os
 from collections.abc import Sequence
@@ -17,24 +17,26 @@ from samestep.models.processor import Processor
 
 
 @torch.no_grad()
-def answers(model: Any, prompts: dict[str, Tensor], most: int, temperature: float, stop: int | None) -> list[list[int]]:
-    """Each row's new tokens, up to one that ends an answer."""
-    own = model.generation_config.eos_token_id
-    stops = [token for token in (stop, *(own if isinstance(own, list) else [own])) if token is not None]
+def answers(
+    model: Any, prompts: dict[str, Tensor], max_new_tokens: int, temperature: float, stop: int | None
+) -> list[list[int]]:
+    """Return each row's new tokens, up to and including its first stop token."""
+    eos = model.generation_config.eos_token_id
+    stops = [token for token in (stop, *(eos if isinstance(eos, list) else [eos])) if token is not None]
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options |= {"max_new_tokens": most, "eos_token_id": stops or None, "use_cache": True}
+    options |= {"max_new_tokens": max_new_tokens, "eos_token_id": stops or None, "use_cache": True}
     # Whisper's own `generate` would choose the first tokens itself.
     whisper = "decoder_input_ids" in prompts
     with quiet_libraries():
-        found = (
+        output = (
             GenerationMixin.generate(model, **prompts, **options) if whisper else model.generate(**prompts, **options)
         )
-    rows = found[:, prompts["decoder_input_ids" if whisper else "input_ids"].shape[1] :].tolist()
-    return [row[: next((at + 1 for at, token in enumerate(row) if token in stops), None)] for row in rows]
+    rows = output[:, prompts["decoder_input_ids" if whisper else "input_ids"].shape[1] :].tolist()
+    return [row[: next((index + 1 for index, token in enumerate(row) if token in stops), None)] for row in rows]
 
 
 def first_tokens(model: Any, processor: Processor, features: Tensor) -> Tensor:
-    """Of Whisper's transcript. A model that knows many languages, and was not tuned to one, tells which it hears."""
+    """Whisper's decoder prompt. A multilingual model that was not tuned to one language detects the language."""
     settings = model.generation_config
     if not processor.tokenizer.language and getattr(settings, "is_multilingual", False):
         language = getattr(settings, "language", None) or processor.tokenizer.decode(model.detect_language(features))
@@ -45,7 +47,7 @@ def first_tokens(model: Any, processor: Processor, features: Tensor) -> Tensor:
 def prompt_for(
     processor: Processor, prompt: str, images: Sequence[str], audio: Sequence[str], kwargs: dict[str, Any] | None = None
 ) -> dict[str, Tensor]:
-    """A model that hears takes a `prompt` that is a file's path for a clip. `kwargs` go to the chat template."""
+    """For an audio model, a `prompt` that names a file is a clip. `kwargs` go to the chat template."""
     if processor.is_whisper or (processor.takes("audio") and os.path.isfile(prompt)):
         prompt, audio = "", [*audio, prompt]
     media = [Medium(kind, path) for kind, paths in (("image", images), ("audio", audio)) for path in paths]
@@ -53,10 +55,10 @@ def prompt_for(
         raise InputError(f"this model takes no {kind}")
     if processor.is_whisper and len(media) > 1:
         raise InputError("Whisper transcribes one file, which is the PROMPT")
-    here = File(os.path.abspath("prompt"))
+    base = File(os.path.abspath("prompt"))
     try:
-        seen = [medium.image(here) for medium in media if medium.kind == "image"]
-        clips = [medium.clip(here) for medium in media if medium.kind == "audio"]
+        decoded = [medium.image(base) for medium in media if medium.kind == "image"]
+        clips = [medium.clip(base) for medium in media if medium.kind == "audio"]
         for clip in (clip for clip in clips if clip.seconds > (processor.longest_seconds or clip.seconds)):
             raise InputError(f"a clip has {clip.seconds:.1f} s, and the model hears {processor.longest_seconds:g} s")
         samples = [clip.samples(processor.rate) for clip in clips]
@@ -64,8 +66,8 @@ def prompt_for(
             return processor([], [], samples)
         question = "".join(SLOTS[medium.kind] for medium in media) + prompt
         text = PartsTemplate(processor.tokenizer).prompt(question, kwargs)
-        return processor([text], [seen], samples)
-    except FAULTS as fault:
-        raise InputError(cause_of(fault)) from None
+        return processor([text], [decoded], samples)
+    except FAULTS as error:
+        raise InputError(cause_of(error)) from None
     except ValueError as error:
         raise InputError(f"the processor refuses this prompt: {first_line(error)}") from None

@@ -1,4 +1,4 @@
-"""From a record to its tokens, with the places of its media among them, and their weights."""
+"""Encodes a record with media: its token ids, with the processor's placeholders expanded, and their loss weights."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ from samestep.models.processor import Processor
 _KINDS = {slot: kind for kind, slot in SLOTS.items()}
 _SLOT = re.compile(f"([{''.join(_KINDS)}])")
 _MARGIN = 2  # tokens beside a placeholder, which may merge with what a processor writes around it
-_NOTHING = Tokens(np.zeros(0, np.int32))
+_EMPTY = Tokens(np.zeros(0, np.int32))
 
 
 class PartsTemplate(ChatTemplate):
@@ -37,14 +37,14 @@ class PartsTemplate(ChatTemplate):
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:
-    """Some templates, such as Qwen2-Audio's, know a part by its key and not by its type."""
+    """Some templates, such as Qwen2-Audio's, recognize a part by its key and not by its type."""
     pieces = list(filter(None, _SLOT.split(content))) or [""]
-    kinds = [(_KINDS[each], "") if each in _KINDS else ("text", each) for each in pieces]
+    kinds = [(_KINDS[piece], "") if piece in _KINDS else ("text", piece) for piece in pieces]
     return [{"type": kind, kind: text} for kind, text in kinds]
 
 
 def stop_token_of(processor: Processor) -> int | None:
-    """That ends an answer."""
+    """The token that ends an answer in the processor's chat template."""
     try:
         tokenizer = processor.tokenizer
         stops = PartsTemplate(tokenizer).stops() if tokenizer.chat_template else []
@@ -63,25 +63,25 @@ class PartsEncoder(Encoder):
 
 @dataclass(frozen=True)
 class ProcessorInput:
-    """What the processor needs to make a record's inputs again. A record without media has none."""
+    """What the processor needs to compute a record's pixels and audio features during the run."""
 
     text: str
     media: Sequence[Medium]
 
     def packed(self) -> bytes:
-        """A line of JSON, and then the files that the record itself held."""
+        """Serialize as a line of JSON, followed by the bytes of the files that the record itself held."""
         media = [[m.kind, m.file if isinstance(m.file, str) else len(m.file), m.offset, m.duration] for m in self.media]
-        held = (medium.file for medium in self.media if isinstance(medium.file, bytes))
-        return json.dumps([self.text, media], default=float).encode() + b"\n" + b"".join(held)
+        embedded = (medium.file for medium in self.media if isinstance(medium.file, bytes))
+        return json.dumps([self.text, media], default=float).encode() + b"\n" + b"".join(embedded)
 
     @classmethod
     def unpacked(cls, content: bytes) -> "ProcessorInput":
-        at = content.index(b"\n") + 1
-        (text, described), media = json.loads(content[:at]), []
+        offset = content.index(b"\n") + 1
+        (text, described), media = json.loads(content[:offset]), []
         for kind, file, *times in described:
             if isinstance(file, int):
-                start, at = at, at + file
-                file = content[start:at]
+                start, offset = offset, offset + file
+                file = content[start:offset]
             media.append(Medium(kind, file, *times))
         return cls(text, media)
 
@@ -107,50 +107,50 @@ class MediaEncoder:
         return PartsEncoder(self.processor.tokenizer)
 
     def __call__(
-        self, taken: ExtractedMedia, example: Any, manifest: File, train_on: str, remarks: Counter[str]
+        self, extracted: ExtractedMedia, example: Any, manifest: File, train_on: str, remarks: Counter[str]
     ) -> Encoded:
-        """It decodes every file, so that a bad one is found before the run."""
-        processor, media = self.processor, taken.media
+        """Every file is decoded, so that a bad one is found before the run."""
+        processor, media = self.processor, extracted.media
         for kind in (medium.kind for medium in media if not processor.takes(medium.kind)):
             raise BadRecord(f"this model takes no {kind}")
         if processor.is_whisper and not (len(media) == 1 and isinstance(example, Text) and not example.trained_from):
             raise BadRecord("Whisper learns from records of one audio and its text; name those in data.columns")
         if media and train_on == "all" and not processor.is_whisper:
-            raise BadRecord(f"data.train_on = all would train on the places of its {media[0].kind}; use answers")
+            raise BadRecord(f"data.train_on = all would train on the placeholders of its {media[0].kind}; use answers")
         if train_on == "each_turn":
             raise BadRecord("data.train_on = each_turn is not possible with a processor; use answers or last_answer")
         rendered = self.text.render(example, train_on, remarks)
-        heard = [medium.clip(manifest) for medium in media if medium.kind == "audio"]
-        if why := next(filter(None, (self._why_unheard(clip.seconds) for clip in heard)), None):
-            remarks[f"a clip is {why}, which leaves nothing to train on"] += 1
-            return Encoded(_NOTHING)
-        samples = [clip.samples(processor.rate) for clip in heard]
+        clips = [medium.clip(manifest) for medium in media if medium.kind == "audio"]
+        if reason := next(filter(None, (self._drop_reason(clip.seconds) for clip in clips)), None):
+            remarks[f"a clip is {reason}, which leaves nothing to train on"] += 1
+            return Encoded(_EMPTY)
+        samples = [clip.samples(processor.rate) for clip in clips]
         if processor.is_whisper:
             ids = processor.tokenizer(example.text, verbose=False).input_ids
             return Encoded(
-                Tokens(np.array(ids, np.int32)), ProcessorInput("", media), self._digest(media, heard, manifest)
+                Tokens(np.array(ids, np.int32)), ProcessorInput("", media), self._digest(media, clips, manifest)
             )
         (tokens,) = self.text.encode([rendered])
         if not isinstance(rendered, Rendered) or not rendered.complete:
             return Encoded(tokens)
-        if (places := int(np.isin(tokens.ids, list(processor.placeholders)).sum())) != len(media):
+        if (count := int(np.isin(tokens.ids, list(processor.placeholders)).sum())) != len(media):
             raise BadRecord(
-                f"it has {len(media)} images and clips, and the chat template's text has {places} tokens for one; "
-                + ("a message spells out such a token" if places > len(media) else "set model.chat_template")
+                f"it has {len(media)} images and clips, and the chat template's text has {count} tokens for one; "
+                + ("a message spells out such a token" if count > len(media) else "set model.chat_template")
             )
-        seen = [medium.image(manifest) for medium in media if medium.kind == "image"]
+        images = [medium.image(manifest) for medium in media if medium.kind == "image"]
         try:
-            ids = processor([rendered.text], [seen], samples)["input_ids"][0].numpy().astype(np.int32)
+            ids = processor([rendered.text], [images], samples)["input_ids"][0].numpy().astype(np.int32)
         except Exception as error:  # such as for an image of an extreme shape
             raise BadRecord(f"the processor refuses it: {first_line(error)}") from None
         weights, media_end = aligned(tokens, ids, processor.placeholders)
-        if media_end > self.seq_len:  # a cut would go through an image, so all of it goes
+        if media_end > self.seq_len:  # a cut would go through an image, so the record is dropped
             weights[:] = 0
         source = ProcessorInput(rendered.text, media) if media else None
         unanswered = bool(media) and not weights[media_end : self.seq_len].any()
-        return Encoded(Tokens(ids, weights), source, self._digest(media, heard, manifest), unanswered)
+        return Encoded(Tokens(ids, weights), source, self._digest(media, clips, manifest), unanswered)
 
-    def _why_unheard(self, seconds: float) -> str | None:
+    def _drop_reason(self, seconds: float) -> str | None:
         lengths, longest = LengthFilter(self.audio), self.processor.longest_seconds
         if not lengths.keeps(seconds):
             return next(iter(lengths.dropped))
@@ -162,8 +162,8 @@ class MediaEncoder:
             )
         return f"longer than the {longest:g} s that the model hears" + " at the slowest speed" * (seconds <= longest)
 
-    def _digest(self, media: Sequence[Medium], heard: Sequence[Any], manifest: File) -> bytes:
-        digest = hashlib.sha256(repr([(clip.first, clip.count) for clip in heard]).encode())
+    def _digest(self, media: Sequence[Medium], clips: Sequence[Any], manifest: File) -> bytes:
+        digest = hashlib.sha256(repr([(clip.first, clip.count) for clip in clips]).encode())
         for medium in media:
             if isinstance(medium.file, bytes):
                 digest.update(hashlib.sha256(medium.file).hexdigest().encode())
@@ -175,31 +175,32 @@ class MediaEncoder:
 
 
 def aligned(written: Tokens, expanded: np.ndarray, placeholders: set[int]) -> tuple[np.ndarray, int]:
-    """The weights of `expanded`, which is `written` with each placeholder replaced; and where the last one ends.
+    """Return the loss weights of `expanded`, and the position after its last placeholder.
 
-    The stretches between the placeholders are looked for in their order.
+    `expanded` is `written` after the processor has expanded each placeholder into many tokens. The text between
+    the placeholders is located in it, in order.
     """
     assert written.weights is not None
-    ids, weights, found_to = written.ids, np.zeros(len(expanded)), 0
+    ids, weights, position = written.ids, np.zeros(len(expanded)), 0
     edges = [-1, *np.flatnonzero(np.isin(ids, list(placeholders))).tolist(), len(ids)]
     for before, after in pairwise(edges):
         trained = before + 1 + np.flatnonzero(written.weights[before + 1 : after])
         low = trained.min(initial=before + 1 + _MARGIN * (before >= 0))
         high = (trained + 1).max(initial=max(low, after - _MARGIN * (after < len(ids))))
-        if (at := _find(expanded, ids[low:high], found_to)) is not None:
-            found_to = at + high - low
-            weights[at:found_to] = written.weights[low:high]
+        if (offset := _find(expanded, ids[low:high], position)) is not None:
+            position = offset + high - low
+            weights[offset:position] = written.weights[low:high]
         elif len(trained):
             raise BadRecord("the processor changes the text of an answer, so its tokens cannot be found")
     if len(edges) == 2:
         return weights, 0
-    if not len(places := np.flatnonzero(np.isin(expanded, list(placeholders)))):
+    if not len(positions := np.flatnonzero(np.isin(expanded, list(placeholders)))):
         raise BadRecord("the processor gives its image or clip no token, as it is too small")
-    return weights, int(places[-1]) + 1
+    return weights, int(positions[-1]) + 1
 
 
 def _find(ids: np.ndarray, part: np.ndarray, start: int) -> int | None:
     if not len(part):
         return None
     firsts = start + np.flatnonzero(ids[start:] == part[0])
-    return next((at for at in firsts.tolist() if np.array_equal(ids[at : at + len(part)], part)), None)
+    return next((offset for offset in firsts.tolist() if np.array_equal(ids[offset : offset + len(part)], part)), None)

@@ -1,4 +1,4 @@
-"""Taking the images and audio out of a record, so that the shapes of text can read the rest."""
+"""Extracts a record's images and audio, so that the dataset formats for text can read the rest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ from samestep.modalities import images
 from samestep.modalities.audio import clips
 from samestep.modalities.places import BadMedia, as_file, beside, portable
 
-#: In a message's text, these private-use characters stand where a part of that kind was.
+#: In a message's text, these private-use characters mark where an image or a clip belongs.
 SLOTS = {"image": "\U000f0002", "audio": "\U000f0003"}
 ROLES = {"images": "image", "audio": "audio"}
 _COLUMNS = {"image": ("images", "image"), "audio": ("audio", "audios")}
@@ -28,7 +28,7 @@ FAULTS = (BadRecord, BadMedia, clips.BadAudio)
 @dataclass(frozen=True)
 class Medium:
     kind: str
-    file: str | bytes  # a path as it is written, or the file itself
+    file: str | bytes  # a path as the record gives it, or the file's bytes
     offset: Any = None
     duration: Any = None
 
@@ -39,43 +39,44 @@ class Medium:
             with self.place(manifest).open() as stream:
                 return stream.read()
         except FileNotFoundError:
-            raise BadMedia(f"{self._title(manifest)} does not exist") from None
+            raise BadMedia(f"{self._description(manifest)} does not exist") from None
         except OSError as error:
-            raise BadMedia(f"{self._title(manifest)} cannot be read: {error.strerror or first_line(error)}") from None
+            cause = error.strerror or first_line(error)
+            raise BadMedia(f"{self._description(manifest)} cannot be read: {cause}") from None
 
     def place(self, manifest: File) -> File:
         return File(beside(manifest.path, str(self.file)))
 
     def image(self, manifest: File) -> Any:
-        return images.decode(self.content(manifest), self._title(manifest))
+        return images.decode(self.content(manifest), self._description(manifest))
 
     def clip(self, manifest: File) -> clips.Clip:
         return clips.read_clip(self.file, self.offset, self.duration, manifest=manifest.path)
 
-    def _title(self, manifest: File) -> str:
+    def _description(self, manifest: File) -> str:
         return f"its {self.kind}" if isinstance(self.file, bytes) else f"the {self.kind} file {self.place(manifest)}"
 
 
 @dataclass
 class ExtractedMedia:
-    """A record, apart from its media."""
+    """A record, split into its media and the `rest`."""
 
     rest: Any
     columns: dict[str, str]
-    listed: dict[str, list[Medium]] = field(default_factory=dict)  # by kind, if it has such a column
-    parts: list[tuple[str, Medium | None]] = field(default_factory=list)  # None: the next of those listed
-    left_out: set[str] = field(default_factory=set)  # columns of media that data.columns passes over
-    lenient: bool = False  # a file that is named wrongly counts as an empty one
+    listed: dict[str, list[Medium]] = field(default_factory=dict)  # from the media columns, by kind
+    parts: list[tuple[str, Medium | None]] = field(default_factory=list)  # from the messages; None: the next listed
+    left_out: set[str] = field(default_factory=set)  # media columns that data.columns does not name
+    lenient: bool = False  # treat an invalid file reference as an empty file
 
     @classmethod
     def of(cls, record: Any, columns: Mapping[str, str], lenient: bool = False) -> "ExtractedMedia":
         if isinstance(record, BadRecord):
             raise record
         others = {role: name for role, name in columns.items() if role not in (*ROLES, "offset", "duration")}
-        taken = cls(record, others, lenient=lenient)
+        extracted = cls(record, others, lenient=lenient)
         if not isinstance(record, dict):
-            return taken
-        taken.rest, keys = dict(record), {column_key(key): key for key in record}
+            return extracted
+        extracted.rest, keys = dict(record), {column_key(key): key for key in record}
 
         def key_of(role: str) -> Any:
             return keys.get(column_key(columns.get(role, role)))
@@ -83,40 +84,40 @@ class ExtractedMedia:
         if not columns and not lenient and (record.get(key_of("videos")) or record.get(key_of("video"))):
             raise BadRecord("samestep cannot train on video; set data.columns to train on the rest")
         named = set(map(column_key, columns.values()))
-        all_are_named = others and columns.keys() & ROLES.keys()
+        only_named = others and columns.keys() & ROLES.keys()
         for role, kind in ROLES.items():
-            found_keys = [keys[name] for name in _COLUMNS[kind] if name in keys and name not in named]
-            if role in columns or all_are_named:
-                for key in found_keys:
-                    taken.left_out.add(column_key(key))
-                    del taken.rest[key]
-                found_keys = [key_of(role)] if role in columns and key_of(role) in taken.rest else []
-            for key in found_keys:
-                values = _values(taken.rest.pop(key))
-                taken.listed.setdefault(kind, []).extend(taken._medium(kind, value) for value in values)
-        if "audio" in taken.listed:
-            times = [taken.rest.pop(key_of(role), None) for role in ("offset", "duration")]
-            if len(found := taken.listed["audio"]) == 1:
-                found[0] = replace(found[0], offset=times[0], duration=times[1])
-            elif found and times[0]:
-                raise BadRecord(f"an offset is for one clip, and the record has {len(found)}")
+            media_keys = [keys[name] for name in _COLUMNS[kind] if name in keys and name not in named]
+            if role in columns or only_named:
+                for key in media_keys:
+                    extracted.left_out.add(column_key(key))
+                    del extracted.rest[key]
+                media_keys = [key_of(role)] if role in columns and key_of(role) in extracted.rest else []
+            for key in media_keys:
+                values = _values(extracted.rest.pop(key))
+                extracted.listed.setdefault(kind, []).extend(extracted._medium(kind, value) for value in values)
+        if "audio" in extracted.listed:
+            times = [extracted.rest.pop(key_of(role), None) for role in ("offset", "duration")]
+            if len(listed := extracted.listed["audio"]) == 1:
+                listed[0] = replace(listed[0], offset=times[0], duration=times[1])
+            elif listed and times[0]:
+                raise BadRecord(f"an offset is for one clip, and the record has {len(listed)}")
         for role in _TURNS:
-            if isinstance(turns := taken.rest.get(key_of(role)), str) and role in _TURNS[:2]:
+            if isinstance(turns := extracted.rest.get(key_of(role)), str) and role in _TURNS[:2]:
                 turns = from_json(turns, role)
             if isinstance(turns, list):
-                taken.rest[key_of(role)] = [taken._turn(turn) for turn in turns]
-        return taken
+                extracted.rest[key_of(role)] = [extracted._turn(turn) for turn in turns]
+        return extracted
 
     @property
     def media(self) -> list[Medium]:
-        """Those of each kind in the order of their slots."""
-        waiting = {kind: list(each) for kind, each in self.listed.items()}
+        """All media, in the order of their slots."""
+        waiting = {kind: list(media) for kind, media in self.listed.items()}
         for kind in dict(self.parts):
-            bare, given = self.parts.count((kind, None)), len(waiting.get(kind, ()))
-            if bare != given:
-                raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {given}")
+            bare, in_column = self.parts.count((kind, None)), len(waiting.get(kind, ()))
+            if bare != in_column:
+                raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {in_column}")
         placed = [medium or waiting[kind].pop(0) for kind, medium in self.parts]
-        return placed + [medium for each in waiting.values() for medium in each]
+        return placed + [medium for media in waiting.values() for medium in media]
 
     def named_files(self) -> list[Medium]:
         """The media that are given by a path."""
@@ -124,18 +125,18 @@ class ExtractedMedia:
         return [medium for medium in media if medium and isinstance(medium.file, str)]
 
     def example(self, as_chat: bool) -> tuple[Any, str, set[str]]:
-        """With the name of its shape, and the columns that are not used. A chat has a slot for each medium."""
-        example, shape, unused = to_example(self.rest, self.columns)
+        """Return the example, its format's name and the unused columns. A chat has a slot for each medium."""
+        example, record_format, unused = to_example(self.rest, self.columns)
         kinds = list(dict.fromkeys(medium.kind for medium in self.media))
         if as_chat and self.listed and isinstance(example, Text) and (kinds or example.trained_from is not None):
-            at = example.trained_from or 0
-            turns = {"user": example.text[:at], "assistant": example.text[at:]}
+            prompt_end = example.trained_from or 0
+            turns = {"user": example.text[:prompt_end], "assistant": example.text[prompt_end:]}
             example = Chat([{"role": role, "content": text} for role, text in turns.items()], [0.0, 1.0])
         if isinstance(example, Chat):
             example = self._with_slots(example)
         elif kinds and not isinstance(example, Text):
             raise BadRecord(f"token ids leave no way to place its {kinds[0]}; give messages")
-        return example, " and ".join([shape.name, *kinds]), unused | self.left_out
+        return example, " and ".join([record_format.name, *kinds]), unused | self.left_out
 
     def _with_slots(self, chat: Chat) -> Chat:
         messages = [dict(message) for message in chat.messages]
@@ -178,7 +179,7 @@ class ExtractedMedia:
 
 
 def with_portable_media(record: Any, columns: Mapping[Any, str]) -> Any:
-    """For a record from Python, which is written to a file in the cache."""
+    """Apply `places.portable` to the media of a record from Python, before it is written to a file in the cache."""
 
     def turn(value: Any) -> Any:
         if not isinstance(value, Mapping) or not isinstance(parts := value.get("content"), list):
@@ -201,7 +202,7 @@ def cause_of(fault: Exception) -> str:
 
 
 def _values(cell: Any) -> list[Any]:
-    """A table's cell is text: empty for none, and JSON for several."""
+    """A column's media as a list. In a CSV file, an empty cell means none, and a JSON list several."""
     if isinstance(cell, str) and cell.startswith(('["', "[{", "[]")):
         cell = from_json(cell, "a list of files")
     return cell if isinstance(cell, list) else [] if cell is None or cell == "" else [cell]

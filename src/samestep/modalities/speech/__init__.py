@@ -1,6 +1,4 @@
-"""A causal language model that hears: as a recogniser, or pretrained with BEST-RQ.
+"""A causal language model on audio frames, trained as a speech recogniser or pretrained with BEST-RQ.
 
-    manifest -> corpus -> rows -> passes
-
-A document is a place for each stacked frame, and then for a recogniser a start token, the transcript and its end.
+A document has one placeholder per stacked frame. For a recogniser, a start token, transcript and end token follow.
 """

@@ -1,4 +1,4 @@
-"""The two files that a speech model has beside those of its language model, and transcribing with them."""
+"""Reads and writes the two files that a speech model adds to its language model's, and transcribes with them."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ from samestep.models.hub import find_file, missing_file_error
 log = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "speech.json", "speech.safetensors"
-#: In a checkpoint, where the language model's weights are under "model/".
+#: The prefix of the speech layers' weights in a checkpoint. The language model's is "model/".
 STORED = "speech/"
 _FORMAT = 1
 
@@ -34,11 +34,11 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class Description:
     front_end: FrontEnd
-    marks: SpecialTokens | None  # none after pretraining
+    marks: SpecialTokens | None  # None for a BEST-RQ model
 
     @classmethod
     def of(cls, name: str) -> "Description | None":
-        """Of a folder or a hub id, if that is a speech model."""
+        """Read it from a folder or a hub id. Returns None if that is not a speech model."""
         if (file := find_file(name, CONFIG_FILE)) is None:
             return None
         try:
@@ -74,7 +74,7 @@ def write_weights(checkpoint: Checkpoint, dtype: torch.dtype, folder: Path) -> N
 
 
 def read_weights(name: str, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
-    """Those that `shapes` names."""
+    """Load the speech layers' weights that `shapes` names, and check their shapes."""
     if (file := find_file(name, WEIGHTS_FILE)) is None:
         raise missing_file_error(name, f"{name} has {CONFIG_FILE} and lacks {WEIGHTS_FILE}")
     try:
@@ -98,22 +98,24 @@ def transcribe(model: Any, tokenizer: Any, name: str, path: str, max_new_tokens:
     stored = read_weights(name, {key: weight.shape for key, weight in projection.named_parameters("projection")})
     projection.load_state_dict({key.removeprefix("projection."): t for key, t in stored.items()}, assign=True)
     frames, _ = description.front_end.frames(read_clip(path))
-    heard = projection.to(embedding.weight)(torch.from_numpy(frames).to(embedding.weight.device))
+    projected = projection.to(embedding.weight)(torch.from_numpy(frames).to(embedding.weight.device))
     if positions := getattr(text, "max_position_embeddings", None):
         if len(frames) + 2 > positions:
             raise InputError(f"{path} makes {len(frames)} frames, and the model has {positions} positions; split it")
         max_new_tokens = min(max_new_tokens, positions - len(frames) - 1)
 
-    def hear(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
-        """With a cache, only the first call has the frames' places."""
+    def insert_frames(module: Any, inputs: Any, embedded: Tensor) -> Tensor:
+        """With a KV cache, only the first call contains the frames' placeholders."""
         return (
-            torch.cat([heard[None], embedded[:, len(heard) :]], dim=1) if embedded.shape[1] > len(heard) else embedded
+            torch.cat([projected[None], embedded[:, len(projected) :]], dim=1)
+            if embedded.shape[1] > len(projected)
+            else embedded
         )
 
-    ids = torch.full((1, len(frames) + 1), marks.start, device=heard.device)
+    ids = torch.full((1, len(frames) + 1), marks.start, device=projected.device)
     options = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     options |= {"eos_token_id": marks.end, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
-    with quiet_libraries(), embedding.register_forward_hook(hear):
+    with quiet_libraries(), embedding.register_forward_hook(insert_frames):
         (output,) = model.generate(
             input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
         )

@@ -1,4 +1,4 @@
-"""Rows of utterances. Their speeds and masks follow from a row's number in its source, and from nothing else."""
+"""Rows of utterances. Their augmentation depends only on the seed and the row's number in its source."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -17,95 +17,97 @@ _SCAN_ROWS = 1 << 16
 
 
 class AudioSpan(NamedTuple):
-    """Which audio a document begins with. Numbers, or an array of each."""
+    """The audio that a document begins with. The fields are numbers, or arrays for many documents."""
 
-    clip: Any  # in the manifest
-    first: Any  # of the clip's samples
+    clip: Any  # its number in the manifest
+    first: Any  # the first sample, counted from the clip's start
     samples: Any
     frames: Any
-    spare: Any  # places that are not needed at this speed, and that the document does without
+    spare: Any  # placeholders that this speed does not need, and that are cut from the document
 
 
 class Utterance(Document):
     heard: AudioSpan
     recordings: SpeechDataset
     speed: float
-    seed: int | None  # of the masks, if there are to be any
+    seed: int | None  # for SpecAugment; None in an evaluation
 
     @property
     def clip(self) -> Clip:
-        whole = self.recordings.manifest.clip(self.heard.clip)
-        return replace(whole, first=whole.first + self.heard.first, count=self.heard.samples)
+        full = self.recordings.manifest.clip(self.heard.clip)
+        return replace(full, first=full.first + self.heard.first, count=self.heard.samples)
 
     @property
     def text(self) -> str:
         return self.recordings.manifest.text(self.heard.clip)
 
     def frames(self) -> tuple[np.ndarray, np.ndarray]:
-        """Decodes. As they are, and with their masks."""
+        """Decode the clip, and return its frames without and with masks."""
         clean, masked = self.recordings.front_end.frames(self.clip, self.speed, self.seed)
         return clean[: self.heard.frames], masked[: self.heard.frames]
 
 
 def utterance(document: Document, speed: float = 1.0, seed: int | None = None) -> Utterance:
     assert isinstance(document.store, SpeechDataset)
-    heard = AudioSpan(*map(int, _heard(document.store, document.start, document.length, speed)))
-    found = Utterance(*document._replace(start=document.start + heard.spare, length=document.length - heard.spare))
-    found.heard, found.recordings, found.speed, found.seed = heard, document.store, speed, seed
-    return found
+    heard = AudioSpan(*map(int, _audio_span(document.store, document.start, document.length, speed)))
+    result = Utterance(*document._replace(start=document.start + heard.spare, length=document.length - heard.spare))
+    result.heard, result.recordings, result.speed, result.seed = heard, document.store, speed, seed
+    return result
 
 
-def _heard(store: SpeechDataset, starts: Any, lengths: Any, speeds: Any) -> AudioSpan:
-    """A document that was cut or split has the same share of the samples as of the places."""
-    records = store.starts.searchsorted(starts, side="right") - 1
-    clips, skipped = store.clips[records], starts - store.starts[records]
-    samples, rates = store.manifest.samples[clips], store.manifest.rates[clips]
-    whole = store.front_end.count(samples, rates, store.slowest)
-    places = np.minimum(lengths, whole - skipped)
-    first, end = samples * skipped // whole, samples * (skipped + places) // whole
-    frames = np.minimum(places, store.front_end.count(end - first, rates, speeds))
-    return AudioSpan(clips, first, end - first, frames, places - frames)
+def _audio_span(dataset: SpeechDataset, starts: Any, lengths: Any, speeds: Any) -> AudioSpan:
+    """A document that was cut or split gets the same fraction of the samples as of the placeholders."""
+    records = dataset.starts.searchsorted(starts, side="right") - 1
+    clips, skipped = dataset.clips[records], starts - dataset.starts[records]
+    samples, rates = dataset.manifest.samples[clips], dataset.manifest.rates[clips]
+    full = dataset.front_end.count(samples, rates, dataset.slowest)
+    placeholders = np.minimum(lengths, full - skipped)
+    first, end = samples * skipped // full, samples * (skipped + placeholders) // full
+    frames = np.minimum(placeholders, dataset.front_end.count(end - first, rates, speeds))
+    return AudioSpan(clips, first, end - first, frames, placeholders - frames)
 
 
 class Utterances(Rows):
-    """At their own speed and without masks, as for an evaluation."""
+    """Rows without augmentation, as an evaluation needs them."""
 
     def documents(self, row: int, source: int = 0) -> list[Document]:
         return [utterance(document) for document in super().documents(row, source)]
 
     def spans(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each document of `rows`: which of them it is in, its start, and its length with all its places."""
-        low, high = (self._bounds.searchsorted(self._edges[each]) for each in (rows, rows + 1))
+        """For each document of `rows`: its row's index in `rows`, its start, and its length with all placeholders."""
+        low, high = (self._bounds.searchsorted(self._edges[values]) for values in (rows, rows + 1))
         owners = np.repeat(np.arange(len(rows)), high - low)
         examples = np.arange(len(owners)) + (high - (high - low).cumsum())[owners]
         return owners, self._starts[examples], self._bounds[examples + 1] - self._bounds[examples]
 
 
 class Augmented(Indexed):
-    def __init__(self, name: str, corpus: SpeechDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
-        super().__init__(name, corpus, rules, seed, shuffle)
-        self.rows = self._utterances = Utterances(corpus, rules)
-        self._recordings = corpus
-        self._speeds, self._key = np.array(corpus.front_end.settings.speeds), np.uint64(derive_seed(seed, "augment"))
+    def __init__(self, name: str, dataset: SpeechDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
+        super().__init__(name, dataset, rules, seed, shuffle)
+        self.rows = self._utterances = Utterances(dataset, rules)
+        self._speech = dataset
+        self._speeds, self._key = np.array(dataset.front_end.settings.speeds), np.uint64(derive_seed(seed, "augment"))
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
         rows: list[list[Document]] = [[] for _ in range(count)]
-        for row, start, length, speed, seed in zip(*(each.tolist() for each in self._drawn(first, count)), strict=True):
-            rows[row].append(utterance(Document(start, length, self._recordings, label), speed, seed))
+        for row, start, length, speed, seed in zip(
+            *(values.tolist() for values in self._draw(first, count)), strict=True
+        ):
+            rows[row].append(utterance(Document(start, length, self._speech, label), speed, seed))
         return rows
 
     def tokens(self, first: int, count: int) -> int:
-        if (self._speeds == self._recordings.slowest).all() and self._recordings.marks:
+        if (self._speeds == self._speech.slowest).all() and self._dataset.marks:
             return super().tokens(first, count)
         total = 0
-        for at in range(first, first + count, _SCAN_ROWS):
-            _, starts, lengths, speeds, _ = self._drawn(at, min(_SCAN_ROWS, first + count - at))
-            total += int((lengths - _heard(self._recordings, starts, lengths, speeds).spare).sum())
+        for start in range(first, first + count, _SCAN_ROWS):
+            _, starts, lengths, speeds, _ = self._draw(start, min(_SCAN_ROWS, first + count - start))
+            total += int((lengths - _audio_span(self._speech, starts, lengths, speeds).spare).sum())
         return total
 
-    def _drawn(self, first: int, count: int) -> tuple[np.ndarray, ...]:
+    def _draw(self, first: int, count: int) -> tuple[np.ndarray, ...]:
         """`Utterances.spans`, and each document's speed and seed. Stored runs depend on these."""
-        order = [self._permute(np.arange(at, at + n), epoch) for epoch, at, n in self._by_epoch(first, count)]
+        order = [self._permute(np.arange(start, start + n), epoch) for epoch, start, n in self._by_epoch(first, count)]
         owners, starts, lengths = self._utterances.spans(np.concatenate(order))
         within = np.arange(len(owners)) - owners.searchsorted(owners)
         seeds = avalanche(avalanche((first + owners).astype(np.uint64) ^ self._key) + within.astype(np.uint64))
