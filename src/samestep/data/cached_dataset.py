@@ -29,6 +29,9 @@ record_hash = partial(hashlib.blake2b, digest_size=8)
 class CachedDataset(TokenDataset):
     """A source of text or token ids. Subclasses for media build their own entry and pass it to `_open`."""
 
+    #: Settings that change the model's inputs and are not in the fingerprint, such as how audio features are computed.
+    input_settings: Sequence[Any] = ()
+
     def __init__(self, files: Sequence[File], reading: Reading, encoder: Encoder) -> None:
         is_token_file = [file.kind in TOKEN_KINDS for file in files]
         if any(is_token_file) != all(is_token_file):

@@ -74,7 +74,9 @@ class LogprobTable:
         return self._starts.searchsorted(starts, side="right") - 1  # skips empty records at the same offset
 
     def _folder(self, key: Any) -> Any:
-        (folder := entry_folder("scores", [key, self.name])).mkdir(parents=True, exist_ok=True)
+        (folder := entry_folder("scores", [key, self.name, *self.store.input_settings])).mkdir(
+            parents=True, exist_ok=True
+        )
         return folder
 
 

@@ -4,16 +4,19 @@ blobs   each record's `ProcessorInput`, or nothing for a record without media
 kinds   uint8, per record: a sum of the flags IMAGE, AUDIO and UNANSWERED
 """
 
+from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from samestep.data import pairs
 from samestep.data.cache import cached
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.cached_dataset import CachedDataset, record_hash
-from samestep.data.examples import Tokens
+from samestep.data.examples import Pair, Tokens
 from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.source_files import SourceFiles
@@ -49,7 +52,8 @@ class MediaDataset(CachedDataset):
         limits = [encoder.seq_len, encoder.overlong, audio.min_seconds, audio.max_seconds, min(1, *audio.speeds)]
         encoders = [encoder.processor.fingerprint, encoder.text.fingerprint, *registered_formats()]
         entry = cached("media", [_FORMAT, index.key, index.versions(), limits, encoders], build)
-        self._open(entry, source.files, pairs=False)
+        self._open(entry, source.files, source.reading.pairs)
+        self.input_settings = [encoder.processor.fingerprint]
         self.kinds = entry.array("kinds", np.uint8)[:]
         self._ends, self._blobs = self.lengths[:].cumsum(), Blobs(entry)
 
@@ -64,12 +68,16 @@ def _encode_chunk(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> T
     reading = source.reading
 
     def encode(record: Any, file: File, stats: DatasetStats) -> list[Encoded]:
-        extracted = ExtractedMedia.of(record, reading.columns)
-        example, format_name, unused = extracted.example(as_chat=not encoder.processor.is_whisper)
-        encoded = encoder(extracted, with_template_kwargs(example, reading), file, reading.train_on, stats.remarks)
-        stats.shapes[format_name] += 1
-        stats.unused_columns.update(unused)
-        return [encoded]
+        parsed = ExtractedMedia.of(record, reading.columns).parse(not encoder.processor.is_whisper, reading.pairs)
+        examples, remarks = [with_template_kwargs(side, reading) for side in parsed.examples], Counter(parsed.remarks)
+        sides = [encoder(example, parsed.media, file, reading.train_on, remarks) for example in examples]
+        if reading.pairs and not parsed.media:
+            aligned = pairs.aligned(Pair(*examples), sides[0].tokens, sides[1].tokens)
+            sides = [replace(side, tokens=tokens) for side, tokens in zip(sides, aligned, strict=True)]
+        stats.shapes[parsed.format_name] += 1
+        stats.unused_columns.update(parsed.unused_columns)
+        stats.remarks.update(remarks.keys())  # once per record, even if a remark concerns both sides
+        return sides
 
     records, origins, stats = map_records(encode, chunk, source.files, reading)
     tokens, hashes, blobs, flags = [], [], [], []

@@ -20,7 +20,7 @@ from samestep.data.locations import File
 from samestep.data.template import ChatTemplate, single_tokens
 from samestep.errors import InputError, first_line
 from samestep.modalities.audio.filters import LengthFilter
-from samestep.modalities.processor.records import SLOTS, ExtractedMedia, Medium
+from samestep.modalities.processor.records import SLOTS, Medium
 from samestep.models.processor import Processor
 
 _KINDS = {slot: kind for kind, slot in SLOTS.items()}
@@ -107,10 +107,10 @@ class MediaEncoder:
         return PartsEncoder(self.processor.tokenizer)
 
     def __call__(
-        self, extracted: ExtractedMedia, example: Any, manifest: File, train_on: str, remarks: Counter[str]
+        self, example: Any, media: Sequence[Medium], manifest: File, train_on: str, remarks: Counter[str]
     ) -> Encoded:
         """Every file is decoded, so that a bad one is found before the run."""
-        processor, media = self.processor, extracted.media
+        processor = self.processor
         for kind in (medium.kind for medium in media if not processor.takes(medium.kind)):
             raise BadRecord(f"this model takes no {kind}")
         if processor.is_whisper and not (len(media) == 1 and isinstance(example, Text) and not example.trained_from):

@@ -1,11 +1,13 @@
 """Extracts a record's images and audio, so that the dataset formats for text can read the rest."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
-from samestep.data.examples import BadRecord, Chat, Text
+from samestep.data import pairs
+from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
 from samestep.data.formats import column_key, to_example
 from samestep.data.locations import File
 from samestep.data.messages import from_json
@@ -19,7 +21,11 @@ SLOTS = {"image": "\U000f0002", "audio": "\U000f0003"}
 ROLES = {"images": "image", "audio": "audio"}
 _COLUMNS = {"image": ("images", "image"), "audio": ("audio", "audios")}
 _PARTS = {"image": "image", "image_url": "image", "audio": "audio", "audio_url": "audio"}
-_TURNS = ("messages", "conversations", "prompt", "completion")
+_SIDES, _PROMPTS = ("chosen", "rejected"), {"prompt", "messages", "conversations", "instruction"}
+_TURNS = ("messages", "conversations", "prompt", "completion", *_SIDES)
+# While a record's format is read, each slot is followed by its index in `ExtractedMedia.parts`.
+_INDEX_END = "\U000f0004"
+_PART_INDEX = re.compile(f"(?<=[{''.join(SLOTS.values())}])([0-9]+){_INDEX_END}")
 NAME_THE_COLUMN = "if they are in a column of another name, set data.columns.images or data.columns.audio"
 #: What reading a record's media may raise.
 FAULTS = (BadRecord, BadMedia, clips.BadAudio)
@@ -55,6 +61,14 @@ class Medium:
 
     def _description(self, manifest: File) -> str:
         return f"its {self.kind}" if isinstance(self.file, bytes) else f"the {self.kind} file {self.place(manifest)}"
+
+
+class MediaRecord(NamedTuple):
+    examples: list[Example]  # one, or a pair's chosen and rejected side
+    media: list[Medium]  # in the order of their slots; a pair's sides share them
+    format_name: str
+    unused_columns: set[str]
+    remarks: list[str]
 
 
 @dataclass
@@ -106,43 +120,65 @@ class ExtractedMedia:
                 turns = from_json(turns, role)
             if isinstance(turns, list):
                 extracted.rest[key_of(role)] = [extracted._turn(turn) for turn in turns]
+        request = extracted.rest.get(key_of("input"))  # OpenAI's preference format has its prompt there
+        if isinstance(request, dict) and isinstance(turns := request.get("messages"), list):
+            extracted.rest[key_of("input")] = request | {"messages": [extracted._turn(turn) for turn in turns]}
         return extracted
-
-    @property
-    def media(self) -> list[Medium]:
-        """All media, in the order of their slots."""
-        waiting = {kind: list(media) for kind, media in self.listed.items()}
-        for kind in dict(self.parts):
-            bare, in_column = self.parts.count((kind, None)), len(waiting.get(kind, ()))
-            if bare != in_column:
-                raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {in_column}")
-        placed = [medium or waiting[kind].pop(0) for kind, medium in self.parts]
-        return placed + [medium for media in waiting.values() for medium in media]
 
     def named_files(self) -> list[Medium]:
         """The media that are given by a path."""
         media = chain(*self.listed.values(), (medium for _, medium in self.parts))
         return [medium for medium in media if medium and isinstance(medium.file, str)]
 
-    def example(self, as_chat: bool) -> tuple[Any, str, set[str]]:
-        """Return the example, its format's name and the unused columns. A chat has a slot for each medium."""
-        example, record_format, unused = to_example(self.rest, self.columns)
-        kinds = list(dict.fromkeys(medium.kind for medium in self.media))
-        if as_chat and self.listed and isinstance(example, Text) and (kinds or example.trained_from is not None):
+    def parse(self, as_chat: bool, as_pair: bool) -> MediaRecord:
+        """With `as_chat`, a plain text that has media becomes a chat, in which the media have slots."""
+        rest, keys = self.rest, {column_key(key): key for key in self.rest} if isinstance(self.rest, dict) else {}
+        if as_pair and "question" in keys and self.listed and not self.columns and not keys.keys() & _PROMPTS:
+            rest = {"prompt" if key == keys["question"] else key: value for key, value in rest.items()}  # RLAIF-V's
+        example, record_format, unused = to_example(rest, self.columns, pairs.FORMATS if as_pair else ())
+        sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
+        remarks = list(pairs.remarks(example)) if isinstance(example, Pair) else []
+        if record_format.required == _SIDES and any(self.listed.values()):
+            # The media are the whole prompt, so words that both answers begin with still belong to the answers.
+            sides = [replace(side, trained_from=0) if isinstance(side, Text) else side for side in sides]
+            remarks = [remark for remark in remarks if not (self.listed.get("audio") and "no prompt" in remark)]
+        examples, media = zip(*(self._with_media(side, as_chat) for side in sides), strict=True)
+        if media[0] != media[-1]:
+            raise BadRecord("chosen and rejected have different images or clips, and those belong to the prompt")
+        name = " and ".join([record_format.name, *dict.fromkeys(medium.kind for medium in media[0])])
+        return MediaRecord(list(examples), media[0], name, unused | self.left_out, remarks)
+
+    def _with_media(self, example: Example, as_chat: bool) -> tuple[Example, list[Medium]]:
+        if isinstance(example, Chat):
+            return self._with_slots(example)
+        media = self._in_order(self.parts)
+        if media and not isinstance(example, Text):
+            raise BadRecord(f"token ids leave no way to place its {media[0].kind}; give messages")
+        if as_chat and self.listed and isinstance(example, Text) and (media or example.trained_from is not None):
             prompt_end = example.trained_from or 0
             turns = {"user": example.text[:prompt_end], "assistant": example.text[prompt_end:]}
-            example = Chat([{"role": role, "content": text} for role, text in turns.items()], [0.0, 1.0])
-        if isinstance(example, Chat):
-            example = self._with_slots(example)
-        elif kinds and not isinstance(example, Text):
-            raise BadRecord(f"token ids leave no way to place its {kinds[0]}; give messages")
-        return example, " and ".join([record_format.name, *kinds]), unused | self.left_out
+            return self._with_slots(Chat([{"role": role, "content": text} for role, text in turns.items()], [0.0, 1.0]))
+        return example, media
 
-    def _with_slots(self, chat: Chat) -> Chat:
-        messages = [dict(message) for message in chat.messages]
+    def _in_order(self, parts: list[tuple[str, Medium | None]]) -> list[Medium]:
+        """The media of `parts`, where a part without a file takes the next from its column; then the other columns'."""
+        waiting = {kind: list(media) for kind, media in self.listed.items()}
+        for kind in dict(parts):
+            bare, in_column = parts.count((kind, None)), len(waiting.get(kind, ()))
+            if bare != in_column:
+                raise BadRecord(f"its messages have {bare} {kind} parts without a file, and its column has {in_column}")
+        placed = [medium or waiting[kind].pop(0) for kind, medium in parts]
+        return placed + [medium for media in waiting.values() for medium in media]
+
+    def _with_slots(self, chat: Chat) -> tuple[Chat, list[Medium]]:
+        """Give the chat one slot for each image and clip, and return those in the order of their slots."""
+        indices = [int(index) for message in chat.messages for index in _PART_INDEX.findall(message["content"])]
+        parts = [self.parts[index] for index in indices if index < len(self.parts)]
+        media = self._in_order(parts)
+        messages = [message | {"content": _PART_INDEX.sub("", message["content"])} for message in chat.messages]
         for kind, slot in SLOTS.items():
-            count = sum(medium.kind == kind for medium in self.media)
-            if count and kind not in dict(self.parts):
+            count = sum(medium.kind == kind for medium in media)
+            if count and kind not in dict(parts):
                 for message in messages:  # as LLaVA's data marks them
                     message["content"] = message["content"].replace(f"<{kind}>", slot)
                 first = next((message for message in messages if message["role"] == "user"), None)
@@ -152,7 +188,7 @@ class ExtractedMedia:
                 raise BadRecord(f"its messages have {places} places for an {kind}, and it has {count}")
             if any(slot in message["content"] for message in messages if message["role"] == "assistant"):
                 raise BadRecord(f"an assistant's turn holds an {kind}, and a model learns to give text only")
-        return replace(chat, messages=messages)
+        return replace(chat, messages=messages), media
 
     def _turn(self, turn: Any) -> Any:
         if not isinstance(turn, dict):
@@ -165,7 +201,8 @@ class ExtractedMedia:
             return part
         keys = ("bytes", "base64", "path", "url", kind, f"{kind}_url")
         self.parts.append((kind, self._medium(kind, part) if any(part.get(key) is not None for key in keys) else None))
-        return {"type": "text", "text": SLOTS[kind]}
+        # Equal parts get the same index, so that a prompt which both sides of a pair repeat is still recognized.
+        return {"type": "text", "text": f"{SLOTS[kind]}{self.parts.index(self.parts[-1])}{_INDEX_END}"}
 
     def _medium(self, kind: str, value: Any) -> Medium:
         if kind == "audio" and isinstance(value, dict) and value.get("array") is not None:

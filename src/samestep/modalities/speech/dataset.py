@@ -49,8 +49,9 @@ class SpeechDataset(CachedDataset):
         text = encoder and self.marks and [encoder.fingerprint, astuple(self.marks)]
         key = [_FORMAT, manifest.name, front_end.metadata, slowest, settings.min_seconds, settings.max_seconds, text]
         entry = cached("audio-tokens", key, lambda folder: self._build(folder, encoder and encoder.tokenizer))
-        self._open(entry, manifest.files, pairs=False)
+        self._open(entry, manifest.files, manifest.reading.pairs)
         self.clips, self.filter.dropped = entry.array("clips", np.int64)[:], Counter(entry.metadata["dropped"])
+        self.input_settings = [front_end.metadata]
         self.starts = self.lengths[:].cumsum() - self.lengths[:]
 
     def _build(self, folder: Path, tokenizer: Any) -> dict[str, Any]:
@@ -59,12 +60,14 @@ class SpeechDataset(CachedDataset):
         writer.stats.add(manifest.stats)
         kept = np.flatnonzero([*map(self.filter.keeps, manifest.samples / manifest.rates)]).astype(np.int64)
         for first in range(0, len(kept), _CHUNK_CLIPS):
-            clips = kept[first : first + _CHUNK_CLIPS]
+            chunk = kept[first : first + _CHUNK_CLIPS]
+            clips = chunk.repeat(2 if manifest.reading.pairs else 1)  # both sides of a pair have the same clip
             frame_counts = self.front_end.count(manifest.samples[clips], manifest.rates[clips], self.slowest).tolist()
             if special is None:
                 records = [Tokens(np.zeros(frames, np.int32), np.ones(frames)) for frames in frame_counts]
             else:
-                texts = tokenizer([*map(manifest.text, clips)], add_special_tokens=False, verbose=False).input_ids
+                transcripts = [text for clip in chunk for text in manifest.texts(clip)]
+                texts = tokenizer(transcripts, add_special_tokens=False, verbose=False).input_ids
                 records = []
                 for frames, text in zip(frame_counts, texts, strict=True):
                     ids = np.array([special.start] * (frames + 1) + text + [special.end], np.int32)

@@ -4,7 +4,7 @@ This is cached apart from the tokens, so that another tokenizer or other feature
 no tokens, and adds to the arrays of `data.cache_writer`:
 
 clips   int64, per clip: its sample rate, its first sample and its number of samples
-blobs   two per clip: JSON with its path and transcript, then the audio file itself if the record held it
+blobs   two per clip: JSON with its path and transcripts, then the audio file itself if the record held it
 """
 
 import hashlib
@@ -30,8 +30,7 @@ from samestep.errors import InputError, brief
 from samestep.modalities.audio.clips import Clip, read_clip
 from samestep.modalities.processor.listing import Listing
 
-_FORMAT = 2
-_ROLES = ("audio", "text", "offset", "duration")
+_FORMAT = 3
 _CHUNK_RECORDS = 64
 
 
@@ -39,9 +38,11 @@ class Manifest:
     def __init__(self, files: Sequence[File], reading: Reading, transcribed: bool) -> None:
         if text_files := [file for file in files if not file.has_columns]:
             raise InputError(f"{text_files[0]} is no manifest of audio, and a run on speech cannot mix in text")
-        if unknown := [role for role in reading.columns if role not in _ROLES]:
-            raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(_ROLES)}")
-        self.files, self.reading, self._transcribed = files, reading, transcribed
+        text_roles = ("chosen", "rejected") if reading.pairs else ("text",)
+        roles = ("audio", *text_roles, "offset", "duration")
+        if unknown := [role for role in reading.columns if role not in roles]:
+            raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(roles)}")
+        self.files, self.reading, self._text_roles = files, reading, text_roles if transcribed else ()
         index = Listing(SourceFiles(list(files), reading))
         entry = cached("audio", [_FORMAT, index.key, index.versions(), transcribed], self._build)
         self.name, self.stats = entry.folder.name, DatasetStats.from_json(entry.metadata["stats"])
@@ -55,8 +56,9 @@ class Manifest:
         origin = self.files[file].describe(line, "").removesuffix(": ")
         return Clip(audio, int(self.rates[number]), int(self.firsts[number]), int(self.samples[number]), origin)
 
-    def text(self, number: int) -> str:
-        return json.loads(self._blobs[2 * number])["text"]
+    def texts(self, number: int) -> list[str]:
+        """The clip's transcript, or a pair's chosen and rejected one."""
+        return json.loads(self._blobs[2 * number])["texts"]
 
     def _build(self, folder: Path) -> dict[str, Any]:
         writer = CacheWriter(folder, self.files)
@@ -66,46 +68,51 @@ class Manifest:
     def _encode_chunk(self, hash_file: Any, chunk: Chunk) -> TokenDataset:
         records, origins, stats = map_records(self._check_record, chunk, self.files, self.reading)
         table, hashes, blobs = [], [], []
-        for clip, text in records:
+        for clip, texts in records:
             path, content = (None, clip.file) if isinstance(clip.file, bytes) else (clip.file, b"")
             file_hash = hash_file(File(path)) if path else hashlib.sha256(content).hexdigest()
             table.append([clip.rate, clip.first, clip.count])
             hashes.append(hashlib.sha256(f"{file_hash} {clip.first} {clip.count}".encode()).digest()[:8])
-            blobs += [json.dumps({"path": path, "text": text}).encode(), content]
+            blobs += [json.dumps({"path": path, "texts": texts}).encode(), content]
         extra = {"clips": np.array(table, np.int64)} | hash_array(hashes) | blob_arrays(blobs)
         return TokenDataset.of([Tokens(np.zeros(0, np.int32))] * len(records), origins, stats, **extra)
 
-    def _check_record(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Clip, str]]:
+    def _check_record(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Clip, list[str]]]:
         fields, unused = self._fields(record)
-        text = _transcript(fields["text"]) if self._transcribed else ""
+        texts = [_transcript(fields[role], role) for role in self._text_roles]
         clip = read_clip(fields["audio"], fields.get("offset"), fields.get("duration"), manifest=file.path)
         clip.samples(clip.rate)
-        stats.shapes["audio and text" if self._transcribed else "audio"] += 1
+        stats.shapes[("audio", "audio and text", "audio and pair")[len(texts)]] += 1
         stats.unused_columns.update(unused)
-        stats.remarks.update(["the transcript is empty"] * (self._transcribed and not text))
-        return [(clip, text)]
+        stats.remarks.update(["the transcript is empty"] * ("" in texts))
+        if self.reading.pairs and texts[0] == texts[1]:
+            stats.remarks["chosen and rejected are the same, so neither is preferred"] += 1
+        return [(clip, texts)]
 
     def _fields(self, record: Any) -> tuple[dict[str, Any], set[str]]:
         """Return the record's values by role, and the columns that have no role."""
         if not isinstance(record, Mapping):
             raise BadRecord(f"a record should be a JSON object, not {brief(record)}")
         values, named = {column_key(name): value for name, value in record.items()}, self.reading.columns
-        roles = [role for role in _ROLES if self._transcribed or role != "text"]
+        required = ("audio", *self._text_roles)
+        roles = (*required, "offset", "duration")
         claimed = set(map(column_key, named.values()))
         columns = {role: column_key(named.get(role, role)) for role in roles if role in named or role not in claimed}
         for role in roles:
-            if columns.get(role) not in values and (role in named or role in ("audio", "text")):
+            if columns.get(role) not in values and (role in named or role in required):
+                problem = "this objective needs preference pairs, and there is " * (role in ("chosen", "rejected"))
+                example = ", ".join(f"{name}: COLUMN" for name in required)
                 advice = ", or set objective.kind=bestrq to pretrain without transcripts" * (role == "text")
                 raise BadRecord(
-                    f"no column {named.get(role, role)!r}; the columns are {', '.join(map(str, record)) or '(none)'}. "
-                    f"Name it like `columns: {{audio: COLUMN, text: COLUMN}}`{advice}"
+                    f"{problem}no column {named.get(role, role)!r}; the columns are "
+                    f"{', '.join(map(str, record)) or '(none)'}. Name it like `columns: {{{example}}}`{advice}"
                 )
         fields = {role: values[column] for role, column in columns.items() if column in values}
         return fields, values.keys() - columns.values()
 
 
-def _transcript(value: Any) -> str:
+def _transcript(value: Any, role: str) -> str:
     try:
-        return as_text(value, "text").encode().decode()
+        return as_text(value, role).encode().decode()
     except UnicodeEncodeError:
         raise BadRecord("the text holds half a character") from None

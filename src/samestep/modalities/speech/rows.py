@@ -39,7 +39,7 @@ class Utterance(Document):
 
     @property
     def text(self) -> str:
-        return self.recordings.manifest.text(self.heard.clip)
+        return self.recordings.manifest.texts(self.heard.clip)[0]
 
     def frames(self) -> tuple[np.ndarray, np.ndarray]:
         """Decode the clip, and return its frames without and with masks."""
@@ -110,5 +110,6 @@ class Augmented(Indexed):
         order = [self._permute(np.arange(start, start + n), epoch) for epoch, start, n in self._by_epoch(first, count)]
         owners, starts, lengths = self._utterances.spans(np.concatenate(order))
         within = np.arange(len(owners)) - owners.searchsorted(owners)
+        within //= 1 + self._speech.pairs  # both sides of a pair get the same audio
         seeds = avalanche(avalanche((first + owners).astype(np.uint64) ^ self._key) + within.astype(np.uint64))
         return owners, starts, lengths, self._speeds[avalanche(seeds) % np.uint64(len(self._speeds))], seeds

@@ -1,7 +1,6 @@
 """What `samestep data` prints about speech."""
 
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,10 +20,16 @@ counts = summary.counts
 
 def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
     """The examples without augmentation. The first `frames` ids are placeholders, or BEST-RQ's labels."""
-    for item in (utterance(document) for source in sampler.sources for document in source.rows.examples()):
-        ids, weights = item.read()
-        ids = ids if item.recordings.marks else _labels(item)
-        yield {"input_ids": ids.tolist(), "weights": weights.tolist(), "frames": item.heard.frames}
+    for source in sampler.sources:
+        records = (_as_record(utterance(document)) for document in source.rows.examples())
+        pairs = ({"chosen": chosen, "rejected": next(records)} for chosen in records)
+        yield from pairs if source.rows.store.pairs else records
+
+
+def _as_record(item: Utterance) -> dict[str, Any]:
+    ids, weights = item.read()
+    ids = ids if item.recordings.marks else _labels(item)
+    return {"input_ids": ids.tolist(), "weights": weights.tolist(), "frames": item.heard.frames}
 
 
 def show(sampler: Sampler, tokenizer: Any | None) -> None:
@@ -33,7 +38,8 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         rows, dataset = source.rows, source.rows.store
         assert isinstance(dataset, SpeechDataset)
         manifest, skipped, settings = dataset.manifest, dataset.stats.skipped, dataset.front_end.settings
-        seconds = manifest.samples[dataset.clips] / manifest.rates[dataset.clips]
+        clips = np.unique(dataset.clips)
+        seconds = manifest.samples[clips] / manifest.rates[clips]
         summary_rows = {
             "clips": f"{rows.counts.records + skipped:,}",
             "dropped": f"{rows.counts.dropped + skipped:,}",
@@ -45,13 +51,14 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
             "frame": f"{dataset.front_end.width} numbers of {settings.features}, every {10 * settings.stride} ms",
             "audio": f"{seconds.sum() / 3600:,.2f} hours, with any held-out share",
             "seconds per clip": f"{seconds.min():.2f} to {seconds.max():.2f}, median {np.median(seconds):.2f}",
-            "sample rates": some(f"{rate} Hz" for rate in np.unique(manifest.rates[dataset.clips])),
+            "sample rates": some(f"{rate} Hz" for rate in np.unique(manifest.rates[clips])),
         }
         out.print(source.name, style="bold")
         for name, value in summary_rows.items():
             out.print(f"  {name:<20}{value}")
-        for item in map(utterance, islice(rows.examples(), _SHOWN_EXAMPLES)):
-            out.print(f"\n{item.clip.origin}; «these» are trained on:")
+        sides = [", chosen", ", rejected"] if dataset.pairs else [""]
+        for side, item in zip(sides * _SHOWN_EXAMPLES, map(utterance, rows.examples()), strict=False):
+            out.print(f"\n{item.clip.origin}{side}; «these» are trained on:")
             out.print(f"[{item.clip.seconds:.2f} s as {item.heard.frames:,} frames]{_trained(item, tokenizer)}")
         out.print()
 
