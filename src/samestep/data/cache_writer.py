@@ -72,11 +72,13 @@ class CacheWriter:
         if self._has_weights:
             while missing := self._sizes["tokens"] - self._sizes["weights"]:  # earlier chunks had no weights
                 self._append("weights", np.ones(min(missing, tokenising.CHUNK_SIZE), np.float32))
-            self._append("weights", np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights)
+            self._append(
+                "weights", np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights[:]
+            )
         self._append("tokens", chunk.tokens, store_tokens)
         for name, values in {"lengths": chunk.lengths, "origins": chunk.origins, **chunk.extra}.items():
-            self._append(name, values)
-        np.add.at(self._tokens_per_file, chunk.origins[:, 0], chunk.lengths)
+            self._append(name, values[:])
+        np.add.at(self._tokens_per_file, chunk.origins[:, 0], chunk.lengths[:])
         self.stats.add(chunk.stats)
 
     def metadata(self) -> dict[str, Any]:

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from samestep.data import tokenising
-from samestep.data.cache import CacheEntry, cached, content_hash
+from samestep.data.cache import CacheEntry
 from samestep.data.cache_writer import CacheWriter, hash_array
 from samestep.data.encoder import Encoder
 from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.readers.base import Reading
+from samestep.data.snapshot import Snapshot
 from samestep.data.token_dataset import DatasetStats, TokenDataset
 from samestep.data.token_files import TokenFiles, index_of
 from samestep.errors import InputError
@@ -39,6 +40,7 @@ class CachedDataset(TokenDataset):
         if reading.pairs and any(is_token_file):
             raise InputError(f"this objective needs preference pairs, and {files[0]} holds bare token ids")
         token_files = TokenFiles(files, reading) if any(is_token_file) else None
+        snapshot = Snapshot([part for file in files for part in (file, index_of(file)) if part])
 
         def build(folder: Path) -> dict[str, Any]:
             writer = CacheWriter(folder, files, fingerprinted=("tokens", "weights", "lengths"))
@@ -46,15 +48,16 @@ class CachedDataset(TokenDataset):
                 for number, file in enumerate(files):
                     for chunk in _index(token_files, number, file):
                         writer.add(chunk, store_tokens=False)
+                token_files.write_checksums(folder / "checksums")
             else:
                 tokenize = tokenising.Tokeniser(files, reading, encoder)
                 writer.add_files(reading, lambda chunk: _with_hashes(tokenize(chunk)), tokenising.CHUNK_RECORDS)
             return writer.metadata()
 
-        inputs = [part for file in files for part in (file, index_of(file)) if part]
-        key = [_FORMAT, [[content_hash(part), part.kind] for part in inputs], asdict(reading), encoder.fingerprint]
-        self._open(cached("tokens", [*key, *registered_formats()], build), files, reading.pairs)
-        self.tokens = token_files or self.tokens
+        entry = snapshot.cached("tokens", [_FORMAT, asdict(reading), encoder.fingerprint, *registered_formats()], build)
+        self._open(entry, files, reading.pairs)
+        if token_files:
+            self.tokens, token_files.checksums = token_files, entry.array("checksums", "<u4")
 
     def _open(self, entry: CacheEntry, files: Sequence[File], pairs: bool) -> None:
         weights, hashes = entry.array("weights", np.float32), entry.array("hashes", np.uint64)
@@ -62,7 +65,7 @@ class CachedDataset(TokenDataset):
             tokens=entry.array("tokens", np.int32),
             weights=weights if len(weights) else None,
             lengths=entry.array("lengths", np.int64),
-            origins=entry.array("origins", np.int64).reshape(-1, 2),
+            origins=entry.array("origins", (np.int64, 2)),
             stats=DatasetStats.from_json(entry.metadata["stats"]),
             files=files,
             pairs=pairs,
@@ -76,7 +79,7 @@ class CachedDataset(TokenDataset):
 
 
 def _with_hashes(chunk: TokenDataset) -> TokenDataset:
-    bounds = pairwise([0, *chunk.lengths.cumsum().tolist()])
+    bounds = pairwise([0, *chunk.lengths[:].cumsum().tolist()])
     hashes = [record_hash(chunk.tokens[start:end].data).digest() for start, end in bounds]
     if chunk.siblings is not None:  # so that all of a chat's turns are held out together
         hashes = [hashes[last] for last in chunk.siblings.tolist()]

@@ -23,8 +23,8 @@ _ENTRY = np.dtype([("pair", "<i8"), ("values", "<f8", 2)])
 
 class LogprobTable:
     def __init__(self, dataset: CachedDataset, seq_len: int) -> None:
-        self.store, self._longest = dataset, min(seq_len, int(dataset.lengths.max()))
-        self._starts = dataset.lengths.cumsum() - dataset.lengths
+        self._lengths = lengths = dataset.lengths[:]
+        self.store, self._longest, self._starts = dataset, min(seq_len, int(lengths.max())), lengths.cumsum() - lengths
         #: Identifies the scored tokens, in the cache and in checkpoints.
         self.name = f"{dataset.fingerprint[:32]}-{self._longest}"
         self.values = np.full((len(dataset.lengths) // 2, 2), _UNKNOWN)
@@ -35,7 +35,7 @@ class LogprobTable:
         return value
 
     def documents(self, pair: int) -> list[Document]:
-        sides = ((int(self._starts[side]), int(self.store.lengths[side])) for side in (2 * pair, 2 * pair + 1))
+        sides = ((int(self._starts[side]), int(self._lengths[side])) for side in (2 * pair, 2 * pair + 1))
         return [Document(start, min(length, self._longest), self.store) for start, length in sides]
 
     def unknown(self, starts: Sequence[int]) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from samestep.data.cache import cached, forget
+from samestep.data.cache import cached
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.packing import best_fit
 from samestep.data.selection import Counts, select
@@ -63,8 +63,12 @@ class Rows:
         return -(-self.counts.tokens // self.seq_len) if self.packing == "concat" else len(self._edges) - 1
 
     def documents(self, row: int, source: int = 0) -> list[Document]:
-        low, high = int(self._edge(row)), int(self._edge(row + 1))
-        first, last = self._bounds.searchsorted(low, side="right") - 1, self._bounds.searchsorted(high)
+        if self.packing == "concat":
+            low, high = self._edge(np.array([row, row + 1])).tolist()
+        else:
+            low, high = self._edges[row : row + 2].tolist()
+        second, last = self._bounds.searchsorted([low + 1, high]).tolist()
+        first = second - 1
         bounds = self._bounds[first : last + 1].tolist()
         return [
             Document(start + max(low - begin, 0), min(end, high) - max(begin, low), self.store, source)
@@ -86,10 +90,10 @@ class Rows:
         end = int(self._bounds[examples])
         return -(-end // self.seq_len) if self.packing == "concat" else int(self._edges.searchsorted(end))
 
-    def _edge(self, row: int | np.ndarray) -> np.ndarray:
+    def _edge(self, rows: np.ndarray) -> np.ndarray:
         if self.packing == "concat":
-            return np.minimum(row * self.seq_len, self.counts.tokens)
-        return self._edges[row]
+            return np.minimum(rows * self.seq_len, self.counts.tokens)
+        return self._edges[rows]
 
     def _build(self, folder: Path, rules: RowRules) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -113,7 +117,6 @@ class Rows:
             if rules.share is not None and isinstance(dataset, CachedDataset):
                 in_split = rules.share.holds(dataset.hashes[records])
                 records, starts = records[in_split], starts[in_split]
-                forget(dataset.hashes)
             starts, lengths, added = select(dataset, records, starts, None if concat else self.seq_len, rules.overlong)
             row_lengths = lengths[0::2] + lengths[1::2] if dataset.pairs else lengths
             if self.packing == "whole":
@@ -128,7 +131,6 @@ class Rows:
             histogram += np.bincount(np.ceil(np.log2(lengths)).astype(np.int64), minlength=64)
             longest_row = max(longest_row, counts.tokens if concat else int(row_lengths.max(initial=0)))
             longest_document = max(longest_document, int(lengths.max(initial=0)))
-            forget(dataset.lengths)
         return {
             "counts": asdict(counts),
             "longest_row": longest_row if dataset.pairs else min(self.seq_len, longest_row),

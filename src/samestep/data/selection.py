@@ -4,7 +4,6 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from samestep.data.cache import forget
 from samestep.data.token_dataset import TokenDataset
 
 _SCAN_TOKENS = 1 << 21
@@ -77,5 +76,4 @@ def _count_targets(dataset: TokenDataset, starts: np.ndarray, lengths: np.ndarra
         low, high = np.searchsorted(boundaries, [offset, offset + len(running)], side="right")
         before[low:high] = running[boundaries[low:high] - offset - 1]
         total = running[-1]
-        forget(dataset.weights)
     return before[1::2] - before[::2]

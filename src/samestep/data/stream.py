@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count as count_from
-from itertools import islice
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -22,14 +22,16 @@ from samestep.data.permutation import permute
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Mark, Record, Request
 from samestep.data.rows import RowRules, Rows
+from samestep.data.snapshot import file_info
 from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
 from samestep.data.tokenising import Chunk, Tokeniser, in_chunks
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError
 from samestep.schedule import derive_seed
 
 log = logging.getLogger(__name__)
 
 _BLOCK_SIZE = 1 << 24  # a block ends at this many characters or tokens, even if it has fewer records than asked
+_WATCHED_FILES_PER_STEP = 8
 
 
 @dataclass(frozen=True)
@@ -72,21 +74,20 @@ class Stream:
         files = tokenizer.files
         if token_files := [file for file in files if file.kind in TOKEN_KINDS]:
             raise InputError(f"{token_files[0]} is read in place, so it needs no data.stream")
+        self._infos = [file_info(file) for file in files]
         first = self._tokenize(next(self._chunks(_Cursor(), in_order=True), []), [])
         self._rules = replace(rules, packing=rules.packing_of(first))
         self.rows = Rows(first, self._rules)
         self.rows.longest_row = self.rows.longest_document = rules.seq_len  # later blocks may reach it
-        try:
-            sizes = [file.info()["size"] for file in files]
-        except OSError as error:
-            raise InputError(f"cannot read the files of {name}: {first_line(error)}") from None
+        sizes = [info["size"] for info in self._infos]
         # Options that a run does not use are left out, so that adding one changes no stored run's fingerprint.
         options = filter(None, [files[-1].max_records, dict(tokenizer.reading.chat_template_kwargs)])
         identity = repr([sizes, tokenizer.encoder.fingerprint, self._rules, block_records, seed, *options]).encode()
-        weights = b"" if first.weights is None else first.weights.tobytes()
+        weights = b"" if first.weights is None else first.weights[:].tobytes()
         self.fingerprint = hashlib.sha256(identity + first.tokens.tobytes() + weights).hexdigest()
         self._start = self._end = _Cursor()  # of the current block
         self._block: _Block | None = None
+        self._watched = cycle(number for number, file in enumerate(files) if not file.is_remote)
         self._reader = ThreadPoolExecutor(1, "samestep-stream")
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
@@ -94,6 +95,9 @@ class Stream:
         if self._block is None:
             self._blocks = self._read_blocks(self._start)
             self._next_block: Future[_Block] = self._reader.submit(next, self._blocks)
+        # Blocks are checked as they are read. This stops the run sooner, before it saves what could not be resumed.
+        for number in islice(self._watched, min(_WATCHED_FILES_PER_STEP, len(self._tokenizer.files))):
+            self._check_unchanged(number)
         rows = []
         for row in range(first, first + count):
             while self._block is None or row >= self._block.end.row:
@@ -125,6 +129,10 @@ class Stream:
         for chunk in self._chunks(_Cursor(), in_order=True):
             yield Rows(self._tokenize(chunk, []), self._rules)
 
+    def _check_unchanged(self, number: int) -> None:
+        if file_info(file := self._tokenizer.files[number], refresh=True) != self._infos[number]:
+            raise InputError(f"{file} has changed during the run, which streams it; put it back as it was") from None
+
     def _file_order(self, epoch: int) -> list[int]:
         numbers = np.arange(len(self._tokenizer.files))
         if self._seed is not None:
@@ -142,23 +150,31 @@ class Stream:
             mark, skip = start.mark, 0 if start.mark else start.record
             for number in (range(len(files)) if in_order else self._file_order(start.epoch))[start.file :]:
                 request = Request(files[number], reading, partial(note, number), mark)
-                yield from ((number, record) for record in islice(read_records(request), skip, None))
+                self._check_unchanged(number)
+                try:
+                    yield from ((number, record) for record in islice(read_records(request), skip, None))
+                except InputError:
+                    self._check_unchanged(number)
+                    raise
+                self._check_unchanged(number)
                 mark, skip = None, 0
 
         self._notes: list[tuple[int, str]] = []
         return in_chunks(records(), self._block_records, _BLOCK_SIZE)
 
     def _tokenize(self, chunk: Chunk, carried: list[Any]) -> TokenDataset:
+        for number, _ in chunk[-1:]:  # the earlier files were checked when they had been read to the end
+            self._check_unchanged(number)
         dataset = self._tokenizer(chunk)
         dataset.stats.add(DatasetStats(notes=list(dict.fromkeys(self._notes))))
         self._notes.clear()
         if carried:
             ids, weights = zip(*carried, strict=True)
-            own_weights = np.ones(len(dataset.tokens)) if dataset.weights is None else dataset.weights
+            own_weights = np.ones(len(dataset.tokens)) if dataset.weights is None else dataset.weights[:]
             dataset.tokens = np.concatenate([*ids, dataset.tokens], dtype=np.int32)
             dataset.weights = np.concatenate([*weights, own_weights], dtype=np.float32)
-            dataset.lengths = np.append([*map(len, ids)], dataset.lengths).astype(np.int64)
-            dataset.origins = np.concatenate([np.zeros((len(carried), 2), np.int64), dataset.origins])
+            dataset.lengths = np.append([*map(len, ids)], dataset.lengths[:]).astype(np.int64)
+            dataset.origins = np.concatenate([np.zeros((len(carried), 2), np.int64), dataset.origins[:]])
         dataset.files = self._tokenizer.files
         return dataset
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.data.checked_array import Array
 from samestep.data.examples import Tokens
 from samestep.data.locations import File
 from samestep.errors import InputError
@@ -46,9 +47,9 @@ class DatasetStats:
 @dataclass(eq=False)
 class TokenDataset:
     tokens: Any  # all records' tokens, concatenated; a slice must stay within one record
-    weights: np.ndarray | None  # each token's loss weight, or None if all are 1
-    lengths: np.ndarray  # per record
-    origins: np.ndarray  # (records, 2): file number and line
+    weights: Array | None  # each token's loss weight, or None if all are 1
+    lengths: Array  # per record
+    origins: Array  # (records, 2): file number and line
     stats: DatasetStats
     files: Sequence[File] = ()
     pairs: bool = False  # whether records alternate between a chosen answer and its rejected one

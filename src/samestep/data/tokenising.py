@@ -10,6 +10,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from samestep.data.locations import File
 from samestep.data.readers.base import Reading, Record
 from samestep.data.template import each_turn
 from samestep.data.token_dataset import DatasetStats, TokenDataset
+from samestep.errors import RunError
 
 CHUNK_SIZE = 1 << 20  # characters or tokens
 CHUNK_RECORDS = 2000
@@ -145,6 +147,11 @@ def on_every_core(encode: Callable[[Chunk], TokenDataset], chunks: Iterator[Chun
                 yield in_flight.popleft().result()
         while in_flight:
             yield in_flight.popleft().result()
+    except BrokenProcessPool:
+        raise RunError(
+            "a process that prepares the data was killed, perhaps for lack of memory; nothing was cached. "
+            "Run again, or on fewer cores (taskset limits them)"
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -3,12 +3,17 @@
 import base64
 import binascii
 import io
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from samestep.data.examples import BadRecord
-from samestep.errors import brief
+from samestep.data.locations import File
+from samestep.data.snapshot import sha256_of
+from samestep.errors import brief, first_line
 from samestep.storage.remote import without_secrets
 
 _MEDIA_KEYS = ("bytes", "path", "url", "image", "image_url", "audio", "audio_url")
@@ -63,6 +68,30 @@ def beside(manifest: str, path: str) -> str:
             raise BadMedia(f"a path beside a manifest at a URL cannot hold '::', as {brief(path)} does")
         return f"{manifest.partition('?')[0].rpartition('/')[0]}/{path}"
     return os.path.abspath(os.path.join(os.path.dirname(manifest), path))
+
+
+def stamp_of(path: str) -> tuple[str, str]:
+    """A media file's SHA-256 and its version, with which `check_unchanged` need not read it again."""
+    try:
+        version = json.dumps(File(path).info())
+        return _sha256(path, version), version
+    except OSError as error:
+        raise BadMedia(f"{File(path)} cannot be read: {error.strerror or first_line(error)}") from None
+
+
+def check_unchanged(path: str, stamp: Sequence[str]) -> None:
+    """Call it after reading the file. One that was only touched or copied over with the same bytes passes."""
+    with suppress(OSError):
+        if json.dumps(File(path).info()) == stamp[1]:
+            return
+    if stamp_of(path)[0] != stamp[0]:
+        advice = "put it back as it was" + ", or delete the cache to prepare it anew" * File(path).is_remote
+        raise BadMedia(f"{File(path)} has changed since the data was prepared; {advice}")
+
+
+@lru_cache(64)  # many segments may share one long audio file
+def _sha256(path: str, version: str) -> str:
+    return sha256_of(File(path))
 
 
 def _from_base64(text: str, kind: str) -> bytes:

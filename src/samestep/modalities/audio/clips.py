@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -15,12 +15,14 @@ import numpy as np
 from samestep.errors import InputError, brief, first_line
 from samestep.modalities.audio import headers
 from samestep.modalities.audio.extra import need
-from samestep.modalities.places import BadMedia, as_file, beside
+from samestep.modalities.places import BadMedia, as_file, beside, check_unchanged
 from samestep.storage.remote import reader, without_secrets
 
+MAX_CLIP_HOURS = 24
+MAX_DECODED_SAMPLES = 200_000_000  # per channel, before and after resampling
 # Manifests round their times, and an MP3's header may be a few frames off.
 _SLACK_SECONDS = 0.1
-_STREAMED_WAV_BYTES, _BLOCK_SAMPLES = 0x7FFF0000, 1 << 16
+_STREAMED_WAV_BYTES, _BLOCK_SAMPLES = 0x7FFF0000, 1 << 20
 # After a seek, libsndfile gives wrong samples for the first frames of an MP3, and within the last page of an Ogg.
 _PREROLL_SAMPLES, _LAST_PAGE_SAMPLES = 1 << 17, 1 << 18  # in silence, an MP3 frame uses up to 85 earlier ones
 # What follows an MP3's last frame may be tags and pictures, whose bytes look like a frame's start now and then.
@@ -44,6 +46,7 @@ class Clip:
     first: int = 0  # in samples at `rate`, like `count`
     count: int = 0
     origin: str = ""  # like "train.jsonl, line 3"
+    stamp: Sequence[str] = ()  # from `places.stamp_of`, if the file must not have changed since
 
     @property
     def seconds(self) -> float:
@@ -55,26 +58,56 @@ class Clip:
 
     def samples(self, rate: int, speed: float = 1.0) -> np.ndarray:
         """Decode to mono float32 with full scale at 1. `speed` changes tempo and pitch together."""
-        with self._opened() as (sound, _):
-            start = self.first
-            if sound.format in ("MP3", "OGG"):
-                start = max(0, min(self.first - _PREROLL_SAMPLES, sound.frames - _LAST_PAGE_SAMPLES))
-            if start:
-                sound.seek(start)
-            samples = sound.read(self.first - start + self.count, "float32", always_2d=True)
-            samples = samples[self.first - start :].mean(axis=1)
-            slack = _SLACK_SECONDS * self.rate if sound.format == "MP3" else 0
-            if sound.samplerate != self.rate or len(samples) < self.count - slack:
-                raise self._bad(
-                    f"has {len(samples) / sound.samplerate:.2f} s at {sound.samplerate} Hz, and {self.seconds:.2f} s "
-                    f"at {self.rate} Hz were expected; it is cut short, or has changed"
-                )
-        if not np.isfinite(samples).all():
-            raise self._bad("holds samples that are not finite")
+        length = self.length(rate, speed)
+        if max(self.count, length) > MAX_DECODED_SAMPLES:
+            raise self._bad(
+                f"lasts {self.seconds:,.0f} s, which is more than the {MAX_DECODED_SAMPLES:,} samples that are decoded "
+                "at once; give the record an offset and a duration, or set data.audio.max_seconds"
+            )
+        samples, filled = np.zeros(self.count, np.float32), 0
+        for block in self._blocks():
+            samples[filled : filled + len(block)] = block
+            filled += len(block)
+        samples = samples[:filled]
         if self.rate * speed != rate:
             samples = need("soxr").resample(samples, self.rate * speed, rate)
-        length = self.length(rate, speed)
-        return np.pad(samples[:length], (0, max(0, length - len(samples))))
+        return samples[:length] if len(samples) >= length else np.pad(samples, (0, length - len(samples)))
+
+    def check(self) -> None:
+        """Decode the clip in constant memory, to find out whether it can be."""
+        if self.seconds > MAX_CLIP_HOURS * 3600:
+            raise self._bad(
+                f"lasts {self.seconds / 3600:,.1f} hours, and a clip may last {MAX_CLIP_HOURS}; "
+                "give the record an offset and a duration, or set data.audio.max_seconds"
+            )
+        for _ in self._blocks():
+            pass
+
+    def _blocks(self) -> Iterator[np.ndarray]:
+        with self._opened() as (sound, _):
+            position, end = self.first, self.first + self.count
+            if sound.format in ("MP3", "OGG"):
+                position = max(0, min(self.first - _PREROLL_SAMPLES, sound.frames - _LAST_PAGE_SAMPLES))
+            if position:
+                sound.seek(position)
+            size = _BLOCK_SAMPLES // sound.channels
+            while position < end and len(block := sound.read(min(size, end - position), "float32", always_2d=True)):
+                mono = block[max(0, self.first - position) :].mean(axis=1)
+                if not np.isfinite(mono).all():
+                    raise self._bad("holds samples that are not finite")
+                yield mono
+                position += len(block)
+            slack = _SLACK_SECONDS * self.rate if sound.format == "MP3" else 0
+            if sound.samplerate != self.rate or position < end - slack:
+                raise self._bad(
+                    f"has {max(0, position - self.first) / sound.samplerate:.2f} s at {sound.samplerate} Hz, and "
+                    f"{self.seconds:.2f} s at {self.rate} Hz were expected; it is cut short, or has changed"
+                )
+        if self.stamp and isinstance(self.file, str):
+            try:
+                check_unchanged(self.file, self.stamp)
+            except BadMedia as error:
+                raise BadAudio(str(error), self.origin) from None
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, Any]]:
@@ -145,7 +178,7 @@ def _measure(clip: Clip) -> tuple[int, int]:
         if total >= headers.ENDLESS:
             if sound.format not in ("MP3", "FLAC"):
                 raise clip._bad("does not tell its length; it is cut short, or was written as a stream")
-            total = sum(iter(lambda: len(sound.read(_BLOCK_SAMPLES, "float32")), 0))
+            total = sum(iter(lambda: len(sound.read(_BLOCK_SAMPLES // sound.channels, "float32")), 0))
         elif total > 0 and (problem := _wrong_length(sound, stream)):
             raise clip._bad(problem)
     if total <= 0:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from samestep.data import pairs
-from samestep.data.cache import cached
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.cached_dataset import CachedDataset, record_hash
 from samestep.data.examples import Pair, Tokens
@@ -51,7 +50,7 @@ class MediaDataset(CachedDataset):
 
         limits = [encoder.seq_len, encoder.overlong, audio.min_seconds, audio.max_seconds, min(1, *audio.speeds)]
         encoders = [encoder.processor.fingerprint, encoder.text.fingerprint, *registered_formats()]
-        entry = cached("media", [_FORMAT, index.key, index.versions(), limits, encoders], build)
+        entry = index.cached("media", [_FORMAT, limits, encoders], build)
         self._open(entry, source.files, source.reading.pairs)
         self.input_settings = [encoder.processor.fingerprint]
         self.kinds = entry.array("kinds", np.uint8)[:]

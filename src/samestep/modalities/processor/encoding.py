@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from samestep.config.schema.audio import Audio
-from samestep.data.cache import content_hash
 from samestep.data.encoder import Encoder, Rendered
 from samestep.data.examples import BadRecord, Text, Tokens
 from samestep.data.locations import File
 from samestep.data.template import ChatTemplate, single_tokens
 from samestep.errors import InputError, first_line
 from samestep.modalities.audio.filters import LengthFilter
+from samestep.modalities.images import MAX_RECORD_PIXELS
+from samestep.modalities.places import stamp_of
 from samestep.modalities.processor.records import SLOTS, Medium
 from samestep.models.processor import Processor
 
@@ -70,7 +71,7 @@ class ProcessorInput:
 
     def packed(self) -> bytes:
         """Serialize as a line of JSON, followed by the bytes of the files that the record itself held."""
-        media = [[m.kind, m.file if isinstance(m.file, str) else len(m.file), m.offset, m.duration] for m in self.media]
+        media = [vars(m) | {"file": len(m.file)} if isinstance(m.file, bytes) else vars(m) for m in self.media]
         embedded = (medium.file for medium in self.media if isinstance(medium.file, bytes))
         return json.dumps([self.text, media], default=float).encode() + b"\n" + b"".join(embedded)
 
@@ -78,11 +79,10 @@ class ProcessorInput:
     def unpacked(cls, content: bytes) -> "ProcessorInput":
         offset = content.index(b"\n") + 1
         (text, described), media = json.loads(content[:offset]), []
-        for kind, file, *times in described:
-            if isinstance(file, int):
-                start, offset = offset, offset + file
-                file = content[start:offset]
-            media.append(Medium(kind, file, *times))
+        for fields in described:
+            if isinstance(size := fields["file"], int):
+                fields["file"], offset = content[offset : offset + size], offset + size
+            media.append(Medium(**fields))
         return cls(text, media)
 
 
@@ -100,7 +100,6 @@ class MediaEncoder:
     audio: Audio
     seq_len: int
     overlong: str
-    _hashes: dict[File, str] = field(default_factory=dict)  # of the last audio file, which many segments may share
 
     @cached_property
     def text(self) -> PartsEncoder:
@@ -127,9 +126,8 @@ class MediaEncoder:
         samples = [clip.samples(processor.rate) for clip in clips]
         if processor.is_whisper:
             ids = processor.tokenizer(example.text, verbose=False).input_ids
-            return Encoded(
-                Tokens(np.array(ids, np.int32)), ProcessorInput("", media), self._digest(media, clips, manifest)
-            )
+            media, digest = _stamped(media, clips, manifest)
+            return Encoded(Tokens(np.array(ids, np.int32)), ProcessorInput("", media), digest)
         (tokens,) = self.text.encode([rendered])
         if not isinstance(rendered, Rendered) or not rendered.complete:
             return Encoded(tokens)
@@ -138,7 +136,7 @@ class MediaEncoder:
                 f"it has {len(media)} images and clips, and the chat template's text has {count} tokens for one; "
                 + ("a message spells out such a token" if count > len(media) else "set model.chat_template")
             )
-        images = [medium.image(manifest) for medium in media if medium.kind == "image"]
+        images = _decode_images(media, manifest)
         try:
             ids = processor([rendered.text], [images], samples)["input_ids"][0].numpy().astype(np.int32)
         except Exception as error:  # such as for an image of an extreme shape
@@ -146,9 +144,10 @@ class MediaEncoder:
         weights, media_end = aligned(tokens, ids, processor.placeholders)
         if media_end > self.seq_len:  # a cut would go through an image, so the record is dropped
             weights[:] = 0
+        media, digest = _stamped(media, clips, manifest)
         source = ProcessorInput(rendered.text, media) if media else None
         unanswered = bool(media) and not weights[media_end : self.seq_len].any()
-        return Encoded(Tokens(ids, weights), source, self._digest(media, clips, manifest), unanswered)
+        return Encoded(Tokens(ids, weights), source, digest, unanswered)
 
     def _drop_reason(self, seconds: float) -> str | None:
         lengths, longest = LengthFilter(self.audio), self.processor.longest_seconds
@@ -162,16 +161,27 @@ class MediaEncoder:
             )
         return f"longer than the {longest:g} s that the model hears" + " at the slowest speed" * (seconds <= longest)
 
-    def _digest(self, media: Sequence[Medium], clips: Sequence[Any], manifest: File) -> bytes:
-        digest = hashlib.sha256(repr([(clip.first, clip.count) for clip in clips]).encode())
-        for medium in media:
-            if isinstance(medium.file, bytes):
-                digest.update(hashlib.sha256(medium.file).hexdigest().encode())
-            else:
-                file = medium.place(manifest)
-                self._hashes = {file: self._hashes.get(file) or content_hash(file)}
-                digest.update(self._hashes[file].encode())
-        return digest.digest()
+
+def _decode_images(media: Sequence[Medium], manifest: File) -> list[Any]:
+    decoded, pixels = [], 0
+    for image in (medium.image(manifest) for medium in media if medium.kind == "image"):
+        if (pixels := pixels + image.width * image.height) > MAX_RECORD_PIXELS:
+            raise BadRecord(f"its images have more than the {MAX_RECORD_PIXELS:,} pixels that one record may have")
+        decoded.append(image)
+    return decoded
+
+
+def _stamped(media: Sequence[Medium], clips: Sequence[Any], manifest: File) -> tuple[list[Medium], bytes]:
+    """Return the media with their files' stamps, and a hash of their content."""
+    stamped, digest = [], hashlib.sha256(repr([(clip.first, clip.count) for clip in clips]).encode())
+    for medium in media:
+        if isinstance(medium.file, bytes):
+            digest.update(hashlib.sha256(medium.file).hexdigest().encode())
+        else:
+            medium = replace(medium, stamp=stamp_of(medium.place(manifest).path))
+            digest.update(medium.stamp[0].encode())
+        stamped.append(medium)
+    return stamped, digest.digest()
 
 
 def aligned(written: Tokens, expanded: np.ndarray, placeholders: set[int]) -> tuple[np.ndarray, int]:

@@ -7,15 +7,18 @@ from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from samestep.data.cache import cached, content_hash
+from samestep.data.cache import Builder, CacheEntry
 from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Request
+from samestep.data.snapshot import Snapshot
 from samestep.data.source_files import SourceFiles
+from samestep.errors import InputError, some
 from samestep.modalities.processor.records import ExtractedMedia
 
 _FORMAT = 2
@@ -45,13 +48,28 @@ def glance(source: SourceFiles, records: int) -> Kinds:
 
 class Listing:
     def __init__(self, source: SourceFiles) -> None:
-        self._source = source
-        #: Identifies the records. It has the files' paths, since relative media paths start there.
-        self.key = [[[content_hash(file), file.path] for file in source.files], asdict(source.reading)]
-        self._entry = cached("media-lists", [_FORMAT, self.key], self._build)
+        self._source, self._snapshot = source, Snapshot(source.files)
+        self._paths = [file.path for file in source.files]  # part of each key, since relative media paths start there
+        key = [_FORMAT, self._paths, asdict(replace(source.reading, pairs=False))]
+        self._entry = self._snapshot.cached("media-lists", key, self._build)
         self.kinds = Kinds(*map(frozenset, self._entry.metadata))
 
-    def versions(self) -> str:
+    def cached(self, kind: str, key: Any, build: Builder) -> CacheEntry:
+        """`cache.cached` for an entry that is built from the records and their media, and is stale once one changes."""
+        versions = self._versions()
+
+        def checked_build(folder: Path) -> Any:
+            metadata = build(folder)
+            if self._versions() != versions:
+                raise InputError(
+                    f"an image or audio file that {some(map(str, self._source.files))} names changed while the data "
+                    "was being prepared, so nothing was cached; run again once nothing writes to them"
+                )
+            return metadata
+
+        return self._snapshot.cached(kind, [self._paths, asdict(self._source.reading), versions, key], checked_build)
+
+    def _versions(self) -> str:
         """A hash that changes whenever one of the local media files is written, created or removed."""
         digest = hashlib.sha256()
         for line in self._entry.array("paths", np.uint8)[:].tobytes().splitlines():

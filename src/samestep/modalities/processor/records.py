@@ -1,9 +1,10 @@
 """Extracts a record's images and audio, so that the dataset formats for text can read the rest."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from samestep.data import pairs
@@ -14,7 +15,7 @@ from samestep.data.messages import from_json
 from samestep.errors import first_line
 from samestep.modalities import images
 from samestep.modalities.audio import clips
-from samestep.modalities.places import BadMedia, as_file, beside, portable
+from samestep.modalities.places import BadMedia, as_file, beside, check_unchanged, portable
 
 #: In a message's text, these private-use characters mark where an image or a clip belongs.
 SLOTS = {"image": "\U000f0002", "audio": "\U000f0003"}
@@ -37,13 +38,15 @@ class Medium:
     file: str | bytes  # a path as the record gives it, or the file's bytes
     offset: Any = None
     duration: Any = None
+    stamp: Sequence[str] = ()  # from `places.stamp_of`, once the file has been prepared
 
     def content(self, manifest: File) -> bytes:
+        """The bytes of an image. Reading stops once a file is known to be too large."""
         if isinstance(self.file, bytes):
             return self.file
         try:
             with self.place(manifest).open() as stream:
-                return stream.read()
+                return b"".join(islice(iter(partial(stream.read, 1 << 20), b""), (images.MAX_FILE_BYTES >> 20) + 1))
         except FileNotFoundError:
             raise BadMedia(f"{self._description(manifest)} does not exist") from None
         except OSError as error:
@@ -54,10 +57,13 @@ class Medium:
         return File(beside(manifest.path, str(self.file)))
 
     def image(self, manifest: File) -> Any:
-        return images.decode(self.content(manifest), self._description(manifest))
+        content = self.content(manifest)
+        if self.stamp:
+            check_unchanged(self.place(manifest).path, self.stamp)
+        return images.decode(content, self._description(manifest))
 
     def clip(self, manifest: File) -> clips.Clip:
-        return clips.read_clip(self.file, self.offset, self.duration, manifest=manifest.path)
+        return replace(clips.read_clip(self.file, self.offset, self.duration, manifest=manifest.path), stamp=self.stamp)
 
     def _description(self, manifest: File) -> str:
         return f"its {self.kind}" if isinstance(self.file, bytes) else f"the {self.kind} file {self.place(manifest)}"

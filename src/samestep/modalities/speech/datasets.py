@@ -48,7 +48,7 @@ class SpeechDatasets(Datasets):
         if found.reading.train_on == "all":
             raise InputError("data.train_on = all is for text; a recogniser is trained on its transcripts")
         _ = self.model.pretrained  # which may refuse the front end, before the long work
-        manifest = Manifest(found.files, found.reading, self.transcribed)
+        manifest = Manifest(found.files, found.reading, self.transcribed, front_end.settings.max_seconds)
         slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0
         corpus = self._corpora[key] = SpeechDataset(
             manifest, front_end, slowest, self._encoder if self.transcribed else None

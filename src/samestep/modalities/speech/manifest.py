@@ -4,19 +4,19 @@ This is cached apart from the tokens, so that another tokenizer or other feature
 no tokens, and adds to the arrays of `data.cache_writer`:
 
 clips   int64, per clip: its sample rate, its first sample and its number of samples
-blobs   two per clip: JSON with its path and transcripts, then the audio file itself if the record held it
+blobs   two per clip: JSON with its path, stamp and transcripts, then the audio file itself if the record held it
 """
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from samestep.data.cache import cached, content_hash
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.examples import BadRecord, Tokens
 from samestep.data.formats import column_key
@@ -28,6 +28,7 @@ from samestep.data.token_dataset import DatasetStats, TokenDataset
 from samestep.data.tokenising import Chunk, map_records
 from samestep.errors import InputError, brief
 from samestep.modalities.audio.clips import Clip, read_clip
+from samestep.modalities.places import stamp_of
 from samestep.modalities.processor.listing import Listing
 
 _FORMAT = 3
@@ -35,7 +36,11 @@ _CHUNK_RECORDS = 64
 
 
 class Manifest:
-    def __init__(self, files: Sequence[File], reading: Reading, transcribed: bool) -> None:
+    """A clip that is longer than `max_seconds` is listed from its header alone, since it is going to be dropped."""
+
+    def __init__(
+        self, files: Sequence[File], reading: Reading, transcribed: bool, max_seconds: float | None = None
+    ) -> None:
         if text_files := [file for file in files if not file.has_columns]:
             raise InputError(f"{text_files[0]} is no manifest of audio, and a run on speech cannot mix in text")
         text_roles = ("chosen", "rejected") if reading.pairs else ("text",)
@@ -43,18 +48,20 @@ class Manifest:
         if unknown := [role for role in reading.columns if role not in roles]:
             raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(roles)}")
         self.files, self.reading, self._text_roles = files, reading, text_roles if transcribed else ()
-        index = Listing(SourceFiles(list(files), reading))
-        entry = cached("audio", [_FORMAT, index.key, index.versions(), transcribed], self._build)
+        self._max_seconds, index = max_seconds or math.inf, Listing(SourceFiles(list(files), reading))
+        entry = index.cached("audio", [_FORMAT, transcribed, max_seconds], self._build)
         self.name, self.stats = entry.folder.name, DatasetStats.from_json(entry.metadata["stats"])
-        self.rates, self.firsts, self.samples = entry.array("clips", np.int64)[:].reshape(-1, 3).T
-        self.origins = entry.array("origins", np.int64)[:].reshape(-1, 2)
+        table = entry.array("clips", (np.int64, 3))[:]
+        self.rates, self.firsts, self.samples = table[:, 0], table[:, 1], table[:, 2]
+        self.origins = entry.array("origins", (np.int64, 2))
         self.hashes, self._blobs = entry.array("hashes", np.uint64), Blobs(entry)
 
     def clip(self, number: int) -> Clip:
         file, line = self.origins[number].tolist()
-        audio = json.loads(self._blobs[2 * number])["path"] or self._blobs[2 * number + 1]
+        fields = json.loads(self._blobs[2 * number])
+        segment = int(self.rates[number]), int(self.firsts[number]), int(self.samples[number])
         origin = self.files[file].describe(line, "").removesuffix(": ")
-        return Clip(audio, int(self.rates[number]), int(self.firsts[number]), int(self.samples[number]), origin)
+        return Clip(fields["path"] or self._blobs[2 * number + 1], *segment, origin, fields["stamp"])
 
     def texts(self, number: int) -> list[str]:
         """The clip's transcript, or a pair's chosen and rejected one."""
@@ -62,18 +69,18 @@ class Manifest:
 
     def _build(self, folder: Path) -> dict[str, Any]:
         writer = CacheWriter(folder, self.files)
-        writer.add_files(self.reading, partial(self._encode_chunk, lru_cache(64)(content_hash)), _CHUNK_RECORDS)
+        writer.add_files(self.reading, self._encode_chunk, _CHUNK_RECORDS)
         return writer.metadata()
 
-    def _encode_chunk(self, hash_file: Any, chunk: Chunk) -> TokenDataset:
+    def _encode_chunk(self, chunk: Chunk) -> TokenDataset:
         records, origins, stats = map_records(self._check_record, chunk, self.files, self.reading)
         table, hashes, blobs = [], [], []
         for clip, texts in records:
             path, content = (None, clip.file) if isinstance(clip.file, bytes) else (clip.file, b"")
-            file_hash = hash_file(File(path)) if path else hashlib.sha256(content).hexdigest()
+            file_hash = clip.stamp[0] if clip.stamp else hashlib.sha256(content).hexdigest()
             table.append([clip.rate, clip.first, clip.count])
             hashes.append(hashlib.sha256(f"{file_hash} {clip.first} {clip.count}".encode()).digest()[:8])
-            blobs += [json.dumps({"path": path, "texts": texts}).encode(), content]
+            blobs += [json.dumps({"path": path, "stamp": clip.stamp, "texts": texts}).encode(), content]
         extra = {"clips": np.array(table, np.int64)} | hash_array(hashes) | blob_arrays(blobs)
         return TokenDataset.of([Tokens(np.zeros(0, np.int32))] * len(records), origins, stats, **extra)
 
@@ -81,7 +88,9 @@ class Manifest:
         fields, unused = self._fields(record)
         texts = [_transcript(fields[role], role) for role in self._text_roles]
         clip = read_clip(fields["audio"], fields.get("offset"), fields.get("duration"), manifest=file.path)
-        clip.samples(clip.rate)
+        if clip.seconds <= self._max_seconds:
+            clip.check()
+            clip = replace(clip, stamp=stamp_of(clip.file)) if isinstance(clip.file, str) else clip
         stats.shapes[("audio", "audio and text", "audio and pair")[len(texts)]] += 1
         stats.unused_columns.update(unused)
         stats.remarks.update(["the transcript is empty"] * ("" in texts))

@@ -90,14 +90,13 @@ class Augmented(Indexed):
 
     def take(self, first: int, count: int, label: int) -> list[list[Document]]:
         rows: list[list[Document]] = [[] for _ in range(count)]
-        for row, start, length, speed, seed in zip(
-            *(values.tolist() for values in self._draw(first, count)), strict=True
-        ):
+        columns = [values.tolist() for values in self._draw(first, count)]
+        for row, start, length, speed, seed in zip(*columns, strict=True):
             rows[row].append(utterance(Document(start, length, self._speech, label), speed, seed))
         return rows
 
     def tokens(self, first: int, count: int) -> int:
-        if (self._speeds == self._speech.slowest).all() and self._dataset.marks:
+        if (self._speeds == self._speech.slowest).all() and self._speech.marks:
             return super().tokens(first, count)
         total = 0
         for start in range(first, first + count, _SCAN_ROWS):
