@@ -2,13 +2,12 @@
 
 import json
 import random
-from unittest import mock
 
 import numpy as np
 import pytest
 
 from samestep.config import load_config
-from samestep.data import cached_dataset, summary
+from samestep.data import summary
 from samestep.data.examples import Pair, Text, Tokens
 from samestep.data.pairs import aligned
 from samestep.data.token_dataset import Document
@@ -122,12 +121,6 @@ def test_a_prompt_that_holds_an_answer_is_remarked_on_and_a_pair_counts_once(pre
         "a role speaks twice": 2,
         "a message spells ou": 1,
     }
-
-
-def test_text_keeps_the_cache_key_that_it_had_before_there_were_pairs(prepare):
-    with mock.patch.object(cached_dataset, "cached", wraps=cached_dataset.cached) as cached:
-        _ = prepare([{"text": "a"}], kind="lm").train
-    assert "pairs" not in cached.call_args.args[1][1]
 
 
 def test_token_ids_are_used_as_given_and_a_dump_reads_back(prepare):

@@ -69,6 +69,10 @@ class ModelSpec:
     def fingerprints(self) -> dict[str, str]:
         return {"model.name (its config.json)": self.architecture.fingerprint[:16]}
 
+    def added_weights_id(self) -> str:
+        """Identifies the initial values of any weights that the modality adds to the transformers model."""
+        return ""
+
     def metadata(self) -> dict[str, Any]:
         """What a checkpoint has to say about the model, so that it can be exported."""
         return {}

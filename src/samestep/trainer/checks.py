@@ -27,6 +27,11 @@ def check_config(modality: Modality) -> None:
     config, supports, when = modality.config, modality.model.supports, modality.when
     if modality.needs.reference and not modality.needs.pairs:
         raise InputError(f"the objective {config.objective.kind} needs a reference, which is computed only for pairs")
+    if modality.needs.reference and (config.data.audio.speeds != [1.0] or config.data.audio.spec_augment):
+        raise InputError(
+            f"objective.kind = {config.objective.kind} compares with a reference model that scores each clip once, "
+            "without augmentation; leave out data.audio.speeds and data.audio.spec_augment"
+        )
     if "fsdp" in supports:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()

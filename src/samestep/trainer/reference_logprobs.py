@@ -152,7 +152,7 @@ class ReferenceLogprobs:
         config, checksum = self._config, torch.zeros((), dtype=torch.int64, device="cpu")
         for _ in checksummed(base_weights(self._modality.model.architecture, config.model, config.seed), checksum):
             report_progress(_DOING)
-        return f"{int(checksum):x}"
+        return f"{int(checksum):x}{self._modality.model.added_weights_id()}"
 
     @contextmanager
     def _initial_weights(self) -> Iterator[None]:

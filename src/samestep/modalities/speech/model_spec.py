@@ -10,12 +10,15 @@ from torch import Tensor
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
+from samestep.data.locations import File
+from samestep.data.snapshot import sha256_of
 from samestep.distributed import World, fill
 from samestep.errors import InputError
 from samestep.modalities.audio import layers
 from samestep.modalities.audio.front_end import FrontEnd
 from samestep.modalities.model_spec import ModelSpec
-from samestep.modalities.speech.export import STORED, Description, read_weights
+from samestep.modalities.speech.export import STORED, WEIGHTS_FILE, Description, read_weights
+from samestep.models.hub import find_file
 from samestep.models.network import Network
 from samestep.models.trainable import choose_trainable
 from samestep.types import Batch, Needs
@@ -66,6 +69,10 @@ class SpeechModelSpec(ModelSpec):
         if checkpoint is None or not stored:
             projection = "that of model.name" if base else "new"
             log.info(f"Speech: frames of {self.front_end.width} numbers; their projection is {projection}")
+
+    def added_weights_id(self) -> str:
+        file = find_file(str(self.config.model.name), WEIGHTS_FILE) if self.pretrained else None
+        return f"-{sha256_of(File(str(file)))[:16]}" if file else f"-seed-{self.config.seed}"
 
     def state_dict(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         language, speech = _separate(tensors)
