@@ -61,7 +61,7 @@ def test_every_kind_of_file_has_the_same_limit_on_a_record(kind, tmp_path, monke
     monkeypatch.setattr(json_text, "_READ_CHARACTERS", 16)
     texts = [f"{number} line\n" * 80 for number in range(9)]
     assert [value["text"] for value in values(save(tmp_path / f"a{kind}", texts))] == texts
-    for large in (["a", "line\n" * 220], ["line\n" * 2000]):
+    for large in (*(["a" * size, "line\n" * 220] for size in range(1, 900, 100)), ["line\n" * 2000]):
         with pytest.raises(InputError, match="a record is larger than"):
             list(values(save(tmp_path / f"b{kind}", large)))
 

@@ -117,6 +117,7 @@ class _StreamingParser:
             except (ValueError, RecursionError) as error:
                 raise self._file.bad(self._line, _cause(error)) from None
             else:
-                value = _validated(value, self._text[self._position : end])
+                text = self._text[self._position : end]  # the window doubles, so it may have overshot the limit
+                value = BadRecord(TOO_LARGE) if len(text) > MAX_RECORD_BYTES else _validated(value, text)
                 self._advance(end)
                 return value
