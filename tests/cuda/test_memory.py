@@ -1,4 +1,4 @@
-"""Predicted memory against CUDA's caching allocator, and what `auto` chooses with it. `-s` prints the figures."""
+"""Predicted memory against CUDA's caching allocator, and what `auto` chooses with it. `-s` prints the numbers."""
 
 import os
 import re
@@ -32,7 +32,7 @@ IN_THE_PLAN = {"H100": "h100", "4090": "rtx-4090", "T4": "t4"}
 
 
 def config_of(folder, workload, settings=None):
-    """Of a run that is long enough to be compiled."""
+    """The config of a run that is long enough to be compiled."""
     shape, own = WORKLOADS[workload]
     chats = own["data.packing"] == "none"
     settings = own | {"train.length": 100_000} | (settings or {})
@@ -48,7 +48,7 @@ def _planned_gib(config, card, ranks):
 
 
 class Run:
-    """A few steps, on the rank that allocated the most, with what the run said as it started."""
+    """A few steps, on the rank that allocated the most, with the run's start-up log."""
 
     def __init__(self, config, card="H100", ranks=1):
         steps = 4 if config["data"]["packing"] == "none" else 2  # chats do not fill every micro-batch
@@ -155,5 +155,5 @@ def _expandable(layout, variables, settings):
         ({"kernels": {"cuda_graphs": True}}, {}, "", (False, False, False)),
     ],
 )
-def test_segments_are_expandable_unless_something_stands_against_it(layout, variables, settings, expected):
+def test_segments_are_expandable_unless_a_setting_conflicts(layout, variables, settings, expected):
     assert launch.run(_expandable, layout, variables, settings) == [expected]

@@ -20,7 +20,7 @@ def expected(folder, documents):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
-def test_f20_each_row_counts_once(setup, write, family, ranks):
+def test_each_row_counts_once(setup, write, family, ranks):
     settings = {"layout__micro_batch_tokens": 48, "objective__average": "document"}
     config = setup(TRAIN, family, data__eval=write("held.jsonl", HELD_OUT), **settings)
     (record,) = jobs.evaluate(config, ranks)
@@ -54,7 +54,7 @@ def test_sets_are_evaluated_when_due_and_training_does_not_notice(setup, write, 
     assert [r["loss"] for r in jobs.evaluate(config)] == pytest.approx([r["loss"] for r in records[-3:-1]], rel=2e-5)
 
 
-def test_tensorboard_hears_at_log_every_and_mfu_follows_its_formula(setup):
+def test_tensorboard_is_written_at_log_every_and_mfu_follows_its_formula(setup):
     log = {"log__to": ["tensorboard"], "log__every": 2, "log__peak_tflops": 0.01}
     config = setup(TRAIN, train__length=5, data__test=0.25, **log)
     jobs.fit(config)

@@ -1,4 +1,4 @@
-"""A step's record: its figures against plain PyTorch, its FLOPs against torch's counter, and its gauges."""
+"""A step's record: its metrics against plain PyTorch, its FLOPs against torch's counter, and its gauges."""
 
 import math
 import sys
@@ -27,7 +27,7 @@ DOCUMENTS = plain.documents(LENGTHS)
 
 
 def by_document(folder, documents):
-    """Each one's summed loss, hits and targets."""
+    """Each document's summed loss, hits and targets."""
     model, found = plain.load(folder), []
     for document in documents:
         ids = torch.tensor(document["input_ids"])
@@ -46,8 +46,8 @@ def by_document(folder, documents):
         (4, "document", {"layout__pipeline": 2}),
     ],
 )
-def test_the_figures_are_exact_on_any_layout(setup, model_of, ranks, average, layout):
-    """Two documents, so each hand gets one, and a third gets none."""
+def test_metrics_are_exact_on_any_layout(setup, model_of, ranks, average, layout):
+    """Two documents, so two data-parallel ranks get one each, and a third gets none."""
     model, ids = plain.load(model_of("llama")), [5]
     for _ in range(11):  # a document that the model knows by heart, so that the accuracies differ
         ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
@@ -80,7 +80,7 @@ class Poison(Callback):
 
 
 @pytest.mark.usefixtures("no_recovery")
-def test_totals_go_on_after_a_restart_which_is_recorded_with_its_change_of_layout(setup):
+def test_totals_continue_after_a_restart_which_is_recorded_with_its_change_of_layout(setup):
     class Crash(Callback):
         def on_step_end(self, state, requests):
             raise ZeroDivisionError
@@ -100,7 +100,7 @@ def test_totals_go_on_after_a_restart_which_is_recorded_with_its_change_of_layou
     assert left[2:] == pytest.approx([2 * seconds[2], seconds[3], 0])  # a start's first step is forgotten
 
 
-def test_a_module_of_ones_own_has_the_same_fields_and_a_callback_may_fill_them(setup):
+def test_a_custom_module_has_the_same_fields_and_a_callback_may_fill_them(setup):
     class Perplexity(Callback):
         def add_metrics(self, state, record):
             return {"perplexity": 7}
@@ -117,7 +117,7 @@ def test_a_module_of_ones_own_has_the_same_fields_and_a_callback_may_fill_them(s
     assert [record[name] for name in ("loss_per_token", "tflops_per_device", "mfu")] == [None] * 3
 
 
-def test_a_causal_model_of_ones_own_has_its_flops_counted(setup, model_of):
+def test_a_custom_causal_model_has_its_flops_counted(setup, model_of):
     config = setup(DOCUMENTS, train__length=1)
     del config["model"]
     Trainer(config, model=plain.load(model_of("llama"))).fit()
@@ -161,11 +161,11 @@ def test_the_flops_are_those_that_torch_counts(family, spec, uncounted):
     assert Cost.of(model).flops(tokens, tokens, tokens**2) == counter.get_total_flops() - positions + uncounted * tokens
 
 
-def test_layers_without_attention_cost_nothing_for_a_pair():
+def test_layers_without_attention_have_no_attention_flops():
     assert [Cost.of(families.make(family)).flops(0, 0, 1) for family in ("mamba", "lfm2", "bloom")] == [0, 384, 768]
 
 
-def test_a_card_is_known_by_whole_words(monkeypatch):
+def test_peak_flops_match_a_gpu_name_by_whole_words(monkeypatch):
     peaks = {"NVIDIA A100-SXM4-80GB": 312, "NVIDIA H100 PCIe": 756, "NVIDIA L4": 121, "NVIDIA RTX A1000": math.nan}
     peaks |= {"Tesla V100-PCIE-32GB": 112, "Tesla V100-SXM2-16GB": 125, "Tesla V100S-PCIE-32GB": 130}
     monkeypatch.setattr(hardware, "device_name", str)
@@ -199,7 +199,7 @@ class NVML:
 @pytest.mark.parametrize(
     ("nvml", "sensed"), [(NVML(650_500), [71, 650.5]), (NVML(None), [71, math.nan]), (None, [math.nan, math.nan])]
 )
-def test_a_gpu_gives_what_it_can_of_memory_temperature_and_power(monkeypatch, nvml, sensed):
+def test_gpu_gauges_report_the_sensors_that_exist(monkeypatch, nvml, sensed):
     stats = {"allocated_bytes": {"all": {"peak": 3 << 29}}, "num_alloc_retries": 2}
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="1234"))

@@ -26,7 +26,7 @@ class Counts:
     waits: int  # times that the host blocked on the device
     pageable_copies: int  # copies to or from host memory that is not pinned, which block too
     flops: int  # of cuBLAS's matrix products, so without attention and CUTLASS's grouped products
-    nccl_bytes: int  # that this rank would send with ring algorithms
+    nccl_bytes: int  # the bytes that this rank would send with ring algorithms
     compiled_graphs: int
 
     @classmethod
