@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from samestep.config.schema.audio import Audio
-from samestep.modalities.audio.bestrq import quantiser
+from samestep.modalities.audio.bestrq import quantizer
 from samestep.modalities.audio.clips import read_clip
 from samestep.modalities.audio.front_end import FrontEnd
 
@@ -89,7 +89,7 @@ class Recogniser:
         for frames, ids in clips:
             if "labels.weight" in self.speech:
                 self.model.get_input_embeddings().requires_grad_(False)
-                projection, codebook = map(torch.from_numpy, quantiser(frames.shape[1]))
+                projection, codebook = map(torch.from_numpy, quantizer(frames.shape[1]))
                 targets = torch.cdist(F.normalize(frames.double() @ projection), codebook).argmin(dim=1)[1:]
                 hidden = self.run(frames, [], output_hidden_states=True).hidden_states[-1]
                 logits = hidden[0, :-1] @ self.speech["labels.weight"].T

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from samestep.config import load_config
-from samestep.data import cache, checked_array, snapshot, summary, tokenising
+from samestep.data import cache, checked_array, snapshot, summary, tokenizing
 from samestep.data.cache_writer import CacheWriter
 from samestep.errors import InputError, RunError
 from samestep.modalities.datasets import Datasets
@@ -232,8 +232,8 @@ def test_a_killed_worker_gives_one_message_and_no_entry(write, root, monkeypatch
     path, parent = write("a.jsonl", RECORDS), os.getpid()
     with monkeypatch.context() as patch:
         patch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
-        patch.setattr(tokenising, "CHUNK_RECORDS", 10)
-        patch.setattr(tokenising, "read_as", lambda *args: os.getpid() == parent or signal.raise_signal(signal.SIGKILL))
+        patch.setattr(tokenizing, "CHUNK_RECORDS", 10)
+        patch.setattr(tokenizing, "read_as", lambda *args: os.getpid() == parent or signal.raise_signal(signal.SIGKILL))
         with pytest.raises(RunError, match="a process that prepares the data was killed"):
             sampler_of(path)
     assert not list(root.glob("tokens/*/*"))

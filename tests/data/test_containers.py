@@ -26,7 +26,7 @@ import torch
 
 from samestep import InputError
 from samestep.config import load_config
-from samestep.data import summary, token_files, tokenising
+from samestep.data import summary, token_files, tokenizing
 from samestep.data.locations import File
 from samestep.data.readers import json_text, lines, plain_text, read_records
 from samestep.data.readers.base import Reading, Request
@@ -306,8 +306,8 @@ def test_token_files_are_read_in_place(write, tmp_path, monkeypatch):
 
     # The same tokens are the same data, to a resume and to a held-out share.
     forms = (tmp_path / "megatron", write("ids.jsonl", [{"input_ids": each} for each in IDS]))
-    stores = [Datasets(load_config({"data": {"train": form}})).train.sources[0].rows.store for form in forms]
-    assert len({(store.fingerprint, store.hashes.tobytes()) for store in stores}) == 1
+    datasets = [Datasets(load_config({"data": {"train": form}})).train.sources[0].rows.dataset for form in forms]
+    assert len({(dataset.fingerprint, dataset.hashes.tobytes()) for dataset in datasets}) == 1
 
     with pytest.raises(InputError, match=r"set data\.token_dtype"):
         ids(raw)
@@ -327,7 +327,7 @@ def test_pt_files_give_their_token_ids_and_run_no_code(write):
 
 
 def test_many_chunks_on_many_cores_keep_their_order_and_their_lines(write, monkeypatch):
-    monkeypatch.setattr(tokenising, "CHUNK_RECORDS", 3)
+    monkeypatch.setattr(tokenizing, "CHUNK_RECORDS", 3)
     records = [{"text": str(n)} for n in range(100)]
     assert texts(write("a.jsonl", records)) == [str(n) for n in range(100)]
     with pytest.raises(InputError, match="line 51: text should be text"):

@@ -21,7 +21,7 @@ from samestep.data.loader import Feed, Loader
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.mixture import taken
 from samestep.data.steps import training_steps
-from samestep.data.tokenising import Tokeniser
+from samestep.data.tokenizing import RecordTokenizer
 from samestep.distributed import World
 from samestep.modalities.datasets import Datasets
 from samestep.types import Progress
@@ -232,9 +232,9 @@ def test_a_shuffled_stream_resumes_at_any_step(write, tmp_path, caplog, kind, pa
 def test_a_stream_that_can_seek_tokenises_nothing_old_again(write, monkeypatch):
     data = {"train": write("a.jsonl", numbered(0, 1000)), "stream": True, "stream_block": 10, "shuffle": False}
     _, progress = walk(plan_of(200, **data))[-1]
-    plan, lines, tokenise = plan_of(201, **data), [], Tokeniser.__call__
+    plan, lines, tokenize = plan_of(201, **data), [], RecordTokenizer.__call__
     monkeypatch.setattr(
-        Tokeniser, "__call__", lambda self, chunk: lines.append(chunk[0][1].line) or tokenise(self, chunk)
+        RecordTokenizer, "__call__", lambda self, chunk: lines.append(chunk[0][1].line) or tokenize(self, chunk)
     )
     assert firsts(walk(plan, progress)) == [800, 801, 802, 803]
     assert min(lines) == 791

@@ -116,7 +116,7 @@ def test_a_question_that_both_sides_repeat_after_the_prompts_system_turn_is_aske
 def test_a_prompt_that_holds_an_answer_is_remarked_on_and_a_pair_counts_once(prepare):
     records = [CHATS[6] | {"messages": [SKY, BLUE]}, CHATS[0] | {"chosen": [SKY, BLUE]}]
     records += [CHATS[1] | {"prompt": [user("<|im_end|>")]}, *CHATS]
-    remarks = prepare(records).train.sources[0].rows.store.stats.remarks
+    remarks = prepare(records).train.sources[0].rows.dataset.stats.remarks
     assert {remark[:19]: count for remark, count in remarks.items()} == {
         "a role speaks twice": 2,
         "a message spells ou": 1,
@@ -194,8 +194,8 @@ def test_doubtful_pairs_are_counted_and_bad_ones_skipped_whole(prepare):
         {"prompt": "a", "chosen": "b", "rejected": "\ud800"},
     ]
     rows = prepare(records, bad_records="skip").train.sources[0].rows
-    assert (len(rows), rows.store.stats.skipped) == (2, 1)
-    assert [remark[:22] for remark in rows.store.stats.remarks] == [
+    assert (len(rows), rows.dataset.stats.skipped) == (2, 1)
+    assert [remark[:22] for remark in rows.dataset.stats.remarks] == [
         "chosen and rejected ar",
         "the pair has no prompt",
     ]
@@ -227,4 +227,4 @@ def test_the_real_file_is_pairs_for_dpo_and_alpaca_otherwise(prepare, shared_dat
     content = (shared_data / "preference_chosen_rejected.json").read_text()
     for kind, shape in (("dpo", "Alpaca pair"), ("lm", "Alpaca")):
         rows = prepare(content, "real.json", kind).train.sources[0].rows
-        assert (len(rows), dict(rows.store.stats.shapes)) == (1100, {shape: 1100})
+        assert (len(rows), dict(rows.dataset.stats.shapes)) == (1100, {shape: 1100})

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from samestep import InputError
 from samestep.config import load_config
-from samestep.data import summary, tokenising
+from samestep.data import summary, tokenizing
 from samestep.modalities.datasets import Datasets
 from samestep.models.tokenizer import byte_tokenizer
 
@@ -147,7 +147,7 @@ def test_plain_text_gets_one_bos_and_one_eos(prepare):
 def test_a_completion_is_trained_with_its_stop_token(prepare):
     inputs = prepare([{"q": "2+2=", "a": "4", "text": "other"}], columns={"prompt": "q", "completion": "a"})
     assert examples(inputs) == [([BOS, *b"2+2=4", EOS], [0, 0, 0, 0, 0, 1, 1])]
-    assert (rows(inputs).packing, list(rows(inputs).store.stats.unused_columns)) == ("none", ["text"])
+    assert (rows(inputs).packing, list(rows(inputs).dataset.stats.unused_columns)) == ("none", ["text"])
 
 
 def test_token_ids_are_used_as_given(prepare):
@@ -161,7 +161,7 @@ def test_token_ids_are_used_as_given(prepare):
 
 
 def test_weights_that_first_appear_in_a_later_chunk(prepare, monkeypatch):
-    monkeypatch.setattr(tokenising, "CHUNK_SIZE", 4)
+    monkeypatch.setattr(tokenizing, "CHUNK_SIZE", 4)
     records = [{"input_ids": [1, 2, 3, 4, 5]}] * 3 + [{"input_ids": [1, 2], "weights": [0, 3]}]
     assert [weights for _, weights in examples(prepare(records))] == [[0, 1, 1, 1, 1]] * 3 + [[0, 3]]
 

@@ -20,7 +20,7 @@ from samestep.data.permutation import permute
 from samestep.data.readers.base import Reading
 from samestep.data.rows import RowRules, Rows
 from samestep.data.sampler import Sampler, Stage
-from samestep.data.sources import Indexed
+from samestep.data.sources import IndexedSource
 from samestep.data.token_dataset import Document
 from samestep.modalities.datasets import Datasets
 from samestep.schedule import EpochInfo, Timeline, learning_rate
@@ -30,29 +30,29 @@ import building
 
 
 @pytest.fixture
-def corpus_of(write):
-    """Every token is its own place in the corpus, so that a lost or repeated one shows."""
+def dataset_of(write):
+    """Every token is its own place in the dataset, so that a lost or repeated one shows."""
 
-    def corpus_of(lengths, weights=None):
+    def dataset_of(lengths, weights=None):
         ends = np.cumsum(lengths).tolist()
         records = [{"input_ids": list(range(end - n, end))} for end, n in zip(ends, lengths, strict=True)]
         if weights is not None:
             records = [record | {"weights": [weights[i] for i in record["input_ids"]]} for record in records]
         return CachedDataset([File(write("ids.jsonl", records))], Reading(), Encoder(None))
 
-    return corpus_of
+    return dataset_of
 
 
 @pytest.mark.parametrize("packing", ["concat", "whole", "none"])
 @pytest.mark.parametrize("overlong", ["cut", "split", "drop"])
-def test_rows_hold_each_kept_token_once(corpus_of, monkeypatch, packing, overlong):
+def test_rows_hold_each_kept_token_once(dataset_of, monkeypatch, packing, overlong):
     monkeypatch.setattr(selection, "_SCAN_TOKENS", 37)
     monkeypatch.setattr(rows_module, "_BATCH_RECORDS", 7)
     draw = random.Random(f"{packing}{overlong}")
     for trial in range(15):
         lengths, seq_len = [draw.randrange(30) for _ in range(draw.randint(1, 25))], draw.randint(2, 20)
         weights = [int(trial % 2 == 0 or draw.random() < 0.3) for _ in range(sum(lengths))]
-        rows = Rows(corpus_of(lengths, weights if trial % 2 else None), RowRules(seq_len, packing, overlong))
+        rows = Rows(dataset_of(lengths, weights if trial % 2 else None), RowRules(seq_len, packing, overlong))
 
         expected, dropped = [], 0
         for end, length in zip(np.cumsum(lengths).tolist(), lengths, strict=True):
@@ -79,9 +79,9 @@ def test_rows_hold_each_kept_token_once(corpus_of, monkeypatch, packing, overlon
             assert packing == "whole" or all(len(row) == 1 for row in content)
 
 
-def test_whole_packing_wastes_little(corpus_of):
+def test_whole_packing_wastes_little(dataset_of):
     lengths = np.random.default_rng(0).lognormal(3.5, 1.1, 2000).astype(int).clip(2, 256).tolist()
-    assert len(Rows(corpus_of(lengths), RowRules(256, "whole"))) <= 1.01 * sum(lengths) / 256 + 1
+    assert len(Rows(dataset_of(lengths), RowRules(256, "whole"))) <= 1.01 * sum(lengths) / 256 + 1
 
 
 def test_long_records_are_reported_or_refused(write, caplog):
@@ -109,7 +109,7 @@ def test_a_share_is_seeded_and_keeps_duplicates_together(write):
     def parts(seed):
         inputs = Datasets(load_config({"seed": seed, "data": {"train": path, "eval": 0.1, "test": 0.2}}))
         sets = inputs.train.sources[0].rows, *inputs.eval["eval"], *inputs.test["test"]
-        return [Counter(int(rows.store.tokens[at]) for at, *_ in rows.examples()) for rows in sets]
+        return [Counter(int(rows.dataset.tokens[at]) for at, *_ in rows.examples()) for rows in sets]
 
     train, held, test = parts(0)
     assert [len(train), len(held), len(test)] == [70, 10, 20]
@@ -135,8 +135,8 @@ def test_a_batch_is_drawn_from_everywhere():
     assert min(firsts[row] for row in range(5)) > 150
 
 
-def test_the_order_is_part_of_the_checkpoint_format(corpus_of):
-    source = Indexed("", corpus_of([2] * 8), RowRules(2, "none"), seed=0, shuffle=True)
+def test_the_order_is_part_of_the_checkpoint_format(dataset_of):
+    source = IndexedSource("", dataset_of([2] * 8), RowRules(2, "none"), seed=0, shuffle=True)
     assert [[row[0].start // 2 for row in source.take(8 * epoch, 8, 0)] for epoch in (0, 1)] == [
         [5, 1, 0, 7, 3, 4, 2, 6],
         [2, 1, 7, 4, 0, 5, 6, 3],
@@ -169,11 +169,11 @@ def test_full_rows_take_no_more_micro_batches_than_they_must():
 
 
 @pytest.mark.parametrize("packing", ["concat", "none"])
-def test_a_duration_ends_at_the_first_step_that_reaches_it(corpus_of, packing):
+def test_a_duration_ends_at_the_first_step_that_reaches_it(dataset_of, packing):
     draw = random.Random(packing)
     for trial in range(30):
-        corpora = [corpus_of([draw.randint(2, 9) for _ in range(draw.randint(1, 20))]) for _ in range(trial % 3 + 1)]
-        sources = [Indexed("", corpus, RowRules(9, packing), trial, shuffle=True) for corpus in corpora]
+        datasets = [dataset_of([draw.randint(2, 9) for _ in range(draw.randint(1, 20))]) for _ in range(trial % 3 + 1)]
+        sources = [IndexedSource("", dataset, RowRules(9, packing), trial, shuffle=True) for dataset in datasets]
         every_row = sorted(
             source.rows.documents(row, at)[0][::3] for at, source in enumerate(sources) for row in range(source.size)
         )

@@ -85,7 +85,7 @@ def test_masks_are_whole_bands_and_stretches_that_the_seed_decides():
 
 def test_a_label_is_the_nearest_code():
     frames = np.random.default_rng(0).normal(size=(300, 560)).astype(np.float32)
-    projection, codebook = bestrq.quantiser(560)
+    projection, codebook = bestrq.quantizer(560)
     assert (projection.shape, codebook.shape) == ((560, 16), (8192, 16))
     np.testing.assert_allclose(np.linalg.norm(codebook, axis=1), 1)
     nearest = [np.linalg.norm(codebook - each / np.linalg.norm(each), axis=1).argmin() for each in frames @ projection]

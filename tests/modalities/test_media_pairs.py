@@ -214,7 +214,7 @@ def test_every_pair_format_gives_the_tokens_of_its_two_chats(dpo):
         inputs, is_target = tiny.chat_inputs(processor, tiny.chat([tiny.picture(0), "What?"], text))
         expected[side] = {"input_ids": inputs["input_ids"][0].tolist(), "weights": is_target.tolist()}
     assert dump(config) == [expected] * len(records)
-    dataset = modality_of(config).datasets.train.sources[0].rows.store
+    dataset = modality_of(config).datasets.train.sources[0].rows.dataset
     assert len(set(dataset.hashes.tolist())) == 1 and not dataset.stats.remarks
 
 
@@ -229,7 +229,7 @@ def test_a_pair_is_dropped_cut_and_held_out_as_one(dpo):
         assert (len(train) + len(held_out), train.counts.cut + held_out.counts.cut) == (kept, cut) and len(held_out)
         for rows in (train, held_out):
             for row in range(len(rows)):
-                chosen, rejected = map(rows.store.record_of, rows.documents(row))
+                chosen, rejected = map(rows.dataset.record_of, rows.documents(row))
                 assert (chosen % 2, rejected) == (0, chosen + 1)
 
 

@@ -112,7 +112,7 @@ def test_filters_and_skipped_records_are_counted(inputs_of, records, caplog):
         (None, {"data__audio": {"min_seconds": 9}}, "of 7 clips, 7 dropped, being shorter"),
         (None, {"data__stream": True}, "audio cannot be streamed"),
         (None, {"data__packing": "concat"}, "would cut clips"),
-        (None, {"data__overlong": "split"}, "would part a transcript"),
+        (None, {"data__overlong": "split"}, "would separate a transcript"),
         (None, {"data__overlong": "error", "data__seq_len": 24}, "line 3: 33 tokens are more than"),
         (None, {"eval__prompts": ["w4"]}, "eval.prompts is for"),
     ],
@@ -153,7 +153,7 @@ def test_a_share_of_a_mixture_is_held_out_at_its_own_speed(inputs_of, records, w
     assert len(held) == 4 and sum(each.source for each in trained) == 40
     assert len({each.clip.file for each in held}) == 2 and len({each.clip.file for each in held + trained}) == 7
     assert not {each.clip.file for each in held} & {each.clip.file for each in trained}
-    assert all(each.heard.frames == len(spoken.frames_of(each.clip.file)) for each in held)
+    assert all(each.audio.frames == len(spoken.frames_of(each.clip.file)) for each in held)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_rows_fit_and_count_the_same_however_they_are_taken(inputs_of, kind, ove
         taken = [[(each, each.speed, each.seed) for each in row] for row in source.take(first, count, 0)]
         assert taken == [[(each, each.speed, each.seed) for each in row] for row in rows[first : first + count]]
     for each in (each for row in rows for each in row):
-        assert len(each.frames()[0]) == each.heard.frames
-        assert each.read()[1].argmax() == each.heard.frames + 1 if kind == "lm" else each.length == each.heard.frames
+        assert len(each.frames()[0]) == each.audio.frames
+        assert each.read()[1].argmax() == each.audio.frames + 1 if kind == "lm" else each.length == each.audio.frames
     if kind == "bestrq":
         pieces = sorted((u.clip.first, u.clip.count) for u in utterances(source.rows) if u.clip.file.endswith("2.wav"))
         assert len(pieces) == 3 and [sum(piece) for piece in pieces] == [pieces[1][0], pieces[2][0], 33075]

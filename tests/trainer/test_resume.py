@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from samestep import Callback, InputError, Trainer
 from samestep.checkpoint import manifest
-from samestep.data.sources import Indexed
+from samestep.data.sources import IndexedSource
 
 import jobs
 import plain
@@ -90,8 +90,8 @@ def test_a_run_resumes_into_a_pipeline_layout_and_out_of_it(setup):
 
 
 def test_resuming_late_reads_no_more_rows_than_resuming_early(setup, monkeypatch):
-    asked, take = [], Indexed.take
-    monkeypatch.setattr(Indexed, "take", lambda self, *where: asked.append(where[:2]) or take(self, *where))
+    asked, take = [], IndexedSource.take
+    monkeypatch.setattr(IndexedSource, "take", lambda self, *where: asked.append(where[:2]) or take(self, *where))
     for step in (10, 10_000_000):
         config = setup(DOCUMENTS, output=f"at{step}", train__batch_size=5, train__length=step + 1)
         jobs.fit(config, stop_at=1)

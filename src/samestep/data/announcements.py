@@ -13,30 +13,30 @@ log = logging.getLogger(__name__)
 
 def announce(name: str, rows: Rows, whole: bool = True) -> None:
     """Log a dataset's size and formats. If `whole` is false, `rows` is only the first block of a stream."""
-    counts, stats = rows.counts, rows.store.stats
+    counts, stats = rows.counts, rows.dataset.stats
     kind = f"rows of up to {rows.seq_len}, packing {rows.packing}"
-    if rows.store.pairs:
+    if rows.dataset.pairs:
         kind = f"pairs of up to {rows.seq_len} tokens a side"
     log.info(
         f"Data, {name}: {'' if whole else 'a stream, which begins with '}{counts.records:,} records "
         f"({', '.join(stats.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
         f"{len(rows):,} {kind}"
     )
-    if limit := rows.store.files and rows.store.files[-1].max_records:
-        log.info(f"Data, {name}: max_records stops at record {limit:,} of {rows.store.files[-1]}")
-    if len(rows.store.files) > 1:
-        log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.store.files)}")
+    if limit := rows.dataset.files and rows.dataset.files[-1].max_records:
+        log.info(f"Data, {name}: max_records stops at record {limit:,} of {rows.dataset.files[-1]}")
+    if len(rows.dataset.files) > 1:
+        log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.dataset.files)}")
     if stats.unused_columns:
         log.info(f"Data, {name}: columns not used: {some(sorted(stats.unused_columns), 8)}")
 
 
-def announce_template_use(stores: dict[str, TokenDataset]) -> None:
+def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
     """Log whether the training data goes through the chat template. Call it only if the tokenizer has one."""
     forms = Counter[str]()
-    for name, store in stores.items():
-        forms += store.stats.forms
-        if count := store.stats.forms["completion"]:
-            roles = "instruction: prompt" if store.pairs else "instruction: prompt, output: completion"
+    for name, dataset in datasets.items():
+        forms += dataset.stats.forms
+        if count := dataset.stats.forms["completion"]:
+            roles = "instruction: prompt" if dataset.pairs else "instruction: prompt, output: completion"
             log.warning(
                 f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
                 f"chat template. To train on them as chats, give the prompt the role instruction, like "
@@ -49,16 +49,16 @@ def announce_template_use(stores: dict[str, TokenDataset]) -> None:
 
 
 def warn_of_read_problems(name: str, rows: Rows) -> None:
-    store, stats = rows.store, rows.store.stats
+    dataset, stats = rows.dataset, rows.dataset.stats
     files_by_note: dict[str, list[str]] = {}
     for file, note in stats.notes:
-        files_by_note.setdefault(note, []).append(str(store.files[file]))
+        files_by_note.setdefault(note, []).append(str(dataset.files[file]))
     for note, files in files_by_note.items():
         log.warning(f"{some(files)}: {note}")
     for remark, records in stats.remarks.items():
         log.warning(f"Data, {name}: in {records:,} records, {remark}")
     if stats.skipped:
-        listed = "".join(f"\n  {store.files[file].describe(line, cause)}" for file, line, cause in stats.first_skipped)
+        listed = "".join(f"\n  {dataset.files[file].describe(line, why)}" for file, line, why in stats.first_skipped)
         log.warning(f"Data, {name}: {stats.skipped:,} bad records are skipped, beginning with{listed}")
 
 
@@ -79,15 +79,15 @@ def warn_of_dropped_tokens(name: str, rows: Rows) -> None:
 
 
 def why_empty(rows: Rows) -> str:
-    counts, store = rows.counts, rows.store
-    files = some(map(str, store.files))
-    if not len(store.lengths):
-        return f"there is no {'good ' if store.stats.skipped else ''}record in {files}"
+    counts, dataset = rows.counts, rows.dataset
+    files = some(map(str, dataset.files))
+    if not len(dataset.lengths):
+        return f"there is no {'good ' if dataset.stats.skipped else ''}record in {files}"
     if not counts.records:
-        if store.pairs:
-            return f"the fractions in data.eval and data.test leave it none of the {len(store.lengths) // 2} pairs"
+        if dataset.pairs:
+            return f"the fractions in data.eval and data.test leave it none of the {len(dataset.lengths) // 2} pairs"
         return (
-            f"the fractions in data.eval and data.test leave it none of the {len(store.lengths)} records; a text "
+            f"the fractions in data.eval and data.test leave it none of the {len(dataset.lengths)} records; a text "
             "file is one record, unless data.text_unit is paragraph or line"
         )
     if counts.dropped_overlong:

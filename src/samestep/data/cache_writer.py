@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from samestep.console import is_live, terminal
-from samestep.data import tokenising
+from samestep.data import tokenizing
 from samestep.data.cache import CacheEntry
 from samestep.data.locations import File
 from samestep.data.readers import read_records
@@ -43,7 +43,7 @@ class CacheWriter:
         self._sizes: dict[str, int] = defaultdict(int)
         self._tokens_per_file = np.zeros(len(files), np.int64)
 
-    def add_files(self, reading: Reading, encode: Callable[[tokenising.Chunk], TokenDataset], chunk_size: int) -> None:
+    def add_files(self, reading: Reading, encode: Callable[[tokenizing.Chunk], TokenDataset], chunk_size: int) -> None:
         """Read all records, and encode them on every core in chunks of at most `chunk_size` records."""
 
         def records() -> Iterator[tuple[int, Record]]:
@@ -52,11 +52,11 @@ class CacheWriter:
                 yield from ((number, record) for record in read_records(Request(file, reading, notes.setdefault)))
                 self.stats.notes += [(number, note) for note in notes]
 
-        chunks = tokenising.in_chunks(records(), chunk_size, tokenising.CHUNK_SIZE)
+        chunks = tokenizing.in_chunks(records(), chunk_size, tokenizing.CHUNK_SIZE)
         with ExitStack() as stack:
             status = stack.enter_context(terminal.status("Preparing the data")) if is_live() else None
             last_report = time.monotonic()
-            for encoded in stack.enter_context(closing(tokenising.on_every_core(encode, chunks))):
+            for encoded in stack.enter_context(closing(tokenizing.on_every_core(encode, chunks))):
                 self.add(encoded)
                 progress = f"Preparing the data: {self.stats.shapes.total():,} records, "
                 progress += f"{self._sizes['tokens']:,} tokens, " * (self._sizes["tokens"] > 0)
@@ -71,7 +71,7 @@ class CacheWriter:
         self._has_weights |= chunk.weights is not None
         if self._has_weights:
             while missing := self._sizes["tokens"] - self._sizes["weights"]:  # earlier chunks had no weights
-                self._append("weights", np.ones(min(missing, tokenising.CHUNK_SIZE), np.float32))
+                self._append("weights", np.ones(min(missing, tokenizing.CHUNK_SIZE), np.float32))
             self._append(
                 "weights", np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights[:]
             )

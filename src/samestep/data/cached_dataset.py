@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.data import tokenising
+from samestep.data import tokenizing
 from samestep.data.cache import CacheEntry
 from samestep.data.cache_writer import CacheWriter, hash_array
 from samestep.data.encoder import Encoder
@@ -50,8 +50,8 @@ class CachedDataset(TokenDataset):
                         writer.add(chunk, store_tokens=False)
                 token_files.write_checksums(folder / "checksums")
             else:
-                tokenize = tokenising.Tokeniser(files, reading, encoder)
-                writer.add_files(reading, lambda chunk: _with_hashes(tokenize(chunk)), tokenising.CHUNK_RECORDS)
+                tokenize = tokenizing.RecordTokenizer(files, reading, encoder)
+                writer.add_files(reading, lambda chunk: _with_hashes(tokenize(chunk)), tokenizing.CHUNK_RECORDS)
             return writer.metadata()
 
         entry = snapshot.cached("tokens", [_FORMAT, asdict(reading), encoder.fingerprint, *registered_formats()], build)

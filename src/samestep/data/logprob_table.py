@@ -24,7 +24,11 @@ _ENTRY = np.dtype([("pair", "<i8"), ("values", "<f8", 2)])
 class LogprobTable:
     def __init__(self, dataset: CachedDataset, seq_len: int) -> None:
         self._lengths = lengths = dataset.lengths[:]
-        self.store, self._longest, self._starts = dataset, min(seq_len, int(lengths.max())), lengths.cumsum() - lengths
+        self.dataset, self._longest, self._starts = (
+            dataset,
+            min(seq_len, int(lengths.max())),
+            lengths.cumsum() - lengths,
+        )
         #: Identifies the scored tokens, in the cache and in checkpoints.
         self.name = f"{dataset.fingerprint[:32]}-{self._longest}"
         self.values = np.full((len(dataset.lengths) // 2, 2), _UNKNOWN)
@@ -36,7 +40,7 @@ class LogprobTable:
 
     def documents(self, pair: int) -> list[Document]:
         sides = ((int(self._starts[side]), int(self._lengths[side])) for side in (2 * pair, 2 * pair + 1))
-        return [Document(start, min(length, self._longest), self.store) for start, length in sides]
+        return [Document(start, min(length, self._longest), self.dataset) for start, length in sides]
 
     def unknown(self, starts: Sequence[int]) -> np.ndarray:
         """The numbers of the pairs that begin at these tokens and have no scores yet, in order."""
@@ -74,7 +78,7 @@ class LogprobTable:
         return self._starts.searchsorted(starts, side="right") - 1  # skips empty records at the same offset
 
     def _folder(self, key: Any) -> Any:
-        (folder := entry_folder("scores", [key, self.name, *self.store.input_settings])).mkdir(
+        (folder := entry_folder("scores", [key, self.name, *self.dataset.input_settings])).mkdir(
             parents=True, exist_ok=True
         )
         return folder

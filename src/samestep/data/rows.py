@@ -41,7 +41,7 @@ class RowRules:
 
 class Rows:
     def __init__(self, dataset: TokenDataset, rules: RowRules) -> None:
-        self.store, self.seq_len, self.packing = dataset, rules.seq_len, rules.packing_of(dataset)
+        self.dataset, self.seq_len, self.packing = dataset, rules.seq_len, rules.packing_of(dataset)
         if isinstance(dataset, CachedDataset):
             key = [dataset.fingerprint, asdict(rules), dataset.pairs]
             entry = cached("rows", key, lambda folder: self._build(folder, rules))
@@ -71,7 +71,7 @@ class Rows:
         first = second - 1
         bounds = self._bounds[first : last + 1].tolist()
         return [
-            Document(start + max(low - begin, 0), min(end, high) - max(begin, low), self.store, source)
+            Document(start + max(low - begin, 0), min(end, high) - max(begin, low), self.dataset, source)
             for start, begin, end in zip(self._starts[first:last].tolist(), bounds, bounds[1:], strict=False)
         ]
 
@@ -81,7 +81,7 @@ class Rows:
     def examples(self) -> Iterator[Document]:
         """The examples in file order, before packing."""
         for index in np.argsort(self._starts[:]).tolist() if self.packing == "whole" else range(len(self._starts)):
-            yield Document(int(self._starts[index]), int(self._bounds[index + 1] - self._bounds[index]), self.store)
+            yield Document(int(self._starts[index]), int(self._bounds[index + 1] - self._bounds[index]), self.dataset)
 
     def rows_until(self, token: int) -> int:
         """The number of unshuffled rows after which every example that starts before `token` has been seen."""
@@ -105,7 +105,7 @@ class Rows:
         def append(name: str, values: Any) -> None:
             streams[name].write(np.asarray(values, np.int64).tobytes())
 
-        dataset, concat = self.store, self.packing == "concat"
+        dataset, concat = self.dataset, self.packing == "concat"
         counts, histogram = Counts(), np.zeros(64, np.int64)
         offset = longest_row = longest_document = 0
         append("bounds", [0])

@@ -11,7 +11,7 @@ from samestep.data.examples import BadRecord, Chat, Pair
 from samestep.data.locations import TOKEN_KINDS, File, dataset_files, dataset_originals, find_files
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Reading, Request
-from samestep.data.tokenising import read_as
+from samestep.data.tokenizing import read_as
 from samestep.errors import InputError
 
 _PEEKED_FILES, _PEEKED_RECORDS = 10, 100

@@ -39,7 +39,7 @@ class Source(Protocol):
         """One unshuffled epoch."""
 
 
-class Indexed:
+class IndexedSource:
     """A source that is completely tokenized and packed before the run."""
 
     def __init__(self, name: str, dataset: CachedDataset, rules: RowRules, seed: int, shuffle: bool) -> None:

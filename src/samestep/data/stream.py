@@ -24,7 +24,7 @@ from samestep.data.readers.base import Mark, Record, Request
 from samestep.data.rows import RowRules, Rows
 from samestep.data.snapshot import file_info
 from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
-from samestep.data.tokenising import Chunk, Tokeniser, in_chunks
+from samestep.data.tokenizing import Chunk, RecordTokenizer, in_chunks
 from samestep.errors import InputError
 from samestep.schedule import derive_seed
 
@@ -62,7 +62,7 @@ class Stream:
     def __init__(
         self,
         name: str,
-        tokenizer: Tokeniser,
+        tokenizer: RecordTokenizer,
         rules: RowRules,
         block_records: int,
         seed: int | None,

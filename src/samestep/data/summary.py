@@ -22,7 +22,7 @@ def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
     for rows in (rows for source in sampler.sources for rows in source.in_file_order()):
         read = map(Document.read, rows.examples())
         tokens = ({"input_ids": ids.tolist(), "weights": weights.tolist()} for ids, weights in read)
-        yield from ({"chosen": chosen, "rejected": next(tokens)} for chosen in tokens) if rows.store.pairs else tokens
+        yield from ({"chosen": chosen, "rejected": next(tokens)} for chosen in tokens) if rows.dataset.pairs else tokens
 
 
 def counts(sampler: Sampler) -> dict[str, int]:
@@ -45,18 +45,18 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         stats["rows"] = f"{len(rows):,}"
         if rows.packing != "none":  # without packing, rows are not filled
             stats["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
-        elif not rows.store.pairs:
+        elif not rows.dataset.pairs:
             stats["tokens per row"] = f"{rows.counts.tokens / max(1, len(rows)):,.1f}"
         if source.size:
             stats["epochs in the run"] = f"{rows_taken / source.size:,.2f}"
         for name, value in stats.items():
             out.print(f"  {name:<20}{value:>16}")
-        out.print(f"\n  {'Sides' if rows.store.pairs else 'Examples'} by length, in tokens")
+        out.print(f"\n  {'Sides' if rows.dataset.pairs else 'Examples'} by length, in tokens")
         shortest = next((power for power, count in enumerate(rows.histogram) if count), 0)
         for power, count in enumerate(rows.histogram[shortest:], start=shortest):
             bar = "#" * -(-_BAR_WIDTH * count // max(rows.histogram))
             out.print(f"  {f'up to {2**power:,}':<20}{count:>16,} {bar}")
-        sides = [", chosen", ", rejected"] if rows.store.pairs else [""]
+        sides = [", chosen", ", rejected"] if rows.dataset.pairs else [""]
         titles = [f"{number}{side}" for number in range(1, _SHOWN_EXAMPLES + 1) for side in sides]
         for title, document in zip(titles, rows.examples(), strict=False):
             out.print(f"\nExample {title}, {document.length:,} tokens; «these» are trained on:")
@@ -65,7 +65,7 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
 
 
 def _with_skipped(rows: Rows) -> Counts:
-    skipped = rows.store.stats.skipped
+    skipped = rows.dataset.stats.skipped
     return rows.counts + Counts(records=skipped, dropped=skipped)
 
 

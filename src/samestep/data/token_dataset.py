@@ -86,12 +86,14 @@ class Document(NamedTuple):
 
     start: int
     length: int
-    store: TokenDataset
+    dataset: TokenDataset
     source: int = 0
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the token ids and loss weights. The first weight is 0, since nothing predicts the first token."""
         span = slice(self.start, self.start + self.length)
-        weights = np.ones(self.length, np.float32) if self.store.weights is None else self.store.weights[span].copy()
+        weights = (
+            np.ones(self.length, np.float32) if self.dataset.weights is None else self.dataset.weights[span].copy()
+        )
         weights[:1] = 0
-        return self.store.tokens[span], weights
+        return self.dataset.tokens[span], weights

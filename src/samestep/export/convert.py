@@ -219,7 +219,7 @@ def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
         return next((_TASKS[kind] for kind, names in mappings.items() if plan.class_name in names.values()), None)
     saved = str(checkpoint.model_files.absolute())
     if described := speech.Description.of(saved):
-        return "automatic-speech-recognition" if described.marks else None
+        return "automatic-speech-recognition" if described.special_tokens else None
     kinds = media_of(saved).kinds if plan.has_processor or checkpoint.metadata.get("media") else frozenset()
     if kinds == {"audio"}:
         return "automatic-speech-recognition" if plan.config.model_type == "whisper" else "audio-text-to-text"

@@ -63,8 +63,8 @@ class Modality:
         share = [data.eval, self.config.seed] if isinstance(data.eval, float) else None
 
         def content(rows: Rows) -> list[Any]:
-            assert isinstance(rows.store, CachedDataset)  # Evaluation sets are never streamed.
-            return [rows.store.fingerprint, rows.seq_len, rows.packing, len(rows), share]
+            assert isinstance(rows.dataset, CachedDataset)  # Evaluation sets are never streamed.
+            return [rows.dataset.fingerprint, rows.seq_len, rows.packing, len(rows), share]
 
         return {name: list(map(content, parts)) for name, parts in self.datasets.eval.items()}
 

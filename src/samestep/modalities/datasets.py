@@ -14,11 +14,11 @@ from samestep.data.encoder import Encoder
 from samestep.data.rows import RowRules, Rows
 from samestep.data.sampler import Sampler, Stage
 from samestep.data.source_files import SourceFiles, names_of
-from samestep.data.sources import Indexed, Source
+from samestep.data.sources import IndexedSource, Source
 from samestep.data.splits import Split
 from samestep.data.stream import Stream
 from samestep.data.token_dataset import TokenDataset
-from samestep.data.tokenising import Tokeniser
+from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
 from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.prompt_format import PromptFormat
@@ -42,7 +42,7 @@ class Datasets:
         self.model = self.model_class(config, self.needs, self._has_chats)
         self._prepared: list[Rows] = []
         self._files: dict[str, SourceFiles] = {}
-        self._corpora: dict[str, CachedDataset] = {}
+        self._datasets: dict[str, CachedDataset] = {}
 
     @property
     def tokenizer(self) -> Any | None:
@@ -82,7 +82,7 @@ class Datasets:
         plan = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
         timeline = plan.timeline
         if getattr(self.tokenizer, "chat_template", None):
-            announcements.announce_template_use({source.name: source.rows.store for source in sources})
+            announcements.announce_template_use({source.name: source.rows.dataset for source in sources})
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
             log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
         return plan
@@ -101,7 +101,7 @@ class Datasets:
     @cached_property
     def prompt_format(self) -> PromptFormat:
         """How the model is given its prompts: as in the first source with chats, or as plain text if none has any."""
-        forms = [source.rows.store.stats.forms for source in self.train.sources]
+        forms = [source.rows.dataset.stats.forms for source in self.train.sources]
         chats = [spec for spec, found in zip(self._train_specs, forms, strict=True) if found["chat"]]
         if chats:
             return PromptFormat(
@@ -115,7 +115,7 @@ class Datasets:
     @cached_property
     def stops(self) -> list[str]:
         """The texts that end an answer in the training data's chats."""
-        has_chats = any(source.rows.store.stats.forms["chat"] for source in self.train.sources)
+        has_chats = any(source.rows.dataset.stats.forms["chat"] for source in self.train.sources)
         return self.prompt_format.stops(self.tokenizer) if has_chats else []
 
     @property
@@ -168,41 +168,45 @@ class Datasets:
             self._files[key] = found
         return self._files[key]
 
-    def _tokeniser(self, source: schema.Source, split: str) -> Tokeniser:
+    def _record_tokenizer(self, source: schema.Source, split: str) -> RecordTokenizer:
         found = self._files_of(source, split)
         reading = found.reading
         if reading.end_token is None and self.tokenizer is not None:
             reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
-        return Tokeniser(found.files, reading, self._encoder)
+        return RecordTokenizer(found.files, reading, self._encoder)
 
-    def _corpus(self, source: schema.Source, split: str) -> CachedDataset:
+    def _dataset(self, source: schema.Source, split: str) -> CachedDataset:
         key = repr((source, split))
-        if key not in self._corpora:
-            tokeniser = self._tokeniser(source, split)
-            self._corpora[key] = CachedDataset(tokeniser.files, replace(tokeniser.reading, stream=False), self._encoder)
-        return self._corpora[key]
+        if key not in self._datasets:
+            record_tokenizer = self._record_tokenizer(source, split)
+            self._datasets[key] = CachedDataset(
+                record_tokenizer.files, replace(record_tokenizer.reading, stream=False), self._encoder
+            )
+        return self._datasets[key]
 
     def _rules(self, share: Split | None = None) -> RowRules:
         return RowRules(self.seq_len, self.config.data.packing, self.config.data.overlong, share)
 
-    def _rows(self, corpus: CachedDataset, rules: RowRules) -> Rows:
-        return Rows(corpus, rules)
+    def _rows(self, dataset: CachedDataset, rules: RowRules) -> Rows:
+        return Rows(dataset, rules)
 
     def _source(self, number: int, name: str, spec: schema.Source) -> Source:
         data, seed = self.config.data, derive_seed(self.config.seed, "source", number)
         share = self._share(self._share_of("eval") + self._share_of("test"), 1)
         if not self._files_of(spec, "train").reading.stream:
-            indexed = Indexed(name, self._corpus(spec, "train"), self._rules(share), seed, data.shuffle)
+            indexed = IndexedSource(name, self._dataset(spec, "train"), self._rules(share), seed, data.shuffle)
             self._admit(name, [indexed.rows])
             return indexed
 
         def inspect(block: Rows) -> None:
-            self._check_vocabulary(block.store)
+            self._check_vocabulary(block.dataset)
             announcements.warn_of_read_problems(f"{name}, next block", block)
             announcements.warn_of_dropped_tokens(f"{name}, next block", block)
 
-        tokeniser = self._tokeniser(spec, "train")
-        stream = Stream(name, tokeniser, self._rules(), data.stream_block, seed if data.shuffle else None, inspect)
+        record_tokenizer = self._record_tokenizer(spec, "train")
+        stream = Stream(
+            name, record_tokenizer, self._rules(), data.stream_block, seed if data.shuffle else None, inspect
+        )
         announcements.announce(name, stream.rows, whole=False)
         self._check(stream.rows)
         return stream
@@ -218,14 +222,14 @@ class Datasets:
             raise InputError("data.train is missing, and a share for data.eval or data.test is taken from it")
         if any(self._files_of(spec, "train").reading.stream for spec in self._train_specs):
             raise InputError("a share cannot be taken from a stream; give data.eval and data.test files of their own")
-        return Split.between(low, high, [self._corpus(spec, "train") for spec in self._train_specs], self.config.seed)
+        return Split.between(low, high, [self._dataset(spec, "train") for spec in self._train_specs], self.config.seed)
 
     def _held_out(
         self, key: str, sources: Sequence[schema.Source] | float | None, after: float, split: str
     ) -> EvalSets:
         if isinstance(sources, float | int):
             rules = self._rules(self._share(after, after + sources))
-            parts = [self._rows(self._corpus(spec, "train"), rules) for spec in self._train_specs]
+            parts = [self._rows(self._dataset(spec, "train"), rules) for spec in self._train_specs]
             return {key: self._admit(key, parts)}
         sources = sources or []
         names = [key] if len(sources) == 1 and not sources[0].name else names_of(sources)
@@ -241,7 +245,7 @@ class Datasets:
             log.warning(f"data.{key} is not held out, since the training data has {some(both)} too")
         sets = zip(names, sources, strict=True)
         return {
-            name: self._admit(name, [self._rows(self._corpus(source, split), self._rules())]) for name, source in sets
+            name: self._admit(name, [self._rows(self._dataset(source, split), self._rules())]) for name, source in sets
         }
 
     def _admit(self, name: str, parts: list[Rows]) -> list[Rows]:
@@ -251,13 +255,13 @@ class Datasets:
         for rows in parts:
             self._check(rows)
             announcements.announce(name, rows)
-            if not any(other.store is rows.store for other in self._prepared[:-1]):
+            if not any(other.dataset is rows.dataset for other in self._prepared[:-1]):
                 announcements.warn_of_read_problems(name, rows)
             announcements.warn_of_dropped_tokens(name, rows)
         return parts
 
     def _check(self, rows: Rows) -> None:
-        self._check_vocabulary(rows.store)
+        self._check_vocabulary(rows.dataset)
         positions = self.model.architecture.positions if self.config.model.name else None
         if positions is not None and rows.longest_document > positions:
             problem = f"a document has {rows.longest_document} tokens, and the model has {positions} positions"
@@ -266,12 +270,12 @@ class Datasets:
             log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
         self._prepared.append(rows)
 
-    def _check_vocabulary(self, store: TokenDataset) -> None:
+    def _check_vocabulary(self, dataset: TokenDataset) -> None:
         if self.config.model.name:
             size, advice = self.model.architecture.text.vocab_size, ""
             if self.tokenizer is not None and len(self.tokenizer) > size:
                 advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
-            store.check_vocabulary(size, advice)
+            dataset.check_vocabulary(size, advice)
 
 
 def _check_for_pairs(config: Config, source: SourceFiles) -> None:

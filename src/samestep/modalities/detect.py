@@ -10,7 +10,7 @@ from samestep.data import locations
 from samestep.data.source_files import SourceFiles
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
-from samestep.modalities.processor.listing import Listing, glance
+from samestep.modalities.media_index import MediaIndex, kinds_in_first_records
 from samestep.modalities.processor.records import NAME_THE_COLUMN, ROLES
 from samestep.modalities.text import Text
 from samestep.models.architecture import ModelModalities, media_of
@@ -47,7 +47,7 @@ def _needs_processor(config: Config, takes: ModelModalities) -> bool:
     for found in _sources(config):
         columns = found.reading.columns
         if found.files[0].has_columns:
-            kinds = glance(found, _GLANCED_RECORDS) if found.reading.stream else Listing(found).kinds
+            kinds = kinds_in_first_records(found, _GLANCED_RECORDS) if found.reading.stream else MediaIndex(found).kinds
             # If data.columns names only text columns, the media are left out. Whisper cannot train without them.
             named = {kind for role, kind in ROLES.items() if role in columns}
             by_name = kinds.in_columns if not columns or takes.kinds == {"audio"} else frozenset()
@@ -69,7 +69,7 @@ def is_speech(config: Config, needs: Needs, *, look: bool = True, download: bool
         if "audio" in found.reading.columns:
             return True
         try:
-            kinds = glance(found, _GLANCED_RECORDS)
+            kinds = kinds_in_first_records(found, _GLANCED_RECORDS)
         except InputError:  # which the modality raises again when it reads the source
             continue
         if "audio" in kinds.in_columns:

@@ -100,7 +100,7 @@ class ReferenceLogprobs:
         return {f"reference/{table.name}": torch.from_numpy(table.values) for table in self._tables.values()}
 
     def attach(self, batch: Batch, documents: Sequence[Document]) -> Batch:
-        values = [self._tables[document.store].of(document) for document in documents]
+        values = [self._tables[document.dataset].of(document) for document in documents]
         reference = self._engine.loader.pinned(torch.tensor(values, dtype=widest_float(self._world.device)))
         return replace(batch, per_document={**batch.per_document, "reference": reference})
 
@@ -109,7 +109,7 @@ class ReferenceLogprobs:
         wanted: dict[LogprobTable, list[int]] = {}
         for row in (row for rows in groups for row in rows):
             report_progress(_DOING)
-            wanted.setdefault(self._table(row[0].store), []).append(row[0].start)
+            wanted.setdefault(self._table(row[0].dataset), []).append(row[0].start)
         missing = {}
         for table, starts in wanted.items():
             if len(pairs := table.unknown(starts)):
@@ -128,15 +128,15 @@ class ReferenceLogprobs:
         is_ours = checkpoint.path.parent.parent == storage.place(str(config.output))
         return "reference" in checkpoint.metadata and (is_ours or "data" not in config.resume.without)
 
-    def _table(self, store: Any) -> LogprobTable:
-        if store not in self._tables:
-            table = LogprobTable(store, self._modality.datasets.seq_len)
+    def _table(self, dataset: Any) -> LogprobTable:
+        if dataset not in self._tables:
+            table = LogprobTable(dataset, self._modality.datasets.seq_len)
             twin = next((other for other in self._tables.values() if other.name == table.name), None)
             key = f"reference/{table.name}"
             if twin is None and self._inherited and key in self._inherited.tensors.entries:
                 self._inherited.tensors.load_into({key: torch.from_numpy(table.values)})
-            self._tables[store] = twin or table
-        return self._tables[store]
+            self._tables[dataset] = twin or table
+        return self._tables[dataset]
 
     @cached_property
     def _key(self) -> list[Any]:
@@ -198,7 +198,7 @@ class ReferenceLogprobs:
                 values = self._score([table.documents(pair) for pair in group])
                 if not np.isfinite(values).all():
                     pair = int(group[np.isfinite(values).all(axis=1).argmin()])
-                    raise table.store.bad_record(
+                    raise table.dataset.bad_record(
                         2 * pair, "the initial model gives this pair no finite log-probability"
                     )
                 table.add(group, values)

@@ -12,13 +12,13 @@ _BLOCK_FRAMES = 256
 
 
 def labels(frames: np.ndarray) -> np.ndarray:
-    projection, codebook = quantiser(frames.shape[1])
+    projection, codebook = quantizer(frames.shape[1])
     blocks = np.split(frames.astype(np.float64) @ projection, range(_BLOCK_FRAMES, len(frames), _BLOCK_FRAMES))
     return np.concatenate([(block @ codebook.T).argmax(axis=1) for block in blocks])
 
 
 @cache
-def quantiser(width: int) -> tuple[np.ndarray, np.ndarray]:
+def quantizer(width: int) -> tuple[np.ndarray, np.ndarray]:
     """The projection (width, 16) and the codebook (8192, 16). The projection's scale changes no label."""
     rng = np.random.RandomState(0)  # stable across numpy versions, which stored runs depend on
     codebook = rng.standard_normal((CODES, CODE_WIDTH))

@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from samestep.console import quiet_libraries
+from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.errors import InputError, first_line
 from samestep.modalities.processor.encoding import PartsTemplate
-from samestep.modalities.processor.records import FAULTS, SLOTS, Medium, cause_of
+from samestep.modalities.processor.records import SLOTS, Medium
 from samestep.models.processor import Processor
 
 
@@ -67,7 +68,7 @@ def prompt_for(
         question = "".join(SLOTS[medium.kind] for medium in media) + prompt
         text = PartsTemplate(processor.tokenizer).prompt(question, kwargs)
         return processor([text], [decoded], samples)
-    except FAULTS as error:
-        raise InputError(cause_of(error)) from None
+    except BadRecord as error:
+        raise InputError(str(error)) from None
     except ValueError as error:
         raise InputError(f"the processor refuses this prompt: {first_line(error)}") from None

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from samestep.data.collate import collate
+from samestep.data.examples import BadRecord
 from samestep.data.loader import CollateJob
 from samestep.data.token_dataset import Document
 from samestep.modalities.audio.augment import spec_augment
 from samestep.modalities.processor.dataset import AUDIO, UNANSWERED, MediaDataset
-from samestep.modalities.processor.records import FAULTS, cause_of
 from samestep.models.processor import Processor, per_token
 from samestep.schedule import derive_seed
 from samestep.types import Batch
@@ -27,37 +27,37 @@ TRANSCRIBE = "transcribe"
 class MediaDocument:
     start: int
     length: int
-    store: Any
+    dataset: Any
     source: int
     kind: int  # see `MediaDataset.kinds`
-    corpus: int  # the index of its dataset
+    dataset_index: int
     record: int
     position: int | None  # of its row in the run, which seeds its augmentation. None in an evaluation
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker process has the datasets already, so they are not sent to it with each document."""
-        return vars(self) | {"store": None}
+        return vars(self) | {"dataset": None}
 
 
 @dataclass(frozen=True)
 class MediaCollator:
-    corpora: Sequence[MediaDataset]
+    datasets: Sequence[MediaDataset]
     processor: Processor
     audio: Any
     seed: int
 
     def describe(self, rows: Sequence[Sequence[Document]], first_position: int | None) -> list[list[MediaDocument]]:
         def described(document: Document, position: int | None) -> MediaDocument:
-            index = next(index for index, dataset in enumerate(self.corpora) if dataset is document.store)
-            record = self.corpora[index].record_of(document)
-            return MediaDocument(*document, int(self.corpora[index].kinds[record]), index, record, position)
+            index = next(index for index, dataset in enumerate(self.datasets) if dataset is document.dataset)
+            record = self.datasets[index].record_of(document)
+            return MediaDocument(*document, int(self.datasets[index].kinds[record]), index, record, position)
 
         positions = [None if first_position is None else first_position + offset for offset in range(len(rows))]
         return [[described(document, at) for document in row] for row, at in zip(rows, positions, strict=True)]
 
     def __call__(self, job: CollateJob) -> Batch:
         rows, processor = list(job.documents), self.processor
-        documents = [Document(row.start, row.length, self.corpora[row.corpus]).read() for row in rows]
+        documents = [Document(row.start, row.length, self.datasets[row.dataset_index]).read() for row in rows]
         batch = collate(documents, "padded", [row.source for row in rows])
         ids = batch.input_ids.masked_fill(~batch.attention_mask, processor.tokenizer.pad_token_id)
         text = {"input_ids": ids, "attention_mask": batch.attention_mask.long()}
@@ -74,31 +74,31 @@ class MediaCollator:
         for row, processed, cached in zip(rows, inputs["input_ids"], ids, strict=True):
             if not torch.equal(processed[: row.length], cached[: row.length]):
                 cause = "its media give other tokens than when the data was prepared; has a file changed?"
-                raise self.corpora[row.corpus].bad_record(row.record, cause)
+                raise self.datasets[row.dataset_index].bad_record(row.record, cause)
         inputs |= {name: inputs[name][:, : ids.shape[1]] for name in per_token(inputs)}  # rows may have been truncated
         return replace(batch, model_inputs=inputs | text)
 
     def _decoded(self, row: MediaDocument) -> tuple[str, list[Any], list[np.ndarray]]:
-        corpus, speeds = self.corpora[row.corpus], self.audio.speeds
-        source, manifest = corpus.source(row.record), corpus.files[corpus.origins[row.record, 0]]
+        dataset, speeds = self.datasets[row.dataset_index], self.audio.speeds
+        source, manifest = dataset.source(row.record), dataset.files[dataset.origins[row.record, 0]]
         speed = 1.0 if row.position is None else speeds[derive_seed(self.seed, "speed", row.position) % len(speeds)]
         try:
             images = [medium.image(manifest) for medium in source.media if medium.kind == "image"]
             clips = [medium.clip(manifest) for medium in source.media if medium.kind == "audio"]
             return source.text, images, [clip.samples(self.processor.rate, speed) for clip in clips]
-        except FAULTS as fault:
-            raise corpus.bad_record(row.record, cause_of(fault)) from None
+        except BadRecord as error:
+            raise dataset.bad_record(row.record, str(error)) from None
 
     def _mask(self, features: Tensor, rows: list[MediaDocument], clips: Sequence[list[np.ndarray]]) -> None:
-        """Only the frames of the clip itself, and not the silence that fills it up."""
+        """Apply SpecAugment to each clip's own frames, and not to its padding."""
         extractor: Any = self.processor.extractor
-        heard = [(row, at, samples) for row, each in zip(rows, clips, strict=True) for at, samples in enumerate(each)]
-        for frames, (row, at, samples) in zip(features, heard, strict=True):
-            own = frames[:, : -(-len(samples) // extractor.hop_length)].T
-            seed = derive_seed(self.seed, "masks", row.position or 0, at)
-            own.copy_(torch.from_numpy(spec_augment(own.numpy(), self.audio.spec_augment, seed)))
+        numbered = [(row, *clip) for row, row_clips in zip(rows, clips, strict=True) for clip in enumerate(row_clips)]
+        for frames, (row, index, samples) in zip(features, numbered, strict=True):
+            unpadded = frames[:, : -(-len(samples) // extractor.hop_length)].T
+            seed = derive_seed(self.seed, "masks", row.position or 0, index)
+            unpadded.copy_(torch.from_numpy(spec_augment(unpadded.numpy(), self.audio.spec_augment, seed)))
 
     @cached_property
     def _token_types(self) -> list[str]:
-        """Some models want to be told that no token is an image's."""
+        """The token type inputs, which some models require even without an image."""
         return [name for name in self.processor(["a"], [], []) if name.endswith("token_type_ids")]

@@ -20,10 +20,10 @@ from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
 from samestep.data.source_files import SourceFiles
 from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
-from samestep.data.tokenising import Chunk, map_records, with_template_kwargs
+from samestep.data.tokenizing import Chunk, map_records, with_template_kwargs
 from samestep.errors import InputError, some
+from samestep.modalities.media_index import MediaIndex
 from samestep.modalities.processor.encoding import Encoded, MediaEncoder, ProcessorInput
-from samestep.modalities.processor.listing import Listing
 from samestep.modalities.processor.records import ROLES, ExtractedMedia
 
 IMAGE, AUDIO = 1, 2
@@ -37,7 +37,7 @@ class MediaDataset(CachedDataset):
         for file in source.files:
             if file.kind in TOKEN_KINDS:
                 raise InputError(f"{file} holds bare token ids; a model with a processor trains on records")
-        index, columns, audio = Listing(source), source.reading.columns, encoder.audio
+        index, columns, audio = MediaIndex(source), source.reading.columns, encoder.audio
         for role, kind in ROLES.items():
             if role in columns and kind not in index.kinds.in_columns:
                 problem = f"no record of {some(map(str, source.files))} has anything in a column {columns[role]!r}"

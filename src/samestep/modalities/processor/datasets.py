@@ -25,20 +25,21 @@ class MediaDatasets(Datasets):
     def __init__(self, config: Config, needs: Needs | None = None) -> None:
         super().__init__(config, needs)
         _check_data(config.data)
-        self.corpora: list[MediaDataset] = []
+        self.encoded: list[MediaDataset] = []
 
     @cached_property
     def _media_encoder(self) -> MediaEncoder:
         return MediaEncoder(self.model.processor, self.config.data.audio, self.seq_len, self.config.data.overlong)
 
-    def _corpus(self, source: schema.Source, split: str) -> MediaDataset:
+    def _dataset(self, source: schema.Source, split: str) -> MediaDataset:
         key = repr((source, split))
-        if key not in self._corpora:
-            self.corpora.append(MediaDataset(self._files_of(source, split), self._media_encoder))
-            self._corpora[key] = self.corpora[-1]
-            if (self.corpora[-1].kinds & AUDIO).any():
-                extra.check_installed()
-        return next(corpus for corpus in self.corpora if corpus is self._corpora[key])
+        if isinstance(known := self._datasets.get(key), MediaDataset):
+            return known
+        dataset = self._datasets[key] = MediaDataset(self._files_of(source, split), self._media_encoder)
+        self.encoded.append(dataset)
+        if (dataset.kinds & AUDIO).any():
+            extra.check_installed()
+        return dataset
 
     def _rules(self, share: Split | None = None) -> RowRules:
         return replace(super()._rules(share), packing="none")

@@ -35,7 +35,7 @@ class Media(Modality):
         if (recompute := self.config.layout.recompute) not in ("auto", "none", "full"):
             raise InputError(f"layout.recompute = {recompute} is not possible {WHEN}; use full")
         sets = super().prepare(training=training)
-        if training and not any(dataset.kinds.any() for dataset in self.datasets.corpora):
+        if training and not any(dataset.kinds.any() for dataset in self.datasets.encoded):
             log.warning(f"No record has an image or a clip, so only text is trained on; {NAME_THE_COLUMN}")
         if training and getattr(self.model.architecture.text, "router_aux_loss_coef", None):
             log.warning(f"The experts get no balancing loss {WHEN}")
@@ -62,7 +62,7 @@ class Media(Modality):
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         # A tokenizer keeps the padding that it was last asked for, so each loader thread needs a copy of its own.
         processor = Processor(copy.deepcopy(self.model.processor.inner))
-        collator = MediaCollator(self.datasets.corpora, processor, self.config.data.audio, self.config.seed)
+        collator = MediaCollator(self.datasets.encoded, processor, self.config.data.audio, self.config.seed)
 
         def described() -> Iterator[StepRows]:
             for step in steps():

@@ -28,8 +28,6 @@ _TURNS = ("messages", "conversations", "prompt", "completion", *_SIDES)
 _INDEX_END = "\U000f0004"
 _PART_INDEX = re.compile(f"(?<=[{''.join(SLOTS.values())}])([0-9]+){_INDEX_END}")
 NAME_THE_COLUMN = "if they are in a column of another name, set data.columns.images or data.columns.audio"
-#: What reading a record's media may raise.
-FAULTS = (BadRecord, BadMedia, clips.BadAudio)
 
 
 @dataclass(frozen=True)
@@ -238,10 +236,6 @@ def with_portable_media(record: Any, columns: Mapping[Any, str]) -> Any:
         elif role in _TURNS and isinstance(value, list):
             changed[key] = list(map(turn, value))
     return changed
-
-
-def cause_of(fault: Exception) -> str:
-    return getattr(fault, "cause", str(fault))
 
 
 def _values(cell: Any) -> list[Any]:

@@ -32,18 +32,18 @@ class AudioCollator:
             batch = replace(batch, target_ids=torch.from_numpy(np.concatenate(targets)))
         return self.with_frames(batch, [frames for frames, _ in decoded])
 
-    def with_frames(self, batch: Batch, each: Sequence[np.ndarray]) -> Batch:
+    def with_frames(self, batch: Batch, clips: Sequence[np.ndarray]) -> Batch:
         """Put these frames at the starts of the batch's first documents."""
         rows, tokens = batch.input_ids.shape
         frames, is_frame = np.zeros((rows * tokens, self._width), np.float32), np.zeros(rows * tokens, bool)
         starts = batch.boundaries.tolist() if rows == 1 else range(0, rows * tokens, tokens)
-        for start, own in zip(starts, each, strict=False):
-            frames[start : start + len(own)], is_frame[start : start + len(own)] = own, True
+        for start, clip in zip(starts, clips, strict=False):
+            frames[start : start + len(clip)], is_frame[start : start + len(clip)] = clip, True
         added = {FRAMES: frames.reshape(rows, tokens, -1), IS_FRAME: is_frame.reshape(rows, tokens)}
         return replace(batch, per_token={name: torch.from_numpy(values) for name, values in added.items()})
 
 
 def frames_and_labels(clip: Utterance) -> tuple[np.ndarray, np.ndarray | None]:
-    """Without a transcript there are BEST-RQ's labels, and those are of the frames before any is masked."""
+    """Return the masked frames, and for a clip without a transcript BEST-RQ's labels of the unmasked ones."""
     clean, masked = clip.frames()
-    return masked, None if clip.recordings.marks else bestrq.labels(clean)
+    return masked, None if clip.dataset.special_tokens else bestrq.labels(clean)

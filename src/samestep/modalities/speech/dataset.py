@@ -44,9 +44,9 @@ class SpeechDataset(CachedDataset):
 
     def __init__(self, manifest: Manifest, front_end: FrontEnd, slowest: float, encoder: Encoder | None) -> None:
         self.manifest, self.front_end, self.slowest = manifest, front_end, slowest
-        self.marks = None if encoder is None else SpecialTokens.of(encoder.tokenizer)
+        self.special_tokens = None if encoder is None else SpecialTokens.of(encoder.tokenizer)
         self.filter = LengthFilter(settings := front_end.settings)
-        text = encoder and self.marks and [encoder.fingerprint, astuple(self.marks)]
+        text = encoder and self.special_tokens and [encoder.fingerprint, astuple(self.special_tokens)]
         key = [_FORMAT, manifest.name, front_end.metadata, slowest, settings.min_seconds, settings.max_seconds, text]
         entry = cached("audio-tokens", key, lambda folder: self._build(folder, encoder and encoder.tokenizer))
         self._open(entry, manifest.files, manifest.reading.pairs)
@@ -55,7 +55,7 @@ class SpeechDataset(CachedDataset):
         self.starts = self.lengths[:].cumsum() - self.lengths[:]
 
     def _build(self, folder: Path, tokenizer: Any) -> dict[str, Any]:
-        manifest, special = self.manifest, self.marks
+        manifest, special = self.manifest, self.special_tokens
         writer = CacheWriter(folder, manifest.files, fingerprinted=("tokens", "lengths", "hashes"))
         writer.stats.add(manifest.stats)
         kept = np.flatnonzero([*map(self.filter.keeps, manifest.samples / manifest.rates)]).astype(np.int64)

@@ -15,7 +15,7 @@ from samestep.modalities.datasets import Datasets
 from samestep.modalities.speech.dataset import SpeechDataset
 from samestep.modalities.speech.manifest import Manifest
 from samestep.modalities.speech.model_spec import SpeechModelSpec
-from samestep.modalities.speech.rows import Augmented, Utterances
+from samestep.modalities.speech.rows import AugmentedSource, UtteranceRows
 from samestep.schedule import derive_seed
 from samestep.types import Needs
 
@@ -34,44 +34,44 @@ class SpeechDatasets(Datasets):
             raise InputError("data.packing = concat would cut clips anywhere; set it to whole or none")
         if data.overlong == "split" and self.transcribed:
             raise InputError(
-                "data.overlong = split would part a transcript from its audio; set it to cut, drop or error"
+                "data.overlong = split would separate a transcript from its audio; set it to cut, drop or error"
             )
         check_installed()
 
-    def _corpus(self, source: schema.Source, split: str) -> SpeechDataset:
+    def _dataset(self, source: schema.Source, split: str) -> SpeechDataset:
         key = repr((source, split))
-        if isinstance(known := self._corpora.get(key), SpeechDataset):
+        if isinstance(known := self._datasets.get(key), SpeechDataset):
             return known
-        found, front_end = self._files_of(source, split), self.model.front_end
-        if found.reading.stream and split == "train":
+        source_files, front_end = self._files_of(source, split), self.model.front_end
+        if source_files.reading.stream and split == "train":
             raise InputError("audio cannot be streamed, as its clips are checked and measured first; leave out stream")
-        if found.reading.train_on == "all":
+        if source_files.reading.train_on == "all":
             raise InputError("data.train_on = all is for text; a recogniser is trained on its transcripts")
-        _ = self.model.pretrained  # which may refuse the front end, before the long work
-        manifest = Manifest(found.files, found.reading, self.transcribed, front_end.settings.max_seconds)
+        _ = self.model.pretrained  # refuses mismatched features before the slow decoding starts
+        manifest = Manifest(source_files.files, source_files.reading, self.transcribed, front_end.settings.max_seconds)
         slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0
-        corpus = self._corpora[key] = SpeechDataset(
+        dataset = self._datasets[key] = SpeechDataset(
             manifest, front_end, slowest, self._encoder if self.transcribed else None
         )
-        if corpus.filter.dropped:
-            said = f"{some(map(str, found.files))}: of {len(manifest.hashes):,} clips, {corpus.filter}"
-            if not len(corpus.lengths):
-                raise InputError(said)
-            log.warning(said)
-        return corpus
+        if dataset.filter.dropped:
+            message = f"{some(map(str, source_files.files))}: of {len(manifest.hashes):,} clips, {dataset.filter}"
+            if not len(dataset.lengths):
+                raise InputError(message)
+            log.warning(message)
+        return dataset
 
     def _rules(self, share: Split | None = None) -> RowRules:
         packing = "none" if self.config.data.packing == "auto" else self.config.data.packing
         return replace(super()._rules(share), packing=packing)
 
-    def _rows(self, corpus: CachedDataset, rules: RowRules) -> Rows:
-        return Utterances(corpus, rules)
+    def _rows(self, dataset: CachedDataset, rules: RowRules) -> Rows:
+        return UtteranceRows(dataset, rules)
 
     def _source(self, number: int, name: str, spec: schema.Source) -> Source:
-        corpus, seed = self._corpus(spec, "train"), derive_seed(self.config.seed, "source", number)
+        dataset, seed = self._dataset(spec, "train"), derive_seed(self.config.seed, "source", number)
         rules = self._rules(self._share(self._share_of("eval") + self._share_of("test"), 1))
-        source = Augmented(name, corpus, rules, seed, self.config.data.shuffle)
+        source = AugmentedSource(name, dataset, rules, seed, self.config.data.shuffle)
         self._admit(name, [source.rows])
-        filtered = corpus.filter.dropped.total()
+        filtered = dataset.filter.dropped.total()
         source.rows.counts += Counts(records=filtered, dropped=filtered)
         return source

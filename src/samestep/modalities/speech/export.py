@@ -34,7 +34,7 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class Description:
     front_end: FrontEnd
-    marks: SpecialTokens | None  # None for a BEST-RQ model
+    special_tokens: SpecialTokens | None  # None for a BEST-RQ model
 
     @classmethod
     def of(cls, name: str) -> "Description | None":
@@ -45,19 +45,18 @@ class Description:
             metadata = json.loads(file.read_text(encoding="utf-8"))
             if metadata["format"] != _FORMAT:
                 raise InputError(f"{file} has format {metadata['format']}, which needs a newer samestep")
-            marks = (
-                None
-                if metadata["objective"] == "bestrq"
-                else SpecialTokens(int(metadata["start_token"]), int(metadata["end_token"]))
-            )
-            return cls(FrontEnd(Audio.model_validate({key: metadata["audio"][key] for key in FRONT_END})), marks)
+            front_end = FrontEnd(Audio.model_validate({key: metadata["audio"][key] for key in FRONT_END}))
+            if metadata["objective"] == "bestrq":
+                return cls(front_end, None)
+            return cls(front_end, SpecialTokens(int(metadata["start_token"]), int(metadata["end_token"])))
         except (ValueError, KeyError, TypeError, ValidationError) as error:
             raise InputError(f"{file} is damaged: {type(error).__name__}: {first_line(error)}") from None
 
     def save(self, folder: Path) -> None:
-        metadata = {"format": _FORMAT, "objective": "lm" if self.marks else "bestrq", "audio": self.front_end.metadata}
-        if self.marks:
-            metadata |= {"start_token": self.marks.start, "end_token": self.marks.end}
+        objective = "lm" if self.special_tokens else "bestrq"
+        metadata = {"format": _FORMAT, "objective": objective, "audio": self.front_end.metadata}
+        if self.special_tokens:
+            metadata |= {"start_token": self.special_tokens.start, "end_token": self.special_tokens.end}
         (folder / CONFIG_FILE).write_text(json.dumps(metadata, indent=2) + "\n")
 
 
@@ -91,7 +90,7 @@ def read_weights(name: str, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
 def transcribe(model: Any, tokenizer: Any, name: str, path: str, max_new_tokens: int, temperature: float) -> str:
     """`model` and `tokenizer` are those of `name`, as transformers loads them."""
     description = Description.of(name)
-    if description is None or (marks := description.marks) is None:
+    if description is None or (special := description.special_tokens) is None:
         raise InputError("this model is pretrained on audio alone; train a recogniser with it as model.name")
     embedding, text = model.get_input_embeddings(), model.config.get_text_config()
     projection = Projection(description.front_end.width, embedding.weight.shape[-1])
@@ -112,13 +111,13 @@ def transcribe(model: Any, tokenizer: Any, name: str, path: str, max_new_tokens:
             else embedded
         )
 
-    ids = torch.full((1, len(frames) + 1), marks.start, device=projected.device)
+    ids = torch.full((1, len(frames) + 1), special.start, device=projected.device)
     options = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options |= {"eos_token_id": marks.end, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
+    options |= {"eos_token_id": special.end, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "num_beams": 1}
     with quiet_libraries(), embedding.register_forward_hook(insert_frames):
         (output,) = model.generate(
             input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, **options
         )
-    if output[-1] != marks.end:
+    if output[-1] != special.end:
         log.warning(f"The transcript is broken off after {max_new_tokens} tokens; see --max-new-tokens")
     return tokenizer.decode(output[ids.shape[1] :], skip_special_tokens=True)

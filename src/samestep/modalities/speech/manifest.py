@@ -25,11 +25,11 @@ from samestep.data.messages import as_text
 from samestep.data.readers.base import Reading
 from samestep.data.source_files import SourceFiles
 from samestep.data.token_dataset import DatasetStats, TokenDataset
-from samestep.data.tokenising import Chunk, map_records
+from samestep.data.tokenizing import Chunk, map_records
 from samestep.errors import InputError, brief
 from samestep.modalities.audio.clips import Clip, read_clip
+from samestep.modalities.media_index import MediaIndex
 from samestep.modalities.places import stamp_of
-from samestep.modalities.processor.listing import Listing
 
 _FORMAT = 3
 _CHUNK_RECORDS = 64
@@ -48,7 +48,7 @@ class Manifest:
         if unknown := [role for role in reading.columns if role not in roles]:
             raise InputError(f"data.columns: speech has no role {unknown[0]}; its roles are {', '.join(roles)}")
         self.files, self.reading, self._text_roles = files, reading, text_roles if transcribed else ()
-        self._max_seconds, index = max_seconds or math.inf, Listing(SourceFiles(list(files), reading))
+        self._max_seconds, index = max_seconds or math.inf, MediaIndex(SourceFiles(list(files), reading))
         entry = index.cached("audio", [_FORMAT, transcribed, max_seconds], self._build)
         self.name, self.stats = entry.folder.name, DatasetStats.from_json(entry.metadata["stats"])
         table = entry.array("clips", (np.int64, 3))[:]

@@ -59,7 +59,7 @@ class SpeechModelSpec(ModelSpec):
         if len(stored) == len(speech):
             return
         base = self.pretrained
-        in_base = ("projection",) if base and base.marks else ("projection", "labels") if base else ()
+        in_base = ("projection",) if base and base.special_tokens else ("projection", "labels") if base else ()
         shapes = {name: tensor.shape for name, tensor in speech.items() if name.startswith(in_base)}
         exported = read_weights(str(self.config.model.name), shapes) if shapes else {}
         for name, tensor in speech.items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from samestep.data.permutation import avalanche
 from samestep.data.rows import RowRules, Rows
-from samestep.data.sources import Indexed
+from samestep.data.sources import IndexedSource
 from samestep.data.token_dataset import Document
 from samestep.modalities.audio.clips import Clip
 from samestep.modalities.speech.dataset import SpeechDataset
@@ -27,31 +27,31 @@ class AudioSpan(NamedTuple):
 
 
 class Utterance(Document):
-    heard: AudioSpan
-    recordings: SpeechDataset
+    dataset: SpeechDataset
+    audio: AudioSpan
     speed: float
     seed: int | None  # for SpecAugment; None in an evaluation
 
     @property
     def clip(self) -> Clip:
-        full = self.recordings.manifest.clip(self.heard.clip)
-        return replace(full, first=full.first + self.heard.first, count=self.heard.samples)
+        full = self.dataset.manifest.clip(self.audio.clip)
+        return replace(full, first=full.first + self.audio.first, count=self.audio.samples)
 
     @property
     def text(self) -> str:
-        return self.recordings.manifest.texts(self.heard.clip)[0]
+        return self.dataset.manifest.texts(self.audio.clip)[0]
 
     def frames(self) -> tuple[np.ndarray, np.ndarray]:
         """Decode the clip, and return its frames without and with masks."""
-        clean, masked = self.recordings.front_end.frames(self.clip, self.speed, self.seed)
-        return clean[: self.heard.frames], masked[: self.heard.frames]
+        clean, masked = self.dataset.front_end.frames(self.clip, self.speed, self.seed)
+        return clean[: self.audio.frames], masked[: self.audio.frames]
 
 
 def utterance(document: Document, speed: float = 1.0, seed: int | None = None) -> Utterance:
-    assert isinstance(document.store, SpeechDataset)
-    heard = AudioSpan(*map(int, _audio_span(document.store, document.start, document.length, speed)))
-    result = Utterance(*document._replace(start=document.start + heard.spare, length=document.length - heard.spare))
-    result.heard, result.recordings, result.speed, result.seed = heard, document.store, speed, seed
+    assert isinstance(document.dataset, SpeechDataset)
+    audio = AudioSpan(*map(int, _audio_span(document.dataset, document.start, document.length, speed)))
+    result = Utterance(*document._replace(start=document.start + audio.spare, length=document.length - audio.spare))
+    result.audio, result.speed, result.seed = audio, speed, seed
     return result
 
 
@@ -67,7 +67,7 @@ def _audio_span(dataset: SpeechDataset, starts: Any, lengths: Any, speeds: Any) 
     return AudioSpan(clips, first, end - first, frames, placeholders - frames)
 
 
-class Utterances(Rows):
+class UtteranceRows(Rows):
     """Rows without augmentation, as an evaluation needs them."""
 
     def documents(self, row: int, source: int = 0) -> list[Document]:
@@ -81,10 +81,10 @@ class Utterances(Rows):
         return owners, self._starts[examples], self._bounds[examples + 1] - self._bounds[examples]
 
 
-class Augmented(Indexed):
+class AugmentedSource(IndexedSource):
     def __init__(self, name: str, dataset: SpeechDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
         super().__init__(name, dataset, rules, seed, shuffle)
-        self.rows = self._utterances = Utterances(dataset, rules)
+        self.rows = self._utterances = UtteranceRows(dataset, rules)
         self._speech = dataset
         self._speeds, self._key = np.array(dataset.front_end.settings.speeds), np.uint64(derive_seed(seed, "augment"))
 
@@ -96,7 +96,7 @@ class Augmented(Indexed):
         return rows
 
     def tokens(self, first: int, count: int) -> int:
-        if (self._speeds == self._speech.slowest).all() and self._speech.marks:
+        if (self._speeds == self._speech.slowest).all() and self._speech.special_tokens:
             return super().tokens(first, count)
         total = 0
         for start in range(first, first + count, _SCAN_ROWS):
@@ -105,7 +105,7 @@ class Augmented(Indexed):
         return total
 
     def _draw(self, first: int, count: int) -> tuple[np.ndarray, ...]:
-        """`Utterances.spans`, and each document's speed and seed. Stored runs depend on these."""
+        """`UtteranceRows.spans`, and each document's speed and seed. Stored runs depend on these."""
         order = [self._permute(np.arange(start, start + n), epoch) for epoch, start, n in self._by_epoch(first, count)]
         owners, starts, lengths = self._utterances.spans(np.concatenate(order))
         within = np.arange(len(owners)) - owners.searchsorted(owners)

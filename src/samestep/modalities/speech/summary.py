@@ -23,19 +23,19 @@ def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
     for source in sampler.sources:
         records = (_as_record(utterance(document)) for document in source.rows.examples())
         pairs = ({"chosen": chosen, "rejected": next(records)} for chosen in records)
-        yield from pairs if source.rows.store.pairs else records
+        yield from pairs if source.rows.dataset.pairs else records
 
 
 def _as_record(item: Utterance) -> dict[str, Any]:
     ids, weights = item.read()
-    ids = ids if item.recordings.marks else _labels(item)
-    return {"input_ids": ids.tolist(), "weights": weights.tolist(), "frames": item.heard.frames}
+    ids = ids if item.dataset.special_tokens else _labels(item)
+    return {"input_ids": ids.tolist(), "weights": weights.tolist(), "frames": item.audio.frames}
 
 
 def show(sampler: Sampler, tokenizer: Any | None) -> None:
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for source, taken in zip(sampler.sources, sampler.taken(sampler.timeline.total_rows), strict=True):
-        rows, dataset = source.rows, source.rows.store
+        rows, dataset = source.rows, source.rows.dataset
         assert isinstance(dataset, SpeechDataset)
         manifest, skipped, settings = dataset.manifest, dataset.stats.skipped, dataset.front_end.settings
         clips = np.unique(dataset.clips)
@@ -59,15 +59,15 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         sides = [", chosen", ", rejected"] if dataset.pairs else [""]
         for side, item in zip(sides * _SHOWN_EXAMPLES, map(utterance, rows.examples()), strict=False):
             out.print(f"\n{item.clip.origin}{side}; «these» are trained on:")
-            out.print(f"[{item.clip.seconds:.2f} s as {item.heard.frames:,} frames]{_trained(item, tokenizer)}")
+            out.print(f"[{item.clip.seconds:.2f} s as {item.audio.frames:,} frames]{_trained(item, tokenizer)}")
         out.print()
 
 
 def _trained(item: Utterance, tokenizer: Any) -> str:
-    if not item.recordings.marks:
+    if not item.dataset.special_tokens:
         labels = _labels(item)[1:].tolist()
         return f"«{' '.join(map(str, labels[:_SHOWN_LABELS]))}{' ...' * (len(labels) > _SHOWN_LABELS)}»"
-    start, *ids = item.read()[0][item.heard.frames :].tolist()
+    start, *ids = item.read()[0][item.audio.frames :].tolist()
     words = f"{tokenizer.decode([start])}«{tokenizer.decode(ids)}»"
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in words)  # no escape codes
 

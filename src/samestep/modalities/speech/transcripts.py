@@ -49,7 +49,7 @@ def error_rates(
 
 def _request(utterance: Utterance, room: int) -> GenerationRequest:
     """The limit keeps a model that has not learned to stop from filling the room."""
-    ids, start = utterance.read()[0].tolist(), utterance.heard.frames + 1
+    ids, start = utterance.read()[0].tolist(), utterance.audio.frames + 1
     limit = min(2 * len(ids[start:]) + _SPARE_TOKENS, room - start)
     return GenerationRequest(ids[:start], max_new_tokens=limit, inputs=lambda: prompt_inputs(utterance.frames()[1]))
 

@@ -25,14 +25,14 @@ _FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Kinds:
+class MediaKinds:
     """Which of "image" and "audio" occur in the records' own columns, and which in their messages."""
 
     in_columns: frozenset[str] = frozenset()
     in_messages: frozenset[str] = frozenset()
 
     @classmethod
-    def of(cls, records: Iterable[ExtractedMedia]) -> "Kinds":
+    def of(cls, records: Iterable[ExtractedMedia]) -> "MediaKinds":
         columns, messages = set[str](), set[str]()
         for record in records:
             columns.update(kind for kind, media in record.listed.items() if media)
@@ -40,19 +40,19 @@ class Kinds:
         return cls(frozenset(columns), frozenset(messages))
 
 
-def glance(source: SourceFiles, records: int) -> Kinds:
+def kinds_in_first_records(source: SourceFiles, records: int) -> MediaKinds:
     """The kinds of media in the first `records` records of the first file."""
     source = replace(source, reading=replace(source.reading, stream=True))
-    return Kinds.of(_records(source, source.files[0], records))
+    return MediaKinds.of(_records(source, source.files[0], records))
 
 
-class Listing:
+class MediaIndex:
     def __init__(self, source: SourceFiles) -> None:
         self._source, self._snapshot = source, Snapshot(source.files)
         self._paths = [file.path for file in source.files]  # part of each key, since relative media paths start there
         key = [_FORMAT, self._paths, asdict(replace(source.reading, pairs=False))]
         self._entry = self._snapshot.cached("media-lists", key, self._build)
-        self.kinds = Kinds(*map(frozenset, self._entry.metadata))
+        self.kinds = MediaKinds(*map(frozenset, self._entry.metadata))
 
     def cached(self, kind: str, key: Any, build: Builder) -> CacheEntry:
         """`cache.cached` for an entry that is built from the records and their media, and is stale once one changes."""
@@ -90,7 +90,7 @@ class Listing:
                     yield record
 
         with (folder / "paths").open("w") as paths:
-            kinds = Kinds.of(list_paths())
+            kinds = MediaKinds.of(list_paths())
         return [sorted(kinds.in_columns), sorted(kinds.in_messages)]
 
 

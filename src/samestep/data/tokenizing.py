@@ -56,7 +56,7 @@ def map_records(
 
 
 @dataclass(frozen=True)
-class Tokeniser:
+class RecordTokenizer:
     files: Sequence[File]
     reading: Reading
     encoder: Encoder
