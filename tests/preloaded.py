@@ -14,6 +14,8 @@ import samestep.trainer.trainer  # noqa: F401
 import families
 import jobs  # noqa: F401
 
+if torch.version.cuda is None:  # with CUDA, this import would initialize it, and then no fork could use it
+    import bitsandbytes  # noqa: F401
 get_checkpoint_conversion_mapping("llama")  # compiles the patterns of every model
 for family in families.FAMILIES | families.VARIANTS:
     MODEL_FOR_CAUSAL_LM_MAPPING[type(families.config_of(family))]

@@ -150,7 +150,7 @@ def test_a_tie_that_the_file_contradicts_is_refused(setup, model_of, tmp_path):
         ("{", "not valid JSON"),
         ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, "runs no remote code"),
         ({"model_type": "t5"}, "not a causal language model"),
-        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantised"),
+        ({"model_type": "llama", "quantization_config": {"bits": 4}}, "is quantized with"),
         (families.config_of("llama").to_dict(), "has no weights; set model.init=random"),
     ],
 )

@@ -17,6 +17,7 @@ model.lora.rank: Adapter rank
 model.lora.alpha: Adapter outputs are scaled by `alpha / rank`
 model.lora.dropout: Dropout on adapter inputs
 model.lora.targets: Suffixes or globs of layer names, such as `q_proj`
+model.quantize: "`nf4` holds the frozen base in [4 bits](quantization.md). Needs `model.lora`"
 
 data.train: The training [sources](data.md#sources)
 data.stages: Consecutive [stages](mixing.md#stages), instead of `data.train`

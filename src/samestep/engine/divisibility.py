@@ -10,6 +10,7 @@ from samestep.config import schema
 from samestep.errors import InputError
 from samestep.models.cost import setting
 from samestep.models.packed import known_obstacle
+from samestep.models.quantize import packings_in
 from samestep.models.structure import decoder_layers, experts_in
 from samestep.parallel.mesh import ParallelDims
 from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
@@ -53,6 +54,7 @@ class Divisible:
     plan: TensorPlan | None
     no_context: str | None  # why it cannot use context parallelism, if it cannot
     no_pipeline: str | None
+    is_quantized: bool = False
 
     @classmethod
     def of(cls, model: Any, requested: schema.Layout, with_plan: bool = True) -> "Divisible":
@@ -72,6 +74,7 @@ class Divisible:
             plan=read_plan(model, layers, requested.tensor_plan) if layers and with_plan else None,
             no_context=no_context,
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
+            is_quantized=bool(packings_in(model)),
         )
 
     def heads_per_rank(self, tensor: int) -> tuple[int, int]:
@@ -84,8 +87,9 @@ class Divisible:
         stages = degrees.pipeline * pipeline_chunks(requested, degrees.pipeline)
         heads, _ = self.heads_per_rank(degrees.tensor)
         unlisted = None if self.layers else "the model's blocks are not one plain list"
+        quantized = self.is_quantized and "weights that are held in 4 bits cannot be split this way"
         reasons = {
-            "tensor": unlisted or (self.plan and self.plan.problem(degrees.tensor)),
+            "tensor": quantized or unlisted or (self.plan and self.plan.problem(degrees.tensor)),
             "context": (self.no_context and f"the model cannot be packed, as {self.no_context}")
             or (
                 requested.context_exchange == "heads"
@@ -95,7 +99,8 @@ class Divisible:
             "pipeline": unlisted
             or self.no_pipeline
             or (stages > self.blocks and f"its {stages} stages need a block each, and the model has {self.blocks}"),
-            "expert": (not self.experts and "the model has no experts behind transformers' experts interface")
+            "expert": quantized
+            or (not self.experts and "the model has no experts behind transformers' experts interface")
             or (self.experts % degrees.expert and f"it does not divide the model's {self.experts} experts")
             or (
                 degrees.shard * degrees.context % degrees.expert

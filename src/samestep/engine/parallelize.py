@@ -27,6 +27,7 @@ from samestep.errors import InputError
 from samestep.models.cost import Cost, block_flops
 from samestep.models.eager_network import EagerNetwork
 from samestep.models.network import Kernels, Network
+from samestep.models.quantize import pack_layers
 from samestep.models.structure import aliases, experts_in, stored_tensors
 from samestep.optim.norm import norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
@@ -55,6 +56,7 @@ _COMPILED_ACTIVATION_BUDGET = 0.5  # of what the compiler would keep by itself
 def replicate(network: EagerNetwork, world: World, layout: Layout) -> ParallelModel:
     model = network.model
     if is_empty := any(weight.is_meta for weight in model.parameters()):
+        pack_layers(model, torch.float32)
         SingleDevice(model, world.device, torch.float32)  # which allocates the weights
     replicated = Replicated(model, world, layout.replicate, layout.shard, has_values=not is_empty)
     return ParallelModel(
@@ -92,6 +94,7 @@ def parallelize(
     backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
     network.sharding = prefix_sharing(network, expects_prefixes)
     if world.size == 1 and not layout.offload:
+        pack_layers(model, dtype)
         single = SingleDevice(model, world.device, dtype)
         runner = _with_settings(SequentialRunner(network, single, backward=backward), asked, layout, None)
         return ParallelModel(network, world, single, runner, (stored_tensors(model) | single.weights).copy)
@@ -117,6 +120,7 @@ def parallelize(
             stages = Stages(model, layers, spans, axes.pipeline, dtype)
             notes.append(f"stages of {', '.join(str(len(span)) for span in spans)} blocks")
 
+    pack_layers(model, dtype)
     own = set(model.modules())
     blocks, experts = ([module for module in modules if module in own] for modules in (network.blocks, experts))
     reduce_dtype = torch.float32 if asked.reduce_dtype == "fp32" else torch.bfloat16

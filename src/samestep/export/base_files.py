@@ -16,6 +16,7 @@ from samestep.console import quiet_libraries
 from samestep.errors import InputError, first_line
 from samestep.models.hub import find_file, list_files, missing_file_error
 from samestep.models.pretrained import read_tensors, tensor_shapes
+from samestep.models.quantized_files import FileFormat
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,19 @@ class BaseFiles:
 
     @cached_property
     def tensors(self) -> dict[str, str]:
-        """Maps each tensor's name to its file. It is empty for a folder without weights."""
+        """Maps each tensor's name to its file, with one name for a quantized weight. Empty if there are no weights."""
+        return {name: self._file_of[min(parts.values())] for name, parts in self._parts.items()}
+
+    @cached_property
+    def _format(self) -> FileFormat:
+        return FileFormat.of(self.name)
+
+    @cached_property
+    def _parts(self) -> dict[str, dict[str, str]]:
+        return self._format.parts(self._file_of) if self._file_of else {}
+
+    @cached_property
+    def _file_of(self) -> dict[str, str]:
         for file in ("model.safetensors", "pytorch_model.bin"):
             if file in self.files:
                 return dict.fromkeys(tensor_shapes(self.path(file)), file)
@@ -67,13 +80,18 @@ class BaseFiles:
         return {}
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes of the tensors whose files are on this machine. It downloads nothing."""
+        """Returns the shapes of the unquantized tensors whose files are on this machine. It downloads nothing."""
         paths = filter(None, map(self._on_disk, set(self.tensors.values())))
-        return {key: shape for path in paths for key, shape in tensor_shapes(path).items()}
+        shapes = {key: shape for path in paths for key, shape in tensor_shapes(path).items()}
+        return {key: shape for key, shape in shapes.items() if self._parts.get(key) == {"": key}}
 
     def read(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Yields one tensor at a time, in its stored dtype."""
+        """Yields one tensor at a time, in its stored dtype. A quantized one is dequantized to bf16."""
         sorted_keys = sorted(keys)
+        for name in [key for key in sorted_keys if len(self._parts[key]) > 1]:
+            sorted_keys.remove(name)
+            parts = {s: next(read_tensors(self.path(self._file_of[k]), [k]))[1] for s, k in self._parts[name].items()}
+            yield name, self._format.dequantize(name, parts).bfloat16()
         for file in sorted({self.tensors[key] for key in sorted_keys}):
             yield from read_tensors(self.path(file), [key for key in sorted_keys if self.tensors[key] == file])
 

@@ -22,8 +22,10 @@ from samestep.export.base import ExportBase
 from samestep.export.base_files import files_in
 from samestep.export.config import write_config
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
+from samestep.export.merge_report import MergeReport
 from samestep.export.plan import ExportPlan, custom_meta_model, multimodal_model, name_in_multimodal
 from samestep.export.weights import write_weights
+from samestep.kernels.four_bit import Packing, as_quantized, unpack
 from samestep.modalities import prompt_format
 from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of
 from samestep.modalities.speech import export as speech
@@ -31,6 +33,7 @@ from samestep.models import custom_adapter, lora
 from samestep.models.architecture import Architecture, media_of
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.models.pretrained import with_new_tokens
+from samestep.models.quantize import PACKED, choose_packings
 from samestep.models.structure import plain_name
 from samestep.report import card
 
@@ -172,6 +175,8 @@ def _write_adapter(
         lora.write_adapter(multimodal, str(spec.name), spec.lora, renamed, folder, name_class=True)
         log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
+    if spec.quantize:
+        log.info("The adapter was trained on a 4-bit base: load its base in NF4 with bitsandbytes, or merge")
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")
 
@@ -197,10 +202,26 @@ def _write_full_model(
         tensor, shape = pending.pop(name), meta_model.get_parameter_or_buffer(name).shape
         return tensor if tensor.shape[:1] >= shape[:1] else with_new_tokens(tensor, shape[0])
 
+    packings, report = _packings(checkpoint, meta_model, stored), MergeReport(dtype)
+
+    def frozen(name: str) -> Tensor:
+        """With the values that it had in training."""
+        if name not in packings:
+            return from_base(name)
+        if checkpoint_is_full:
+            (packed,) = _read(checkpoint, [stored[name + PACKED]]).values()
+            return unpack(packed, packings[name])
+        report.add_quantized(original := from_base(name), quantized := as_quantized(original, packings[name]))
+        return quantized
+
     def read(names: list[str]) -> dict[str, Tensor]:
         trained = _read(checkpoint, (stored[name] for name in names if name in stored))
-        unit = {name: trained[stored[name]] if name in stored else from_base(name) for name in names}
-        return {n: lora.merged(meta_model, n, t, adapters, spec.lora) for n, t in unit.items()} if spec.lora else unit
+        unit = {name: trained[stored[name]] if name in stored else frozen(name) for name in names}
+        for name, weight in unit.items():
+            unit[name] = lora.merged(meta_model, name, weight, adapters, spec.lora) if spec.lora else weight
+            if unit[name] is not weight or name in packings:
+                report.add_merged(weight, unit[name])
+        return unit
 
     write_weights(meta_model, read, plan, dtype, folder)
     write_config(plan, dtype, spec.overrides, folder)
@@ -208,6 +229,17 @@ def _write_full_model(
         for _ in base:  # the checksum covers the remaining tensors too
             pass
         check_base(checkpoint, checksum, spec)
+    if spec.lora:
+        report.announce(str(spec.name))
+
+
+def _packings(checkpoint: Checkpoint, meta_model: Any, trained: Collection[str]) -> dict[str, Packing]:
+    """The weights that the run held in 4 bits, if that changed any value."""
+    if not (spec := model_of(checkpoint)).quantize:
+        return {}
+    for name, weight in meta_model.named_parameters():
+        weight.requires_grad_(name in trained)
+    return choose_packings(meta_model, spec, _architecture(checkpoint, spec) if spec.init == "pretrained" else None)
 
 
 def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:

@@ -35,12 +35,15 @@ class LogitRule:
         return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
-def logits_per_chunk(device_type: str) -> int:
-    return _CHUNK_LOGITS.get(device_type, _CHUNK_LOGITS_ELSEWHERE)
+def logits_per_chunk(device_type: str, weight_trains: bool = True) -> int:
+    """Each chunk reads and writes all of the weight's gradient. Without that cost, smaller chunks suffice."""
+    if device_type not in _CHUNK_LOGITS:
+        return _CHUNK_LOGITS_ELSEWHERE
+    return _CHUNK_LOGITS[device_type] // (1 if weight_trains else 4)
 
 
-def rows_per_chunk(device_type: str, vocabulary: int) -> int:
-    room = logits_per_chunk(device_type) // vocabulary
+def rows_per_chunk(device_type: str, vocabulary: int, weight_trains: bool = True) -> int:
+    room = logits_per_chunk(device_type, weight_trains) // vocabulary
     return room // _ROW_MULTIPLE * _ROW_MULTIPLE or max(1, room)
 
 
@@ -143,7 +146,7 @@ class _Chunks:
         add_product: Callable[..., None] | None = None,
     ) -> "_Chunks":
         """A sharded vocabulary replaces `score`. The planner replaces it and `add_product` with fake kernels."""
-        rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight))
+        rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight), weight.requires_grad)
         return cls(
             targets, rule, score or (_compiled_score() if compiled else _score), add_product or _add_product, rows
         )

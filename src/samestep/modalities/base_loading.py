@@ -2,9 +2,10 @@
 
 A rank reads only its own shard of each stored tensor. Tensors that are needed in full are produced by one rank and
 broadcast: random blocks, tensors that transformers converts (such as experts), and all that a checksum covers.
+A weight that is held in 4 bits is quantized by the rank that produces it, one block of the model at a time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -12,33 +13,61 @@ from torch import Tensor
 
 from samestep.config.schema import Model
 from samestep.distributed import World, local_part
+from samestep.kernels.four_bit import Packing, as_quantized, pack
 from samestep.models.architecture import Architecture
 from samestep.models.base_weights import checksum_of
 from samestep.models.pretrained import StoredWeights, with_new_tokens
+from samestep.models.quantize import PACKED
 from samestep.models.random_weights import draw_unit
 from samestep.models.structure import units
 from samestep.parallel.filling import LoadTask, fill_together, slices_of
 
 
 def load_base(
-    targets: Mapping[str, Tensor], architecture: Architecture, spec: Model, seed: int, world: World, *, checksum: bool
+    targets: Mapping[str, Tensor],
+    architecture: Architecture,
+    spec: Model,
+    seed: int,
+    world: World,
+    *,
+    checksum: bool,
+    packings: Mapping[str, Packing] | None = None,
 ) -> int:
     """A collective call. Returns the checksum of the stored weights if `checksum` is set, and otherwise 0."""
+    wanted = {name for names in world.all_gather(list(targets)) for name in names} if packings else set()
+    quantized = partial(_quantized, packings or {}, wanted)
     if spec.init != "random":
         stored = StoredWeights(architecture.as_stored().meta_model(seed), str(spec.name))
-        return _load_stored(targets, stored, world, checksum)
+        return _load_stored(targets, stored, world, checksum, quantized)
     meta_model = architecture.meta_model(seed)
     on_meta = dict(meta_model.named_parameters())
+
+    def draw(unit: str, names: Sequence[str]) -> dict[str, Tensor]:
+        return quantized(draw_unit(meta_model, unit, names, seed))
+
     tasks = [
-        LoadTask(sum(on_meta[name].numel() for name in names), partial(draw_unit, meta_model, unit, names, seed))
+        LoadTask(sum(on_meta[name].numel() for name in names), partial(draw, unit, names))
         for unit, names in units(meta_model, on_meta).items()
     ]
     fill_together(targets, tasks, world)
     return 0
 
 
+def _quantized(packings: Mapping[str, Packing], wanted: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A model whose layers are not packed gets the same values, dequantized."""
+    for name in [name for name in tensors if name in packings]:
+        if name + PACKED in wanted:
+            tensors[name + PACKED] = pack(tensors.pop(name), packings[name])
+        elif name in wanted:
+            tensors[name] = as_quantized(tensors[name], packings[name])
+    return tensors
+
+
 @torch.no_grad()
-def _load_stored(targets: Mapping[str, Tensor], stored: StoredWeights, world: World, checksum: bool) -> int:
+def _load_stored(
+    targets: Mapping[str, Tensor], stored: StoredWeights, world: World, checksum: bool,
+    quantized: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+) -> int:  # fmt: skip
     # Find the tensors that have rows for added tokens. In a pipeline only some ranks hold them, hence the all-gather.
     expected = stored.expected
     local_rows = {name: len(t) for name, t in targets.items() if name in expected and t.shape != expected[name].shape}
@@ -49,6 +78,7 @@ def _load_stored(targets: Mapping[str, Tensor], stored: StoredWeights, world: Wo
     def read_full(names: Sequence[str]) -> dict[str, Tensor]:
         tensors = stored.read(names)
         checksums.extend(map(checksum_of, tensors.values()) if checksum else ())
+        tensors = quantized(tensors)
         return {name: with_new_tokens(full, grown[name]) if name in grown else full for name, full in tensors.items()}
 
     tasks = [
@@ -56,7 +86,7 @@ def _load_stored(targets: Mapping[str, Tensor], stored: StoredWeights, world: Wo
         for unit in stored.units
         if (names := [name for name in unit if name not in sliced])
     ]
-    stored.check_complete(sliced | fill_together(targets, tasks, world))
+    stored.check_complete(sliced | {name.removesuffix(PACKED) for name in fill_together(targets, tasks, world)})
     for unit in stored.units:
         local = [name for name in unit if name in sliced and name in targets and local_part(targets[name]).numel()]
         for name, shard in stored.read_slices({name: slices_of(targets[name]) for name in local}):

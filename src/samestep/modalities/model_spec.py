@@ -14,11 +14,13 @@ from samestep.config.schema import Model
 from samestep.data.template import single_tokens
 from samestep.distributed import World, fill
 from samestep.errors import InputError
+from samestep.kernels.four_bit import Packing
 from samestep.modalities.base_loading import load_base
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models import lora
 from samestep.models.architecture import Architecture
 from samestep.models.network import Network
+from samestep.models.quantize import choose_packings
 from samestep.models.structure import adopt_tables, plain_name
 from samestep.models.tokenizer import Vocabulary, load_vocabulary
 from samestep.models.trainable import choose_trainable
@@ -43,6 +45,8 @@ class ModelSpec:
         self.config, self.needs, self._has_chats = config, needs, has_chats
         self._base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set when a LoRA's base is read
         self._tuned: set[str] = set()  # the weights that a LoRA checkpoint had, which later ones must have too
+        #: The weights that are held in 4 bits. `build` chooses them.
+        self.packings: dict[str, Packing] = {}
 
     @property
     def tokenizer(self) -> Any | None:
@@ -83,6 +87,8 @@ class ModelSpec:
         if dtype != torch.float32:
             adopt_tables(model, self.architecture.meta_model(self.config.seed, dtype))
         self._choose_trainable(model, training)
+        architecture, spec = self.base or (self.architecture, self.config.model)
+        self.packings = choose_packings(model, spec, architecture, not self.config.obstacle_to_4bit)
         return model if training else model.requires_grad_(False)
 
     def unplaced(self) -> Any:
@@ -103,7 +109,9 @@ class ModelSpec:
             _check_same_adapters(checkpoint, spec)
         if checkpoint is None or _leaves_out_base(spec):
             by_plain_name = {plain_name(name): tensor for name, tensor in tensors.items()}
-            checksum = load_base(by_plain_name, architecture, spec, seed, world, checksum=_leaves_out_base(spec))
+            checksum = load_base(
+                by_plain_name, architecture, spec, seed, world, checksum=_leaves_out_base(spec), packings=self.packings
+            )
             self._base_checksum.fill_(checksum)
         if checkpoint is None:
             for name in filter(lora.is_adapter, tensors):
@@ -153,7 +161,8 @@ def _check_same_adapters(checkpoint: Checkpoint, spec: Model) -> None:
 
     def settings(model: Model) -> dict[str, Any]:
         adapters = model.lora and model.lora.model_dump(exclude={"dropout"})
-        return {"lora": adapters} | (model.model_dump(include={"init", "freeze", "keep_trainable"}) if adapters else {})
+        base = model.model_dump(include={"init", "freeze", "keep_trainable", "quantize"}) if adapters else {}
+        return {"lora": adapters} | base
 
     before, now = settings(model_of(checkpoint)), settings(spec)
     if key := next((key for key in before if before[key] != now[key]), None):

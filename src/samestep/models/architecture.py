@@ -24,6 +24,7 @@ from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line, some
 from samestep.models.hub import find_file, missing_file_error
+from samestep.models.quantized_files import FileFormat
 from samestep.models.structure import aliases
 from samestep.models.tokenizer import Vocabulary
 from samestep.schedule import derive_seed
@@ -80,9 +81,9 @@ class Architecture:
             raise missing_file_error(name, f"{name} has no config.json, so it is not a Hugging Face model")
         fields = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
         fingerprint = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
-        if fields.get("quantization_config") and spec.init == "pretrained":
-            raise InputError(f"{name} is quantised; train from a copy with full-precision weights")
-        fields.pop("quantization_config", None)  # random weights are drawn in full precision
+        if spec.init == "pretrained":
+            FileFormat.from_config(name, fields)  # refuses a quantized format that cannot be read
+        fields.pop("quantization_config", None)  # the model is built with plain layers
         generation = _read_json(name, "generation_config.json")
         config = _to_config(name, fields, media)
         if media and config.is_encoder_decoder and config.model_type != "whisper":

@@ -24,7 +24,8 @@ class LoraLinear(Linear):
         cast = x if x.dtype == a.weight.dtype else x.to(a.weight.dtype)
         low_rank = a(self.lora_dropout["default"](cast)) * self.scaling["default"]
         # The in-place addition is useless under the compiler, and wrong for a saved product or another layer class.
-        if torch.compiler.is_compiling() or products_are_saved.get() or not (type(base) is type(b) is nn.Linear):
+        is_plain = (type(base) is nn.Linear or hasattr(base, "weight_packed")) and type(b) is nn.Linear
+        if torch.compiler.is_compiling() or products_are_saved.get() or not is_plain:
             output = base(x)
             return (output + b(low_rank)).to(output.dtype)
         # A 2-D output is not a view. Writing into a view would make the backward pass copy the gradient.

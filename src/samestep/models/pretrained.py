@@ -5,16 +5,20 @@ import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from samestep.errors import InputError, first_line, some
+from samestep.kernels.four_bit import BLOCK_SIZES
 from samestep.models.conversion import Converter
 from samestep.models.hub import find_file, missing_file_error
+from samestep.models.quantized_files import FileFormat
 from samestep.models.structure import aliases, stored_tensors, units
 
 log = logging.getLogger(__name__)
@@ -41,15 +45,19 @@ class StoredWeights:
         self.expected = stored_tensors(meta_model)
         entries = {key: (file, shape) for file in _weights_files(name) for key, shape in tensor_shapes(file).items()}
         self._file_of = {key: file for key, (file, _) in entries.items()}
+        self._format = FileFormat.of(name)
+        self._parts = self._format.parts(entries)
+        self._conv1d = {f"{path}.weight" for path, layer in meta_model.named_modules() if isinstance(layer, Conv1D)}
         self._keys: dict[str, list[str]] = {}
         self._unused: set[str] = set()
         #: The tensors that need no conversion, so that a slice of them can be read on its own.
         self.sliceable: set[str] = set()
-        for key, (target, only_renamed) in self._converter.names_in_model(list(entries)).items():
+        for key, (target, only_renamed) in self._converter.names_in_model(list(self._parts)).items():
             if (target := self._tied.get(target, target)) not in self.expected:
                 self._unused.add(target)
                 continue
-            if only_renamed and target not in self._keys and entries[key][1] == self.expected[target].shape != ():
+            is_plain = only_renamed and self._format.kind is None
+            if is_plain and target not in self._keys and entries[key][1] == self.expected[target].shape != ():
                 self.sliceable.add(target)
             else:
                 self.sliceable.discard(target)
@@ -59,8 +67,9 @@ class StoredWeights:
 
     def read(self, names: Sequence[str]) -> dict[str, Tensor]:
         """Reads full tensors. All `names` belong to one unit."""
-        with self._opened([key for name in names for key in self._keys[name]]) as stored:
-            tensors = self._converter.convert(stored)
+        with self._opened(names) as stored:
+            weights = {key: self._weight(name, key, stored[key]) for name in names for key in self._keys[name]}
+            tensors = self._converter.convert(weights)
         for alias in tensors.keys() & self._tied.keys():
             copy = tensors.pop(alias)
             if not torch.equal(tensors.setdefault(self._tied[alias], copy), copy):
@@ -72,9 +81,17 @@ class StoredWeights:
 
     def read_slices(self, slices: Mapping[str, tuple[slice, ...]]) -> Iterator[tuple[str, Tensor]]:
         """Reads slices of `sliceable` tensors. The files are memory-mapped, so only the needed pages are read."""
-        with self._opened([self._keys[name][0] for name in slices]) as stored:
+        with self._opened(list(slices)) as stored:
             for name, index in slices.items():
-                yield name, stored[self._keys[name][0]][index].to(self.expected[name].dtype)
+                yield name, stored[self._keys[name][0]][""][index].to(self.expected[name].dtype)
+
+    def four_bit_kinds(self) -> dict[str, str]:
+        """Names the weights that the files have in a 4-bit format which samestep can hold too, with that format."""
+        with self._opened(list(self._keys)) as stored:
+            kinds = {name: {self._format.four_bit_kind(stored[k]) for k in keys} for name, keys in self._keys.items()}
+        # Stacking separate experts must not move the borders between blocks.
+        aligned = (n for n in kinds if len(self._keys[n]) == 1 or not self.expected[n].shape[-1] % BLOCK_SIZES["nf4"])
+        return {name: kind for name in aligned if len(kinds[name]) == 1 and (kind := kinds[name].pop())}
 
     def check_complete(self, loaded: Set[str]) -> None:
         missing = self.expected.keys() - loaded
@@ -85,12 +102,25 @@ class StoredWeights:
         if unused := self._converter.without_ignorable(set(), self._unused)[1]:
             log.warning("%s holds weights that this model has no place for: %s", self._name, some(unused))
 
+    def _weight(self, name: str, key: str, parts: Mapping[str, Any]) -> Any:
+        if self._format.kind is None:
+            return parts[""]
+        weight = self._format.dequantize(key, {suffix: part[...] for suffix, part in parts.items()})
+        return weight.T if len(parts) > 1 and name in self._conv1d else weight  # quantizers store it as a Linear's
+
     @contextmanager
-    def _opened(self, keys: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """Files are closed after each unit, so that their pages stop counting toward this process's memory."""
+    def _opened(self, names: Sequence[str]) -> Iterator[dict[str, dict[str, Any]]]:
+        """Yields the parts of the stored weights that make up `names`, as slices of their files.
+
+        Files are closed after each unit, so that their pages stop counting toward this process's memory.
+        """
+        parts = {key: self._parts[key] for name in names for key in self._keys[name]}
         with ExitStack() as stack:
-            files = {file: _open(file, stack) for file in {self._file_of[key] for key in keys}}
-            yield {key: files[self._file_of[key]](key) for key in keys}
+            open_once = cache(lambda file: _open(file, stack))
+            yield {
+                key: {suffix: open_once(self._file_of[part])(part) for suffix, part in by_suffix.items()}
+                for key, by_suffix in parts.items()
+            }
 
 
 def with_new_tokens(embedding: Tensor, size: int) -> Tensor:

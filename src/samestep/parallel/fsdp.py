@@ -81,6 +81,10 @@ class DataParallel:
         # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
+        for group in self._param_groups():
+            for weight in group.fsdp_params:
+                if not weight.sharded_param.is_floating_point():
+                    weight.param_dtype = None  # torch 2.11 would cast the bytes of a packed weight
         # FSDP may move the shards in its first forward, so run that before anyone keeps a reference.
         with torch.no_grad():
             root.idle(None)
@@ -124,17 +128,23 @@ class DataParallel:
     def _end_backward(self) -> list[Any]:
         """Marks the backward pass as ended, or FSDP would never reduce again. Returns FSDP's parameter groups."""
         root = fully_shard.state(self._root)  # type: ignore[attr-defined]
-        idle, param_groups = type(root._training_state).IDLE, []
+        idle, param_groups = type(root._training_state).IDLE, self._param_groups()
         root._state_ctx.post_backward_final_callback_queued, root._state_ctx.iter_forward_root = False, None
         root._comm_ctx.post_forward_order.clear()
         for state in root._state_ctx.all_states:
             state._training_state = idle
+        for group in param_groups:
+            group._training_state = idle
+            group.finalize_backward()
+        return param_groups
+
+    def _param_groups(self) -> list[Any]:
+        root, param_groups = fully_shard.state(self._root), list[Any]()  # type: ignore[attr-defined]
+        root._lazy_init()
+        for state in root._state_ctx.all_states:
             # torch 2.11 has one group or none.
             groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                group._training_state = idle
-                group.finalize_backward()
-                param_groups.append(group)
+            param_groups += filter(None, groups)
         return param_groups
 
     def _set_gradient_sync(self, reduce: bool, all_reduce: bool) -> None:

@@ -42,10 +42,14 @@ def _remedies(job: Job, sizes: Sizes, limit: float) -> Iterator[str]:
     larger = (cluster.size << n for n in range(1, (_MAX_DEVICES // cluster.size).bit_length()))
     if size := next((n for n in larger if fits(replace(job, cluster=replace(cluster, size=n)))), None):
         yield f"more GPUs: --gpus {size}"
-    if config.model.lora is None:
-        lora_job = with_sections(model=config.model.model_copy(update={"lora": Lora()}))
+    adapters, rank = config.model.lora or Lora(), "" if config.model.lora else f" model.lora.rank={Lora().rank}"
+    methods = [] if config.model.lora else [(None, f"LoRA:{rank}")]
+    can_quantize = not (config.model.quantize or config.obstacle_to_4bit)
+    for quantize, remedy in [*methods, *[("nf4", f"QLoRA:{rank} model.quantize=nf4")] * can_quantize]:
+        lora_job = with_sections(model=config.model.model_copy(update={"lora": adapters, "quantize": quantize}))
         if (lora_sizes := _lora_sizes(lora_job)) and fits(lora_job, lora_sizes):
-            yield f"LoRA: model.lora.rank={Lora().rank}"
+            yield remedy
+            break
     for keys in (["offload"], ["offload", "swap_activations"]) if job.on_gpus else ():
         if fits(with_sections(layout=config.layout.model_copy(update=dict.fromkeys(keys, True)))):
             overrides = " ".join(f"layout.{key}=true" for key in keys)

@@ -18,7 +18,7 @@ from samestep.models.network import Network
 from samestep.planner.job import Job
 
 
-def use_fake_kernels(network: Network, job: Job, layout: Layout) -> None:
+def use_fake_kernels(network: Network, job: Job, layout: Layout, head_trains: bool) -> None:
     """Switch `network` to the equivalents of the kernels that a run uses if they all pass the probe."""
     library: str = job.config.layout.kernels.layers
     if layout.compile or library == "liger":  # the compiler fuses the same layers as Liger
@@ -30,7 +30,8 @@ def use_fake_kernels(network: Network, job: Job, layout: Layout) -> None:
     network.use(Kernels("packed", attention, rule, network.has_experts, layers=library))
 
     if job.on_gpus:
-        network.loss_options["chunk_rows"] = rows_per_chunk("cuda", -(-network.vocabulary // layout.tensor))
+        vocabulary = -(-network.vocabulary // layout.tensor)
+        network.loss_options["chunk_rows"] = rows_per_chunk("cuda", vocabulary, head_trains or layout.tensor > 1)
         network.loss_options["add_product"] = lambda *_, first: None  # cuBLAS adds in place, with no temporary
     if layout.compile:
         network.loss_options["score"] = _fused_score

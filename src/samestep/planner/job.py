@@ -1,6 +1,7 @@
 """The planner's inputs: a config on a cluster, and the sizes of its model."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from samestep.modalities.datasets import DEFAULT_SEQ_LEN
 from samestep.modalities.speech.model_spec import add_speech_layers
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
+from samestep.models.quantize import choose_packings, packings_in
 from samestep.models.structure import blocks, experts_in
 from samestep.models.trainable import choose_trainable
 from samestep.objectives.registry import needs_of
@@ -90,6 +92,7 @@ class Job:
             add_speech_layers(model, self.config, needs_of(self.config.objective), self.new_tokens)
         else:
             choose_trainable(model, self.config.model, self.new_tokens)
+        choose_packings(model, self.config.model, None, not self.config.obstacle_to_4bit)
         return model
 
     def micro_batches(self, layout: Layout) -> "MicroBatches":
@@ -123,6 +126,7 @@ class Sizes:
     embedding: int
     head: int
     tied: bool
+    head_trains: bool
     others: int  # the other weights outside the blocks
     outer_trainable: float  # the share of all weights outside the blocks that train
     query_width: float  # summed over the heads, as is `key_width`
@@ -132,6 +136,9 @@ class Sizes:
     experts_per_token: float
     block_flops: tuple[float, ...]
     uniform: bool  # whether all blocks have the same shapes and frozen weights
+    packed: float = 0.0  # a block's weights that are held in 4 bits
+    packed_bytes: float = 0.0  # the bytes that those take
+    largest_packed: int = 0  # of a single weight, which is dequantized as a whole
 
     @classmethod
     def of(cls, model: Any, config: Config, with_plan: bool = True) -> "Sizes":
@@ -148,6 +155,7 @@ class Sizes:
         experts_per_token = setting(model, "num_experts_per_tok")
         signatures = {tuple((w.shape, w.requires_grad) for w in block.parameters()) for block in all_blocks}
         mlp_weights_per_unit = 3 * cost.hidden * cost.layers
+        packings = packings_in(model)
         return cls(
             cost=cost,
             divisible=divisible,
@@ -157,6 +165,7 @@ class Sizes:
             embedding=embedding.numel(),
             head=0 if head is None else head.numel(),
             tied=head is embedding,
+            head_trains=head is not None and head.requires_grad,
             others=_numel(outside - {embedding, head}),
             outer_trainable=_trainable_share(outside),
             query_width=query_width,
@@ -166,11 +175,18 @@ class Sizes:
             experts_per_token=experts_per_token * len(stacks) / cost.layers,
             block_flops=tuple(block_flops(block, model) for block in all_blocks) or (cost.flops_per_token,),
             uniform=len(signatures) == 1,
+            packed=sum(math.prod(packing.shape) for packing in packings) / cost.layers,
+            packed_bytes=sum(packing.nbytes for packing in packings) / cost.layers,
+            largest_packed=max((math.prod(packing.shape) for packing in packings), default=0),
         )
 
     @property
     def has_dense_mlp(self) -> bool:
         return self.mlp_width * 4 > self.cost.hidden
+
+    def bytes_saved_by_packing(self, itemsize: int) -> float:
+        """Of one block, compared with weights of `itemsize` bytes."""
+        return self.packed * itemsize - self.packed_bytes
 
     def blocks_by_rank(self, layout: Layout) -> list[int]:
         spans = _balance(self.block_flops, self.cost.flops_per_target, layout.pipeline * layout.pipeline_chunks)

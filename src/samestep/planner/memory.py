@@ -36,7 +36,8 @@ def estimate(job: Job, sizes: Sizes, layout: Layout, correction: float = 1.0) ->
 
 def offloaded_bytes(job: Job, sizes: Sizes) -> float:
     """The host memory of all ranks under `layout.offload`: fp32 weights, gradients and Adam's two moments."""
-    return 16 * sizes.cost.trainable + job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
+    frozen = job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
+    return 16 * sizes.cost.trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
 
 
 def checkpointed_share(layout: Layout, blocks: float) -> float:
@@ -74,7 +75,8 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
         stored = trainable = 0
     optimizer = job.config.optimizer  # a registered one is taken for AdamW, until a trace shows its state
     state = trainable * (_STATE_BYTES.get(optimizer.kind, _STATE_BYTES["adamw"]) or 4 * bool(optimizer.momentum_in_use))
-    weights = 4 * trainable + itemsize * (stored - trainable)
+    packing_saves = sizes.bytes_saved_by_packing(itemsize)
+    weights = 4 * trainable + itemsize * (stored - trainable) - bool(stored) * blocks * packing_saves / shards
 
     tokens = job.max_micro_batch_tokens(layout) / layout.context
     one_block = itemsize * tokens * block_activations(job, sizes, layout) * max(1, correction)
@@ -87,8 +89,11 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
         saved = one_block
     recomputes_last = layout.recompute != "none" and (layout.recompute_blocks or blocks) >= blocks
     backward = one_block * (0.4 + recomputes_last) + 2 * itemsize * tokens * hidden
+    backward += itemsize * max(sizes.largest_packed, sizes.experts * bool(sizes.packed))  # dequantized for a product
     head = sizes.head / layout.tensor * (rank == layout.pipeline - 1)
-    logits = min(logits_per_chunk(job.cluster.device.kind), tokens * head / hidden)
+    logits = min(
+        logits_per_chunk(job.cluster.device.kind, sizes.head_trains or layout.tensor > 1), tokens * head / hidden
+    )
     logits *= 4 if layout.compile else 2 * itemsize + 2
     head_gradient = head * sizes.outer_trainable
     loss = head_gradient * 4 + max(logits, head_gradient * itemsize) + 3 * itemsize * tokens * hidden
@@ -102,7 +107,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
         return max(Memory(weights, accumulated, state, saved + max(loss, backward)), at_end, key=sum)
     if micro_batches.count > 1 and not layout.reshard:
         accumulated = 4 * (blocks * block_gradient + outer_gradient)
-    gathered = itemsize * (outer + block * (min(2, blocks) if layout.reshard else blocks))
+    gathered = itemsize * outer + (itemsize * block - packing_saves) * (min(2, blocks) if layout.reshard else blocks)
     reducing = block_gradient * (itemsize + 4) + head_gradient * itemsize
     return max(
         Memory(weights + gathered, accumulated, state, saved + loss),

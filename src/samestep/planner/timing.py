@@ -83,7 +83,8 @@ def _block_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) ->
     trips = (_COMPILED_TRIPS if layout.compile else fit.eager_trips) * (1 + (redone or layout.recompute != "none") / 3)
     activations = block_activations(job, sizes, layout) * tokens * job.dtype.itemsize
     accumulation = 10 * sizes.block_weights(layout) * sizes.block_trainable  # bytes moved to add a gradient in fp32
-    device_s = matmuls + attention + (activations * trips + accumulation) / _memory_speed(job)
+    dequantization = (2 + redone) * (sizes.packed_bytes + sizes.packed * job.dtype.itemsize)  # bytes moved
+    device_s = matmuls + attention + (activations * trips + accumulation + dequantization) / _memory_speed(job)
     offload_s = 2 * activations * (1 - redone) / _HOST_BYTES_PER_S if layout.swap_activations else 0
     return max(device_s, offload_s, _LAUNCH_S[layout.compile] * (1 + redone / 3))
 
@@ -127,7 +128,8 @@ def _fsdp_s(job: Job, sizes: Sizes, layout: Layout, blocks: int, compute_s: floa
     def exposed(seconds: float, overlapped: float) -> float:
         return max(_MIN_EXPOSED * seconds, seconds - overlapped)
 
-    gather, reduce = per_block(itemsize), per_block(reduce_itemsize * sizes.block_trainable)
+    gather = per_block(itemsize - sizes.bytes_saved_by_packing(itemsize) / max(1, sizes.dense + sizes.experts))
+    reduce = per_block(reduce_itemsize * sizes.block_trainable)
     trainable = sizes.cost.trainable * layout.replicate / cluster.size
     all_reduce = 2 * blocks * cluster.ring_s(trainable * reduce_itemsize / blocks, layout.replicate, shards * tensor)
     # Nothing overlaps with the first gather, the last reduction, or the collectives of the embeddings.

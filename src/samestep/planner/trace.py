@@ -86,6 +86,7 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
     with _fake_process_group(world):
         model, dtype = job.meta_model(), job.dtype
         cost, roles = Cost.of(model), Roles(hidden_matrices(model))
+        head_trains = any(weight.requires_grad for weight in model.get_output_embeddings().parameters())
         network = Network(model, job.seq_len, embedded=model.speech.projection.into if job.has_audio else None)
         network.activation_policy = replace(layout.activation_policy, swap=False)
         requested = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
@@ -98,7 +99,7 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
             tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():
-                use_fake_kernels(network, job, layout)
+                use_fake_kernels(network, job, layout, head_trains)
                 loader = Loader(world, batching_for(parallel, layout, cost, False), network.sharding.divide)
                 numbers = range(job.micro_batches(layout).rows)  # distinct tokens, so that rows share no prefix
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from samestep.engine.layout import Layout, Workload, should_compile
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.parallelize import batching_for, parallelize, replicate
 from samestep.engine.prefixes import has_shared_prefixes
+from samestep.kernels.four_bit import Packing
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import Custom, UserComponents
 from samestep.modalities.detect import modality_for
@@ -29,7 +30,7 @@ from samestep.objectives import registry
 from samestep.objectives.custom import CustomObjective
 from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
-from samestep.planner.cluster import Cluster
+from samestep.planner.cluster import GIB, Cluster
 from samestep.planner.job import Job, Sizes
 from samestep.trainer import checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
@@ -115,7 +116,7 @@ def build(
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
     engine.on_oom = autotuner.on_oom
     prediction = autotuner.by_trial(placed.candidates) if training and placed.candidates else None
-    _announce(placed, autotuner.layout, precision, training)
+    _announce(placed, modality.model.packings, autotuner.layout, precision, training)
     if prediction:
         prediction.announce()
     if training:
@@ -236,18 +237,22 @@ def _cluster(world: World) -> Cluster:
     return Cluster.detected(hardware.device_name(world.device), -least, world.size, world.local_size)
 
 
-def _announce(placed: _Placed, layout: Layout, precision: str, training: bool) -> None:
+def _announce(placed: _Placed, packings: Mapping[str, Packing], layout: Layout, precision: str, training: bool) -> None:
     model, world, module = placed.model, placed.model.world, placed.model.network.model
+    packed, packed_bytes = sum(math.prod(p.shape) for p in packings.values()), sum(p.nbytes for p in packings.values())
     if model.in_lockstep and placed.cost:  # this rank may hold only a part of the module
         name, size, trainable = module.config.model_type, placed.cost.parameters, placed.cost.trainable
     else:
-        name, size = type(module).__name__, sum(weight.numel() for weight in module.parameters())
+        name, size = type(module).__name__, sum(w.numel() for w in module.parameters()) - packed_bytes + packed
         trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     log.info(
         f"Model: {name}, {size:,} parameters"
         + (f" ({trainable:,} train, {trainable / size:.2%})" if training and trainable < size else "")
         + f", {precision} on {world.size} x {hardware.device_name(world.device)}"
     )
+    if packings:
+        kinds = " and ".join(sorted({packing.kind.upper() for packing in packings.values()}))
+        log.info(f"Base: {packed:,} frozen parameters are held in {kinds}, and take {packed_bytes / GIB:.2f} GiB")
     if model.in_lockstep:
         log.info(f"Layout: {'; '.join([str(layout), *model.notes])}")
         log.info(f"Kernels: {kernel_selection.describe(model.network.kernels)}")

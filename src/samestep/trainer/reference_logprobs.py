@@ -143,6 +143,7 @@ class ReferenceLogprobs:
         """The cache key. The layout is not part of it, because it changes the scores by rounding only."""
         architecture, spec = self._modality.model.architecture, self._config.model
         model = [architecture.fingerprint, repr(sorted(spec.overrides.items())), architecture.added_tokens]
+        model += [spec.quantize, spec.keep_trainable] if spec.quantize else []  # trained layers are not quantized
         return [self._origin["weights"], model, self._precision, self._world.device.type]
 
     def _identity(self, checkpoint: Checkpoint | None) -> str:

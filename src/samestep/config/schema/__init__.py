@@ -36,6 +36,20 @@ class Config(Section):
     plugins: Annotated[list[Name], BeforeValidator(as_list)] = []
     callbacks: dict[Name, dict[str, Any] | None] = {}
 
+    @property
+    def obstacle_to_4bit(self) -> str | None:
+        """The setting, if any, under which weights cannot be held in 4 bits."""
+        for axis in ("tensor", "expert"):
+            if (degree := getattr(self.layout, axis)) not in (1, "auto"):
+                return f"layout.{axis} = {degree}"
+        return "train.precision = fp8" if self.train.precision == "fp8" else None
+
+    @model_validator(mode="after")
+    def _check_quantize(self) -> Self:
+        if self.model.quantize and self.obstacle_to_4bit:
+            raise ValueError(f"model.quantize does not work with {self.obstacle_to_4bit}; leave out one of them")
+        return self
+
     @model_validator(mode="after")
     def _check_checkpoint_after_file(self) -> Self:
         streams = [source.stream for stage in self.data.training_stages for source in stage.train]

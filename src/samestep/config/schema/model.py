@@ -26,9 +26,12 @@ class Model(Section):
     freeze: Patterns = []
     keep_trainable: Patterns = []
     lora: Lora | None = None
+    quantize: Literal["nf4"] | None = None
 
     @model_validator(mode="after")
     def _check_keep_trainable(self) -> Self:
         if self.keep_trainable and not self.freeze and self.lora is None:
             raise ValueError("keep_trainable makes exceptions to freeze or lora; to train nothing else, set freeze='*'")
+        if self.quantize and self.lora is None:
+            raise ValueError("quantize freezes the weights that it rounds, so it needs model.lora")
         return self
