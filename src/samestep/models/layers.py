@@ -19,7 +19,6 @@ from samestep.kernels import fp8, norm_rope
 from samestep.models.structure import blocks
 
 _Replacements = Iterator[tuple[nn.Module, Callable[..., Any]]]
-_ROPE = "apply_rotary_pos_emb"
 
 
 @dataclass(frozen=True)
@@ -126,20 +125,26 @@ def _with_rope(forward: Any, kernel: Callable[..., Any]) -> Callable[..., Any] |
             return None
         cells = [CellType(changed) if cell.cell_contents is inner else cell for cell in forward.__closure__ or ()]
         return _copy_function(forward, forward.__globals__, tuple(cells))
-    original = forward.__globals__.get(_ROPE)
-    if original is None or _ROPE not in forward.__code__.co_names:
+    name = next((name for name in forward.__code__.co_names if _is_rope(forward.__globals__.get(name))), None)
+    if name is None:
         return None
-    angles = _test_values(1, 3, 4).repeat(1, 1, 2)
-    example = _test_values(1, 2, 3, 8), _test_values(1, 1, 3, 8), angles.cos(), angles.sin()
-    if not _matches(lambda: torch.cat(original(*example), dim=1), torch.cat(norm_rope.rope(*example), dim=1)):
-        return None
+    original = forward.__globals__[name]
 
     def rope(*arguments: Any, **options: Any) -> Any:
         return (
             kernel(*arguments) if not options and _rotates_full_heads(*arguments) else original(*arguments, **options)
         )
 
-    return _copy_function(forward, forward.__globals__ | {_ROPE: rope}, forward.__closure__)
+    return _copy_function(forward, forward.__globals__ | {name: rope}, forward.__closure__)
+
+
+def _is_rope(function: Any) -> bool:
+    """Only the model library's own functions are tried, so that no user's function is called with test values."""
+    if inspect.isclass(function) or not str(getattr(function, "__module__", "")).startswith("transformers.models."):
+        return False
+    angles = _test_values(1, 3, 4).repeat(1, 1, 2)
+    example = _test_values(1, 2, 3, 8), _test_values(1, 1, 3, 8), angles.cos(), angles.sin()
+    return _matches(lambda: torch.cat(function(*example), dim=1), torch.cat(norm_rope.rope(*example), dim=1))
 
 
 def _copy_function(function: FunctionType, names: dict[str, Any], cells: tuple[CellType, ...] | None) -> FunctionType:

@@ -1,4 +1,9 @@
-"""The step time formula. docs/planning.md explains it, and compares it with published throughputs."""
+"""The step time formula. docs/planning.md compares it with published throughputs.
+
+A step takes its compute, the communication that compute does not hide, and the pipeline bubble, on the slowest stage.
+FSDP's collectives overlap with compute, except the first all-gather, the last reduction and those of the embeddings.
+The messages of the model axes do not, and sliding windows are ignored.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -2,6 +2,7 @@
 
 A trace's time grows with the number of blocks, whatever their size. So a deep model of identical blocks is
 traced at two or three small depths, and the peak of each phase of the step is extrapolated linearly.
+The trace assumes balanced expert routing, and attention that saves what FlashAttention saves.
 """
 
 import copy
