@@ -130,3 +130,19 @@ def test_a_48_mib_record_is_prepared_within_3_gib(kind, smollm, tmp_path):
     done = subprocess.run(["bash", "-c", f"{command} data.seq_len=2048"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "12,582," in done.stderr  # six tokens a sentence
+
+
+@pytest.mark.parametrize("write_table", [pyarrow.parquet.write_table, pyarrow.feather.write_feather])
+def test_media_in_a_table_has_a_higher_limit_than_text(tmp_path, monkeypatch, write_table):
+    monkeypatch.setattr(binary, "MAX_RECORD_BYTES", 1000)
+    monkeypatch.setattr(binary, "_MAX_MEDIA_BYTES", 50_000)
+    monkeypatch.setattr(binary, "_BATCH_ROWS", 1)
+    rows = [
+        {"audio": {"bytes": bytes(size)}, "text": "a" * length}
+        for size, length in [(20_000, 9), (9, 2000), (60_000, 9)]
+    ]
+    path = tmp_path / ("clips.parquet" if write_table is pyarrow.parquet.write_table else "clips.arrow")
+    write_table(pyarrow.Table.from_pylist(rows), path)
+    kept, long_text, long_clip = (record.value for record in read_records(Request(File(str(path)), Reading(), print)))
+    assert kept == rows[0]
+    assert isinstance(long_text, BadRecord) and isinstance(long_clip, BadRecord)

@@ -14,6 +14,8 @@ _BATCH_ROWS, _BATCH_BYTES = 1024, 16 << 20
 _LONGEST_LIST = 1 << 20  # longer tensors of ids stay arrays, because a Python list takes 40 bytes per id
 _TEXT_KEYS = ("content", "value", "text", "prompt", "completion", "output", "response")
 _PART_KEYS = {"type", "text", "role", "from"}  # of a content's part, or of a message
+_MAX_MEDIA_BYTES = 512 << 20  # of the images and audio in one row. That is over 4 hours of 16 kHz WAV
+_TOO_MUCH_MEDIA = f"a row holds more than {_MAX_MEDIA_BYTES >> 20} MiB of media, the most that one may"
 _NESTED = r"struct<|arrow\.json"
 
 
@@ -23,11 +25,13 @@ def read_parquet(request: Request) -> Records:
     with request.file.open() as stream:
         table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=1 << 20)
         row, start = 0, request.start[0] if request.start else 0
+        has_media = any(map(_is_media, table.schema_arrow))
+        most_bytes, too_large = (_MAX_MEDIA_BYTES, _TOO_MUCH_MEDIA) if has_media else (4 * MAX_RECORD_BYTES, TOO_LARGE)
         for group in range(table.num_row_groups):
             metadata = table.metadata.row_group(group)
             end, row_bytes = row + metadata.num_rows, metadata.total_byte_size // max(1, metadata.num_rows)
-            if end > start and row_bytes > 4 * MAX_RECORD_BYTES:  # refuse it before it is decompressed
-                raise request.file.bad(row + 1, f"in this row group, {TOO_LARGE}")
+            if end > start and row_bytes > most_bytes:  # refuse it before it is decompressed
+                raise request.file.bad(row + 1, f"in this row group, {too_large}")
             if end > start:
                 batch_rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES // (1 + row_bytes))
                 yield from _records(request, table.iter_batches(batch_rows, [group], use_threads=False), row, start)
@@ -92,10 +96,16 @@ def _python_rows(batch: Any) -> Iterator[Any]:
     if len(batch) > 1 and (len(batch) > _BATCH_ROWS or batch.nbytes > _BATCH_BYTES):
         yield from _python_rows(batch.slice(0, len(batch) // 2))
         yield from _python_rows(batch.slice(len(batch) // 2))
-    elif len(batch) == 1 and sum(_cell_bytes(column) for column in batch.columns) > MAX_RECORD_BYTES:
+    elif len(batch) == 1 and sum(_cell_bytes(cell) for cell in batch.columns if not _is_media(cell)) > MAX_RECORD_BYTES:
         yield BadRecord(TOO_LARGE)
+    elif len(batch) == 1 and sum(map(_cell_bytes, batch.columns)) > _MAX_MEDIA_BYTES:
+        yield BadRecord(_TOO_MUCH_MEDIA)
     else:
         yield from batch.to_pylist()
+
+
+def _is_media(column: Any) -> bool:
+    return "binary" in str(column.type)
 
 
 def _cell_bytes(cell: Any) -> int:
