@@ -19,7 +19,7 @@ def expected(folder, documents):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("family", ["llama", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_each_row_counts_once(setup, write, family, ranks):
     settings = {"layout__micro_batch_tokens": 48, "objective__average": "document"}
     config = setup(TRAIN, family, data__eval=write("held.jsonl", HELD_OUT), **settings)

@@ -9,6 +9,7 @@ from samestep.data.collate import collate
 from samestep.kernels import attention, cross_entropy
 from samestep.models import packed
 from samestep.models.architecture import Architecture
+from samestep.models.hybrid import HybridLayers
 from samestep.models.network import Kernels, Network
 
 import jobs
@@ -46,6 +47,7 @@ def test_changing_one_document_does_not_change_its_neighbours_logits(model_of, f
 
 def trust_every_config(patch):
     patch.setattr("samestep.engine.kernel_selection.known_obstacle", lambda model: None)
+    patch.setattr(HybridLayers, "of", lambda model: None)  # so that LFM2's convolutions cross the boundaries
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -63,7 +63,8 @@ STEPS = [
     ("lm", "gpt2", 1, {"micro_batch_tokens": 48}, {}),  # adds positions to its embeddings
     ("lm", "granite", 1, {}, {}),  # scales them afterwards
     ("lm", "gemma2", 1, {}, {}),  # and this one within
-    ("lm", "lfm2", 1, {}, {}),  # cannot be packed
+    ("lm", "lfm2", 1, {}, {}),  # has convolution layers
+    ("lm", "bloom", 1, {}, {}),  # cannot be packed
     ("lm", "llama", 8, SPLIT, {"data__packing": "whole"}),
     ("lm", "mixtral", 2, {"expert": 2}, {"train__batch_size": 1, "data__shuffle": False}),  # a rank with no clip
     ("bestrq", "qwen3", 1, {}, {}),

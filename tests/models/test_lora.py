@@ -36,7 +36,11 @@ def merge(config, to):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks"), [("llama", 1), ("llama", 2), ("gpt2", 1), ("phi", 1), ("qwen2_moe", 1), ("llama4", 1)]
+    ("family", "ranks"),
+    [
+        *[("llama", 1), ("llama", 2), ("gpt2", 1), ("phi", 1), ("qwen2_moe", 1), ("llama4", 1)],
+        *[("qwen3_5_text", 1), ("nemotron_h", 1), jobs.slow("qwen3_next", 2), jobs.slow("lfm2", 2)],
+    ],
 )
 def test_gradients_and_both_exports_match_peft(setup, tmp_path, family, ranks):
     """The second step is compared, since in the first B is zero and so is A's gradient."""
@@ -53,7 +57,8 @@ def test_gradients_and_both_exports_match_peft(setup, tmp_path, family, ranks):
     assert jobs.column(config, "loss") == pytest.approx(
         [plain.step(config["model"]["name"], DOCUMENTS)[0], loss.item()]
     )
-    assert jobs.stored(config, "model/").keys() == expected.keys()
+    buffers = dict(model.base_model.model.named_buffers())  # a checkpoint has those too
+    assert jobs.stored(config, "model/").keys() - buffers.keys() == expected.keys()
     assert "chunked loss" in jobs.said(config) and "no padding" in jobs.said(config)
 
     merged = plain.load(merge(config, tmp_path / "merged"))

@@ -21,6 +21,7 @@ import jobs
 import plain
 
 DOCUMENTS = plain.documents([21, 9, 14])
+EVERY_FAMILY = [jobs.slow(family) if family in families.SLOW else family for family in families.FAMILIES]
 UNTRAINED = {"optimizer__lr": 0, "train__length": 1}
 
 
@@ -29,7 +30,7 @@ def logits(folder):
         return plain.load(folder)(torch.tensor([DOCUMENTS[0]["input_ids"]]), use_cache=False).logits
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_loading_and_exporting_leaves_the_weights_unchanged(setup, family):
     config = setup(DOCUMENTS, family, **UNTRAINED)
     jobs.fit(config, ranks=3 if family in ("gemma2", "mixtral") else 1)
@@ -38,7 +39,7 @@ def test_loading_and_exporting_leaves_the_weights_unchanged(setup, family):
     assert torch.equal(logits(export), logits(source))
 
 
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_random_weights_are_distributed_as_transformers_own(family):
     torch.manual_seed(0)
     theirs = dict(AutoModelForCausalLM.from_config(families.config_of(family)).named_parameters())

@@ -45,6 +45,9 @@ SHAPES = {
     "gemma3": _SMALL | _WINDOWS | {"model_type": "gemma3_text", "head_dim": 256},
     "gpt_oss": _SMALL | _WINDOWS | {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2},
     "moe": _SMALL | {"model_type": "qwen3_moe", "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    "qwen3.5": _SMALL | {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4},
+    "lfm2": _SMALL | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]},
+    "nemotron_h": _SMALL | {"model_type": "nemotron_h", "layers_block_type": ["linear_attention", "full_attention"], "mamba_num_heads": 8, "n_groups": 2},
     "gpt2": {"model_type": "gpt2", "n_embd": 256, "n_layer": 2, "n_head": 4, "vocab_size": 50257, "n_positions": 1024},
 }
 # fmt: on

@@ -15,12 +15,15 @@ GPT2_PLAN = {
     "mlp.c_proj": "rowwise",
 }
 
+HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "nemotron_h"]
+HYBRID_MOES = ["qwen3_5_moe_text", "qwen3_next", "lfm2_moe", "nemotron_h"]
+
 # CI runs the first four of each.
 ALONE = {
-    "tensor": ["llama", "qwen3", "phi3", "qwen2_moe", "gemma2", "phi", "granite", "deepseek_v3", "lfm2"],
+    "tensor": ["llama", "qwen3", "phi3", "qwen2_moe", "gemma2", "phi", "granite", "deepseek_v3", *HYBRIDS],
     "context": ["llama", "mistral", "gemma2", "gpt2", "gpt_oss", "llama4"],
-    "pipeline": ["mixtral", "gemma2", "gpt2", "bloom", "llama", "granite", "lfm2"],
-    "expert": ["mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "deepseek_v3"],
+    "pipeline": ["mixtral", "gemma2", "gpt2", "bloom", "llama", "granite", *HYBRIDS],
+    "expert": ["mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "deepseek_v3", *HYBRID_MOES],
 }
 THREE = [
     ("deep", {"tensor": 2, "context": 2, "pipeline": 2}),
@@ -49,6 +52,8 @@ OPTIONS = [
     ("deep_moe", {"shard": 2, "expert": 2, "reshard": True, "recompute": "operations"}),
     ("deep_moe", {"tensor": 2, "pipeline": 2, "offload": True, "swap_activations": True}),
     ("llama", {"context": 2, "context_exchange": "gather", "swap_activations": True, "recompute": "selective"}),
+    ("qwen3_next", {"shard": 2, "expert": 2, "reshard": True, "recompute": "full"}),
+    ("nemotron_h", {"tensor": 2, "pipeline": 2, "pipeline_schedule": "zero_bubble"}),
 ]  # fmt: skip
 
 
@@ -67,7 +72,7 @@ def check(setup, family, layout, documents=UNEVEN, average="token"):
     said = jobs.said(config)
     assert "chunked loss" in said
     assert "Not using" not in said
-    assert ("cannot be packed" in said) == (family in ("bloom", "lfm2"))
+    assert ("cannot be packed" in said) == (family == "bloom")
     return record
 
 

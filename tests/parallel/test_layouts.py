@@ -192,7 +192,7 @@ def test_compiled_autograd(setup):
             "side by side",
             "shard=2 tensor=1",
         ),
-        ("lfm2", "context=2", 2, "it has conv layers", "shard=2 context=1"),
+        ("lfm2", "context=2", 2, "recurrent or convolution layers", "shard=2 context=1"),
         ("bloom", "context=2", 2, "cannot be packed", "shard=2 context=1"),
         ("llama", "context=3 context_exchange=heads", 6, "a rank's 4 heads", "shard=3 context=2"),
         ("llama", "pipeline=2 pipeline_chunks=2", 2, "4 stages need a block each", "shard=2 pipeline=1"),

@@ -6,7 +6,7 @@ import pytest
 
 import jobs
 import plain
-from families import FAMILIES, UNPACKABLE
+from families import FAMILIES, SLOW, UNPACKABLE
 
 UNEVEN = plain.documents([41, 3, 17, 48, 2, 26, 9])
 
@@ -24,7 +24,7 @@ def check(config, documents, ranks=1, average="token"):
 # Each family runs in one micro-batch, in several, and on several ranks.
 RANKS = zip(FAMILIES, itertools.cycle([(2, 64), (3, 48), (2, 48), (4, 96)]))
 LAYOUTS = [
-    pytest.param(family, *layout, marks=[pytest.mark.slow] * (layout in ((1, 512), (4, 96))))
+    pytest.param(family, *layout, marks=[pytest.mark.slow] * (family in SLOW or layout in ((1, 512), (4, 96))))
     for family, ranks in RANKS
     for layout in ((1, 512), (1, 48), ranks)
 ]
@@ -66,7 +66,7 @@ def test_documents_of_1_and_99_targets_are_weighted_correctly(setup, average, ra
     check(setup(documents, **settings, **jobs.KEEP_GRADIENTS), documents, ranks, average)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("mixtral", 3), ("lfm2", 2)])
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("mixtral", 3), ("bloom", 2), ("lfm2", 2)])
 def test_one_row_on_several_ranks(setup, family, ranks):
     check(setup(UNEVEN[:1], family, **jobs.KEEP_GRADIENTS), UNEVEN[:1], ranks)
 

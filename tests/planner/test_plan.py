@@ -31,6 +31,7 @@ from samestep.trainer import optimization
 from samestep.types import Progress
 
 import building
+import families
 import jobs
 import plain
 
@@ -103,6 +104,15 @@ def test_predicted_memory_is_within_a_tenth_of_a_real_run(full_rows, layout):
     print(f"{layout}: predicted {record['memory_gib'] * GIB / measured:.3f} of the measured {measured:,} bytes")
     assert record["memory_from"] == "trace"
     assert record["memory_gib"] * GIB == pytest.approx(measured, rel=0.1)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", jobs.slow("nemotron_h"), jobs.slow("lfm2")])
+def test_a_hybrid_models_predicted_memory_is_within_a_tenth_of_a_real_run(full_rows, family):
+    shape = json.loads(families.config_of(family).to_json_string())
+    config = full_rows(shape, layout__micro_batch_tokens=512, layout__recompute="none")
+    (record,) = _predicted(config, 1)
+    assert record["memory_from"] == "trace"
+    assert record["memory_gib"] * GIB == pytest.approx(_measured(config), rel=0.1)
 
 
 class _Peak(Callback):

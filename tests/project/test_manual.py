@@ -114,6 +114,12 @@ def test_the_fine_tuning_examples_run_on_a_tiny_model(name, tmp_path):
     assert trains(ROOT / "examples" / f"{name}.yaml", tmp_path, *TINY)
 
 
+def test_the_hybrid_example_runs_packed_on_a_tiny_model(tmp_path, model_of):
+    tiny = f"model.name={model_of('qwen3_5_text')}", "model.overrides.vocab_size=258", *TINY[1:]
+    assert trains(ROOT / "examples" / "hybrid.yaml", tmp_path, *tiny)
+    assert "Kernels: no padding" in jobs.said({"output": tmp_path / "run"})
+
+
 @pytest.mark.parametrize("name", ["demo/demo", "pretrain/llama-135m", "large/llama-70b"])
 def test_the_pretraining_examples_run_shrunk(name, write, tmp_path):
     text = write("a.jsonl", [{"text": f"Text number {number}. " * 3} for number in range(200)])

@@ -205,7 +205,21 @@ def callback():
     return {"model": llama(), "data": data, "train": {"length": 9}, "eval": {"every": 1}}
 
 
-RUNS = [mixture, stream, lora_best, dpo, dpo_lora, speech, bestrq, images, whisper, own_module, callback]
+def hybrid():
+    """The release ran this model on padded rows."""
+    heads = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 4,
+        "linear_value_head_dim": 4,
+    }
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "head_dim": 8}
+    model = save(hf.AutoModelForCausalLM, hf.Qwen3_5TextConfig(vocab_size=258, **LLAMA | layers | heads))
+    data = {"train": texts("train.jsonl", range(30)), "eval": texts("eval.jsonl", range(40, 44)), "seq_len": 48}
+    return {"model": model | {"tokenizer": "bytes"}, "data": data}
+
+
+RUNS = [mixture, stream, lora_best, dpo, dpo_lora, speech, bestrq, images, whisper, own_module, callback, hybrid]
 
 
 def make(describe):

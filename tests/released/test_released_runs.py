@@ -16,7 +16,7 @@ from samestep import InputError, Trainer
 from released import stored
 
 RUNS = ["mixture", "stream", "lora_best", "dpo", "dpo_lora", "speech", "bestrq", "images", "whisper"]
-RUNS += ["own_module", "callback"]
+RUNS += ["own_module", "callback", "hybrid"]
 WITH_DROPOUT = {"mixture", "lora_best", "dpo_lora", "images", "whisper", "own_module"}
 
 

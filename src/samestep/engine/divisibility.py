@@ -9,6 +9,7 @@ from typing import Any
 from samestep.config import schema
 from samestep.errors import InputError
 from samestep.models.cost import setting
+from samestep.models.hybrid import HybridLayers
 from samestep.models.packed import known_obstacle
 from samestep.models.quantize import packings_in
 from samestep.models.structure import decoder_layers, experts_in
@@ -52,19 +53,20 @@ class Divisible:
     key_heads: int
     experts: int
     plan: TensorPlan | None
-    no_context: str | None  # why it cannot use context parallelism, if it cannot
+    no_packing: str | None  # why it cannot be packed, if it cannot
     no_pipeline: str | None
+    is_hybrid: bool
     is_quantized: bool = False
 
     @classmethod
     def of(cls, model: Any, requested: schema.Layout, with_plan: bool = True) -> "Divisible":
         config, layers = model.config.get_text_config(), decoder_layers(model)
         heads = setting(model, "num_attention_heads") or 1
-        no_context = known_obstacle(model)
+        no_packing = known_obstacle(model)
         if not any(map(is_attention, model.modules())) or not type(model)._can_set_attn_implementation():
-            no_context = no_context or "it has its own attention code, or none"
+            no_packing = no_packing or "it has its own attention code, or none"
         if "position_ids" not in inspect.signature(model.forward).parameters:
-            no_context = no_context or "it takes no positions"
+            no_packing = no_packing or "it takes no positions"
         return cls(
             layers=layers,
             blocks=len(model.get_submodule(layers)) if layers else 0,
@@ -72,9 +74,10 @@ class Divisible:
             key_heads=setting(model, "num_key_value_heads") or heads,
             experts=math.gcd(*(experts.num_experts for experts in experts_in(model))),
             plan=read_plan(model, layers, requested.tensor_plan) if layers and with_plan else None,
-            no_context=no_context,
+            no_packing=no_packing,
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
             is_quantized=bool(packings_in(model)),
+            is_hybrid=HybridLayers.of(model) is not None,
         )
 
     def heads_per_rank(self, tensor: int) -> tuple[int, int]:
@@ -90,7 +93,8 @@ class Divisible:
         quantized = self.is_quantized and "weights that are held in 4 bits cannot be split this way"
         reasons = {
             "tensor": quantized or unlisted or (self.plan and self.plan.problem(degrees.tensor)),
-            "context": (self.no_context and f"the model cannot be packed, as {self.no_context}")
+            "context": (self.no_packing and f"the model cannot be packed, as {self.no_packing}")
+            or (self.is_hybrid and "the model's recurrent or convolution layers need each document on one rank")
             or (
                 requested.context_exchange == "heads"
                 and heads % degrees.context

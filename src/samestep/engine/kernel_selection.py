@@ -16,7 +16,7 @@ from samestep.engine.layout import Layout, Workload
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.probe import Probe
 from samestep.errors import InputError, first_line
-from samestep.models import experts
+from samestep.models import experts, hybrid
 from samestep.models.kernel_set import Kernels
 from samestep.models.layers import fp8_layers
 from samestep.models.network import Network
@@ -80,6 +80,7 @@ def select_kernels(model: ParallelModel, config: Config, layout: Layout, dtype: 
         "half precision": dtype != torch.float32,  # in fp32 a gradient would stay in the graph's memory
         "layout.recompute=none": layout.recompute == "none",
         "no offload or swap_activations": not (layout.offload or layout.swap_activations),
+        "a model without recurrent or convolution layers": not network.hybrid,  # they run between compiled graphs
     }
     fp8 = config.train.precision == "fp8" and training
     merging_needs = {
@@ -93,6 +94,7 @@ def select_kernels(model: ParallelModel, config: Config, layout: Layout, dtype: 
         cuda_graphs=enabled("cuda_graphs", graphs_need),
         fp8=fp8,
         triton_experts=network.has_experts and experts.suits(world.device, dtype),
+        fused_mixing=_installed_mixing_kernels(network, world),
     )
     if fp8:
         _announce_fp8(world, compile)
@@ -111,6 +113,7 @@ def describe(kernels: Kernels) -> str:
     formats = {"packed": packed, "padded": "padded rows", "single": "one document at a time"}
     parts = {
         formats[kernels.batch_format]: True,
+        " and ".join(map(hybrid.PACKAGES.__getitem__, kernels.fused_mixing)): kernels.fused_mixing,
         "chunked loss" if kernels.logit_rule else "full logits": True,
         "grouped experts in Triton" if kernels.triton_experts else "grouped experts": kernels.grouped_experts,
         "compiled blocks": kernels.compile,
@@ -120,6 +123,19 @@ def describe(kernels: Kernels) -> str:
         "fp8 products": kernels.fp8,
     }
     return ", ".join(part for part, used in parts.items() if used)
+
+
+def _installed_mixing_kernels(network: Network, world: World) -> tuple[str, ...]:
+    """The packages with fused kernels for the model's recurrent and convolution layers that every rank has."""
+    if network.hybrid is None:
+        return ()
+    packages = network.hybrid.packages
+    lacking = world.all_reduce_max([not hybrid.is_available(package, world.device) for package in packages])
+    missing = [package for package, is_lacking in zip(packages, lacking, strict=True) if is_lacking]
+    if missing and world.device.type == "cuda":
+        names = " ".join(hybrid.PACKAGES[package] for package in missing)
+        log.info(f"This model's recurrent or convolution layers have fused kernels: pip install {names}")
+    return tuple(package for package in packages if package not in missing)
 
 
 def _passing_kernels(
@@ -184,6 +200,9 @@ def _passing_kernels(
                 chosen = try_upgrade(replace(chosen, attention=name), f"Not using {_ATTENTION_NAMES[name]}")
                 if chosen.attention == name:
                     break
+        for package in without_fp8.fused_mixing:
+            with_package = replace(chosen, fused_mixing=(*chosen.fused_mixing, package))
+            chosen = try_upgrade(with_package, f"Not using {hybrid.PACKAGES[package]}")
         if without_fp8.layers != "plain":
             chosen = try_upgrade(replace(chosen, layers=without_fp8.layers), f"Not using {without_fp8.layers} layers")
         if without_fp8.compile:

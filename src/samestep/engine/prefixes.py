@@ -26,6 +26,8 @@ def prefix_sharing(network: Network, expected: bool) -> SequenceSharding:
     # Dropout has to differ between documents, and a router's load is counted for each document.
     if random_settings(network.model) or network.has_experts or network.routing:
         return SequenceSharding()
+    if network.hybrid:  # its recurrent and convolution layers would have to continue from the end of the prefix
+        return SequenceSharding()
 
     def sharing() -> Sharing:
         if not network.kernels.compile:

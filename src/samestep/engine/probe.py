@@ -30,6 +30,7 @@ from samestep.types import Batch, Head
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
 _FP8_TOLERANCE = 0.6  # against the reference in bf16
 _SYSTEM_ERRORS = (torch.OutOfMemoryError, torch.distributed.DistError)
+_RECURRENCE_TOKENS = 320  # more than a chunk of a fused recurrence, so that it has to pass its state on
 _LOSS_SCALE = 16.0  # keeps the gradients from underflowing or overflowing in fp16
 
 
@@ -140,7 +141,8 @@ class Probe:
         return LogitRule(scale, cap or None)
 
     def _forward_backward(self, kernels: Kernels, training: bool) -> _Result:
-        copies = max(2, self._compile_tokens // len(self._scored)) if kernels.compile else 2
+        tokens = max(self._compile_tokens * kernels.compile, _RECURRENCE_TOKENS * bool(kernels.fused_mixing))
+        copies = max(2, tokens // len(self._scored))
         documents = self._documents(kernels, copies)
         weights = [weight for weight in self._model.weights.values() if weight.requires_grad]
         with self._trial():

@@ -33,6 +33,7 @@ class Kernels:
     cuda_graphs: bool = False
     fp8: bool = False
     triton_experts: bool = False  # use samestep's grouped matrix product instead of torch's
+    fused_mixing: tuple[str, ...] = ()  # the `hybrid.PACKAGES` that run recurrent and convolution layers
 
     @property
     def flash(self) -> bool:

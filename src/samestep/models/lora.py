@@ -21,6 +21,8 @@ from samestep.models.structure import aliases
 from samestep.schedule import derive_seed
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+#: peft refuses to add or load an adapter on their Mamba layers' `out_proj`, as a fused kernel would skip it.
+WITHOUT_OUT_PROJ = ("nemotron_h", "falcon_h1")
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
@@ -47,6 +49,8 @@ def targets(model: Any, spec: Lora) -> list[str]:
     chosen = set()
     for target in spec.targets:
         matches = [p for p in linear if target == "all-linear" or fnmatch.filter([f".{p}"], f"*.{target}")]
+        if target == "all-linear" and model.config.model_type in WITHOUT_OUT_PROJ:
+            matches = [path for path in matches if not path.endswith(".out_proj")]
         if not matches:
             leaves = list(dict.fromkeys(path.rpartition(".")[2] for path in linear))
             raise InputError(

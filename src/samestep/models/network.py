@@ -14,6 +14,7 @@ from samestep.kernels.attention import AttentionMask
 from samestep.models import packed
 from samestep.models.activations import ActivationPolicy
 from samestep.models.heads import ChunkedHead, FullHead
+from samestep.models.hybrid import HybridLayers
 from samestep.models.kernel_set import Kernels, KernelSwitch
 from samestep.models.routing import Routing
 from samestep.models.structure import blocks
@@ -32,6 +33,7 @@ class Network(nn.Module):
         super().__init__()
         self.model, self._embedded = model, embedded
         self.switch = KernelSwitch(model)
+        self.hybrid = HybridLayers.of(model)
         self.longest_document = longest_document
         self.blocks = list(blocks(model).values())
         self.activation_policy, self.sharding, self.routing = (
@@ -102,6 +104,9 @@ class Network(nn.Module):
                 exchange = self.sharding.exchange(batch)
                 visibility = AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
                 stack.enter_context(packed.packed_documents(visibility))
+            if self.hybrid:
+                is_packed, fused = self.kernels.batch_format == "packed", self.kernels.fused_mixing
+                inputs |= stack.enter_context(self.hybrid.forward_options(batch, is_packed, fused))
             if self.kernels.logit_rule is None:
                 return FullHead(own, self.model(**inputs).logits)
             layer = self.model.get_output_embeddings()

@@ -17,6 +17,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from samestep.kernels import attention, flex
 from samestep.kernels.attention import AttentionMask, ScoreMod
+from samestep.models import hybrid
 
 #: The flash kernels share one entry point: see `attention.activate`.
 KERNELS: dict[str, Callable[..., Tensor]] = {
@@ -55,7 +56,8 @@ def packed_documents(mask: AttentionMask) -> Iterator[None]:
 def known_obstacle(model: Any) -> str | None:
     """Returns a reason not to pack that the start-up probe could miss, as it needs long rows or trained weights."""
     config = model.config.get_text_config()
-    if unsupported := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
+    supported = _ATTENTION_LAYERS | (hybrid.LAYER_TYPES if hybrid.HybridLayers.of(model) else set())
+    if unsupported := set(getattr(config, "layer_types", None) or ()) - supported:
         return f"it has {' and '.join(sorted(unsupported))} layers"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales its queries by their place in the row"

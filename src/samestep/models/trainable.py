@@ -48,4 +48,6 @@ def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
         notes.append("the embeddings and the output layer train in full, to learn the chat template's tokens")
     if any(weight.ndim == 3 and "experts" in name and name not in fully_trained for name, weight in parameters.items()):
         notes.append("the routed experts get no adapters")
+    if "all-linear" in spec.lora.targets and model.config.model_type in lora.WITHOUT_OUT_PROJ:
+        notes.append("the Mamba layers' out_proj gets no adapter, as peft could not load one")
     log.info("; ".join(notes))

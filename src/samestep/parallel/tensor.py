@@ -39,9 +39,9 @@ class TensorParallel:
             regions[layer if parent in layers else parent] = None
 
         for block in layers:
-            for attention in filter(is_attention, block.children()):
-                if regions.keys().isdisjoint(attention.modules()):
-                    regions[attention] = None
+            for mixer in filter(_mixes_tokens, block.children()):
+                if regions.keys().isdisjoint(mixer.modules()):
+                    regions[mixer] = None
         rowwise = {model.get_submodule(name) for name, style in plan.styles.items() if style not in COLUMNS}
         block_children = {child for block in layers for child in block.children()}
         for region in regions:
@@ -99,6 +99,11 @@ class TensorParallel:
 
     def _split_features(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return self._group.local_chunk(args[0], -1).contiguous(), *args[1:]
+
+
+def _mixes_tokens(module: nn.Module) -> bool:
+    """Whether it is attention, or a recurrent or convolution layer. Each of those starts with a convolution."""
+    return is_attention(module) or any(isinstance(child, nn.Conv1d) for child in module.children())
 
 
 def _view_like(hidden: Tensor, tokens: Tensor) -> Tensor:

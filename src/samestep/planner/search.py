@@ -126,7 +126,7 @@ def _corrected(candidate: Candidate, traced: Candidate, memory: Memory) -> Candi
 def _why_untraceable(job: Job, sizes: Sizes) -> str | None:
     if job.on_gpus and (job.config.layout.offload or job.config.layout.swap_activations):
         return "a trace cannot tell the host's memory from the GPU's"
-    return sizes.divisible.no_context and f"the model cannot be packed ({sizes.divisible.no_context})"
+    return sizes.divisible.no_packing and f"the model cannot be packed ({sizes.divisible.no_packing})"
 
 
 def _all_degrees(requested: schema.Layout, processes: int) -> Iterator[ParallelDims]:
