@@ -68,8 +68,44 @@ def _gemma3():
     images = hf.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
     processor = hf.Gemma3Processor(images, tokenizer, _template("<boi>"), image_seq_length=4)
     ids = {"boi_token_index": 260, "eoi_token_index": 261, "image_token_index": 262, "mm_tokens_per_image": 4}
+    layers = {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]}  # shorter than an image
     return processor, hf.Gemma3Config(
-        text_config=_text("gemma3_text", processor, head_dim=8), vision_config=_VISION, **ids
+        text_config=_text("gemma3_text", processor, head_dim=16, **layers), vision_config=_VISION, **ids
+    )
+
+
+def _qwen(name, text, vision):
+    """Their processors need torchvision. Images get between 4 and 16 tokens."""
+    marks = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"
+    sizes = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 32 * 32}}
+    videos = (hf.Qwen3VLVideoProcessor if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor)(**sizes)
+    template = _template("".join(marks[:3]))
+    processor = getattr(hf, f"{name}Processor")(hf.Qwen2VLImageProcessor(**sizes), _tokenizer(*marks), videos, template)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "patch_size": 4}
+    ids = {"vision_start_token_id": 260, "image_token_id": 261, "vision_end_token_id": 262, "video_token_id": 263}
+    return processor, getattr(hf, f"{name}Config")(
+        text_config=_text(text, processor, head_dim=8, rope_parameters=rope),
+        vision_config=tower | {"out_hidden_size": 32} | vision,
+        **ids,
+    )
+
+
+def _qwen3_vl():
+    return _qwen("Qwen3VL", "qwen3_vl_text", {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]})
+
+
+def _qwen2_5_vl():
+    return _qwen("Qwen2_5_VL", "qwen2_5_vl_text", {"window_size": 16, "fullatt_block_indexes": [1]})
+
+
+def _mistral3():
+    images = hf.PixtralImageProcessorPil(size={"longest_edge": 32}, patch_size=4)
+    tokenizer = _tokenizer("[IMG]", "[IMG_BREAK]", "[IMG_END]")
+    processor = hf.PixtralProcessor(images, tokenizer, 4, 2, _template("[IMG]"))
+    vision = {**_VISION, "model_type": "pixtral", "image_size": 32, "head_dim": 8}
+    return processor, hf.Mistral3Config(
+        text_config=_text("mistral", processor), vision_config=vision, image_token_index=260
     )
 
 
@@ -99,8 +135,7 @@ def _auto(config):
 def folder_of(family, root):
     """Every weight is disturbed, as in `families.make`."""
     if not (folder := root / family).exists():
-        makers = {make.__name__[1:]: make for make in (_idefics3, _llava, _gemma3, _qwen2_audio, _whisper)}
-        processor, config = makers[family]()
+        processor, config = globals()[f"_{family}"]()
         torch.manual_seed(0)
         model = _auto(config).from_config(config)
         with torch.no_grad():

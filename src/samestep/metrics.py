@@ -24,6 +24,8 @@ MEASURED = frozenset({
 BY_RANK = frozenset({"loss_worst_rank", "accuracy_worst_rank"})
 #: A step's loss in both ways of averaging, whichever of them is trained on.
 AVERAGES = frozenset({"loss_per_token", "loss_per_document"})
+#: The work of a step's vision and audio towers. It goes into MFU, and is no field of a record.
+TOWER_FLOPS = "tower flops"
 #: A count whose name begins with this is a check made on the device. Above 0, the rest of its name is an InputError.
 FAILED_CHECK = "failed check: "
 

@@ -74,8 +74,10 @@ class Batch:
     #: What a modality or an objective adds. The first two axes of `per_token` are those of `input_ids`.
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     per_document: Mapping[str, Tensor] = field(default_factory=dict)
-    #: The arguments of the model's forward, for a model that takes images or audio through a processor.
+    #: The arguments of the model's forward beside the token ids, such as the pixels from a processor.
     model_inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    #: With `model_inputs`, the batch that `to` copied. Its values can be read without waiting for the device.
+    on_host: Batch | None = None
 
     @property
     def documents(self) -> int:
@@ -104,7 +106,8 @@ class Batch:
         return replace(self, **changed)
 
     def to(self, device: device) -> Batch:
-        return self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        return replace(moved, on_host=self.on_host or self) if self.model_inputs else moved
 
     def own(self) -> Batch:
         """The tokens that this rank computes, and their targets. The boundaries stay those of the full micro-batch."""
@@ -131,6 +134,16 @@ class StepData:
     micro_batches: int = 1  # on the rank that has the most
     #: Splits the step again with the micro-batch size that is now in force. None if its rows are no longer at hand.
     split_again: Callable[[], StepData] | None = None
+
+
+class MediaSample(Protocol):
+    """The beginning of a document with a random image or clip, for trial micro-batches."""
+
+    @property
+    def ids(self) -> np.ndarray: ...
+
+    def add_to(self, batch: Batch, seeds: Sequence[int]) -> Batch:
+        """Give media to the first documents of `batch`, one for each seed. They have to begin with `ids`."""
 
 
 class Head(Protocol):

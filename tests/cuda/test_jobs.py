@@ -48,12 +48,13 @@ CASES = {
     "dpo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo"}, data="pairs"),
     "dpo with lora on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo"} | LORA, data="pairs"),
     "speech": Case("H100", "llama", "flash attention", 125, data="speech"),
-    # The engine for whole modules reads each micro-batch's losses on the host.
-    "whisper": Case("T4", "whisper", "", 11, data="clips", waits=19),
-    "images": Case("A100", "llava", "", 10, data="images", waits=22),
-    "images with lora": Case("4090", "gemma3", "", 10, LORA, data="images", waits=21),
-    "own module": Case("T4", "", "", 16, data="own", waits=5),
-    "own module on two cards": Case("A100", "", "", 16, data="own", ranks=2, waits=5),
+    "whisper": Case("T4", "whisper", "padded rows, chunked loss", 11, data="clips"),
+    "images": Case("A100", "llava", "flash attention, chunked loss", 10, data="images"),
+    "images with lora": Case("4090", "gemma3", "FlexAttention, chunked loss", 10, LORA, data="images"),
+    "qwen3-vl on two cards": Case("H100", "qwen3_vl", "flash attention, chunked loss", 10, {"layout.reshard": True}, 2, data="images"),
+    "qwen2.5-vl on a T4": Case("T4", "qwen2_5_vl", "memory-efficient attention, chunked loss", 10, data="images"),
+    "own module": Case("T4", "", "", 16, data="own"),
+    "own module on two cards": Case("A100", "", "", 16, data="own", ranks=2),
     "gemma2 on a 4090": Case("4090", "gemma2", "FlexAttention", 485),
     "gemma2 on a T4": Case("T4", "gemma2", "attention per document", 639),
     "gemma3": Case("A100", "gemma3", "flash attention", 469),
@@ -108,7 +109,7 @@ def job_for(case, folder):
         turns = [
             [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "A" * at}] for at in range(1, 21)
         ]
-        records = [{"messages": messages, "images": ["noise.png"]} for messages in turns]
+        records = [{"messages": messages, "images": ["noise.png"] * (at % 3)} for at, messages in enumerate(turns)]
         prompt["images"] = [str(folder / "noise.png")]
     if case.data in ("clips", "images"):
         settings |= {

@@ -30,6 +30,10 @@ from layouts import memory_for
 
 Image = pytest.importorskip("PIL.Image")
 
+#: `make test-cuda` has torchvision, and runs the tests with these names on the CPU.
+TORCHVISION_FAMILIES = ("qwen3_vl", "qwen2_5_vl", "mistral3")
+needs_torchvision = pytest.mark.skipif(find_spec("torchvision") is None, reason="its processor needs torchvision")
+
 
 def png(picture, **options):
     picture.save(stream := io.BytesIO(), "PNG", **options)
@@ -120,6 +124,12 @@ def assert_same_step(config, chats, prepare=lambda model: None, **options):
         ("idefics3", 1, {"micro_batch_rows": 2, "recompute": "full", "loader_workers": 2}),
         ("llava", 1, {}),
         ("gemma3", 1, {}),
+        ("gemma3", 2, {"reshard": False, "micro_batch_rows": 1}),
+        *(
+            pytest.param(family, ranks, layout, marks=needs_torchvision)
+            for family in TORCHVISION_FAMILIES
+            for ranks, layout in ((1, {}), (2, {"recompute": "selective", "recompute_blocks": 1}))
+        ),
     ],
 )
 def test_every_gradient_is_that_of_plain_pytorch(seeing, mixed, family, ranks, layout):
@@ -127,12 +137,27 @@ def test_every_gradient_is_that_of_plain_pytorch(seeing, mixed, family, ranks, l
     config["layout"] |= layout
     jobs.fit(config, ranks)
     assert_same_step(config, mixed[1])
+    assert "Kernels: no padding, attention per document, chunked loss" in jobs.said(config)
 
 
 def test_an_image_on_one_rank_text_on_another_and_nothing_on_a_third(seeing, mixed):
     config = seeing(mixed[0][:2], layout__replicate=3, **jobs.KEEP_GRADIENTS)
     jobs.fit(config, 3)
     assert_same_step(config, mixed[1][:2])
+
+
+@pytest.mark.parametrize("freeze", [[], ["vision", "*language_model*", "head"]])
+def test_a_step_without_images_leaves_the_tower_alone_on_any_layout(seeing, mixed, freeze):
+    """Weight decay and momentum would move a weight that got a gradient of zero. A frozen decoder needs no backward."""
+    settings = {"model__freeze": freeze, "train__batch_size": 2, "train__length": 4, "optimizer__weight_decay": 0.5}
+    settings |= {"optimizer__kind": "sgd", "optimizer__momentum": 0.5, "optimizer__lr": 0.1}
+    records = [mixed[0][1], *[mixed[0][0]] * 3]
+    one, two, resumed = (seeing(records, "llava", output=name, **settings) for name in ("one", "two", "resumed"))
+    jobs.fit(one), jobs.fit(two, 2)
+    plain.assert_close(jobs.stored(two, "model/"), jobs.stored(one, "model/"))
+    if not freeze:
+        jobs.fit(resumed, 2, stop_at=2), jobs.fit(resumed, 2)
+        jobs.assert_identical(jobs.stored(resumed), jobs.stored(two))
 
 
 def test_a_frozen_tower_and_the_processors_options_reach_the_export(seeing, mixed, tmp_path):
@@ -317,8 +342,7 @@ def test_a_file_that_goes_missing_on_one_rank_stops_all(seeing, mixed, tmp_path)
     ("settings", "message"),
     [
         ({"layout__tensor": 2}, "layout.tensor = 2 is not possible with a model that takes images"),
-        ({"layout__compile": True}, "layout.compile = True does not apply"),
-        ({"layout__recompute": "selective"}, "use full"),
+        ({"layout__compiled_autograd": True}, "layout.compiled_autograd = True does not apply"),
         ({"data__packing": "whole"}, "a row is one record"),
         ({"data__overlong": "split"}, "use cut, drop or error"),
         ({"data__stream": True}, "data.stream is not possible"),
@@ -429,7 +453,7 @@ def test_smolvlm_trains_and_reloads_in_plain_transformers(shared_data, tmp_path,
 
 def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_gradients(seeing, mixed):
     config = seeing(mixed[0], "llava", **jobs.KEEP_GRADIENTS)
-    with memory_for(1, spared=1, rows=True) as callbacks:
+    with memory_for(200, spared=0) as callbacks:
         jobs.fit(config, callbacks=callbacks)
     assert "Out of memory: taking the step again" in jobs.said(config)
     assert_same_step(config, mixed[1])

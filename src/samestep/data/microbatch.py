@@ -48,8 +48,7 @@ def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> li
     if config.format != "packed":
         shares = _balance(finest, ranks, cost, math.inf) or []
         by_rank = [_group(sorted(share, key=_longest, reverse=True), config, _is_little_padding) for share in shares]
-        count = -(-max(1, *map(len, by_rank)) // multiple) * multiple if config.equal_counts else 0
-        return [batches + [[] for _ in range(count - len(batches))] for batches in by_rank]
+        return _with_dummies(by_rank, config)
     count = max(1, -(-sum(map(_tokens, rows)) // (ranks * config.max_tokens * multiple))) * multiple
     while True:
         # Single documents balance best. Entire rows fill a micro-batch exactly where documents would not fit.
@@ -72,7 +71,14 @@ def split_by_rows(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> list
         return len(batch) < (config.max_rows or math.inf) and batch[0][0].kind == row[0].kind
 
     ordered = sorted(rows, key=lambda row: (-row[0].kind, -_longest(row)))
-    return [_group(ordered[rank :: config.dp_size], config, fits) for rank in range(config.dp_size)]
+    by_rank = [_group(ordered[rank :: config.dp_size], config, fits) for rank in range(config.dp_size)]
+    return _with_dummies(by_rank, config)
+
+
+def _with_dummies(by_rank: list[list[MicroBatch]], config: BatchingConfig) -> list[list[MicroBatch]]:
+    multiple = config.count_multiple
+    count = -(-max(1, *map(len, by_rank)) // multiple) * multiple if config.equal_counts else 0
+    return [batches + [[] for _ in range(count - len(batches))] for batches in by_rank]
 
 
 def _tokens(documents: _Unit) -> int:
@@ -111,15 +117,19 @@ def _balance(
 def _group(
     units: Sequence[_Unit], config: BatchingConfig, fits: Callable[[list[_Unit], _Unit], bool]
 ) -> list[MicroBatch]:
-    """Padded micro-batches of consecutive units. The first unit of each is its longest."""
+    """Micro-batches of consecutive units. The first unit of each is its longest."""
+
+    def size(unit: _Unit) -> int:
+        return _tokens(unit) if config.format == "packed" else len(unit) * _longest(batches[-1][0])
+
     batches: list[list[_Unit]] = []
-    documents = 0  # in the last micro-batch
+    tokens = 0  # in the last micro-batch, with its padding
     for unit in units:
-        documents += len(unit)
-        has_room = batches and config.format == "padded" and documents * _longest(batches[-1][0]) <= config.max_tokens
+        has_room = batches and config.format != "single" and tokens + size(unit) <= config.max_tokens
         if has_room and fits(batches[-1], unit):
             batches[-1].append(unit)
         else:
             batches.append([unit])
-            documents = len(unit)
+            tokens = 0
+        tokens += size(unit)
     return [[document for unit in batch for document in unit] for batch in batches]

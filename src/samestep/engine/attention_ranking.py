@@ -61,7 +61,7 @@ def rank_attention(
     names = list(dict.fromkeys(chain.from_iterable(expanded)))
     shape = _attention_shape(network.model, world, layout.micro_batch_tokens, network.longest_document)
     is_auto = requested.attention == ["auto"]
-    if is_auto and shape is not None and (shape.softcap or shape.sinks or shape.chunk):
+    if is_auto and (network.bidirectional_images or (shape and (shape.softcap or shape.sinks or shape.chunk))):
         names = [name for name in names if name == "flex"]  # no other fused kernel has these features
     if layout.attention != "auto":  # a resumed run keeps the kernel that it chose on this hardware
         return [layout.attention, *(name for name in names if name != layout.attention)]

@@ -16,7 +16,7 @@ from samestep.distributed import World, local_part
 from samestep.engine import generation
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, RunError, first_line
-from samestep.metrics import AVERAGES, MetricSums, read
+from samestep.metrics import AVERAGES, TOWER_FLOPS, MetricSums, read
 from samestep.models.heads import ZeroHead
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
@@ -87,7 +87,7 @@ class Engine:
             loss, metrics = objective(batch, head)
             return loss, metrics | extra_metrics(self.model.network.model, batch)
 
-        sums = MetricSums(self.model.in_lockstep)
+        sums = MetricSums(same_on_all_ranks=False)  # only some micro-batches may have `extra_metrics`
         with self.evaluating(), preserved_rng():
             seed_all(derive_seed(self.seed, "evaluation", self.world.rank), self.world.device)
             for data in steps:
@@ -141,6 +141,8 @@ class Engine:
             if routing := getattr(self.model.network, "routing", None):
                 routing.begin(tokens, scale)
             factor = scale / torch.where(total > 0, total, 1.0)
+        network = self.model.network
+        network.tower_flops = 0.0
         results = self.model.forward_backward(batches, objective, factor)
         if not needs.counts_first:
             (targets,) = self._sum_over_step([metrics["loss"][1] for _, metrics in results])
@@ -152,6 +154,8 @@ class Engine:
                 torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
         sums = MetricSums(self.model.in_lockstep)
         self._add_metrics(sums, objective, batches, counts, results)
+        if getattr(network, "has_media", False):
+            sums.add({TOWER_FLOPS: (torch.full((), network.tower_flops, device=device), None)})
         return sums, targets
 
     def _prepare(self, data: StepData, objective: Objective) -> tuple[list[Any], list[Tensor]]:

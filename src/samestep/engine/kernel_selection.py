@@ -21,6 +21,7 @@ from samestep.models.kernel_set import Kernels
 from samestep.models.layers import fp8_layers
 from samestep.models.network import Network
 from samestep.models.packed import known_obstacle
+from samestep.types import MediaSample
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,14 @@ def check_fp8_schedule(requested: schema.Layout, precision: str) -> None:
         raise InputError("the zero_bubble schedule does not work in fp8; set layout.pipeline_schedule=auto")
 
 
-def select_kernels(model: ParallelModel, config: Config, layout: Layout, dtype: torch.dtype, training: bool) -> Kernels:
+def select_kernels(
+    model: ParallelModel,
+    config: Config,
+    layout: Layout,
+    dtype: torch.dtype,
+    training: bool,
+    media: MediaSample | None = None,
+) -> Kernels:
     """Choose the kernels, and switch `model` to them."""
     network, world = model.network, model.world
     requested, compile = config.layout.kernels, layout.compile and training
@@ -98,8 +106,11 @@ def select_kernels(model: ParallelModel, config: Config, layout: Layout, dtype: 
     )
     if fp8:
         _announce_fp8(world, compile)
+    if layout.padded:
+        network.padding_reason = "it has dropout, and this run began on padded rows"
     attentions = rank_attention(network, world, config, layout, dtype, compile)
-    kernels = _passing_kernels(network, Probe(model, dtype, layout.micro_batch_tokens), world, wanted, attentions)
+    probe = Probe(model, dtype, layout.micro_batch_tokens, media)
+    kernels = _passing_kernels(network, probe, world, wanted, attentions)
     record_auto_values({"layout.kernels.layers": kernels.layers})
     if kernels.batch_format == "packed":
         record_auto_values({"layout.kernels.attention": kernels.attention})
@@ -165,7 +176,7 @@ def _passing_kernels(
         raise InputError(
             f"transformers cannot run this model as it is configured, even on one short text: {cause}"
         ) from error
-    rule, obstacle = None, known_obstacle(network.model)
+    rule, obstacle = None, network.padding_reason or known_obstacle(network.model)
     try:
         rule = probe.logit_rule()
     except Exception as error:
@@ -222,7 +233,8 @@ def _passing_kernels(
             chosen = eager
     if obstacle:
         instead = "padded rows" if chosen.batch_format == "padded" else "single documents"
-        log.warning("This model cannot be packed (%s), so it runs on %s, with the same result", obstacle, instead)
+        level = logging.INFO if network.padding_reason else logging.WARNING
+        log.log(level, "This model cannot be packed (%s), so it runs on %s, with the same result", obstacle, instead)
     network.use(chosen)
     return chosen
 

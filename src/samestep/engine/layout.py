@@ -36,7 +36,8 @@ class Layout:
     swap_activations: bool = False
     attention: str = "auto"  # the kernel, which may have been chosen by timing
     recompute_blocks: int | None = None  # if given, selective checkpoints the first blocks instead of every n-th
-    micro_batch_rows: int | None = None  # for a model without FSDP
+    micro_batch_rows: int | None = None  # for images, audio and a user's items
+    padded: bool = False  # for a run that began on padded rows, and whose dropout masks depend on their shape
 
     @property
     def degrees(self) -> ParallelDims:
@@ -133,6 +134,7 @@ def base_layout(requested: schema.Layout, degrees: ParallelDims, compile: bool) 
         **asdict(degrees), micro_batch_tokens=0, recompute="none", reshard=False, compile=compile,
         pipeline_chunks=pipeline_chunks(requested, degrees.pipeline), recompute_every=requested.recompute_every,
         offload=requested.offload, swap_activations=requested.swap_activations,
+        micro_batch_rows=None if requested.micro_batch_rows == "auto" else requested.micro_batch_rows,
     )  # fmt: skip
 
 

@@ -122,10 +122,11 @@ def parallelize(
 
     pack_layers(model, dtype)
     own = set(model.modules())
-    blocks, experts = ([module for module in modules if module in own] for modules in (network.blocks, experts))
+    blocks, experts = ([module for module in part if module in own] for part in (network.sharded_blocks, experts))
     reduce_dtype = torch.float32 if asked.reduce_dtype == "fp32" else torch.bfloat16
     policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
     sharded = DataParallel(network, model, blocks, experts, axes, policy)
+    sharded.allow_unused(network.optional_weights, world)
     cuts = {name: (cut, axes.dense.full) for name, cut in dense.shards.items()}
     copies = [ReplicatedWeights([name for name in uncut if name not in cuts], axes.tensor)] if layout.tensor > 1 else []
     cuts |= {name: (cut, axes.sparse.full) for name, cut in sparse.shards.items()}
@@ -136,7 +137,7 @@ def parallelize(
         ]
     weights = SplitWeights(sharded, tied, cuts, copies)
     held = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
-    after_last_backward: Callable[[], None] = weights.after_last_backward
+    after_last_backward: Callable[[], None] = _then(sharded.after_last_backward, weights.after_last_backward)
     if asked.compiled_autograd:
         sharded.defer_reductions()
         backward = _then(backward, sharded.after_compiled_backward)

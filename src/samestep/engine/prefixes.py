@@ -4,7 +4,6 @@ import numpy as np
 
 from samestep.data.sampler import Sampler
 from samestep.models.network import Network
-from samestep.models.structure import random_settings
 from samestep.parallel.prefixes import SharedPrefixes, Sharing, first_occurrences, is_worthwhile
 from samestep.types import SequenceSharding
 
@@ -24,7 +23,8 @@ def has_shared_prefixes(sampler: Sampler, batch_size: int) -> bool:
 def prefix_sharing(network: Network, expected: bool) -> SequenceSharding:
     """An eager run decides for each micro-batch. A compiled run always shares prefixes if they are `expected`."""
     # Dropout has to differ between documents, and a router's load is counted for each document.
-    if random_settings(network.model) or network.has_experts or network.routing:
+    # Beside images or audio, equal token ids do not mean equal inputs.
+    if network.random_settings() or network.has_experts or network.routing or network.has_media:
         return SequenceSharding()
     if network.hybrid:  # its recurrent and convolution layers would have to continue from the end of the prefix
         return SequenceSharding()

@@ -3,6 +3,7 @@
 The reference runs one document alone, with transformers' eager code. Other kernels run it between two
 documents that have no targets, and must give the same loss and gradients. The gradient that reaches those
 two must be exactly 0. Unlike a comparison of outputs, this finds any leak between documents, in any precision.
+For a model with a tower, each of the documents begins with an image or a clip of its own.
 """
 
 import math
@@ -22,9 +23,8 @@ from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, first_line
 from samestep.kernels.cross_entropy import LogitRule
 from samestep.models.network import Kernels, Network, intercepted
-from samestep.models.structure import random_settings
 from samestep.null_gpu import read_or_assume
-from samestep.types import Batch, Head
+from samestep.types import Batch, Head, MediaSample
 
 # Relative errors. They tell a wrong kernel from rounding, and are not a promise of accuracy.
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.25}
@@ -43,18 +43,23 @@ class _Result:
 
 
 class Probe:
-    def __init__(self, model: ParallelModel, dtype: torch.dtype, micro_batch_tokens: int) -> None:
+    def __init__(
+        self, model: ParallelModel, dtype: torch.dtype, micro_batch_tokens: int, media: MediaSample | None = None
+    ) -> None:
         network: Network = model.network
         world = model.world
         self._model, self._network, self._world, self._device = model, network, world, world.device
         self._tolerance = _TOLERANCE[dtype]
         # The compiler tunes its GPU kernels for the first batch that it sees, so that one has a realistic size.
         self._compile_tokens = min(micro_batch_tokens, 4096) if world.device.type == "cuda" else 0
-        self._has_dropout = bool(world.all_reduce_max([bool(random_settings(network.model))])[0])  # on any stage
+        self._has_dropout = bool(world.all_reduce_max([bool(network.random_settings())])[0])  # on any stage
         random_ids = np.random.default_rng(0).integers
         self._before, self._scored, self._after = (
             random_ids(*network.ordinary_ids, min(length, network.longest_document)) for length in (19, 13, 5)
         )
+        self._media = media
+        if media:
+            network.longest_document = max(network.longest_document, len(media.ids) + len(self._before))
 
     @cached_property
     def reference(self) -> _Result:
@@ -101,7 +106,8 @@ class Probe:
         if actual.leak:
             return "its documents see each other"
         # Take the median, because in half precision an MoE may route a few tokens to other experts.
-        per_token = _relative_error(actual.input_gradients[:-1], reference.input_gradients[:-1]).median()
+        text = slice(-len(self._scored), -1)  # placeholders get no gradient
+        per_token = _relative_error(actual.input_gradients[text], reference.input_gradients[text]).median()
         errors = [
             per_token,
             _relative_error(actual.loss, reference.loss),
@@ -120,7 +126,7 @@ class Probe:
         if not (vocabulary := self._network.vocabulary):
             raise NotImplementedError("its output layer is not a plain linear one")
         layer = self._network.model.get_output_embeddings()
-        batch = self._batch([(self._scored[:2], 1.0)], Kernels()).to(self._device)
+        batch = self._batch([(self._scored[:2], 1.0)], Kernels(), with_media=False).to(self._device)
         known = torch.linspace(-60, 60, 2 * vocabulary, device=self._device).view(1, 2, -1)
         tiny, huge = 2.0**-12, 2.0**40
         known[0, 0, 0], known[0, 1, -1] = tiny, huge
@@ -144,6 +150,9 @@ class Probe:
         tokens = max(self._compile_tokens * kernels.compile, _RECURRENCE_TOKENS * bool(kernels.fused_mixing))
         copies = max(2, tokens // len(self._scored))
         documents = self._documents(kernels, copies)
+        if self._network.has_media:  # a tower may take far more memory for a document than its tokens do
+            filler = [(self._scored, 0.0)] * copies * (kernels.compile and kernels.batch_format == "packed")
+            documents = self._documents(kernels) + filler
         weights = [weight for weight in self._model.weights.values() if weight.requires_grad]
         with self._trial():
             self._network.use(kernels)  # first, because they decide how a batch is split across ranks
@@ -171,11 +180,17 @@ class Probe:
             return [(self._scored, 1.0)]
         return [(self._before, 0.0), *[(self._scored, 1.0)] * copies, (self._after, 0.0)]
 
-    def _batch(self, documents: list[tuple[np.ndarray, float]], kernels: Kernels) -> Batch:
+    def _batch(self, documents: list[tuple[np.ndarray, float]], kernels: Kernels, with_media: bool = True) -> Batch:
         weighted = [(ids, (np.arange(len(ids)) > 0) * weight) for ids, weight in documents]
+        # The scored document has the same media in every format.
+        media, seeds = self._media if with_media else None, [0] if len(documents) == 1 else [1, 0, 2]
+        for index, (ids, weights) in enumerate(weighted[: len(seeds)] if media else ()):
+            weighted[index] = np.append(media.ids, ids), np.append(np.zeros(len(media.ids)), weights)  # type: ignore[union-attr]
         sharding, longest = self._network.sharding, self._network.longest_document
         multiple = kernels.token_multiple * sharding.token_multiple
         batch = collate(weighted, kernels.batch_format, multiple=multiple, longest=longest)
+        if media:
+            return media.add_to(batch, seeds)
         if kernels.batch_format != "packed":
             return batch
         # Only pairs of copies may count as a shared prefix, or the compiler would tune for a tiny micro-batch.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from samestep.distributed import World
 from samestep.engine.gauges import Gauges
-from samestep.metrics import MetricSums, largest_over_ranks, perplexity, read, strict
+from samestep.metrics import TOWER_FLOPS, MetricSums, largest_over_ranks, perplexity, read, strict
 from samestep.timers import IN_THE_MODEL, Span, Timers
 from samestep.types import Progress, Record, StepData
 
@@ -98,7 +98,8 @@ class Recorder:
 
     def _speeds(self, record: Record, step: _PendingStep, seconds: float) -> dict[str, float]:
         run, devices, tokens = self._run, self._world.size, record["tokens"]
-        tflops = run.flops(tokens, record.get("target_tokens", 0), step.attended_pairs) / 1e12 / seconds / devices
+        flops = run.flops(tokens, record.get("target_tokens", 0), step.attended_pairs) + record.pop(TOWER_FLOPS, 0)
+        tflops = flops / 1e12 / seconds / devices
         # The second step replaces the first, which includes the warm-up.
         self._mean_step_s += (seconds - self._mean_step_s) / min(max(1, self._steps), _MEAN_STEPS)
         self._steps += 1

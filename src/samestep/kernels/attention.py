@@ -39,11 +39,13 @@ class AttentionMask:
     chunk: int | None = None
     #: Called in place of the kernel, which is its first argument: for context parallelism and shared prefixes.
     exchange: Callable[..., Tensor] | None = None
+    #: For each token, the index of the last key that it sees, if that may be a later one: the end of its image.
+    last_seen: Tensor | None = None
 
-    def allows(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """A boolean mask of shape (queries, keys), from their positions within one document."""
+    def allows(self, queries: Tensor, keys: Tensor, start: int = 0) -> Tensor:
+        """A boolean mask of shape (queries, keys), from their positions in the document that begins at `start`."""
         queries = queries[:, None]
-        allowed = keys <= queries
+        allowed = keys <= (queries if self.last_seen is None else self.last_seen[start + queries] - start)
         if self.window is not None:
             allowed &= keys > queries - self.window
         if self.chunk is not None:
@@ -185,6 +187,8 @@ def _to_varlen(
         raise NotImplementedError("it has no soft caps, sinks or chunks")
     if scores.dropout:
         raise NotImplementedError("it has no dropout")
+    if mask.last_seen is not None:
+        raise NotImplementedError("it has no bidirectional attention within images")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     if value.shape[-1] < query.shape[-1]:  # the kernels take one head size, and DeepSeek's values are narrower
         value = F.pad(value, (0, query.shape[-1] - value.shape[-1]))
@@ -196,7 +200,7 @@ def _to_varlen(
 
 def per_document(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores: ScoreMod) -> Tensor:
     """Separate calls for each document. Works on any device and in any precision."""
-    plain = scores.softcap is None and scores.sinks is None and not scores.dropout
+    plain = scores.softcap is None and scores.sinks is None and not scores.dropout and mask.last_seen is None
     if not (query.device.type == "cpu" and plain and query.shape[-1] == value.shape[-1]):
         return _sdpa_per_document(query, key, value, mask, scores)
     tokens_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
@@ -210,19 +214,24 @@ def _sdpa_per_document(query: Tensor, key: Tensor, value: Tensor, mask: Attentio
     # With tokens first, the gradients are joined in the order in which the projections read them.
     parts = zip(*(tensor.transpose(1, 2).split(lengths, dim=1) for tensor in (query, key, value)), strict=True)
     with registry.sdpa_kernel(_FOR_ANY_LENGTH):
-        outputs = [_attend_document(mask, scores, *(tensor.transpose(1, 2) for tensor in part)) for part in parts]
+        outputs = [
+            _attend_document(mask, scores, start, *(tensor.transpose(1, 2) for tensor in part))
+            for start, part in zip(mask.host_boundaries.tolist(), parts, strict=False)
+        ]
     return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
 
 
-def _attend_document(mask: AttentionMask, scores: ScoreMod, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_document(
+    mask: AttentionMask, scores: ScoreMod, start: int, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     length, group = query.shape[2], query.shape[1] // key.shape[1]
     plain = scores.softcap is None and scores.sinks is None
     if group > 1 and not (plain and query.device.type == "cpu"):  # a GPU's fused SDPA may refuse grouped heads
         key, value, group = key.repeat_interleave(group, dim=1), value.repeat_interleave(group, dim=1), 1
     dense_mask = None
-    if not plain or length > (mask.window or mask.chunk or length):
+    if not plain or mask.last_seen is not None or length > (mask.window or mask.chunk or length):
         positions = torch.arange(length, device=query.device)
-        dense_mask = mask.allows(positions, positions)
+        dense_mask = mask.allows(positions, positions, start)
     if plain:
         return F.scaled_dot_product_attention(
             query, key, value, dense_mask, scores.dropout, dense_mask is None, scale=scores.scale, enable_gqa=group > 1

@@ -1,6 +1,6 @@
 """Attention over packed documents with FlexAttention, which also takes soft caps, sinks and scattered tokens.
 
-Whatever its document, window or chunk, a query sees one range of token indices that ends at its own. So each
+Whatever its document, window, chunk or image, a query sees one range of token indices. So each
 block's smallest and largest index show which blocks to skip, and no mask of tokens by tokens is built.
 """
 
@@ -51,7 +51,8 @@ def attend_at(
         return FakeAttention.apply(query, key, value)
     if scores.dropout:
         raise NotImplementedError("it has no dropout")
-    first, last, keys = earliest_seen(query_indices, mask).int(), query_indices.int(), key_indices.int()
+    last = query_indices if mask.last_seen is None else mask.last_seen[query_indices]
+    first, last, keys = earliest_seen(query_indices, mask).int(), last.int(), key_indices.int()
     if _has_backward(query.device):
         # Padded out here: without gradients, Inductor cannot lower a mask that reads a tensor made in its own graph.
         padded = *map(_pad, (query, key, value)), *padded_indices(first, last, keys)

@@ -17,7 +17,7 @@ from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.schedule import Timeline
-from samestep.types import TRAIN_SAMPLE, Generator, Metrics, Needs, Progress, Sampling
+from samestep.types import TRAIN_SAMPLE, Generator, MediaSample, Metrics, Needs, Progress, Sampling
 
 
 class StepSampler(Protocol):
@@ -75,8 +75,12 @@ class Modality:
             self.model.tokenizer.save_pretrained(folder)
 
     def micro_batch_limits(self) -> tuple[int, int | None]:
-        """The most tokens and rows of a micro-batch, for a model without FSDP. Otherwise the planner decides."""
+        """The most tokens and rows of a micro-batch, where the planner does not decide them."""
         raise NotImplementedError
+
+    def media_sample(self, side: int) -> MediaSample | None:
+        """For a model with a tower that not every document uses. `side` is an image's width and height in pixels."""
+        return None
 
     def sampler(self, origin: Progress) -> StepSampler:
         """`origin` is where the recipe last changed. See `Timeline`."""

@@ -39,12 +39,18 @@ def modality_for(config: Config, needs: Needs) -> Modality:
     return Text(config, needs)
 
 
-def _needs_processor(config: Config, takes: ModelModalities) -> bool:
+def plans_with_processor(config: Config, needs: Needs) -> bool:
+    """As `modality_for` would decide, but without downloading any data."""
+    takes = media_of(str(config.model.name)) if needs.labels == "tokens" else ModelModalities()
+    return takes.kinds == {"audio"} or _needs_processor(config, takes, local=True)
+
+
+def _needs_processor(config: Config, takes: ModelModalities, local: bool = False) -> bool:
     """A model such as Gemma 3 is also a causal language model. It trains as one unless a record has media."""
     if not takes.kinds or not takes.text_alone or config.model.processor:
         return bool(takes.kinds)
     passed_over: list[locations.File] = []
-    for found in _sources(config):
+    for found in _sources(config, local):
         columns = found.reading.columns
         if found.files[0].has_columns:
             kinds = kinds_in_first_records(found, _GLANCED_RECORDS) if found.reading.stream else MediaIndex(found).kinds

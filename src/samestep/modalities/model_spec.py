@@ -33,8 +33,9 @@ BASE_CHECKSUM = "base/checksum"
 class ModelSpec:
     """A causal language model. The other modalities subclass it. No weight is read before `load`."""
 
-    #: With "fsdp" come packing, the kernels and every parallel axis. Without it, each rank has the full model.
-    supports = frozenset({"fsdp", "recompute"})
+    #: With "fsdp" come packing, the kernels and the planner. Without it, each rank has the full model.
+    #: "model_parallel" adds the tensor, context, pipeline and expert axes.
+    supports = frozenset({"fsdp", "recompute", "model_parallel"})
     #: A module that the user gave, which is trained in place.
     module: nn.Module | None = None
     #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.

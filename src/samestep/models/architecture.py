@@ -217,7 +217,7 @@ def _to_config(name: str, fields: dict[str, Any], media: bool) -> Any:
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
         raise InputError(f"{name}: transformers knows no model_type {kind!r}, and samestep runs no remote code")
     if not media and CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        own_way = "; it trains through its processor, which plan, verify, dpo and bestrq do not cover"
+        own_way = "; it trains through its processor, which bestrq does not cover"
         raise InputError(
             f"{name} is a {kind}, which is not a causal language model{own_way * bool(_modalities_of(kind).kinds)}"
         )

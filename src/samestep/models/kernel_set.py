@@ -68,7 +68,7 @@ class KernelSwitch:
             capped = getattr(self.model.config.get_text_config(), "attn_logit_softcapping", None)
             attention = self._default_attention if kernels.batch_format == "padded" and not capped else "eager"
         with quiet_libraries():
-            self.model.set_attn_implementation(attention)
+            self.model.set_attn_implementation(for_text_only(self.model.config, attention))
             if self.has_experts:
                 grouped = experts.NAME if kernels.triton_experts else self._default_experts
                 self.model.set_experts_implementation(grouped if kernels.grouped_experts else "eager")
@@ -109,3 +109,9 @@ class KernelSwitch:
             if "forward" not in vars(module):  # otherwise a parallel axis has already replaced it
                 module.forward = forward
                 self._patched.append((module, forward))
+
+
+def for_text_only(config: Any, attention: str) -> str | dict[str, str]:
+    """Vision and audio towers keep their own attention, which is not causal."""
+    keys = [key for key in config.sub_configs if getattr(config, key) is config.get_text_config()]
+    return dict.fromkeys(["", *keys], attention) if keys else attention

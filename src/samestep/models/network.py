@@ -17,11 +17,20 @@ from samestep.models.heads import ChunkedHead, FullHead
 from samestep.models.hybrid import HybridLayers
 from samestep.models.kernel_set import Kernels, KernelSwitch
 from samestep.models.routing import Routing
-from samestep.models.structure import blocks
+from samestep.models.structure import blocks, random_settings
 from samestep.types import Batch, Head, SequenceSharding, StageOutput
 
 
 class Network(nn.Module):
+    #: Whether images or audio reach the model through `Batch.model_inputs`. See `MediaNetwork`.
+    has_media = False
+    #: Whether the tokens of an image attend to each other in both directions.
+    bidirectional_images = False
+    #: Why the model runs on padded rows by design.
+    padding_reason: str | None = None
+    #: The FLOPs of the towers' blocks in the micro-batches since it was last set to 0.
+    tower_flops = 0.0
+
     def __init__(
         self,
         model: Any,
@@ -36,6 +45,10 @@ class Network(nn.Module):
         self.hybrid = HybridLayers.of(model)
         self.longest_document = longest_document
         self.blocks = list(blocks(model).values())
+        #: The blocks that every micro-batch runs, which FSDP can therefore gather one at a time.
+        self.sharded_blocks = self.blocks
+        #: The trainable weights outside them that some ranks may use and others not.
+        self.optional_weights: list[str] = []
         self.activation_policy, self.sharding, self.routing = (
             ActivationPolicy(recompute),
             SequenceSharding(),
@@ -69,6 +82,9 @@ class Network(nn.Module):
     def has_experts(self) -> bool:
         return self.switch.has_experts
 
+    def random_settings(self) -> list[str]:
+        return random_settings(self.model)
+
     def use(self, kernels: Kernels) -> None:
         self.switch.use(kernels)
 
@@ -88,22 +104,13 @@ class Network(nn.Module):
 
     def _head(self, batch: Batch, expected_gradient: Tensor | None) -> Head:
         own = batch.own()
-        inputs = {"input_ids": own.input_ids, **self._options}
-        # Even a packed micro-batch gets a mask, of ones. Without one, transformers would search the positions for
-        # document boundaries, which waits for the device.
-        inputs["attention_mask"] = own.attention_mask.long()
         with ExitStack() as stack:
+            inputs = self._inputs(own, stack)
             if change := self._embedded:
                 embedding = self.model.get_input_embeddings()
                 stack.enter_context(embedding.register_forward_hook(lambda module, ids, output: change(output, own)))
             if self.kernels.batch_format == "packed":
-                if not self._takes_positions:
-                    raise NotImplementedError("it takes no positions")
-                inputs["position_ids"] = own.position_ids
-                on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
-                exchange = self.sharding.exchange(batch)
-                visibility = AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
-                stack.enter_context(packed.packed_documents(visibility))
+                stack.enter_context(packed.packed_documents(self._attention_mask(batch)))
             if self.hybrid:
                 is_packed, fused = self.kernels.batch_format == "packed", self.kernels.fused_mixing
                 inputs |= stack.enter_context(self.hybrid.forward_options(batch, is_packed, fused))
@@ -117,9 +124,24 @@ class Network(nn.Module):
         chunking = self.sharding.chunking(hidden.device, compiled) | self.loss_options
         return ChunkedHead(own, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
 
+    def _inputs(self, batch: Batch, stack: ExitStack) -> dict[str, Any]:
+        """The arguments of the model's forward, for this rank's tokens. `stack` closes after that forward."""
+        # Even a packed micro-batch gets a mask, of ones. Without one, transformers would search the positions for
+        # document boundaries, which waits for the device.
+        inputs = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask.long(), **self._options}
+        if self.kernels.batch_format == "packed":
+            if not self._takes_positions:
+                raise NotImplementedError("it takes no positions")
+            inputs["position_ids"] = batch.position_ids
+        return inputs
+
+    def _attention_mask(self, batch: Batch) -> AttentionMask:
+        on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
+        return AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=self.sharding.exchange(batch))
+
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()  # an evaluation is too short to repay compiling a graph for it
-        run = partial(self.switch.for_blocks(_block_forward) if training else _block_forward, block, **kwargs)
+        run = partial(self.switch.for_blocks(block_forward) if training else block_forward, block, **kwargs)
         if self.routing:
             run = partial(self.routing.run_recording, run)
         position = next(self._positions)
@@ -133,7 +155,7 @@ class Network(nn.Module):
         return output
 
 
-def _block_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def block_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 

@@ -64,8 +64,11 @@ def known_obstacle(model: Any) -> str | None:
     return None
 
 
-def _visibility(*, config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> AttentionMask:
-    if use_vmap:  # set when a model adds rules of its own to the mask
+def _visibility(
+    *, config: Any, mask_function: Any = None, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> AttentionMask:
+    # These are the signs that a model has added rules of its own, or blocks of tokens that all see each other.
+    if use_vmap or getattr(mask_function, "__name__", None) == "or_mask":
         raise NotImplementedError("its attention mask is not plain causal")
     documents = _documents.get()
     if local_size is None or not 0 < local_size < documents.longest:

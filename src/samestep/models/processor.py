@@ -1,6 +1,8 @@
 """A model's processor, which turns text with images or audio into its inputs."""
 
 import hashlib
+import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -36,7 +38,9 @@ class Processor:
         if name == "bytes" or not has_processor(name):
             raise InputError(f"{name} has no processor ({' or '.join(_FILES)}); set model.tokenizer to one that has")
         processor = cls(_read(name, {}))
-        known = processor._options()
+        if options and processor.is_text_only:
+            raise _torchvision_error(name)
+        known = processor._options() if options else set()
         for key in (key for key in options if key not in known):
             kind = type(processor.inner).__name__
             raise InputError(f"model.processor.{key}: {kind} has no such option{did_you_mean(key, known)}")
@@ -74,7 +78,13 @@ class Processor:
         samples = getattr(self.extractor, "n_samples", None)
         return samples / self.rate if samples else None
 
+    @property
+    def is_text_only(self) -> bool:
+        return isinstance(self.inner, _TextOnly)
+
     def takes(self, kind: str) -> bool:
+        if kind == "image" and self.is_text_only:
+            raise _torchvision_error(self.inner.name)
         return (getattr(self.inner, "image_processor", None) if kind == "image" else self.extractor) is not None
 
     @cached_property
@@ -142,6 +152,31 @@ class Processor:
             self.tokenizer.pad_token = self.tokenizer.eos_token
 
 
+class _TextOnly:
+    """Stands in for a processor that cannot be loaded without torchvision, which text does not need."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.tokenizer = name, from_pretrained(transformers.AutoTokenizer, name)
+        older_file = find_file(name, "chat_template.json")  # which only a processor reads
+        self.chat_template = json.loads(older_file.read_bytes())["chat_template"] if older_file else None
+
+    def __call__(self, text: list[str], text_kwargs: dict[str, Any], return_tensors: str) -> Any:
+        return self.tokenizer(text, **text_kwargs, return_tensors=return_tensors)
+
+    def to_json_string(self) -> str:
+        return ""
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for file in (*_FILES, "video_preprocessor_config.json"):
+            if path := find_file(self.name, file):
+                shutil.copyfile(path, folder / file)
+
+
+def _torchvision_error(name: str) -> InputError:
+    return InputError(f"transformers needs a package for the processor of {name}: pip install torchvision")
+
+
 def has_processor(name: str) -> bool:
     return any(find_file(name, file) for file in _FILES)
 
@@ -169,9 +204,7 @@ def _read(name: str, options: dict[str, Any]) -> Any:
             processor = from_pretrained(transformers.AutoProcessor, name, **options)
     except Exception as error:  # the components' errors share no narrower class
         if "torchvision" in str(error).lower() and not is_torchvision_available():
-            raise InputError(
-                f"transformers needs a package for the processor of {name}: pip install torchvision"
-            ) from None
+            return _TextOnly(name)
         title = f"{name}, with model.processor" if options else name
         raise InputError(f"cannot load the processor of {title}: {first_line(error)}") from None
     if not hasattr(processor, "tokenizer"):

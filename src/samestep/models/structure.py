@@ -104,19 +104,24 @@ def adopt_tables(model: nn.Module, model_in_run_precision: nn.Module) -> None:
             set_tensor(model, name, buffer)
 
 
-def random_settings(model: Any) -> list[str]:
+def random_settings(model: Any, towers: bool = False) -> list[str]:
     """Names the settings that make training mode differ from evaluation mode, such as dropout."""
-    settings = model.config.get_text_config().to_dict()
+    configs = [model.config.get_text_config()]
+    if towers:
+        configs += filter(None, (getattr(model.config, key) for key in model.config.sub_configs))
+    settings = [setting for config in configs for setting in config.to_dict().items()]
     active = [
         key
-        for key, value in settings.items()
+        for key, value in settings
         if any(word in key for word in _RANDOM_SETTINGS)
         and not key.startswith(("summary_", "classifier_"))  # these belong to heads that a language model lacks
         and isinstance(value, float)
         and value > 0
     ]
+    if towers and ("apply_spec_augment", True) in settings:
+        active.append("apply_spec_augment")
     if not active and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
         active.append("dropout")
     if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         active.append("BatchNorm")
-    return active
+    return list(dict.fromkeys(active))

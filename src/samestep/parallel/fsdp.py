@@ -22,8 +22,10 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
+from samestep.distributed import World
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.sharding import set_tensor
+from samestep.parallel.unused import UnusedWeights
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ class DataParallel:
         for name, buffer in buffers.items():
             set_tensor(model, name, buffer.to(policy.device))
         self._root, self._reshard, self._all_gathered_once = root, policy.reshard, False
-        self._reductions_deferred = False
+        self._model, self._reductions_deferred = model, False
+        self._unused: UnusedWeights | None = None
         # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
@@ -90,6 +93,18 @@ class DataParallel:
             root.idle(None)
         self.refresh()
         self.weights: dict[str, nn.Parameter] = dict(model.named_parameters())
+
+    def allow_unused(self, names: Sequence[str], world: World) -> None:
+        """Lets ranks differ in which of these weights they use. `after_last_backward` then has to end each step."""
+        group_of = {weight: group for group in reversed(self._groups) for weight in group.parameters()}
+        by_group: dict[nn.Module, list[str]] = {}
+        for name in names:
+            by_group.setdefault(group_of[self.weights[name]], []).append(name)
+        self._unused = UnusedWeights(self._model, by_group, world) if names else None
+
+    def after_last_backward(self) -> None:
+        if self._unused:
+            self._unused.drop_gradients(self.weights)
 
     def before_micro_batch(self, last: bool) -> None:
         self._set_gradient_sync(reduce=(last and not self._reductions_deferred) or self._reshard, all_reduce=last)
@@ -115,6 +130,8 @@ class DataParallel:
                 weight.unsharded_accumulated_grad = weight.sharded_param.grad = None
                 if hasattr(weight, "_unsharded_param"):
                     weight.unsharded_param.grad = None
+        if self._unused:
+            self._unused.reset()
         self.refresh()
 
     def defer_reductions(self) -> None:

@@ -28,11 +28,12 @@ _TRACE_ABOVE = 0.5  # of the usable memory. Below this share, the formula's erro
 
 def best_layout(job: Job, model: Any, training: bool) -> Layout:
     """The fastest layout that is predicted to fit, or the smallest if none is."""
-    sizes, limit = Sizes.of(model, job.config), job.cluster.usable_bytes
+    sizes, limit = Sizes.of(model, job.config, media=job.architecture.media), job.cluster.usable_bytes
     candidates = search.ranked_candidates(job, sizes)
     search.require_any(candidates, model, job)
     chose_pipeline = job.config.layout.pipeline == "auto" and candidates[0].layout.pipeline > 1
-    if training and (chose_pipeline or candidates[0].memory.total > _TRACE_ABOVE * limit):
+    is_tight = candidates[0].memory.total > _TRACE_ABOVE * limit
+    if training and not job.architecture.media and (chose_pipeline or is_tight):
         candidates = _trace_in_subprocess(job, candidates)
     fitting = search.best_fitting(candidates, limit)
     if not any(candidate.traced and candidate.layout.pipeline > 1 for candidate in candidates):

@@ -27,7 +27,7 @@ from samestep.planner.cluster import GIB
 from samestep.planner.job import Job, Sizes
 from samestep.planner.memory import Memory, estimate, saved_per_token
 from samestep.planner.timing import step_time
-from samestep.types import Batch
+from samestep.types import Batch, MediaSample
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class MemoryAutotuner:
         self.layout, self._engine, self._network, self._loader = layout, engine, engine.model.network, engine.loader
         self._longest_row, self._rows_per_rank, self._can_recompute = longest_row, rows_per_rank, can_recompute
 
-    def by_trial(self, candidates: Candidates) -> Prediction | None:
+    def by_trial(self, candidates: Candidates, media: MediaSample | None = None) -> Prediction | None:
         """Take the fastest candidate that a full-size trial shows to fit on every rank, or else the smallest.
 
         Each trial corrects the formula for the next choice, so one or two are usually enough.
@@ -130,7 +130,7 @@ class MemoryAutotuner:
             self._use(layout)
             formula = candidates.memory(layout, saved)
             # The optimizer's state is not allocated yet.
-            peaks[layout] = self._peak(candidates.job, engine) + formula.optimizer
+            peaks[layout] = self._peak(candidates, engine, media) + formula.optimizer
             error = peaks[layout] - formula.total
             if len(peaks) >= _ENOUGH_TRIALS and peaks[layout] <= usable:
                 break
@@ -153,7 +153,8 @@ class MemoryAutotuner:
         smaller: dict[str, Any] = {}
         if layout.micro_batch_tokens > self._longest_row > 0:
             smaller["micro_batch_tokens"] = max(self._longest_row, layout.micro_batch_tokens // 2)
-        if not model.in_lockstep and (rows := min(self._rows_per_rank, layout.micro_batch_rows or math.inf)) > 1:
+        counts_rows = layout.micro_batch_rows or not model.in_lockstep
+        if counts_rows and (rows := min(self._rows_per_rank, layout.micro_batch_rows or math.inf)) > 1:
             smaller["micro_batch_rows"] = int(rows) // 2
         if smaller:
             self._use(replace(layout, **smaller))
@@ -179,6 +180,18 @@ class MemoryAutotuner:
         ids = np.random.default_rng(0).integers(low, high, tokens)
         documents = np.split(ids, range(longest, tokens, longest))
         return self._loader.batch([(each, np.arange(len(each)) > 0) for each in documents])
+
+    def _media_trial_batch(self, tokens: int, most_rows: int | None, media: MediaSample | None) -> Batch:
+        """As many documents with an image or a clip as fit. Without `media`, the network adds silence itself."""
+        prefix, network = media.ids if media else np.zeros(0, np.int64), self._network
+        rows = 1 if self._loader.batching.format == "single" else max(1, tokens // (len(prefix) + 2))
+        rows = min(rows, most_rows or rows)
+        network.longest_document = max(network.longest_document, len(prefix) + 2)
+        text = max(2, min(tokens // rows, network.longest_document) - len(prefix))
+        low, high = network.ordinary_ids
+        ids = np.append(prefix, np.random.default_rng(0).integers(low, high, text))
+        batch = self._loader.collate([(ids, np.arange(len(ids)) > len(prefix))] * rows)
+        return self._loader.finish(media.add_to(batch, range(rows)) if media else batch)
 
     def _can_switch_to(self, layout: Layout) -> bool:
         """The model is placed, and its kernels are chosen."""
@@ -211,9 +224,9 @@ class MemoryAutotuner:
             return 1.0
         return engine.world.all_reduce_max_float([found])[0] * layout.pipeline_chunks / by_formula
 
-    def _peak(self, job: Job, engine: Engine) -> float:
+    def _peak(self, candidates: Candidates, engine: Engine, media: MediaSample | None) -> float:
         """Of full micro-batches in the layout in force, on the fullest rank."""
-        layout, device = self.layout, engine.world.device
+        job, tower, layout, device = candidates.job, candidates.sizes.tower, self.layout, engine.world.device
         if device.type == "cuda":
             before = torch.cuda.memory_allocated()
         else:
@@ -221,8 +234,14 @@ class MemoryAutotuner:
             before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
         # From the second round on, gradients are there beside the activations.
         count = min(job.micro_batches(layout).count, 2 * layout.pipeline)
+        tokens = job.max_micro_batch_tokens(layout)
+        if tower and job.runs_towers:  # a row may have several images
+            rows = job.max_micro_batch_rows(layout) if tower.positions_per_row else None
+            batch = self._media_trial_batch(tokens, rows, media)
+        else:
+            batch = self.trial_batch(tokens)
         try:
-            peak: float = before + trial.peak_bytes(engine, self.trial_batch(job.max_micro_batch_tokens(layout)), count)
+            peak: float = before + trial.peak_bytes(engine, batch, count)
         except RuntimeError as error:
             self._reraise_unless_recoverable(error)
             peak = job.cluster.device.memory_gib * GIB  # at least

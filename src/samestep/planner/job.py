@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -20,12 +20,15 @@ from samestep.modalities.speech.model_spec import add_speech_layers
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
 from samestep.models.quantize import choose_packings, packings_in
-from samestep.models.structure import blocks, experts_in
+from samestep.models.structure import blocks, decoder_blocks, experts_in
+from samestep.models.towers import TowerSizes, frames_per_clip
 from samestep.models.trainable import choose_trainable
 from samestep.objectives.registry import needs_of
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.tensor_plan import is_attention
 from samestep.planner.cluster import Cluster
+
+_CLIPS_PER_MICRO_BATCH = 8  # for a tower that pads each clip, whose memory therefore does not follow from the tokens
 
 
 @dataclass(frozen=True)
@@ -40,13 +43,12 @@ class Job:
     compile: bool
     new_tokens: bool = False
     has_audio: bool = False  # whether the model has the speech layers
+    runs_towers: bool = False  # if so, every token is assumed to stand for a part of an image or a clip
 
     @classmethod
-    def of(cls, config: Config, cluster: Cluster) -> "Job":
-        """Reads the model's config.json, and nothing else."""
-        architecture, device = Architecture.load(config.model), cluster.device
-        if config.model.processor or architecture.config.model_type == "whisper":
-            raise InputError("plan does not cover a model that takes images or audio through its processor")
+    def of(cls, config: Config, cluster: Cluster, media: bool = False) -> "Job":
+        """Reads the model's config.json, and nothing else. With `media`, the model is loaded with its towers."""
+        architecture, device = Architecture.load(config.model, media=media), cluster.device
         precision = device.precisions[0] if config.train.precision == "auto" else config.train.precision
         if precision not in device.precisions:
             raise InputError(f"train.precision is {precision}, which the {device.name} lacks; use auto")
@@ -60,7 +62,8 @@ class Job:
                 config = config.model_copy(update={"layout": layout})
         if compile == "auto":
             compile = device.kind == "cuda"
-        return cls(config, architecture, cluster, precision, seq_len, compile)
+        config = with_processor_layout(config, architecture, seq_len)
+        return cls(config, architecture, cluster, precision, seq_len, compile, runs_towers=media)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -98,13 +101,30 @@ class Job:
     def micro_batches(self, layout: Layout) -> "MicroBatches":
         """One step's micro-batches on the data-parallel rank that gets the most rows."""
         rows = -(-self.config.train.batch_size // (layout.replicate * layout.shard))
-        capacity = max(1, layout.micro_batch_tokens // self.seq_len)
+        capacity = min(max(1, layout.micro_batch_tokens // self.seq_len), layout.micro_batch_rows or rows)
         count = -(-rows // (capacity * layout.pipeline)) * layout.pipeline
         return MicroBatches(count, -(-rows // count), rows)
 
     def max_micro_batch_tokens(self, layout: Layout) -> int:
         """The most tokens in a micro-batch. Documents that are shorter than a row can fill one of any size."""
-        return min(layout.micro_batch_tokens, self.micro_batches(layout).total_rows * self.seq_len)
+        return min(layout.micro_batch_tokens, self.max_micro_batch_rows(layout) * self.seq_len)
+
+    def max_micro_batch_rows(self, layout: Layout) -> int:
+        rows = self.micro_batches(layout).total_rows
+        return min(rows, layout.micro_batch_rows or rows)
+
+
+def with_processor_layout(config: Config, architecture: Architecture, longest_row: int) -> Config:
+    """Resolves the layout keys that have one sensible value for a model with a processor. Other configs stay."""
+    if not architecture.media:
+        return config
+    requested = config.layout
+    resolved = {axis: 1 for axis in ("tensor", "context", "pipeline", "expert") if getattr(requested, axis) == "auto"}
+    if requested.micro_batch_tokens != "auto":  # a longer row gets a micro-batch of its own
+        resolved["micro_batch_tokens"] = max(requested.micro_batch_tokens, longest_row)
+    elif requested.micro_batch_rows == "auto" and frames_per_clip(architecture.config):
+        resolved["micro_batch_rows"] = _CLIPS_PER_MICRO_BATCH
+    return config.model_copy(update={"layout": requested.model_copy(update=resolved)})
 
 
 @dataclass(frozen=True)
@@ -139,11 +159,18 @@ class Sizes:
     packed: float = 0.0  # a block's weights that are held in 4 bits
     packed_bytes: float = 0.0  # the bytes that those take
     largest_packed: int = 0  # of a single weight, which is dequantized as a whole
+    tower: TowerSizes | None = None  # its weights count among `others`
 
     @classmethod
-    def of(cls, model: Any, config: Config, with_plan: bool = True) -> "Sizes":
+    def of(cls, model: Any, config: Config, with_plan: bool = True, media: bool = False) -> "Sizes":
         """Reading the tensor-parallel plan can fail, so a run without that axis passes `with_plan=False`."""
         cost, all_blocks = Cost.of(model), list(blocks(model).values())
+        if media:
+            all_blocks, with_plan = decoder_blocks(model) or all_blocks, False
+            unused = sum(block_flops(block, model) for block in blocks(model).values() if block not in all_blocks)
+            skipped = cost.skipped_flops[0] - unused, *cost.skipped_flops[1:]
+            per_token = cost.flops_per_token - unused
+            cost = replace(cost, layers=len(all_blocks), flops_per_token=per_token, skipped_flops=skipped)
         inside = {weight for block in all_blocks for weight in block.parameters()}
         outside = set(model.parameters()) - inside
         stacks = experts_in(model)
@@ -155,7 +182,7 @@ class Sizes:
         experts_per_token = setting(model, "num_experts_per_tok")
         signatures = {tuple((w.shape, w.requires_grad) for w in block.parameters()) for block in all_blocks}
         mlp_weights_per_unit = 3 * cost.hidden * cost.layers
-        packings = packings_in(model)
+        packings = [packing for block in all_blocks for packing in packings_in(block)]
         return cls(
             cost=cost,
             divisible=divisible,
@@ -178,6 +205,7 @@ class Sizes:
             packed=sum(math.prod(packing.shape) for packing in packings) / cost.layers,
             packed_bytes=sum(packing.nbytes for packing in packings) / cost.layers,
             largest_packed=max((math.prod(packing.shape) for packing in packings), default=0),
+            tower=TowerSizes.of(model) if media else None,
         )
 
     @property

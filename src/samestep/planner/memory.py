@@ -65,6 +65,16 @@ def saved_per_token(job: Job, sizes: Sizes, layout: Layout, blocks: int) -> floa
     return job.dtype.itemsize * blocks * per_block
 
 
+def _tower_bytes(job: Job, sizes: Sizes, layout: Layout) -> float:
+    """What a tower saves for the backward pass, and the activations of the one block that is running."""
+    if not (tower := sizes.tower) or not job.runs_towers:
+        return 0
+    dropped = 1 if layout.recompute_blocks or layout.swap_activations else checkpointed_share(layout, tower.blocks)
+    saved = tower.blocks * (tower.block_activations * (1 - dropped) + tower.hidden * dropped) * tower.trains
+    positions = tower.positions(job.max_micro_batch_tokens(layout), job.max_micro_batch_rows(layout))
+    return job.dtype.itemsize * positions * (saved + tower.block_activations)
+
+
 def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, correction: float) -> Memory:
     itemsize, micro_batches, hidden = job.dtype.itemsize, job.micro_batches(layout), sizes.cost.hidden
     block, outer, shards = sizes.block_weights(layout), sizes.outer_weights(layout, rank), layout.shard * layout.context
@@ -87,6 +97,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
     saved = live * tokens * saved_per_token(job, sizes, layout, blocks) * correction
     if layout.swap_activations and job.on_gpus:
         saved = one_block
+    saved += _tower_bytes(job, sizes, layout)
     recomputes_last = layout.recompute != "none" and (layout.recompute_blocks or blocks) >= blocks
     backward = one_block * (0.4 + recomputes_last) + 2 * itemsize * tokens * hidden
     backward += itemsize * max(sizes.largest_packed, sizes.experts * bool(sizes.packed))  # dequantized for a product

@@ -8,7 +8,7 @@ from samestep.config import Config
 from samestep.engine.kernel_selection import check_fp8_schedule, worth_compiling
 from samestep.engine.layout import should_compile
 from samestep.errors import InputError
-from samestep.modalities.detect import is_speech
+from samestep.modalities.detect import is_speech, plans_with_processor
 from samestep.objectives.registry import needs_of
 from samestep.planner import search
 from samestep.planner.advice import explain_no_fit
@@ -29,13 +29,15 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config, cluster: Cluster) -> "Plan":
-        job = Job.of(config.model_copy(update={"layout": search.with_auto_axes(config.layout)}), cluster)
+        media = plans_with_processor(config, needs_of(config.objective))
+        job = Job.of(config.model_copy(update={"layout": search.with_auto_axes(config.layout)}), cluster, media)
         # A plan reads the data only if these keys are set, because their patterns may match the speech layers.
         look = bool(config.model.freeze or config.model.keep_trainable or config.optimizer.groups)
-        job = replace(job, has_audio=is_speech(config, needs_of(config.objective), look=look, download=False))
+        if not media:
+            job = replace(job, has_audio=is_speech(config, needs_of(config.objective), look=look, download=False))
         _check_untraced_options(job)
         model = job.meta_model()
-        sizes = Sizes.of(model, config)
+        sizes = Sizes.of(model, config, media=media)
         job = replace(job, compile=_compiles(job, sizes))
         ranked = search.ranked_candidates(job, sizes)
         search.require_any(ranked, model, job)
@@ -48,6 +50,8 @@ class Plan:
     def records(self) -> list[dict[str, Any]]:
         job, requested = self.job, self.job.config.layout
         flops = self.sizes.cost.flops(job.step_tokens, job.step_tokens, job.step_tokens * (job.seq_len + 1) // 2)
+        if tower := self.sizes.tower:
+            flops += tower.flops_per_position * tower.positions(job.step_tokens, job.config.train.batch_size)
         explicit = requested.model_dump(mode="json", exclude_unset=True)
         return [
             {
@@ -73,6 +77,8 @@ class Plan:
             f"Each step has {job.config.train.batch_size} full rows of {job.seq_len} tokens. "
             f"Usable memory is {cluster.usable_bytes / GIB:.1f} GiB per device.",
         ]
+        if tower := self.sizes.tower:
+            lines += ["Each row is assumed to " + ("be all images." if tower.positions_per_token else "have one clip.")]
         for number, record in enumerate(records[:top], start=1):
             axes = ", ".join(f"{axis} {n}" for axis in AXES if (n := record["layout"][axis]) > 1) or "one device"
             memory = ", ".join(f"{part} {size:.1f}" for part, size in record["memory_parts_gib"].items())
@@ -98,6 +104,10 @@ def _check_untraced_options(job: Job) -> None:
     """Refuse what a run would refuse. A trace uses neither fp8 nor compiled autograd, so it would miss these."""
     requested = job.config.layout
     check_fp8_schedule(requested, job.precision)
+    model_axes = [axis for axis in ("tensor", "context", "pipeline", "expert") if getattr(requested, axis) != 1]
+    if job.architecture.media and (model_axes or job.precision == "fp8"):
+        refused = f"layout.{model_axes[0]}" if model_axes else "train.precision = fp8"
+        raise InputError(f"{refused} is not possible with a model that takes images or audio through its processor")
     if requested.compiled_autograd and requested.reshard is True and (job.cluster.size > 1 or requested.offload):
         raise InputError("layout.compiled_autograd reduces gradients once a step; set layout.reshard=false")
 

@@ -76,6 +76,8 @@ def trace_best(job: Job, sizes: Sizes, candidates: list[Candidate], count: int =
     """Trace the `count` best candidates that may fit, and return all candidates with their memory corrected."""
     from samestep.planner.trace import trace_cost, traced_memory
 
+    if job.architecture.media:  # a tower's code reads the sizes of its images, which fake tensors lack
+        return candidates
     if obstacle := _why_untraceable(job, sizes):
         log.warning(f"{FORMULA_ONLY} {obstacle}")
         return candidates

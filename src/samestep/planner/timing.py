@@ -51,6 +51,8 @@ def step_time(job: Job, sizes: Sizes, layout: Layout, fit: Fit = Fit()) -> StepT
     slowest = max(range(last + 1), key=lambda rank: blocks[rank] * (block_s + collectives_s) + head_s * (rank == last))
     compute, communication = blocks[slowest] * block_s + head_s * (slowest == last), blocks[slowest] * collectives_s
 
+    compute += _tower_s(job, sizes, layout, tokens, fit)
+
     bubble, chunks = 0.0, layout.pipeline_chunks
     if layout.pipeline > 1:
         message = tokens * sizes.cost.hidden * job.dtype.itemsize / layout.tensor
@@ -92,6 +94,16 @@ def _block_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) ->
     device_s = matmuls + attention + (activations * trips + accumulation + dequantization) / _memory_speed(job)
     offload_s = 2 * activations * (1 - redone) / _HOST_BYTES_PER_S if layout.swap_activations else 0
     return max(device_s, offload_s, _LAUNCH_S[layout.compile] * (1 + redone / 3))
+
+
+def _tower_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> float:
+    """A tower's linear layers. Its attention depends on the sizes of the images, which are not known."""
+    if not (tower := sizes.tower) or not job.runs_towers:
+        return 0
+    positions = tower.positions(tokens, tokens / job.seq_len)
+    redone = tower.trains * (1 if layout.recompute_blocks else checkpointed_share(layout, tower.blocks))
+    speed = peak_flops(job) * fit.matmul_efficiency * _utilization(positions, tower.hidden)
+    return positions * tower.flops_per_position * (1 + redone / 3) / speed
 
 
 def _head_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> float:

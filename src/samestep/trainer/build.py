@@ -31,12 +31,15 @@ from samestep.objectives.custom import CustomObjective
 from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
 from samestep.planner.cluster import GIB, Cluster
-from samestep.planner.job import Job, Sizes
+from samestep.planner.job import Job, Sizes, with_processor_layout
 from samestep.trainer import checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
 from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
+
+# The side of a random image. The probe's reference attention is quadratic, and a trial should be nearly all images.
+_PROBE_PIXELS, _TRIAL_PIXELS = 224, 448
 
 
 @dataclass
@@ -115,7 +118,9 @@ def build(
     can_recompute = "recompute" in modality.model.supports
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
     engine.on_oom = autotuner.on_oom
-    prediction = autotuner.by_trial(placed.candidates) if training and placed.candidates else None
+    prediction = None
+    if training and placed.candidates:
+        prediction = autotuner.by_trial(placed.candidates, modality.media_sample(_TRIAL_PIXELS))
     _announce(placed, modality.model.packings, autotuner.layout, precision, training)
     if prediction:
         prediction.announce()
@@ -169,19 +174,15 @@ def _place_with_fsdp(
     modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
 ) -> _Placed:
     """Choose the layout, place the model, load its weights and select its kernels. One device needs no FSDP itself."""
-    config, datasets, spec, dtype = (
-        _with_room_for_pairs(modality),
-        modality.datasets,
-        modality.model,
-        hardware.DTYPES[precision],
-    )
-    asked, meta_model = config.layout, spec.build(dtype, training=training)
-    if training:
+    datasets, spec, dtype = modality.datasets, modality.model, hardware.DTYPES[precision]
+    config = with_processor_layout(_with_room_for_pairs(modality), spec.architecture, datasets.longest_row)
+    asked, meta_model, media = config.layout, spec.build(dtype, training=training), modality.media_sample(_PROBE_PIXELS)
+    if training and not spec.architecture.media:
         checks.check_layerdrop(meta_model, world.size)
     if not (needs_plan := divisibility.needs_planner(asked, world.size)):
         divisibility.check_degrees(meta_model, asked, world.size)
     kernel_selection.check_supported(meta_model, config, precision)
-    sizes = Sizes.of(meta_model, config, with_plan=asked.tensor != 1)
+    sizes = Sizes.of(meta_model, config, with_plan=asked.tensor != 1, media=spec.architecture.media)
 
     workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, config.train.batch_size)
     signature = {
@@ -199,6 +200,7 @@ def _place_with_fsdp(
             config, spec.architecture, _cluster(world), precision, datasets.longest_row,
             should_compile(asked, workload, worth_compiling), spec.has_new_tokens,
             has_audio=hasattr(meta_model, "speech"),
+            runs_towers=media is not None or meta_model.config.is_encoder_decoder,
         )  # fmt: skip
         if needs_plan:
             layout = world.on_rank0(lambda: best_layout(job, meta_model, training))
@@ -208,13 +210,22 @@ def _place_with_fsdp(
 
     network = spec.network(meta_model, datasets.longest_document, world.device, dtype)
     network.activation_policy = layout.activation_policy
+    if (
+        spec.architecture.media
+        and checkpoint
+        and "micro_batch_tokens" not in checkpoint.metadata["layout"]
+        and network.random_settings()
+    ):
+        # The run began on replicated weights. Its dropout masks stay the same only in the micro-batches of that time.
+        tokens, rows = modality.micro_batch_limits()
+        layout, candidates = replace(layout, micro_batch_tokens=tokens, micro_batch_rows=rows, padded=True), None
     # Beside audio, equal token ids do not mean equal inputs.
     prefixes = training and isinstance(modality, Text) and has_shared_prefixes(datasets.train, config.train.batch_size)
     model = parallelize(network, world, asked, layout, dtype, prefixes)
     spec.load(model.tensors(), checkpoint, world)
     model.refresh()
 
-    kernels = kernel_selection.select_kernels(model, config, layout, dtype, training)
+    kernels = kernel_selection.select_kernels(model, config, layout, dtype, training, media)
     checks.check_batch_format(modality, network, layout)
     return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
 

@@ -32,13 +32,14 @@ def check_config(modality: Modality) -> None:
             f"objective.kind = {config.objective.kind} compares with a reference model that scores each clip once, "
             "without augmentation; leave out data.audio.speeds and data.audio.spec_augment"
         )
-    if "fsdp" in supports:
+    if "model_parallel" in supports:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()
     for key, value in layout:
         if key in _MODEL_AXES and value not in (1, "auto"):
             raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")
-        if key not in (*_KEYS_WITHOUT_FSDP, *supports) and value not in (getattr(defaults, key), False, "none"):
+        applies = key != "compiled_autograd" if "fsdp" in supports else key in (*_KEYS_WITHOUT_FSDP, *supports)
+        if not applies and value not in (getattr(defaults, key), False, "none"):
             raise InputError(f"layout.{key} = {value} does not apply {when}; leave it out")
     dims = divisibility.resolve_degrees(layout, processes)
     if dims.replicate * dims.shard != processes:
@@ -47,7 +48,8 @@ def check_config(modality: Modality) -> None:
         )
     kernels = layout.kernels.model_dump(exclude={"deterministic"}, exclude_defaults=True)
     unused = {
-        "layout.kernels (except deterministic)": kernels,
+        "layout.kernels (except deterministic)": kernels and "fsdp" not in supports,
+        "layout.kernels.cuda_graphs": layout.kernels.cuda_graphs,
         "train.precision = fp8": config.train.precision == "fp8",
         "eval.prompts": config.eval.prompts,
     }
@@ -110,6 +112,6 @@ def announce_exceptions(modality: Modality, network: Any) -> None:
 
 def _sources_of_randomness(modality: Modality, model: nn.Module) -> list[str]:
     if modality.model.module is None:  # transformers' models may apply dropout without a module for it
-        return random_settings(model)
+        return random_settings(model, towers=modality.model.architecture.media)
     kinds = nn.modules.batchnorm._BatchNorm, nn.modules.dropout._DropoutNd
     return sorted({type(m).__name__ for m in model.modules() if isinstance(m, kinds) and getattr(m, "p", True)})

@@ -73,7 +73,8 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
         with hardware.process_settings(world.device, trial.layout, trial.train.precision):
             setup = build(modality, world, None, sampler)
             engine, layout, plain = setup.engine, setup.autotuner.layout, None
-            if not engine.model.in_lockstep:  # eval mode turns off any dropout, and BatchNorm's batch statistics
+            # Eval mode turns off a tower's or a user's dropout, and BatchNorm's batch statistics.
+            if "model_parallel" not in modality.model.supports:
                 engine.dropout = False
             if world.rank == 0:
                 routing = getattr(engine.model.network, "routing", None)
@@ -122,7 +123,7 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
     if config.data.stages:
         settings["data"] |= {"train": settings["data"]["stages"][0]["train"], "stages": None}
     elif not config.data.train and not has_train_data:
-        if "fsdp" not in modality.model.supports:
+        if "model_parallel" not in modality.model.supports:
             raise InputError(f"verify needs training data {modality.when}; set data.train")
         log.info("There is no data.train, so this uses random tokens")
         seq_len, vocabulary = modality.datasets.seq_len, modality.model.architecture.text.vocab_size
@@ -140,7 +141,8 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
     """Change the `model` section so that it has no dropout, and so that plain PyTorch can run it on one CPU."""
     config, model, overrides = modality.config, modality.model.architecture.meta_model(), dict[str, Any]()
     text = model.config.get_text_config()
-    if random := [key for key in random_settings(model) if hasattr(text, key) and "fsdp" in modality.model.supports]:
+    random = [key for key in random_settings(model) if hasattr(text, key)]
+    if random and "model_parallel" in modality.model.supports:
         log.info(f"Setting {', '.join(random)} to 0, as random masks differ between layouts")
         overrides |= dict.fromkeys(random, 0.0)
     if config.model.lora:

@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.data.collate import collate
 from samestep.data.examples import BadRecord
-from samestep.data.loader import CollateJob
+from samestep.data.loader import CollateJob, collate_tokens
 from samestep.data.token_dataset import Document
 from samestep.modalities.audio.augment import spec_augment
 from samestep.modalities.processor.dataset import AUDIO, UNANSWERED, MediaDataset
@@ -57,12 +56,11 @@ class MediaCollator:
 
     def __call__(self, job: CollateJob) -> Batch:
         rows, processor = list(job.documents), self.processor
-        documents = [Document(row.start, row.length, self.datasets[row.dataset_index]).read() for row in rows]
-        batch = collate(documents, "padded", [row.source for row in rows])
-        ids = batch.input_ids.masked_fill(~batch.attention_mask, processor.tokenizer.pad_token_id)
-        text = {"input_ids": ids, "attention_mask": batch.attention_mask.long()}
-        if not (kind := rows[0].kind):
-            return replace(batch, model_inputs=dict.fromkeys(self._token_types, torch.zeros_like(ids)) | text)
+        documents = [Document(row.start, row.length, self.datasets[row.dataset_index], row.source) for row in rows]
+        batch = collate_tokens(job._replace(documents=documents))
+        if not (kind := rows[0].kind if rows else 0):
+            token_types = [] if job.batching.format == "packed" or processor.is_whisper else self._token_types
+            return replace(batch, model_inputs=dict.fromkeys(token_types, torch.zeros_like(batch.input_ids)))
         if processor.is_whisper or kind & (AUDIO | UNANSWERED) == AUDIO:
             batch = replace(batch, per_document={TRANSCRIBE: torch.ones(len(rows), dtype=torch.bool)})
         texts, images, clips = zip(*map(self._decoded, rows), strict=True)
@@ -70,13 +68,13 @@ class MediaCollator:
         if self.audio.spec_augment and rows[0].position is not None and kind & AUDIO:
             self._mask(inputs["input_features"], rows, clips)
         if processor.is_whisper:
-            return replace(batch, model_inputs=inputs | {"decoder_input_ids": ids})
-        for row, processed, cached in zip(rows, inputs["input_ids"], ids, strict=True):
-            if not torch.equal(processed[: row.length], cached[: row.length]):
+            return replace(batch, model_inputs=inputs)
+        cached_ids = batch.input_ids[batch.attention_mask].split(list(batch.lengths))
+        for row, processed, cached in zip(rows, inputs["input_ids"], cached_ids, strict=False):
+            if not torch.equal(processed[: row.length], cached):
                 cause = "its media give other tokens than when the data was prepared; has a file changed?"
                 raise self.datasets[row.dataset_index].bad_record(row.record, cause)
-        inputs |= {name: inputs[name][:, : ids.shape[1]] for name in per_token(inputs)}  # rows may have been truncated
-        return replace(batch, model_inputs=inputs | text)
+        return with_media(batch, inputs)
 
     def _decoded(self, row: MediaDocument) -> tuple[str, list[Any], list[np.ndarray]]:
         dataset, speeds = self.datasets[row.dataset_index], self.audio.speeds
@@ -102,3 +100,16 @@ class MediaCollator:
     def _token_types(self) -> list[str]:
         """The token type inputs, which some models require even without an image."""
         return [name for name in self.processor(["a"], [], []) if name.endswith("token_type_ids")]
+
+
+def with_media(batch: Batch, inputs: dict[str, Tensor]) -> Batch:
+    """Add a processor's outputs for the first documents of `batch`, which may be shorter or longer than its rows."""
+    media = {name: value for name, value in inputs.items() if name not in ("input_ids", "attention_mask")}
+    rows, tokens = batch.input_ids.shape
+    starts = batch.boundaries.tolist() if rows == 1 else range(0, rows * tokens, tokens)
+    for name in media.keys() & per_token(inputs):
+        laid_out = inputs[name].new_zeros(rows, tokens, *inputs[name].shape[2:])
+        for start, length, values in zip(starts, batch.lengths, inputs[name], strict=False):
+            laid_out.flatten(0, 1)[start : start + min(length, len(values))] = values[:length]
+        media[name] = laid_out
+    return replace(batch, model_inputs=media)

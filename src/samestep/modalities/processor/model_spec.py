@@ -14,7 +14,7 @@ from samestep.modalities import images
 from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.processor.encoding import stop_token_of
 from samestep.models.architecture import Architecture, is_multilingual, media_of
-from samestep.models.eager_network import ProcessorNetwork
+from samestep.models.media_network import MediaNetwork
 from samestep.models.processor import Processor
 from samestep.models.tokenizer import Vocabulary
 from samestep.types import Batch
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class ProcessorModelSpec(ModelSpec):
-    supports = frozenset({"recompute"})
+    supports = frozenset({"fsdp", "recompute"})
 
     @cached_property
     def processor(self) -> Processor:
@@ -75,7 +75,8 @@ class ProcessorModelSpec(ModelSpec):
 
     def network(self, model: Any, longest_document: int, device: torch.device, dtype: torch.dtype) -> Any:
         model.generation_config = self.architecture.generation or model.generation_config
-        return ProcessorNetwork(model, device, dtype)
+        return MediaNetwork(model, longest_document, dtype)
 
     def plain_forward(self, model: Any, batch: Batch, **options: Any) -> Any:
-        return model(**batch.model_inputs, use_cache=False, **options)
+        ids = {"decoder_input_ids" if self.processor.is_whisper else "input_ids": batch.input_ids}
+        return model(**ids, **batch.model_inputs, use_cache=False, **options)
