@@ -201,7 +201,9 @@ class Soak:
         keys = [key for key, _ in records]
         if keys != [key for key in expected if key in keys or key not in destroyed]:
             raise Failure(f"records are missing, repeated or out of order: {keys}")
-        for line in (run.folder / "run" / "metrics.jsonl").read_bytes().splitlines():
+        # A start that finds the run finished leaves the file as it is.
+        has_trained = "This run is finished" not in (run.folder / "rank-0.txt").read_text()
+        for line in (run.folder / "run" / "metrics.jsonl").read_bytes().splitlines() if has_trained else ():
             if not (line.startswith(b'{"kind"') and line.endswith(b"}")):
                 raise Failure(f"metrics.jsonl has a damaged line: {line!r}")
         if run.snapshots() != unbroken.snapshots():
