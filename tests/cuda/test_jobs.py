@@ -50,6 +50,7 @@ CASES = {
     "speech": Case("H100", "llama", "flash attention", 125, data="speech"),
     "whisper": Case("T4", "whisper", "padded rows, chunked loss", 11, data="clips"),
     "images": Case("A100", "llava", "flash attention, chunked loss", 10, data="images"),
+    "dpo on images": Case("A100", "llava", "flash attention", 19, {"objective.kind": "dpo"}, data="images"),
     "images with lora": Case("4090", "gemma3", "FlexAttention, chunked loss", 10, LORA, data="images"),
     "qwen3-vl on two cards": Case("H100", "qwen3_vl", "flash attention, chunked loss", 10, {"layout.reshard": True}, 2, data="images"),
     "qwen2.5-vl on a T4": Case("T4", "qwen2_5_vl", "memory-efficient attention, chunked loss", 10, data="images"),
@@ -110,6 +111,10 @@ def job_for(case, folder):
             [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "A" * at}] for at in range(1, 21)
         ]
         records = [{"messages": messages, "images": ["noise.png"] * (at % 3)} for at, messages in enumerate(turns)]
+        if case.settings.get("objective.kind") == "dpo":
+            records = [
+                {"prompt": "?", "chosen": "A" * at, "rejected": "B", "image": "noise.png"} for at in range(1, 21)
+            ]
         prompt["images"] = [str(folder / "noise.png")]
     if case.data in ("clips", "images"):
         settings |= {
