@@ -1,4 +1,4 @@
-"""Seeded property tests of the index arithmetic: selection, packing, order, dealing and durations."""
+"""Seeded property tests of the index arithmetic: selection, packing, order, micro-batches and durations."""
 
 import math
 import random
@@ -31,7 +31,7 @@ import building
 
 @pytest.fixture
 def dataset_of(write):
-    """Every token is its own place in the dataset, so that a lost or repeated one shows."""
+    """Every token is its own position in the dataset, which exposes a lost or repeated one."""
 
     def dataset_of(lengths, weights=None):
         ends = np.cumsum(lengths).tolist()
@@ -79,7 +79,7 @@ def test_rows_hold_each_kept_token_once(dataset_of, monkeypatch, packing, overlo
             assert packing == "whole" or all(len(row) == 1 for row in content)
 
 
-def test_whole_packing_wastes_little(dataset_of):
+def test_best_fit_packing_wastes_little(dataset_of):
     lengths = np.random.default_rng(0).lognormal(3.5, 1.1, 2000).astype(int).clip(2, 256).tolist()
     assert len(Rows(dataset_of(lengths), RowRules(256, "whole"))) <= 1.01 * sum(lengths) / 256 + 1
 
@@ -103,7 +103,7 @@ def test_long_records_are_reported_or_refused(write, caplog):
         prepare(records, overlong="error")
 
 
-def test_a_share_is_seeded_and_keeps_duplicates_together(write):
+def test_a_held_out_split_is_seeded_and_keeps_duplicates_together(write):
     path = write("a.jsonl", [{"input_ids": [n % 100, 7]} for n in range(200)])
 
     def parts(seed):
@@ -117,7 +117,7 @@ def test_a_share_is_seeded_and_keeps_duplicates_together(write):
     assert held != parts(1)[1]
 
 
-def test_the_permutation_is_one_and_can_be_undone():
+def test_the_permutation_is_a_bijection_with_an_inverse():
     draw = random.Random(0)
     for size in [1, 2, 3, 4, 16, 17, *(draw.randrange(1, 5000) for _ in range(40))]:
         key, everything = draw.getrandbits(63), np.arange(size)
@@ -144,7 +144,7 @@ def test_the_order_is_part_of_the_checkpoint_format(dataset_of):
 
 
 @pytest.mark.parametrize("form", ["packed", "padded", "single"])
-def test_a_deal_has_each_document_once_and_no_pass_overflows(form):
+def test_micro_batches_have_each_document_once_and_none_overflows(form):
     draw = random.Random(form)
     for _ in range(200):
         rows = [
@@ -206,7 +206,7 @@ def test_a_duration_ends_at_the_first_step_that_reaches_it(dataset_of, packing):
     ],
 )
 @pytest.mark.parametrize("warmup", [4, "50%", "8 rows", "0.4 epochs"])
-def test_schedules(kind, decay, warmup):
+def test_learning_rate_schedules_have_their_known_values(kind, decay, warmup):
     timeline = Timeline(Duration.parse(8), 2, EpochInfo(20, None), Progress())
     rate = learning_rate(2.0, Schedule(kind=kind, warmup=warmup, floor=0.1), timeline)
     assert [rate(step) for step in range(1, 9)] == pytest.approx(

@@ -1,4 +1,4 @@
-"""Features against Kaldi's and transformers', and what becomes of them."""
+"""Features against Kaldi's and transformers', and their stacking, masks and BEST-RQ labels."""
 
 import numpy as np
 import pytest
@@ -51,7 +51,7 @@ def test_log_mel_is_whispers(rate, bins):
     np.testing.assert_allclose(features.log_mel(samples, rate, bins) / np.log(10), theirs, atol=1e-5)
 
 
-def test_stacking():
+def test_stacking_repeats_the_last_frame_as_needed():
     assert features.stacked(np.arange(13)[:, None], 7, 6).tolist() == [[*range(7)], [*range(6, 13)], [12] * 7]
     assert features.stacked(np.arange(6).reshape(3, 2), 2, 2).tolist() == [[0, 1, 2, 3], [4, 5, 4, 5]]
 

@@ -86,7 +86,7 @@ STEPS = [
 
 @pytest.mark.parametrize(("kind", "family", "ranks", "layout", "more"), STEPS)
 def test_gradients_are_plain_pytorchs(speech, clips, kind, family, ranks, layout, more):
-    """At a rate of 0, the export has the weights that the step began with."""
+    """At a learning rate of 0, the export has the weights that the step began with."""
     config = speech(family, layout=layout, objective__kind=kind, optimizer__lr=0, **jobs.KEEP_GRADIENTS | more)
     jobs.fit(config, ranks)
     reference = spoken.Recogniser(export_of(config), "model__lora" in more and config["model"]["name"])
@@ -198,7 +198,7 @@ def test_a_lora_recogniser_resumes_and_transcribes(speech, folder, clips):
         assert sample(name, str(folder / "audio/0.wav"), 9, None, 0) == spoken.words(said)
 
 
-def test_half_precision_and_a_rate_of_the_projections_own(speech):
+def test_half_precision_and_a_separate_learning_rate_for_the_projection(speech):
     groups = [{"match": "speech.*", "lr": 1e-2}]
     config = speech(train__precision="bf16", train__length=5, optimizer__lr=1e-9, optimizer__groups=groups)
     jobs.fit(config)
@@ -237,7 +237,7 @@ def test_error_rates_go_as_far_as_the_rows_do(speech, trained, folder):
 
 
 @pytest.mark.parametrize("kind", ["lm", pytest.param("bestrq", marks=slow)])
-def test_verify(speech, kind):
+def test_verify_agrees_with_plain_pytorch(speech, kind):
     verdict = verify(load_config(speech(objective__kind=kind, data__audio=AUGMENTED)), 2)
     assert verdict.agrees and "speech.projection.weight" in verdict.differences
 

@@ -1,4 +1,4 @@
-"""Manifests as rows: containers, filters, shares, mixtures and bad input."""
+"""Manifests as rows: containers, filters, held-out splits, mixtures and bad input."""
 
 import logging
 import threading
@@ -36,7 +36,7 @@ def config_of(setup, records, tmp_path):
 
 
 @pytest.fixture
-def inputs_of(config_of):
+def datasets_of(config_of):
     def inputs(*listed, **settings):
         modality = building.modality_of(config_of(*listed, **settings))
         modality.prepare(training=True)
@@ -49,8 +49,8 @@ def utterances(rows):
     return [each for row in range(len(rows)) for each in rows.documents(row)]
 
 
-def test_a_document_is_frames_and_then_the_transcript(inputs_of, capsys):
-    inputs = inputs_of()
+def test_a_document_is_frames_and_then_the_transcript(datasets_of, capsys):
+    inputs = datasets_of()
     # 0.9 s has 88 whole windows, and so 15 stacks at stride 6.
     first = {"input_ids": [1] * 16 + [5, 6, 7, 2], "weights": [0] * 16 + [1] * 4, "frames": 15}
     assert next(summary.examples(inputs.train)) == first
@@ -58,7 +58,7 @@ def test_a_document_is_frames_and_then_the_transcript(inputs_of, capsys):
     assert "line 1; «these» are trained on:\n[0.90 s as 15 frames]<s>«w5 w6 w7 </s>»" in capsys.readouterr().out
 
 
-def test_every_container_gives_the_same_frames(inputs_of, records, tmp_path, write):
+def test_every_container_gives_the_same_frames(datasets_of, records, tmp_path, write):
     files, texts = [tmp_path / record["audio"] for record in records], [record["text"] for record in records]
     decoded = [spoken.soundfile.read(file, dtype="float32") for file in files]
     columns = {
@@ -72,7 +72,7 @@ def test_every_container_gives_the_same_frames(inputs_of, records, tmp_path, wri
     table = "Exported clips\n\nwav;sentence;Duration\n" + "".join(f"../{r['audio']};{r['text']};\n" for r in records)
     named = {"path": write("lists/clips.csv", table), "columns": {"audio": "wav", "text": "sentence"}}
     for source in (named, *(str(tmp_path / f"{name}.parquet") for name in columns)):
-        found = utterances(inputs_of(data__train=source).train.sources[0].rows)
+        found = utterances(datasets_of(data__train=source).train.sources[0].rows)
         assert [each.text for each in found] == texts
         for each, file in zip(found, files, strict=True):
             assert np.array_equal(each.frames()[0], spoken.frames_of(file))
@@ -86,17 +86,19 @@ def test_records_from_python_may_hold_their_audio(config_of, records, tmp_path):
     assert jobs.column(config, "loss") == jobs.column(from_files, "loss")
 
 
-def test_segments(inputs_of, tmp_path):
+def test_offset_and_duration_select_a_segment(datasets_of, tmp_path):
     listed = [{"audio": "audio/2.wav", "offset": offset, "duration": 0.5, "text": "w4"} for offset in (0, 1)]
     whole, rate = spoken.soundfile.read(tmp_path / "audio/2.wav", dtype="float32")
-    first, last = (each.clip.samples(rate) for each in utterances(inputs_of(listed).train.sources[0].rows))
+    first, last = (each.clip.samples(rate) for each in utterances(datasets_of(listed).train.sources[0].rows))
     assert np.array_equal(first, whole[: rate // 2]) and np.array_equal(last, whole[rate:])
 
 
-def test_filters_and_skipped_records_are_counted(inputs_of, records, caplog):
+def test_filters_and_skipped_records_are_counted(datasets_of, records, caplog):
     bad = [{"audio": "gone.wav", "text": "w4"}, {"audio": "audio/0.wav", "text": None}]
     with caplog.at_level(logging.WARNING):
-        inputs = inputs_of(records + bad, data__audio={"min_seconds": 0.1, "max_seconds": 1}, data__bad_records="skip")
+        inputs = datasets_of(
+            records + bad, data__audio={"min_seconds": 0.1, "max_seconds": 1}, data__bad_records="skip"
+        )
     assert "1 dropped, being shorter than data.audio.min_seconds = 0.1; 2 dropped, being longer" in caplog.text
     assert "2 bad records are skipped" in caplog.text and "line 8: the audio file" in caplog.text
     assert summary.counts(inputs.train).items() >= {"records": 9, "examples": 4, "dropped": 5}.items()
@@ -117,19 +119,19 @@ def test_filters_and_skipped_records_are_counted(inputs_of, records, caplog):
         (None, {"eval__prompts": ["w4"]}, "eval.prompts is for"),
     ],
 )
-def test_what_cannot_be_used_is_refused(inputs_of, records, record, settings, message):
+def test_what_cannot_be_used_is_refused(datasets_of, records, record, settings, message):
     with pytest.raises(InputError, match=message):
-        inputs_of(records + [record] * (record is not None), **settings)
+        datasets_of(records + [record] * (record is not None), **settings)
 
 
-def test_audio_is_not_left_out_silently(inputs_of, records, write, caplog):
-    inputs = inputs_of([{"audio": None, "text": "w4"}, *records], data__bad_records="skip")
+def test_audio_is_not_left_out_silently(datasets_of, records, write, caplog):
+    inputs = datasets_of([{"audio": None, "text": "w4"}, *records], data__bad_records="skip")
     assert summary.counts(inputs.train).items() >= {"records": 8, "dropped": 1}.items()
     assert len(utterances(inputs.train.sources[0].rows)[0].frames()[0]) == 15
     with pytest.raises(InputError, match="no column 'audio'"):
-        inputs_of(data__train=[write("text.jsonl", [{"text": "w4 w5"}]), write("heard.jsonl", records)])
+        datasets_of(data__train=[write("text.jsonl", [{"text": "w4 w5"}]), write("heard.jsonl", records)])
     with caplog.at_level(logging.WARNING):
-        inputs_of([{"audio": each["audio"], "said": "w4"} for each in records], data__columns={"text": "said"})
+        datasets_of([{"audio": each["audio"], "said": "w4"} for each in records], data__columns={"text": "said"})
     assert "has audio, which data.columns does not name" in caplog.text
 
 
@@ -144,10 +146,10 @@ def test_a_changed_audio_file_is_another_recipe_and_a_moved_one_is_not(config_of
         jobs.fit(moved)
 
 
-def test_a_share_of_a_mixture_is_held_out_at_its_own_speed(inputs_of, records, write):
+def test_a_held_out_split_of_a_mixture_is_not_augmented(datasets_of, records, write):
     again = [record | {"text": "w9"} for record in records]  # the same audio stays on the same side
     sources = [{"path": write(f"{n}.jsonl", each), "weight": n + 1} for n, each in enumerate((records, again))]
-    inputs = inputs_of(data__train=sources, data__eval=0.25, data__audio={"speeds": [0.7, 1.3]}, train__length=9)
+    inputs = datasets_of(data__train=sources, data__eval=0.25, data__audio={"speeds": [0.7, 1.3]}, train__length=9)
     held = [each for rows in inputs.eval["eval"] for each in utterances(rows)]
     trained = [each for row in inputs.train.step(Progress(), 60)[0] for each in row]
     assert len(held) == 4 and sum(each.source for each in trained) == 40
@@ -159,10 +161,10 @@ def test_a_share_of_a_mixture_is_held_out_at_its_own_speed(inputs_of, records, w
 @pytest.mark.parametrize(
     ("kind", "overlong", "packing"), [("lm", "cut", "whole"), ("lm", "drop", "none"), ("bestrq", "split", "whole")]
 )
-def test_rows_fit_and_count_the_same_however_they_are_taken(inputs_of, kind, overlong, packing):
+def test_rows_fit_and_count_the_same_however_they_are_taken(datasets_of, kind, overlong, packing):
     settings = {"objective__kind": kind, "data__overlong": overlong, "data__packing": packing}
     seq_len = 24 if kind == "lm" else 10
-    (source,) = inputs_of(data__seq_len=seq_len, data__audio={"speeds": [0.9, 1, 1.5]}, **settings).train.sources
+    (source,) = datasets_of(data__seq_len=seq_len, data__audio={"speeds": [0.9, 1, 1.5]}, **settings).train.sources
     rows, draw = source.take(0, 50, 0), np.random.default_rng(0)
     lengths = [sum(each.length for each in row) for row in rows]
     assert max(lengths) <= seq_len and len({each.seed for row in rows for each in row}) == sum(map(len, rows))
@@ -178,8 +180,8 @@ def test_rows_fit_and_count_the_same_however_they_are_taken(inputs_of, kind, ove
         assert len(pieces) == 3 and [sum(piece) for piece in pieces] == [pieces[1][0], pieces[2][0], 33075]
 
 
-def test_a_rank_decodes_only_its_own_clips_and_in_workers(inputs_of, monkeypatch):
-    inputs, decoded, samples = inputs_of(), [], Clip.samples
+def test_a_rank_decodes_only_its_own_clips_and_in_workers(datasets_of, monkeypatch):
+    inputs, decoded, samples = datasets_of(), [], Clip.samples
 
     def noting(clip, *arguments):
         decoded[-1].append((Path(clip.file).name, threading.current_thread().name))
