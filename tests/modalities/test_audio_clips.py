@@ -14,7 +14,7 @@ from samestep.errors import InputError
 from samestep.modalities.audio.clips import BadAudio, read_clip
 from samestep.modalities.audio.filters import LengthFilter
 from samestep.modalities.audio.scoring import Errors, count_errors
-from samestep.modalities.processor.records import Medium
+from samestep.modalities.media_records import Medium
 
 soundfile = pytest.importorskip("soundfile")
 

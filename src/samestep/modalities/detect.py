@@ -11,7 +11,7 @@ from samestep.data.source_files import SourceFiles
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
 from samestep.modalities.media_index import MediaIndex, kinds_in_first_records
-from samestep.modalities.processor.records import NAME_THE_COLUMN, ROLES
+from samestep.modalities.media_records import NAME_THE_COLUMN, ROLES
 from samestep.modalities.text import Text
 from samestep.models.architecture import ModelModalities, media_of
 from samestep.types import Needs

@@ -19,7 +19,7 @@ from samestep.data.readers.base import Request
 from samestep.data.snapshot import Snapshot
 from samestep.data.source_files import SourceFiles
 from samestep.errors import InputError, some
-from samestep.modalities.processor.records import ExtractedMedia
+from samestep.modalities.media_records import ExtractedMedia
 
 _FORMAT = 2
 

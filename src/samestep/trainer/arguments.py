@@ -18,7 +18,7 @@ from samestep.data.cache import cache_root
 from samestep.data.items import ItemDataset
 from samestep.errors import InputError, first_line, why_unwritten
 from samestep.modalities.custom import UserComponents
-from samestep.modalities.processor.records import with_portable_media
+from samestep.modalities.media_records import with_portable_media
 
 
 def components_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> UserComponents:

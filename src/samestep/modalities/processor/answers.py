@@ -12,8 +12,8 @@ from samestep.console import quiet_libraries
 from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.errors import InputError, first_line
+from samestep.modalities.media_records import SLOTS, Medium
 from samestep.modalities.processor.encoding import PartsTemplate
-from samestep.modalities.processor.records import SLOTS, Medium
 from samestep.models.processor import Processor
 
 

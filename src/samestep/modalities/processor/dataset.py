@@ -23,8 +23,8 @@ from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
 from samestep.data.tokenizing import Chunk, map_records, with_template_kwargs
 from samestep.errors import InputError, some
 from samestep.modalities.media_index import MediaIndex
+from samestep.modalities.media_records import ROLES, ExtractedMedia
 from samestep.modalities.processor.encoding import Encoded, MediaEncoder, ProcessorInput
-from samestep.modalities.processor.records import ROLES, ExtractedMedia
 
 IMAGE, AUDIO = 1, 2
 UNANSWERED = 4  # no answer follows the record's last image or clip

@@ -20,8 +20,8 @@ from samestep.data.template import ChatTemplate, single_tokens
 from samestep.errors import InputError, first_line
 from samestep.modalities.audio.filters import LengthFilter
 from samestep.modalities.images import MAX_RECORD_PIXELS
+from samestep.modalities.media_records import SLOTS, Medium
 from samestep.modalities.places import stamp_of
-from samestep.modalities.processor.records import SLOTS, Medium
 from samestep.models.processor import Processor
 
 _KINDS = {slot: kind for kind, slot in SLOTS.items()}

@@ -12,11 +12,11 @@ from samestep.data.loader import Feed
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
+from samestep.modalities.media_records import NAME_THE_COLUMN
 from samestep.modalities.processor.collator import MediaCollator
 from samestep.modalities.processor.dataset import AUDIO, IMAGE
 from samestep.modalities.processor.datasets import WHEN, MediaDatasets
 from samestep.modalities.processor.model_spec import ProcessorModelSpec
-from samestep.modalities.processor.records import NAME_THE_COLUMN
 from samestep.modalities.processor.sample import RandomMedia
 from samestep.modalities.processor.transcripts import error_counts
 from samestep.modalities.prompt_format import PromptFormat

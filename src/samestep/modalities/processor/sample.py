@@ -7,9 +7,9 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
+from samestep.modalities.media_records import SLOTS
 from samestep.modalities.processor.collator import with_media
 from samestep.modalities.processor.encoding import PartsTemplate
-from samestep.modalities.processor.records import SLOTS
 from samestep.models.processor import Processor
 from samestep.types import Batch
 
