@@ -78,6 +78,8 @@ class Batch:
     model_inputs: Mapping[str, Tensor] = field(default_factory=dict)
     #: With `model_inputs`, the batch that `to` copied. Its values can be read without waiting for the device.
     on_host: Batch | None = None
+    #: Generation's attention, which keeps keys and values. See `AttentionMask.exchange`.
+    attention: Callable[..., Tensor] | None = None
 
     @property
     def documents(self) -> int:
@@ -213,6 +215,14 @@ class Placement(Protocol):
     def refresh(self) -> None:
         """Drop or rebuild what was derived from the stored weights, after an update or an evaluation."""
 
+    def bytes_to_gather(self) -> int:
+        """The memory that it takes to keep the full weights between forward passes, beyond what training takes."""
+        return 0
+
+    def gathered(self, keep: bool) -> AbstractContextManager[None]:
+        """In here the model itself may be called, without gradients. With `keep`, that communicates no weights."""
+        return nullcontext()
+
 
 #: Computes a summed loss, and anything else, from a micro-batch and its head.
 LossFunction: TypeAlias = "Callable[[Any, Any], tuple[Tensor, Any]]"
@@ -322,14 +332,17 @@ class Sampling:
     step: int = 0  # each step has other random numbers
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
+    #: Tokens that are never drawn, and those that are not drawn first. Whisper's generation config lists such tokens.
+    suppressed: frozenset[int] = frozenset()
+    suppressed_first: frozenset[int] = frozenset()
     #: Turns ids into text, without special tokens. `stop_strings` and `text` need it.
     decode: Callable[[list[int]], str] | None = None
 
-    def text(self, completion: Completion) -> str:
-        """The answer, without what ended it."""
+    def text(self, completion: Completion, before: Sequence[int] = ()) -> str:
+        """The answer, without what ended it, after the text of the tokens `before` it."""
         assert self.decode is not None
         tokens = completion.tokens
-        answer = self.decode(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens)
+        answer = self.decode([*before, *(tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens)])
         for stop in self.stop_strings:
             answer = answer.partition(stop)[0]
         return answer

@@ -3,13 +3,10 @@
 import logging
 import warnings
 from dataclasses import dataclass
-from itertools import cycle
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from transformers import GenerationMixin
 
 import samestep
 from samestep import null_gpu
@@ -48,8 +45,6 @@ class _FirstStep(samestep.Callback):
         self.step = self.step or state.step
 
 
-# transformers reads from the device whether `generate` has finished, and the null GPU always says no.
-@mock.patch.object(GenerationMixin, "_has_unfinished_sequences", mock.Mock(side_effect=cycle([True, True, False])))
 def run(config, prompt=None, parts=dict):
     """`prompt` has the arguments of `sample`, and `parts` makes the further arguments of `Trainer`."""
     counter, first, said = StepCounter(), _FirstStep(), _Warnings()

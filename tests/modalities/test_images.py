@@ -174,13 +174,8 @@ def test_a_frozen_tower_and_the_processors_options_reach_the_export(seeing, mixe
     assert (record["accuracy"], record["target_tokens"]) == (expected["accuracy"], expected["target_tokens"])
     assert jobs.evaluate(config) == [record]
 
-    prompt = tiny.encode(processor, mixed[1][1][:1], add_generation_prompt=True)
-    torch.manual_seed(0)
-    said = model.generate(**prompt, max_new_tokens=9, do_sample=True, temperature=2.0)[
-        0, prompt["input_ids"].shape[1] :
-    ]
-    found = sample(config["output"], "What?", 9, 2.0, 0, images=[str(tmp_path / "0.png")])
-    assert found == processor.decode(said, skip_special_tokens=True).strip() != ""
+    question = "What?", 9, 2.0, 0, [str(tmp_path / "0.png")]
+    assert sample(config["output"], *question) == sample(str(Path(config["output"], "model")), *question) != ""
 
 
 @pytest.mark.parametrize("family", ["idefics3", jobs.slow("llava")])

@@ -13,7 +13,7 @@ from torch import Tensor
 from samestep.data.loader import Loader
 from samestep.data.randomness import preserved_rng, seed_all
 from samestep.distributed import World, local_part
-from samestep.engine import generation
+from samestep.engine.generation import scheduler
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, RunError, first_line
 from samestep.metrics import AVERAGES, TOWER_FLOPS, MetricSums, read
@@ -22,7 +22,7 @@ from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
 from samestep.schedule import derive_seed
 from samestep.timers import phase
-from samestep.types import Completion, GenerationRequest, Metrics, Objective, Sampling, StepData
+from samestep.types import Completion, GenerationRequest, Objective, Sampling, StepData
 
 #: Called when a step runs out of memory, while the tensors that filled it are still allocated.
 when_out_of_memory: ContextVar[Callable[[], None]] = ContextVar("when_out_of_memory", default=lambda: None)
@@ -75,24 +75,13 @@ class Engine:
         sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
         return sums
 
-    def evaluate(
-        self,
-        steps: Iterable[StepData],
-        objective: Objective,
-        extra_metrics: Callable[[Any, Any], Metrics] = lambda module, batch: {},
-    ) -> dict[str, float]:
-        """`extra_metrics` is called with the model and each micro-batch."""
-
-        def loss_fn(batch: Any, head: Any) -> tuple[Tensor, Metrics]:
-            loss, metrics = objective(batch, head)
-            return loss, metrics | extra_metrics(self.model.network.model, batch)
-
-        sums = MetricSums(same_on_all_ranks=False)  # only some micro-batches may have `extra_metrics`
+    def evaluate(self, steps: Iterable[StepData], objective: Objective) -> dict[str, float]:
+        sums = MetricSums(self.model.in_lockstep)
         with self.evaluating(), preserved_rng():
             seed_all(derive_seed(self.seed, "evaluation", self.world.rank), self.world.device)
             for data in steps:
                 batches, counts = self._prepare(data, objective)
-                self._add_metrics(sums, objective, batches, counts, self.model.forward(batches, loss_fn))
+                self._add_metrics(sums, objective, batches, counts, self.model.forward(batches, objective))
         (values,), _ = read([sums], self.world)
         values = {name: value for name, value in values.items() if name not in AVERAGES}  # the loss is always by token
         return {"loss": math.nan, **objective.derive(values), **values}
@@ -102,7 +91,7 @@ class Engine:
     ) -> list[list[Completion]]:
         """See `samestep.types.Generator`."""
         with self.evaluating():
-            return generation.generate(self.model, self.loader, requests, sampling, self.seed, between)
+            return scheduler.generate(self.model, self.loader, requests, sampling, self.seed, between)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

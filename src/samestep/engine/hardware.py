@@ -87,6 +87,13 @@ def memory_bytes(world: World) -> float:
     return 0.6 * psutil.virtual_memory().total / world.local_size
 
 
+def free_bytes(world: World) -> float:
+    """The memory that one rank's further tensors may use."""
+    if world.device.type == "cuda":
+        return memory_bytes(world) - torch.cuda.memory_allocated(world.device)
+    return 0.6 * psutil.virtual_memory().available / world.local_size
+
+
 def peak_tflops(device: torch.device, precision: str) -> float:
     """NaN for an unknown device. By convention, MFU in fp8 is measured against the peak in bf16."""
     name = device_name(device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, Duration
@@ -17,7 +17,7 @@ from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.schedule import Timeline
-from samestep.types import TRAIN_SAMPLE, Generator, MediaSample, Metrics, Needs, Progress, Sampling
+from samestep.types import TRAIN_SAMPLE, GenerationRequest, Generator, MediaSample, Needs, Progress, Sampling
 
 
 class StepSampler(Protocol):
@@ -28,6 +28,12 @@ class StepSampler(Protocol):
 
     def until(self, length: Duration) -> Self:
         """The same steps, for a run of another length."""
+
+
+class Question(NamedTuple):
+    request: GenerationRequest
+    is_audio: bool = False
+    is_echoed: bool = False  # whether the prompt is shown before its continuation
 
 
 class Modality:
@@ -107,10 +113,6 @@ class Modality:
         """These rows, without augmentation."""
         return self._feed(lambda: in_groups(rows, EVAL_ROWS_PER_RANK * batching.dp_size))
 
-    def batch_metrics(self, module: Any, batch: Any) -> Metrics:
-        """Further metrics of a micro-batch, in an evaluation."""
-        return {}
-
     def set_metrics(
         self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
     ) -> dict[str, float]:
@@ -123,7 +125,18 @@ class Modality:
 
     def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
         """How the model with the weights of `checkpoint` was given its prompts in training."""
-        return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
+        stored = PromptFormat.load(str(checkpoint.model_files.absolute() if checkpoint else self.config.model.name))
+        return self._configured_format if stored == PromptFormat() else stored
+
+    def question(
+        self, engine: Generator, prompt_format: PromptFormat, prompt: str, images: Sequence[str], audio: Sequence[str]
+    ) -> Question:
+        """The request for a user's prompt, with the paths of its images and clips."""
+        if images or audio:
+            raise InputError("this model has no processor for images or audio; leave out --image and --audio")
+        tokenizer = self.model.tokenizer
+        request = GenerationRequest(prompt_format.prompt_ids(tokenizer, prompt))
+        return Question(request, is_echoed=not prompt_format.is_chat(tokenizer))
 
     def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
         """A `Sampling` with these `settings`, which stops where the model or `prompt_format` ends an answer."""
@@ -137,6 +150,10 @@ class Modality:
             decode=partial(tokenizer.decode, skip_special_tokens=True),
             **settings,
         )
+
+    @property
+    def _configured_format(self) -> PromptFormat:
+        return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         return Feed(steps)

@@ -58,9 +58,3 @@ class PromptFormat:
             return ChatTemplate(tokenizer).stops(self.chat_template_kwargs) if self.is_chat(tokenizer) else []
         except BadRecord as error:
             raise InputError(f"for a question and its answer, {error}") from None
-
-
-def until_stop(answer: str, stops: list[str]) -> str:
-    for stop in stops:
-        answer = answer.partition(stop)[0]
-    return answer

@@ -26,7 +26,7 @@ class Text(Modality):
             )
         sets, tokenizer = super().prepare(training=training), self.model.tokenizer
         self._trains, self.example_prompt = training, None if tokenizer is None else '"Hello"'
-        self._prompts(datasets.prompt_format if training else super().prompt_format(None))
+        self._prompts(datasets.prompt_format if training else self._configured_format)
         if training and (several := [stop for stop in datasets.stops if not single_tokens(tokenizer, [stop])]):
             log.warning(
                 f"The chat template ends an answer with {some(map(repr, several))}, which is not one token of the "
@@ -50,10 +50,7 @@ class Text(Modality):
 
     def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
         """An evaluation outside a run reads no training data, so it takes the format that is stored with the model."""
-        if self._trains:
-            return self.datasets.prompt_format
-        stored = PromptFormat.load(str(checkpoint.model_files.absolute() if checkpoint else self.config.model.name))
-        return super().prompt_format(checkpoint) if stored == PromptFormat() else stored
+        return self.datasets.prompt_format if self._trains else super().prompt_format(checkpoint)
 
     def _prompts(self, prompt_format: PromptFormat) -> list[list[int]]:
         texts, tokenizer, room = self.config.eval.prompts, self.model.tokenizer, self.datasets.max_positions

@@ -172,6 +172,12 @@ class Architecture:
             self.generation.to_json_file(folder / "generation_config.json")
 
 
+def position_limit(config: Any) -> int | None:
+    """The most tokens that a model with learned positions takes. Rotary embeddings work past their positions."""
+    architecture = Architecture(config, None, "", media=config.is_encoder_decoder)
+    return None if getattr(architecture.text, "rope_parameters", None) else architecture.positions
+
+
 def _replace_modules(model: Any) -> Any:
     """Applies the module replacements that were registered for the model's family."""
     family = model.config.model_type

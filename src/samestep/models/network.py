@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, count
 from typing import Any
@@ -102,6 +103,27 @@ class Network(nn.Module):
             return end.hidden
         return read(self.sharding.head(head, batch, chunked=self.kernels.logit_rule is not None))
 
+    @contextmanager
+    def unpacked(self) -> Iterator[None]:
+        """Switch to transformers' own attention, which `run_model` needs."""
+        kernels = self.kernels
+        self.use(replace(kernels, batch_format="single" if kernels.batch_format == "single" else "padded", fp8=False))
+        try:
+            yield
+        finally:
+            self.use(kernels)
+
+    def run_model(self, arguments: dict[str, Any], batch: Batch) -> Any:
+        """Call the model as transformers would, without gradients. `batch` has only a prompt's further inputs."""
+        embedding = self.model.get_input_embeddings()
+        dtype = embedding.weight.dtype
+        inputs = {name: t.to(dtype) if t.is_floating_point() else t for name, t in batch.model_inputs.items()}
+        self._batch, self._positions = batch, count()
+        with self.sharding.forward_context(batch, "padded"), ExitStack() as stack:
+            if change := self._embedded:
+                stack.enter_context(embedding.register_forward_hook(lambda module, ids, output: change(output, batch)))
+            return self.model(**self._options | inputs | arguments)
+
     def _head(self, batch: Batch, expected_gradient: Tensor | None) -> Head:
         own = batch.own()
         with ExitStack() as stack:
@@ -137,7 +159,8 @@ class Network(nn.Module):
 
     def _attention_mask(self, batch: Batch) -> AttentionMask:
         on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
-        return AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=self.sharding.exchange(batch))
+        exchange = batch.attention or self.sharding.exchange(batch)
+        return AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
 
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()  # an evaluation is too short to repay compiling a graph for it

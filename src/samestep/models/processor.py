@@ -188,6 +188,12 @@ def per_token(inputs: dict[str, Tensor]) -> list[str]:
     return [name for name, value in tensors.items() if value.shape[:2] == shape and not name.startswith(_NOT_PER_TOKEN)]
 
 
+def beside_ids(inputs: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+    """The processor's outputs other than the ids and their mask, for the first `tokens` of a row."""
+    cut = {name: inputs[name][:, :tokens] for name in per_token(inputs)} if "input_ids" in inputs else {}
+    return {name: value for name, value in (inputs | cut).items() if name not in ("input_ids", "attention_mask")}
+
+
 def offer_pillow_processors() -> None:
     """transformers 5.17 hides these classes without torchvision, only because a comment in their files names it."""
     for family in ("Idefics2", "Idefics3") if is_vision_available() else ():

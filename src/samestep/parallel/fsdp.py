@@ -6,7 +6,8 @@ and one reduce-scatter of the model per step. With it, every micro-batch costs t
 Gradients are summed, never averaged.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -79,7 +80,7 @@ class DataParallel:
         for name, buffer in buffers.items():
             set_tensor(model, name, buffer.to(policy.device))
         self._root, self._reshard, self._all_gathered_once = root, policy.reshard, False
-        self._model, self._reductions_deferred = model, False
+        self._model, self._dtype, self._reductions_deferred = model, policy.dtype, False
         self._unused: UnusedWeights | None = None
         # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
@@ -121,6 +122,27 @@ class DataParallel:
     def refresh(self) -> None:
         for group in self._groups:
             group.reshard()
+
+    def bytes_to_gather(self) -> int:
+        if not self._reshard:
+            return 0
+        sizes = ((w.numel(), self._dtype if w.is_floating_point() else w.dtype) for w in self.weights.values())
+        return sum(elements * dtype.itemsize for elements, dtype in sizes)
+
+    @contextmanager
+    def gathered(self, keep: bool) -> Iterator[None]:
+        """Without `keep`, only the root's weights stay gathered, and a block gathers its own for each forward pass."""
+        *inner, root = self._groups
+        for group in inner if keep else ():
+            group.set_reshard_after_forward(False, recurse=False)
+            group.unshard()
+        root.unshard()
+        try:
+            yield
+        finally:
+            for group in inner if keep else ():
+                group.set_reshard_after_forward(self._reshard, recurse=False)
+            self.refresh()
 
     def reset_after_error(self) -> None:
         """Discards all gradients and FSDP's progress after a micro-batch has raised."""

@@ -19,12 +19,12 @@ from samestep.distributed import NARROWED_ON_MPS, World, local_part
 from samestep.errors import InputError, some
 from samestep.parallel.sequential import SequentialRunner
 from samestep.timers import phase
-from samestep.types import LossFunction
+from samestep.types import LossFunction, Placement
 
 _BUCKET_NUMBERS = 1 << 24
 
 
-class Replicated:
+class Replicated(Placement):
     """See `samestep.types.Placement`."""
 
     def __init__(self, module: nn.Module, world: World, replicate: int, shard: int, has_values: bool = True) -> None:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from samestep.parallel.sharding import set_tensor
+from samestep.types import Placement
 
 
-class SingleDevice:
+class SingleDevice(Placement):
     def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
         self.weights: dict[str, nn.Parameter] = {}
         self.copies: dict[str, Tensor] = {}

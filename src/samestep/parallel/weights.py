@@ -41,6 +41,7 @@ class SplitWeights:
             sharded.flush_gradients,
         )
         self.before_interleaved_micro_batches = sharded.before_interleaved_micro_batches
+        self.bytes_to_gather, self.gathered = sharded.bytes_to_gather, sharded.gathered
         # The last stage knows a tied weight only by its output layer's name.
         self._local = {aliases.get(name, name): weight for name, weight in sharded.weights.items()}
         self._shards, self._replicas = {name: shard for name, shard in shards.items() if name in self._local}, replicas

@@ -48,6 +48,6 @@ def _evaluate_sets(setup: Setup, split: str, between: Callable[[], None]) -> dic
     modality, engine, results = setup.modality, setup.engine, {}
     for name, feed in modality.evaluation_feeds(split, engine.loader.batching).items():
         with closing(engine.loader.steps(feed)) as steps:
-            results[name] = engine.evaluate(announced(steps), setup.eval_objective, modality.batch_metrics)
+            results[name] = engine.evaluate(announced(steps), setup.eval_objective)
         results[name] |= modality.set_metrics(engine, split, name, engine.loader.batching, between)
     return results

@@ -44,19 +44,29 @@ _ASSETS = (
 
 @contextmanager
 def load(
-    run_or_model: str, world: World, seed: int = 0, *, media: bool = False, layout: schema.Layout | None = None
+    run_or_model: str,
+    world: World,
+    seed: int = 0,
+    *,
+    media: bool = False,
+    may_be_audio: bool = False,
+    layout: schema.Layout | None = None,
 ) -> Iterator[Setup]:
     """Place a run's newest checkpoint, a checkpoint, an export, an adapter or a Hub model on `world`'s devices.
 
     Every rank calls it. With `media`, a model that also works on text alone is loaded with its processor and towers.
+    `may_be_audio` does the same, but only for a model that takes audio.
     """
     layout = layout or schema.Layout()
     with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
         name, checkpoint = _locate(run_or_model, world)
+        base = None if checkpoint else _base_of(name)
+        kinds = media_of(base or name).kinds
+        media = (media and bool(kinds)) or (may_be_audio and "audio" in kinds)
         # These checkpoints lack a part of the model, or name its weights in their own way. An export completes them.
         if checkpoint and (checkpoint.metadata.get("own_model") or (media and not checkpoint.metadata.get("media"))):
             name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
-        if checkpoint is None and (base := _base_of(name)):
+        if base:
             name = _merge_adapter(name, base, media, world, Path(scratch, "merged"))
         stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
         config = Config(seed=seed, model=schema.Model(name=name, **stored), layout=layout)

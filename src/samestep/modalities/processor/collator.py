@@ -13,13 +13,10 @@ from samestep.data.examples import BadRecord
 from samestep.data.loader import CollateJob, collate_tokens
 from samestep.data.token_dataset import Document
 from samestep.modalities.audio.augment import spec_augment
-from samestep.modalities.processor.dataset import AUDIO, UNANSWERED, MediaDataset
-from samestep.models.processor import Processor, per_token
+from samestep.modalities.processor.dataset import AUDIO, MediaDataset
+from samestep.models.processor import Processor, beside_ids, per_token
 from samestep.schedule import derive_seed
 from samestep.types import Batch
-
-#: `Batch.per_document` has this key if every row has a clip that its last answer follows.
-TRANSCRIBE = "transcribe"
 
 
 @dataclass(frozen=True)
@@ -61,8 +58,6 @@ class MediaCollator:
         if not (kind := rows[0].kind if rows else 0):
             token_types = [] if job.batching.format == "packed" or processor.is_whisper else self._token_types
             return replace(batch, model_inputs=dict.fromkeys(token_types, torch.zeros_like(batch.input_ids)))
-        if processor.is_whisper or kind & (AUDIO | UNANSWERED) == AUDIO:
-            batch = replace(batch, per_document={TRANSCRIBE: torch.ones(len(rows), dtype=torch.bool)})
         texts, images, clips = zip(*map(self._decoded, rows), strict=True)
         inputs = processor(texts, images, [samples for row_clips in clips for samples in row_clips])
         if self.audio.spec_augment and rows[0].position is not None and kind & AUDIO:
@@ -75,6 +70,11 @@ class MediaCollator:
                 cause = "its media give other tokens than when the data was prepared; has a file changed?"
                 raise self.datasets[row.dataset_index].bad_record(row.record, cause)
         return with_media(batch, inputs)
+
+    def prompt_inputs(self, row: MediaDocument, tokens: int) -> dict[str, Tensor]:
+        """The `GenerationRequest.inputs` of a document's first `tokens`."""
+        text, images, clips = self._decoded(row)
+        return beside_ids(self.processor([text], [images], clips), tokens)
 
     def _decoded(self, row: MediaDocument) -> tuple[str, list[Any], list[np.ndarray]]:
         dataset, speeds = self.datasets[row.dataset_index], self.audio.speeds

@@ -2,26 +2,28 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from samestep.data.examples import BadRecord
 from samestep.data.loader import Feed
+from samestep.data.microbatch import BatchingConfig
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
-from samestep.modalities.base import Modality
+from samestep.modalities.base import Modality, Question
 from samestep.modalities.media_records import NAME_THE_COLUMN
 from samestep.modalities.processor.collator import MediaCollator
 from samestep.modalities.processor.dataset import AUDIO, IMAGE
 from samestep.modalities.processor.datasets import WHEN, MediaDatasets
 from samestep.modalities.processor.model_spec import ProcessorModelSpec
+from samestep.modalities.processor.prompts import process_prompt, question_for
 from samestep.modalities.processor.sample import RandomMedia
-from samestep.modalities.processor.transcripts import error_counts
+from samestep.modalities.processor.transcripts import error_rates
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models.processor import Processor
-from samestep.types import MediaSample, Metrics
+from samestep.types import Generator, MediaSample, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -70,16 +72,49 @@ class Media(Modality):
         except BadRecord as error:
             raise InputError(f"for a question about an {kinds[0]} file, {error}") from None
 
-    def batch_metrics(self, module: Any, batch: Any) -> Metrics:
-        has_audio = any((dataset.kinds & AUDIO).any() for dataset in self.datasets.encoded)
-        return (
-            error_counts(module, batch, self.model, self.datasets.seq_len) if has_audio and not self.needs.pairs else {}
+    def set_metrics(
+        self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
+    ) -> dict[str, float]:
+        if self.needs.pairs or not any((dataset.kinds & AUDIO).any() for dataset in self.datasets.encoded):
+            return {}
+        collator, sampling = self._collator(), self.sampling(self._configured_format)
+        documents = (
+            document for row in self.evaluation_sets(split)[name] for document in collator.describe([row], None)[0]
+        )
+        return error_rates(engine, self.datasets, collator, documents, sampling, between)
+
+    def question(
+        self, engine: Generator, prompt_format: PromptFormat, prompt: str, images: Sequence[str], audio: Sequence[str]
+    ) -> Question:
+        inputs = process_prompt(self.model.processor, prompt, images, audio, prompt_format.chat_template_kwargs)
+        return question_for(engine, self.model, inputs)
+
+    def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
+        architecture, processor = self.model.architecture, self.model.processor
+        generation = architecture.generation or architecture.text
+        eos = getattr(generation, "eos_token_id", None)
+        stops = [self.model.stop_token, *(eos if isinstance(eos, list) else [eos])]
+
+        def listed(key: str) -> frozenset[int]:
+            return frozenset(
+                token for token in getattr(generation, key, None) or () if token < architecture.text.vocab_size
+            )
+
+        return Sampling(
+            stop_tokens=frozenset(token for token in stops if token is not None),
+            suppressed=listed("suppress_tokens"),
+            suppressed_first=listed("begin_suppress_tokens"),
+            decode=lambda ids: processor.decode(ids).strip(),
+            **settings,
         )
 
-    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+    def _collator(self) -> MediaCollator:
         # A tokenizer keeps the padding that it was last asked for, so each loader thread needs a copy of its own.
         processor = Processor(copy.deepcopy(self.model.processor.inner))
-        collator = MediaCollator(self.datasets.encoded, processor, self.config.data.audio, self.config.seed)
+        return MediaCollator(self.datasets.encoded, processor, self.config.data.audio, self.config.seed)
+
+    def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
+        collator = self._collator()
 
         def described() -> Iterator[StepRows]:
             for step in steps():

@@ -30,7 +30,8 @@ class ProcessorModelSpec(ModelSpec):
         if "image" in media_of(name := str(self.config.model.name)).kinds:
             images.check_installed()
         processor, audio = Processor.load(self.config.model), self.config.data.audio
-        if processor.is_whisper and not processor.tokenizer.language and is_multilingual(name):
+        has_data = self.config.data.training_stages or self.config.data.eval  # without any, the language is detected
+        if processor.is_whisper and has_data and not processor.tokenizer.language and is_multilingual(name):
             # With no language token at all, a pretrained model writes nonsense.
             log.warning("The transcripts are taken for English; set model.processor.language to say what they are")
             processor.set_prefix({"language": "en"})
@@ -52,6 +53,8 @@ class ProcessorModelSpec(ModelSpec):
         tokenizer, speaks_many = self.processor.tokenizer, getattr(generation, "is_multilingual", None)
         if tokenizer.language and speaks_many is False:
             raise InputError(f"{self.config.model.name} knows English only; leave out model.processor.language")
+        if speaks_many and not tokenizer.language:
+            return found
         # So that the export begins a transcript as training does.
         forced = [[at, token] for at, token in enumerate(tokenizer.prefix_tokens) if at]
         generation.forced_decoder_ids = forced

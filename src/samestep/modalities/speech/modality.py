@@ -1,22 +1,25 @@
 """A causal language model on speech, with audio frames in place of some token embeddings."""
 
 import os
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from samestep.data.loader import Feed
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
-from samestep.modalities.base import Modality
+from samestep.modalities.audio.clips import read_clip
+from samestep.modalities.base import Modality, Question
+from samestep.modalities.prompt_format import PromptFormat
 from samestep.modalities.speech.collator import AudioCollator
 from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.modalities.speech.datasets import SpeechDatasets
 from samestep.modalities.speech.export import Description
 from samestep.modalities.speech.model_spec import SpeechModelSpec
-from samestep.modalities.speech.transcripts import error_rates
-from samestep.types import Generator
+from samestep.modalities.speech.transcripts import error_rates, prompt_inputs
+from samestep.types import GenerationRequest, Generator, Sampling
 
 _MOST_THREADS = 8
 
@@ -45,7 +48,24 @@ class Speech(Modality):
     ) -> dict[str, float]:
         if not self.datasets.transcribed or self.needs.pairs:
             return {}
-        return error_rates(engine, self.datasets, self.evaluation_sets(split)[name], batching, between)
+        sampling = self.sampling(self._configured_format)
+        return error_rates(engine, self.datasets, self.evaluation_sets(split)[name], sampling, batching, between)
+
+    def question(
+        self, engine: Generator, prompt_format: PromptFormat, prompt: str, images: Sequence[str], audio: Sequence[str]
+    ) -> Question:
+        if images or audio:
+            raise InputError("this model has no processor for images or audio; give the audio file as the PROMPT")
+        frames, _ = self.model.front_end.frames(read_clip(prompt))
+        if (positions := self.model.architecture.positions) and len(frames) + 2 > positions:
+            raise InputError(f"{prompt} makes {len(frames)} frames, and the model has {positions} positions; split it")
+        ids = [SpecialTokens.of(self.model.tokenizer).start] * (len(frames) + 1)
+        return Question(GenerationRequest(ids, inputs=lambda: prompt_inputs(frames)), is_audio=True)
+
+    def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
+        tokenizer: Any = self.model.tokenizer
+        decode = partial(tokenizer.decode, skip_special_tokens=True)
+        return Sampling(stop_tokens=frozenset({SpecialTokens.of(tokenizer).end}), decode=decode, **settings)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         return Feed(steps, self._collator)

@@ -1,7 +1,6 @@
 """The word and character error rates of an evaluation set, from the model's greedy transcripts."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Any
 
@@ -13,7 +12,6 @@ from torch import Tensor
 from samestep.data.microbatch import BatchingConfig
 from samestep.modalities.audio.layers import FRAMES, IS_FRAME
 from samestep.modalities.audio.scoring import Errors, count_errors
-from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.modalities.speech.datasets import SpeechDatasets
 from samestep.modalities.speech.rows import Utterance
 from samestep.types import GenerationRequest, Generator, Sampling
@@ -26,14 +24,12 @@ def error_rates(
     engine: Generator,
     datasets: SpeechDatasets,
     rows: Iterator[Any],
+    sampling: Sampling,
     batching: BatchingConfig,
     between: Callable[[], None],
 ) -> dict[str, float]:
     """Every rank gets every transcript, and so computes the same rates."""
-    tokenizer: Any = datasets.model.tokenizer
     room = max(datasets.max_positions, datasets.longest_document)  # rotary embeddings work past their positions
-    decode = partial(tokenizer.decode, skip_special_tokens=True)
-    sampling = Sampling(stop_tokens=frozenset({SpecialTokens.of(tokenizer).end}), decode=decode)
 
     def transcribe(utterances: list[Utterance]) -> list[str]:
         requests = [_request(utterance, room) for utterance in utterances]

@@ -1,51 +1,46 @@
-"""Generates answers to images and clips with transformers' own `generate`."""
+"""A user's prompt with images or clips, as a request to generate."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
-from transformers import GenerationMixin
 
-from samestep.console import quiet_libraries
 from samestep.data.examples import BadRecord
 from samestep.data.locations import File
 from samestep.errors import InputError, first_line
+from samestep.modalities.base import Question
 from samestep.modalities.media_records import SLOTS, Medium
 from samestep.modalities.processor.encoding import PartsTemplate
-from samestep.models.processor import Processor
+from samestep.modalities.processor.model_spec import ProcessorModelSpec
+from samestep.models.processor import Processor, beside_ids
+from samestep.types import GenerationRequest, Generator, Sampling
 
 
-@torch.no_grad()
-def answers(
-    model: Any, prompts: dict[str, Tensor], max_new_tokens: int, temperature: float, stop: int | None
-) -> list[list[int]]:
-    """Return each row's new tokens, up to and including its first stop token."""
-    eos = model.generation_config.eos_token_id
-    stops = [token for token in (stop, *(eos if isinstance(eos, list) else [eos])) if token is not None]
-    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    options |= {"max_new_tokens": max_new_tokens, "eos_token_id": stops or None, "use_cache": True}
-    # Whisper's own `generate` would choose the first tokens itself.
-    whisper = "decoder_input_ids" in prompts
-    with quiet_libraries():
-        output = (
-            GenerationMixin.generate(model, **prompts, **options) if whisper else model.generate(**prompts, **options)
-        )
-    rows = output[:, prompts["decoder_input_ids" if whisper else "input_ids"].shape[1] :].tolist()
-    return [row[: next((index + 1 for index, token in enumerate(row) if token in stops), None)] for row in rows]
+def question_for(engine: Generator, spec: ProcessorModelSpec, inputs: Mapping[str, Tensor]) -> Question:
+    """`inputs` are what `process_prompt` returned."""
+    is_audio = any(name.startswith("input_features") for name in inputs)
+    if not spec.processor.is_whisper:
+        ids = inputs["input_ids"][0].tolist()
+        return Question(GenerationRequest(ids, inputs=lambda: beside_ids(dict(inputs), len(ids))), is_audio)
+    tokenizer, settings = spec.processor.tokenizer, spec.architecture.generation
+    request = GenerationRequest(tokenizer.prefix_tokens, inputs=lambda: inputs)
+    if not tokenizer.language and getattr(settings, "is_multilingual", False):
+        language = getattr(settings, "language", None) or _detect_language(engine, spec, request)
+        spec.processor.set_prefix({"language": language.strip("<|>"), "task": getattr(settings, "task", None)})
+    return Question(replace(request, prompt=tokenizer.prefix_tokens), is_audio)
 
 
-def first_tokens(model: Any, processor: Processor, features: Tensor) -> Tensor:
-    """Whisper's decoder prompt. A multilingual model that was not tuned to one language detects the language."""
-    settings = model.generation_config
-    if not processor.tokenizer.language and getattr(settings, "is_multilingual", False):
-        language = getattr(settings, "language", None) or processor.tokenizer.decode(model.detect_language(features))
-        processor.set_prefix({"language": language.strip("<|>"), "task": getattr(settings, "task", None)})
-    return torch.tensor([processor.tokenizer.prefix_tokens], device=features.device)
+def _detect_language(engine: Generator, spec: ProcessorModelSpec, request: GenerationRequest) -> str:
+    """Whisper names the language that it hears with the first token of a transcript."""
+    settings: Any = spec.architecture.generation
+    others = frozenset(range(spec.architecture.text.vocab_size)) - set(settings.lang_to_id.values())
+    ((completion,),) = engine.generate([replace(request, prompt=request.prompt[:1])], Sampling(1, suppressed=others))
+    return spec.processor.tokenizer.decode(completion.tokens)
 
 
-def prompt_for(
+def process_prompt(
     processor: Processor, prompt: str, images: Sequence[str], audio: Sequence[str], kwargs: dict[str, Any] | None = None
 ) -> dict[str, Tensor]:
     """For an audio model, a `prompt` that names a file is a clip. `kwargs` go to the chat template."""
