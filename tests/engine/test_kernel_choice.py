@@ -97,8 +97,7 @@ def test_deterministic_mode_takes_the_first_kernel_untimed_and_ends_with_the_run
     assert settings() == before and before[:2] == (0, False)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
-def test_freed_memory_is_kept_during_a_run_and_given_back_after_it():
+def _check_freed_memory():
     import psutil
 
     def resident_mib():
@@ -110,6 +109,13 @@ def test_freed_memory_is_kept_during_a_run_and_given_back_after_it():
         del block
         assert resident_mib() > holding - 32
     assert resident_mib() < holding - 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_freed_memory_is_kept_during_a_run_and_given_back_after_it():
+    """It needs a fresh process, because the state of this one's heap depends on the tests that ran before."""
+    with jobs.Job(1, _check_freed_memory, variables=[{}]) as job:
+        assert job.statuses() == [0], job.said()
 
 
 @pytest.mark.parametrize(

@@ -160,7 +160,7 @@ def test_the_commands_in_the_manual_have_known_flags_and_keys():
     for name, rest in found:
         for word in shlex.split(rest, comments=True):
             assert not word.startswith("--") or word.rstrip("]") in flags[name], (name, word)
-            key = re.match(r"([\w.]+)=", word)
+            key = "plugins=" not in rest and re.match(r"([\w.]+)=", word)  # a plugin brings keys of its own
             assert not key or re.sub(r"(overrides|columns|best)\..*", r"\1", key[1]) in known, (name, word)
 
 
