@@ -34,10 +34,8 @@ def _linear_kernel(  # type: ignore[no-untyped-def]
     group = tl.sum(before.to(tl.int32), 0)
     if group >= groups:
         return
-    first = (
-        tl.sum(tl.destination(group_ids == group, all_starts, 0), 0)
-        + (row_tile - tl.sum(tl.destination(before, tiles, 0), 0)) * TILE
-    )
+    group_start = tl.sum(tl.where(group_ids == group, all_starts, 0), 0)
+    first = group_start + (row_tile - tl.sum(tl.where(before, tiles, 0), 0)) * TILE
     rows = first.to(tl.int64) + tl.arange(0, TILE)
     has_row, has_column = rows[:, None] < tl.load(ends + group), columns[None, :] < out_features
 
@@ -65,10 +63,8 @@ def _outer_kernel(lefts, rights, outputs, ends, height, width, TILE: tl.constexp
 
     terms = tl.arange(0, DEPTH)
     rows = start.to(tl.int64) + terms
-    left, right = (
-        lefts + rows[None, :] * height + out_rows[:, None],
-        rights + rows[:, None] * width + out_columns[None, :],
-    )
+    left = lefts + rows[None, :] * height + out_rows[:, None]
+    right = rights + rows[:, None] * width + out_columns[None, :]
     total = tl.zeros((TILE, TILE), tl.float32)
     for done in range(start, end, DEPTH):
         has_term = terms < end - done
@@ -78,11 +74,8 @@ def _outer_kernel(lefts, rights, outputs, ends, height, width, TILE: tl.constexp
         left += DEPTH * height
         right += DEPTH * width
     destination = outputs + (group.to(tl.int64) * height + out_rows[:, None]) * width + out_columns[None, :]
-    tl.store(
-        destination,
-        total.to(outputs.dtype.element_ty),
-        mask=(out_rows[:, None] < height) & (out_columns[None, :] < width),
-    )
+    in_bounds = (out_rows[:, None] < height) & (out_columns[None, :] < width)
+    tl.store(destination, total.to(outputs.dtype.element_ty), mask=in_bounds)
 
 
 @torch.library.custom_op("samestep::grouped_linear", mutates_args=())
