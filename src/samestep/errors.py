@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class SamestepError(Exception):
@@ -53,6 +54,15 @@ def why_unwritten(error: BaseException) -> str:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return f"the disk is full ({error.strerror})"
     return first_line(error)
+
+
+@contextmanager
+def reraise_as(kind: type[Exception], problem: str, *caught: type[Exception], advice: str = "") -> Iterator[None]:
+    """Turn the `caught` errors into a `kind` that says "PROBLEM: CAUSE", followed by `advice`."""
+    try:
+        yield
+    except caught as error:
+        raise kind(f"{problem}: {why_unwritten(error)}{advice}") from None
 
 
 def some(names: Iterable[str], limit: int = 4) -> str:

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.checkpoint.run_folder import RunFolder
-from samestep.errors import RunError, why_unwritten
+from samestep.errors import RunError, reraise_as
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
@@ -73,16 +73,12 @@ class MetricsFile(Callback):
 
     def sync(self) -> None:
         """Flush to the disk before a checkpoint, which must not store a size that the file has not reached."""
-        try:
+        with reraise_as(RunError, f"cannot write {self._path}", OSError, advice=". The checkpoints are untouched"):
             if self._failure is not None:
                 raise self._failure
             if self._stream is not None and not self._stream.closed:
                 self._stream = self._restored(self._stream)
                 os.fsync(self._stream.fileno())
-        except OSError as error:
-            raise RunError(
-                f"cannot write {self._path}: {why_unwritten(error)}. The checkpoints are untouched"
-            ) from None
 
     def state_dict(self) -> dict[str, Any]:
         return {"bytes": self._size, "last_step": self._last_step, "checksums": self._checksums}

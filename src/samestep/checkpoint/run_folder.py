@@ -14,7 +14,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from samestep import storage
 from samestep.checkpoint.lease import Lease
 from samestep.checkpoint.store import METADATA, Checkpoint, CheckpointStore, unused
-from samestep.errors import InputError, RunError, did_you_mean, why_unwritten
+from samestep.errors import InputError, RunError, did_you_mean, reraise_as
 from samestep.storage import Place, Url
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class RunFolder:
 
     def claim(self) -> None:
         """Lock the folder until `release` is called or the process dies."""
-        try:
+        with reraise_as(InputError, f"cannot write to the output {self.path}", OSError):
             self._check_is_run_folder()
             if not (
                 self._acquire_lease(self.path) if isinstance(self.path, Url) else self._acquire_file_lock(self.path)
@@ -107,8 +107,6 @@ class RunFolder:
                 if self._marker.exists():
                     log.warning(f"{self._marker} was damaged, and is written again")
                 storage.write_text(self._marker, json.dumps({"format": FORMAT}))
-        except OSError as error:
-            raise InputError(f"cannot write to the output {self.path}: {why_unwritten(error)}") from None
 
     def upload(self) -> None:
         """Copy the local logs to the folder's URL, if it has one. Raises RunError if another job has taken it over."""

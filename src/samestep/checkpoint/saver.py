@@ -24,7 +24,7 @@ from samestep.checkpoint.shards import Positions, Shards, ShardWriter, write_sha
 from samestep.checkpoint.staging import Staging
 from samestep.checkpoint.store import FORMAT, METADATA, CheckpointStore
 from samestep.distributed import World
-from samestep.errors import RunError, SamestepError, some, why_unwritten
+from samestep.errors import RunError, SamestepError, reraise_as, some, why_unwritten
 from samestep.null_gpu import read_or_assume
 
 log = logging.getLogger(__name__)
@@ -176,10 +176,8 @@ class Saver:
 
 def prune(target: Target, step: int) -> None:
     """On rank 0, once `step` is saved."""
-    try:
+    with reraise_as(RunError, f"step {step} is saved, but an older checkpoint cannot be removed", OSError):
         target.store.prune(target.newest, target.spared, target.replaced)
-    except OSError as error:
-        raise RunError(f"step {step} is saved, but an older checkpoint cannot be removed: {error}") from None
 
 
 def _refuse_non_finite(shards: Shards, weights: Collection[str], step: int) -> None:

@@ -13,8 +13,8 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -26,7 +26,7 @@ from samestep import storage
 from samestep.checkpoint import manifest
 from samestep.checkpoint.tensors import StoredTensors
 from samestep.distributed import World
-from samestep.errors import InputError, RunError, first_line, some
+from samestep.errors import InputError, RunError, reraise_as, some
 from samestep.storage import Place, Url
 
 log = logging.getLogger(__name__)
@@ -44,12 +44,10 @@ class Checkpoint:
 
     @cached_property
     def metadata(self) -> dict[str, Any]:
-        try:
+        with reraise_as(RunError, f"cannot read the checkpoint {self.path}", OSError, ValueError, KeyError, TypeError):
             name = _AMENDED_METADATA if _AMENDED_METADATA in (manifest.read(self.path) or ()) else METADATA
             metadata = json.loads((self.path / name).read_text(encoding="utf-8"))
             version = metadata["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise RunError(f"cannot read the checkpoint {self.path}: {error}") from None
         self._check_format(version)
         return metadata
 
@@ -272,9 +270,5 @@ def _unfinished(files: Collection[str]) -> list[str]:
     return [name for name in marked if _STEP.fullmatch(name) and f"{name}/{manifest.NAME}" not in files]
 
 
-@contextmanager
-def _reading(path: Place) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot read {path}: {first_line(error)}") from None
+def _reading(path: Place) -> AbstractContextManager[None]:
+    return reraise_as(RunError, f"cannot read {path}", OSError)

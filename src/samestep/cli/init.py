@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from samestep.errors import InputError, why_unwritten
+from samestep.errors import InputError, reraise_as
 
 _SCHEMA_FILE = "samestep.schema.json"
 _CONFIG = f"""\
@@ -57,7 +57,7 @@ def command(
     if file.suffix.lower() not in (".yaml", ".yml"):
         raise InputError(f"{file}: the name should end in .yaml")
     schema_file = file.with_name(_SCHEMA_FILE)
-    try:
+    with reraise_as(InputError, f"cannot write {file}", OSError):
         if file.exists() and (file.is_dir() or file.stat().st_size):
             raise InputError(f"{file} is there already; give another name, as in samestep init other.yaml")
         if schema_file.exists() and TITLE.encode() not in schema_file.read_bytes():
@@ -65,8 +65,6 @@ def command(
         file.parent.mkdir(parents=True, exist_ok=True)
         schema_file.write_text(schema_text + "\n", encoding="utf-8")
         file.write_text(_CONFIG, encoding="utf-8")
-    except OSError as error:
-        raise InputError(f"cannot write {file}: {why_unwritten(error)}") from None
     print(_CONFIG, end="")
     quoted = shlex.quote(str(file))
     print(

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from samestep.errors import InputError, why_unwritten
+from samestep.errors import InputError, reraise_as
 
 
 def command(
@@ -22,10 +22,8 @@ def command(
     target, library = storage.place(to), page.plotly_script()
     with messages():
         text = page.render(read_runs(runs), library)
-    try:
+    with reraise_as(InputError, f"cannot write {target}", OSError):
         if not isinstance(target, storage.Url):
             target.parent.mkdir(parents=True, exist_ok=True)
         storage.write_text(target, text)
-    except OSError as error:
-        raise InputError(f"cannot write {target}: {why_unwritten(error)}") from None
     print(f"Wrote {target}", file=sys.stderr)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from samestep.errors import InputError
+from samestep.errors import InputError, reraise_as
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Step ids from here on belong to the batch script and to salloc's shell.
 
@@ -32,7 +32,7 @@ def task(environment: Mapping[str, str]) -> Task | None:
     def first(*names: str, default: str = "") -> str:
         return next((environment[f"SLURM_{name}"] for name in names if f"SLURM_{name}" in environment), default)
 
-    try:
+    with reraise_as(InputError, "cannot read the SLURM_ variables of this task", ValueError, IndexError):
         step, size = int(first("STEP_ID", "STEPID", default="-1")), int(first("STEP_NUM_TASKS", "NTASKS", default="1"))
         if not 0 <= step < _FIRST_SPECIAL_STEP or size == 1 or first("PTY_PORT"):
             return None
@@ -47,8 +47,6 @@ def task(environment: Mapping[str, str]) -> Task | None:
             # The port differs between jobs and steps, and is below the kernel's ephemeral range.
             port=int(environment.get("MASTER_PORT") or 20000 + (10 * int(first("JOB_ID", "JOBID")) + step) % 10000),
         )
-    except (ValueError, IndexError) as error:
-        raise InputError(f"cannot read the SLURM_ variables of this task: {error}") from None
 
 
 def tasks_per_node(text: str) -> list[int]:

@@ -6,7 +6,7 @@ import typer
 from samestep.cli.arguments import Processes, Settings, config_from
 from samestep.cli.launch import as_rank
 from samestep.config.duration import parse_seconds
-from samestep.errors import InputError
+from samestep.errors import InputError, reraise_as
 
 
 def command(
@@ -23,10 +23,8 @@ def command(
     """Start a run, resume it, or say that it is finished."""
     began = time.monotonic()
     config = config_from(settings, needs=["model.name", "data.train", "output"])
-    try:
+    with reraise_as(InputError, f"--time-limit {time_limit}", ValueError):
         seconds = None if time_limit is None else parse_seconds(time_limit)
-    except ValueError as error:
-        raise InputError(f"--time-limit {time_limit}: {error}") from None
 
     with as_rank(config, nproc):
         from samestep.trainer.trainer import Trainer

@@ -13,7 +13,7 @@ from samestep.config.problems import describe
 from samestep.config.registry import REGISTERED, import_plugin
 from samestep.config.schema import Config
 from samestep.config.syntax import LimitError, check_limits, read_file, read_override
-from samestep.errors import InputError, did_you_mean
+from samestep.errors import InputError, did_you_mean, reraise_as
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +60,8 @@ def load_config(
 
 
 def _within_limits(raw: Mapping[str, Any]) -> Mapping[str, Any]:
-    try:
+    with reraise_as(InputError, "bad config", LimitError):
         check_limits(raw)
-    except LimitError as error:
-        raise InputError(f"bad config: {error}") from None
     return raw
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from pydantic import WrapValidator
 
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 
 REGISTERED: defaultdict[str, dict[str, Any]] = defaultdict(dict)
 
@@ -29,7 +29,7 @@ def or_registered(kind: str) -> WrapValidator:
 
 def import_plugin(name: str) -> None:
     """Import a module by name, or a .py file by path. Each one runs only once."""
-    try:
+    with reraise_as(InputError, f"plugins: cannot import {name}", ImportError, OSError, SyntaxError):
         if not name.endswith(".py"):
             importlib.import_module(name)
         elif (key := f"samestep_plugin_{Path(name).stem}_{abs(hash(name))}") not in sys.modules:
@@ -41,5 +41,3 @@ def import_plugin(name: str) -> None:
             except BaseException:
                 del sys.modules[key]
                 raise
-    except (ImportError, OSError, SyntaxError) as error:
-        raise InputError(f"plugins: cannot import {name}: {first_line(error)}") from None

@@ -5,7 +5,9 @@ They are cached in a folder to which any job may add files. A file is named by t
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 from samestep.data.cache import cache_root, entry_folder
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.token_dataset import Document
-from samestep.errors import InputError
+from samestep.errors import InputError, reraise_as
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +26,8 @@ _ENTRY = np.dtype([("pair", "<i8"), ("values", "<f8", 2)])
 class LogprobTable:
     def __init__(self, dataset: CachedDataset, seq_len: int) -> None:
         self._lengths = lengths = dataset.lengths[:]
-        self.dataset, self._longest, self._starts = (
-            dataset,
-            min(seq_len, int(lengths.max())),
-            lengths.cumsum() - lengths,
-        )
+        self.dataset, self._starts = dataset, lengths.cumsum() - lengths
+        self._longest = min(seq_len, int(lengths.max()))
         #: Identifies the scored tokens, in the cache and in checkpoints.
         self.name = f"{dataset.fingerprint[:32]}-{self._longest}"
         self.values = np.full((len(dataset.lengths) // 2, 2), _UNKNOWN)
@@ -53,15 +52,13 @@ class LogprobTable:
     def cached(self, key: Any, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return those of `pairs` that are cached under `key`, and their values."""
         parts = [np.zeros(0, _ENTRY)]
-        try:
-            for file in sorted(self._folder(key).iterdir()):
+        with self._folder(key) as folder:
+            for file in sorted(folder.iterdir()):
                 if _content_name(content := file.read_bytes()) == file.name:
                     parts.append(np.frombuffer(content, _ENTRY))
                 else:
                     log.warning(f"{file} is damaged or half written, so its pairs are scored again")
                     file.unlink(missing_ok=True)
-        except OSError as error:
-            raise _cache_error(error) from None
         entries = np.concatenate(parts)
         entries = entries[np.isin(entries["pair"], pairs)]
         return entries["pair"], entries["values"]
@@ -69,24 +66,20 @@ class LogprobTable:
     def keep(self, key: Any, pairs: np.ndarray) -> None:
         entries = np.zeros(len(pairs), _ENTRY)
         entries["pair"], entries["values"] = pairs, self.values[pairs]
-        try:
-            (self._folder(key) / _content_name(entries.tobytes())).write_bytes(entries.tobytes())
-        except OSError as error:
-            raise _cache_error(error) from None
+        with self._folder(key) as folder:
+            (folder / _content_name(entries.tobytes())).write_bytes(entries.tobytes())
 
     def _records(self, starts: Any) -> Any:
         return self._starts.searchsorted(starts, side="right") - 1  # skips empty records at the same offset
 
-    def _folder(self, key: Any) -> Any:
-        (folder := entry_folder("scores", [key, self.name, *self.dataset.input_settings])).mkdir(
-            parents=True, exist_ok=True
-        )
-        return folder
+    @contextmanager
+    def _folder(self, key: Any) -> Iterator[Path]:
+        folder = entry_folder("scores", [key, self.name, *self.dataset.input_settings])
+        problem = f"cannot keep the reference's scores in {cache_root()} (set by SAMESTEP_CACHE)"
+        with reraise_as(InputError, problem, OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            yield folder
 
 
 def _content_name(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:32]
-
-
-def _cache_error(error: OSError) -> InputError:
-    return InputError(f"cannot keep the reference's scores in {cache_root()} (set by SAMESTEP_CACHE): {error}")

@@ -15,7 +15,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from samestep.data.examples import BadRecord
-from samestep.errors import first_line
+from samestep.errors import first_line, reraise_as
 
 Message = dict[str, Any]
 AsParts = Callable[[str], list[dict[str, str]]]
@@ -74,10 +74,8 @@ class Renderer:
         reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"} - {"documents", "kwargs"}
         for name in reserved.intersection(kwargs):
             raise BadRecord(f"chat_template_kwargs cannot set {name}, which is an argument of apply_chat_template")
-        try:
+        with reraise_as(BadRecord, "cannot choose a chat template", ValueError):
             self.source = _with_fixed_date(tokenizer.get_chat_template(None, [] if with_tools else None))
-        except ValueError as error:
-            raise BadRecord(f"cannot choose a chat template: {first_line(error)}") from None
         self.tokenizer, self._kwargs, self._with_tools, self._as_parts = tokenizer, kwargs, with_tools, as_parts
         self._names = set(re.findall(r"\w+", self.source))
         question = [marked("user", 0), marked("assistant", 1)]

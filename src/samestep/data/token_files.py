@@ -14,7 +14,7 @@ import numpy as np
 from samestep.data.checked_array import Array, CheckedArray, MappedFile, block_count, file_checksums
 from samestep.data.locations import File, begins_with
 from samestep.data.readers.base import Reading
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -113,10 +113,8 @@ class TokenFiles:
     def _layout(self, file: File) -> _Layout:
         if file.is_remote or not file.path.lower().endswith(file.kind):
             raise InputError(f"{file}: token files are read in place, so they are local and not compressed")
-        try:
+        with reraise_as(InputError, f"cannot read the token file {file}", OSError, ValueError, KeyError, struct.error):
             tokens, file_size = self._map(file), file.info()["size"]
-        except (OSError, ValueError, KeyError, struct.error) as error:
-            raise InputError(f"cannot read the token file {file}: {first_line(error)}") from None
         if tokens.dtype.kind not in "iu" or tokens.ndim not in (1, 2) or not tokens.flags.c_contiguous:
             raise InputError(f"{file} should hold whole numbers, in one row or in a row per document")
         return _Layout(tokens.dtype, tokens.shape, getattr(tokens, "offset", 0), tokens.nbytes, file_size)

@@ -13,7 +13,7 @@ from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, first_line, reraise_as
 from samestep.models.hub import find_file, list_files, missing_file_error
 from samestep.models.pretrained import read_tensors, tensor_shapes
 from samestep.models.quantized_files import FileFormat
@@ -113,10 +113,8 @@ def files_in(folder: Path) -> list[str]:
 
 
 def read_json(file: Path) -> dict[str, Any]:
-    try:
+    with reraise_as(InputError, f"{file} does not hold a JSON object", ValueError, TypeError):
         return dict(json.loads(file.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{file} does not hold a JSON object: {first_line(error)}") from None
 
 
 def write_json(file: Path, content: dict[str, Any]) -> None:

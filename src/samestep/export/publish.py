@@ -6,7 +6,7 @@ from pathlib import Path
 from samestep import storage
 from samestep.checkpoint.run_folder import EXPORT_MARKER, exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
-from samestep.errors import InputError, RunError, why_unwritten
+from samestep.errors import InputError, RunError, reraise_as
 from samestep.export.convert import export_checkpoint, replaced_by
 from samestep.report import card
 from samestep.storage import Place
@@ -16,7 +16,7 @@ def publish_export(checkpoint: Checkpoint, to: Place, precision: str | None = No
     """At a URL, the marker file says that the export is outdated until its last file has been uploaded."""
     if isinstance(to, Path):
         return export_checkpoint(checkpoint, to, precision, merge)
-    try:
+    with reraise_as(RunError, f"cannot write the export {to}", OSError):
         existing = to.files()
         if existing and exported_step(to) is None:
             raise InputError(f"{to} is there already and is not an export; choose a new or empty folder")
@@ -29,6 +29,4 @@ def publish_export(checkpoint: Checkpoint, to: Place, precision: str | None = No
                 (to / name).unlink()
             for name in (*names, EXPORT_MARKER):
                 storage.copy(local / name, to / name)
-    except OSError as error:
-        raise RunError(f"cannot write the export {to}: {why_unwritten(error)}") from None
     return to

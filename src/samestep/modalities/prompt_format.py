@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.data.examples import BadRecord
 from samestep.data.template import ChatTemplate
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 from samestep.models.hub import find_file
 
 #: An export has this file only if its prompts differ from the default use of its chat template.
@@ -24,13 +24,11 @@ class PromptFormat:
     def load(cls, model: str) -> "PromptFormat":
         if (file := find_file(model, FILE)) is None:
             return cls()
-        try:
+        with reraise_as(InputError, f"cannot read {file}", ValueError, KeyError, TypeError):
             stored = json.loads(file.read_text(encoding="utf-8"))
             if stored["format"] > _FORMAT:
                 raise InputError(f"{file} needs a newer samestep")
             return cls(bool(stored["plain_text"]), dict(stored["chat_template_kwargs"]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(f"cannot read {file}: {first_line(error)}") from None
 
     def save(self, folder: Path) -> None:
         if self != PromptFormat():

@@ -22,7 +22,7 @@ from transformers.models.auto import modeling_auto
 from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, brief, did_you_mean, first_line, some
+from samestep.errors import InputError, brief, did_you_mean, first_line, reraise_as, some
 from samestep.models.hub import find_file, missing_file_error
 from samestep.models.quantized_files import FileFormat
 from samestep.models.structure import aliases
@@ -202,10 +202,8 @@ def _read_json(name: str, file: str) -> dict[str, Any] | None:
     path = find_file(name, file)
     if path is None:
         return None
-    try:
+    with reraise_as(InputError, f"{path} is not valid JSON", ValueError):
         content = json.loads(path.read_text(encoding="utf-8-sig"), object_hook=_tagged_float)
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} should hold a JSON object")
     return content

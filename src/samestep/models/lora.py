@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from samestep.config.schema.model import Lora
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, did_you_mean, first_line, some
+from samestep.errors import InputError, did_you_mean, reraise_as, some
 from samestep.models.structure import aliases
 from samestep.schedule import derive_seed
 
@@ -69,11 +69,8 @@ def inject(model: Any, spec: Lora, layers: list[str]) -> None:
 
     from samestep.models.lora_layer import LoraLinear
 
-    try:
-        with quiet_libraries():
-            inject_adapter_in_model(_peft_config(model, spec, layers), model, low_cpu_mem_usage=True)
-    except ValueError as error:
-        raise InputError(f"model.lora.targets: {first_line(error)}") from None
+    with reraise_as(InputError, "model.lora.targets", ValueError), quiet_libraries():
+        inject_adapter_in_model(_peft_config(model, spec, layers), model, low_cpu_mem_usage=True)
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     if unexpected := trainable ^ {layer + suffix for layer in layers for suffix in (_A, _B)}:
         raise InputError(

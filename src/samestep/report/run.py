@@ -13,7 +13,7 @@ import yaml
 
 from samestep import storage
 from samestep.config import syntax
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, first_line, reraise_as
 from samestep.report.records import Records
 from samestep.storage import Place
 
@@ -88,8 +88,6 @@ def read_runs(folders: Sequence[str]) -> list[RunData]:
     for place, path_parts in zip(places, parts, strict=True):
         unique = (n for n in range(1, len(path_parts)) if [other[-n:] for other in parts].count(path_parts[-n:]) == 1)
         runs.append(RunData(place, "/".join(path_parts[-next(unique, len(path_parts)) :])))
-        try:
+        with reraise_as(InputError, f"cannot read the run {place}", OSError):
             runs[-1].read()
-        except OSError as error:
-            raise InputError(f"cannot read the run {place}: {first_line(error)}") from None
     return runs

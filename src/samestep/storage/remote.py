@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Literal, TypeVar
 import fsspec
 from fsspec.spec import AbstractBufferedFile
 
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, first_line, reraise_as
 
 log = logging.getLogger(__name__)
 
@@ -258,12 +258,10 @@ class Url:
         return retrying(self.url, lambda: work(system, path))
 
     def _file_system(self) -> tuple[Any, str]:
-        try:
+        with reraise_as(InputError, f"cannot use {self}", ImportError, ValueError):
             protocol, options = self.url.partition("://")[0], {}
             if fsspec.get_filesystem_class(protocol).async_impl:
                 options["use_listings_cache"] = False  # other processes write here too
             if protocol in ("s3", "s3a"):
                 options["fixed_upload_size"] = True  # Cloudflare R2 refuses an upload whose parts differ in size
             return fsspec.url_to_fs(self.url, **options)
-        except (ImportError, ValueError) as error:
-            raise InputError(f"cannot use {self}: {first_line(error)}") from None

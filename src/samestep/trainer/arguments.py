@@ -16,7 +16,7 @@ from samestep.config import Config, schema
 from samestep.config.registry import REGISTERED
 from samestep.data.cache import cache_root
 from samestep.data.items import ItemDataset
-from samestep.errors import InputError, first_line, why_unwritten
+from samestep.errors import InputError, first_line, reraise_as
 from samestep.modalities.custom import UserComponents
 from samestep.modalities.media_records import with_portable_media
 
@@ -69,10 +69,8 @@ def callbacks_of(config: Config, given: Sequence[Any]) -> tuple[list[Callback], 
     """The samestep callbacks and the transformers callbacks. In each list, those of the config come first."""
     made = []
     for name, options in config.callbacks.items():
-        try:
+        with reraise_as(InputError, f"callbacks.{name}", TypeError):
             made.append(REGISTERED["callback"][name](**options or {}))
-        except TypeError as error:
-            raise InputError(f"callbacks.{name}: {first_line(error)}") from None
     members = [member() if isinstance(member, type) else member for member in (*made, *given)]
     from_transformers = [member for member in members if not isinstance(member, Callback)]
     for member in from_transformers:
@@ -88,7 +86,7 @@ def _has_records(items: ItemDataset) -> bool:
 def _written(items: ItemDataset, data: schema.Data) -> str:
     """Write the records to the cache as JSON Lines, in a file that is named by their hash."""
     folder, digest = cache_root() / "given", hashlib.sha256()
-    try:
+    with reraise_as(InputError, f"cannot write {items.name} to the cache {folder}", OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             with (draft := Path(scratch, "records")).open("wb") as stream:
@@ -97,8 +95,6 @@ def _written(items: ItemDataset, data: schema.Data) -> str:
                     stream.write(line := _line(record, f"{items.name}[{index}]"))
                     digest.update(line)
             os.replace(draft, path := folder / f"{digest.hexdigest()[:32]}.jsonl")
-    except OSError as error:
-        raise InputError(f"cannot write {items.name} to the cache {folder}: {why_unwritten(error)}") from None
     return str(path)
 
 

@@ -21,7 +21,7 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.saver import Saver, Target, encode_metadata, prune
 from samestep.console import quiet_libraries
 from samestep.distributed import World
-from samestep.errors import RunError, why_unwritten
+from samestep.errors import RunError, reraise_as
 from samestep.trainer import resume
 from samestep.trainer.context import RunContext
 from samestep.trainer.resume import PENDING
@@ -159,20 +159,16 @@ class CheckpointManager:
         """The model's config and tokenizer. They are serialized once, since a large tokenizer takes a second."""
         if self.world.rank > 0:
             return {}
-        try:
-            with tempfile.TemporaryDirectory() as scratch, quiet_libraries():
-                self.modality.save_assets(Path(scratch))
-                return {f"model/{name}": Path(scratch, name).read_bytes() for name in storage.files(Path(scratch))}
-        except OSError as error:
-            raise RunError(f"the save failed in {tempfile.gettempdir()}: {why_unwritten(error)}") from None
+        failing = reraise_as(RunError, f"the save failed in {tempfile.gettempdir()}", OSError)
+        with failing, tempfile.TemporaryDirectory() as scratch, quiet_libraries():
+            self.modality.save_assets(Path(scratch))
+            return {f"model/{name}": Path(scratch, name).read_bytes() for name in storage.files(Path(scratch))}
 
 
 def writing(folder: RunFolder, work: Callable[[], T]) -> T:
     """Run `work` if the folder is still this job's. I/O errors become RunErrors, which all ranks can be told of."""
-    try:
+    with reraise_as(RunError, f"cannot write to {folder.path}", OSError):
         folder.check_owned()
         result = work()
         folder.check_not_lost()
         return result
-    except OSError as error:
-        raise RunError(f"cannot write to {folder.path}: {why_unwritten(error)}") from None

@@ -16,7 +16,7 @@ from samestep.config.schema.audio import Audio
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.engine import hardware
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 from samestep.export.base_files import BaseFiles, read_json
 from samestep.export.convert import export_checkpoint
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files, matching
@@ -138,16 +138,12 @@ def _merge_adapter(adapter: str, base: str, media: bool, world: World, folder: P
     kind: Any = (named_class(architecture.config) if names_its_class else None) or architecture.auto_class
     tokenizer = read_tokenizer(adapter) or read_tokenizer(base)
     with quiet_libraries():
-        try:
+        with reraise_as(InputError, f"cannot load {adapter}", OSError):
             model = from_pretrained(kind, base, dtype="float32" if world.device.type == "cpu" else "auto")
-        except OSError as error:
-            raise InputError(f"cannot load {adapter}: {first_line(error)}") from None
         if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(tokens)
-        try:
+        with reraise_as(InputError, f"the adapter {adapter} does not fit its base model", RuntimeError, ValueError):
             merged = PeftModel.from_pretrained(model, adapter).merge_and_unload()
-        except (RuntimeError, ValueError) as error:
-            raise InputError(f"the adapter {adapter} does not fit its base model: {first_line(error)}") from None
         merged.generation_config = GenerationConfig()  # save_pretrained refuses settings that published models have
         merged.save_pretrained(folder)
     (folder / "generation_config.json").unlink()

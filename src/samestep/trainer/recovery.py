@@ -25,7 +25,7 @@ from torch import Tensor
 from samestep.callbacks.watchdog import is_lost_peer
 from samestep.distributed import World
 from samestep.engine.recorder import Recorder
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, first_line, reraise_as
 from samestep.trainer.checkpoint_manager import CheckpointManager
 from samestep.trainer.resume import Pending
 
@@ -185,7 +185,5 @@ class Recovery:
 
 
 def _to_json(values: dict[str, Any], what: str = "the run's state") -> bytes:
-    try:
+    with reraise_as(InputError, f"{what} has to be JSON values", ValueError):
         return to_json(values, inf_nan_mode="constants")
-    except ValueError as error:
-        raise InputError(f"{what} has to be JSON values: {first_line(error)}") from None

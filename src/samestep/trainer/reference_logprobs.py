@@ -27,7 +27,7 @@ from samestep.data.logprob_table import LogprobTable
 from samestep.data.token_dataset import Document, TokenDataset
 from samestep.distributed import local_part
 from samestep.engine.engine import Engine
-from samestep.errors import InputError, RunError, first_line, why_unwritten
+from samestep.errors import InputError, RunError, first_line, reraise_as
 from samestep.metrics import widest_float
 from samestep.modalities.base import Modality
 from samestep.models.base_weights import base_weights, checksummed
@@ -248,14 +248,10 @@ class _WithReference(Objective):
 
 def _set_aside(parts: Sequence[Tensor], stack: ExitStack) -> Any:
     """Write the tensors to an unnamed temporary file, so that a kill leaves nothing behind."""
-    try:
+    with reraise_as(RunError, f"cannot set the weights aside in {cache_root()} (set by SAMESTEP_CACHE)", OSError):
         cache_root().mkdir(parents=True, exist_ok=True)
         file = stack.enter_context(tempfile.TemporaryFile(dir=cache_root()))  # noqa: SIM115
         for part in parts:
             np.save(file, part.cpu().contiguous().view(-1).view(torch.uint8).numpy())
         file.seek(0)
-    except OSError as error:
-        raise RunError(
-            f"cannot set the weights aside in {cache_root()} (set by SAMESTEP_CACHE): {why_unwritten(error)}"
-        ) from None
     return file

@@ -58,7 +58,7 @@ def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:
         log.info(f"As control files asked: {', '.join(f'{key} = {value}' for key, value in state.steered.items())}")
     warmup = run.live.sampler.timeline.steps(config.schedule.warmup)
     if warmup > state.total_steps:
-        log.warning(f"The warm-up of {warmup} steps is longer than the run, so optimizer.lr is never rparted")
+        log.warning(f"The warm-up of {warmup} steps is longer than the run, so optimizer.lr is never reached")
     log.info(
         (f"Resuming at step {state.step} of" if start.is_ours or state.step else "Training for")
         + f" {state.total_steps} steps of {config.train.batch_size} rows: "

@@ -17,7 +17,7 @@ from samestep.data.encoder import Encoder, Rendered
 from samestep.data.examples import BadRecord, Text, Tokens
 from samestep.data.locations import File
 from samestep.data.template import ChatTemplate, single_tokens
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 from samestep.modalities.audio.filters import LengthFilter
 from samestep.modalities.images import MAX_RECORD_PIXELS
 from samestep.modalities.media_records import SLOTS, Medium
@@ -137,10 +137,8 @@ class MediaEncoder:
                 + ("a message spells out such a token" if count > len(media) else "set model.chat_template")
             )
         images = _decode_images(media, manifest)
-        try:
+        with reraise_as(BadRecord, "the processor refuses it", Exception):  # such as for an image of an extreme shape
             ids = processor([rendered.text], [images], samples)["input_ids"][0].numpy().astype(np.int32)
-        except Exception as error:  # such as for an image of an extreme shape
-            raise BadRecord(f"the processor refuses it: {first_line(error)}") from None
         weights, media_end = aligned(tokens, ids, processor.placeholders)
         if media_end > self.seq_len:  # a cut would go through an image, so the record is dropped
             weights[:] = 0

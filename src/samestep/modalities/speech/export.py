@@ -13,7 +13,7 @@ from torch import Tensor
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.schema.audio import FRONT_END, Audio
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, first_line, reraise_as
 from samestep.modalities.audio.front_end import FrontEnd
 from samestep.modalities.speech.dataset import SpecialTokens
 from samestep.models.hub import find_file, missing_file_error
@@ -65,10 +65,8 @@ def read_weights(name: str, shapes: dict[str, torch.Size]) -> dict[str, Tensor]:
     """Load the speech layers' weights that `shapes` names, and check their shapes."""
     if (file := find_file(name, WEIGHTS_FILE)) is None:
         raise missing_file_error(name, f"{name} has {CONFIG_FILE} and lacks {WEIGHTS_FILE}")
-    try:
+    with reraise_as(InputError, f"cannot read the weights in {file}", SafetensorError, OSError):
         stored = load_file(file)
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"cannot read the weights in {file}: {first_line(error)}") from None
     for key, shape in shapes.items():
         if key not in stored or stored[key].shape != shape:
             raise InputError(f"{file} has no {key} of the shape {tuple(shape)}, which this model needs")
