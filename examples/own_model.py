@@ -37,6 +37,7 @@ def main(output="runs/stripes"):
         "output": output,
         "train": {"length": "6 epochs", "batch_size": 32},
         "optimizer": {"lr": 3e-2},
+        "layout": {"blocks": "Conv2d"},  # optional: on several processes, FSDP shards these one at a time
         "eval": {"every": "1 epoch", "best": {"hits": {"metric": "accuracy"}}},
     }
     trainer = samestep.Trainer(

@@ -17,6 +17,7 @@ _TEMPLATE = (
 _BYTES = {character: at for at, character in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
 _TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _VISION = {**_TEXT, "num_hidden_layers": 1, "image_size": 16, "patch_size": 4}
+_QWEN3_TOWER = {"num_position_embeddings": 16}
 _ENCODER = {"d_model": 32, "encoder_layers": 1, "encoder_attention_heads": 4, "encoder_ffn_dim": 48}
 _HEARS = {**_ENCODER, "num_mel_bins": 16, "max_source_positions": 50}  # one second
 
@@ -74,29 +75,52 @@ def _gemma3():
     )
 
 
-def _qwen(name, text, vision):
-    """Their processors need torchvision. Images get between 4 and 16 tokens."""
+def _qwen(name, text, vision, patch=4, most_tokens=16):
+    """Their processors need torchvision."""
     marks = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"
-    sizes = {"patch_size": 4, "size": {"shortest_edge": 16 * 16, "longest_edge": 32 * 32}}
-    videos = (hf.Qwen3VLVideoProcessor if name == "Qwen3VL" else hf.Qwen2VLVideoProcessor)(**sizes)
+    sizes = {"patch_size": patch, "size": {"shortest_edge": 16 * patch**2, "longest_edge": 4 * most_tokens * patch**2}}
+    videos = (hf.Qwen2VLVideoProcessor if name == "Qwen2_5_VL" else hf.Qwen3VLVideoProcessor)(**sizes)
+    kind = hf.Qwen2_5_VLProcessor if name == "Qwen2_5_VL" else hf.Qwen3VLProcessor
     template = _template("".join(marks[:3]))
-    processor = getattr(hf, f"{name}Processor")(hf.Qwen2VLImageProcessor(**sizes), _tokenizer(*marks), videos, template)
+    processor = kind(hf.Qwen2VLImageProcessor(**sizes), _tokenizer(*marks), videos, template)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
-    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "patch_size": 4}
+    tower = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 4, "patch_size": patch}
     ids = {"vision_start_token_id": 260, "image_token_id": 261, "vision_end_token_id": 262, "video_token_id": 263}
     return processor, getattr(hf, f"{name}Config")(
-        text_config=_text(text, processor, head_dim=8, rope_parameters=rope),
+        text_config=_text(text.pop("model_type"), processor, head_dim=8, rope_parameters=rope) | text,
         vision_config=tower | {"out_hidden_size": 32} | vision,
         **ids,
     )
 
 
 def _qwen3_vl():
-    return _qwen("Qwen3VL", "qwen3_vl_text", {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]})
+    return _qwen("Qwen3VL", {"model_type": "qwen3_vl_text"}, _QWEN3_TOWER | {"deepstack_visual_indexes": [0]})
+
+
+def _qwen3_5():
+    heads = {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+    }
+    text = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+    return _qwen("Qwen3_5", text | heads, _QWEN3_TOWER)
+
+
+def qwen3_vl_8b(folder):
+    """Saves the published model's shapes, with a small tokenizer and no weights."""
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
+    text = {"model_type": "qwen3_vl_text", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36}
+    text |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16, "out_hidden_size": 4096}
+    for part in _qwen("Qwen3VL", text | {"rope_parameters": rope}, tower, patch=16, most_tokens=16384):
+        part.save_pretrained(folder)
+    return str(folder)
 
 
 def _qwen2_5_vl():
-    return _qwen("Qwen2_5_VL", "qwen2_5_vl_text", {"window_size": 16, "fullatt_block_indexes": [1]})
+    return _qwen("Qwen2_5_VL", {"model_type": "qwen2_5_vl_text"}, {"window_size": 16, "fullatt_block_indexes": [1]})
 
 
 def _mistral3():

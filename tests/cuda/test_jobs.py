@@ -48,14 +48,15 @@ CASES = {
     "dpo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo"}, data="pairs"),
     "dpo with lora on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo"} | LORA, data="pairs"),
     "speech": Case("H100", "llama", "flash attention", 125, data="speech"),
-    "whisper": Case("T4", "whisper", "padded rows, chunked loss", 11, data="clips"),
-    "images": Case("A100", "llava", "flash attention, chunked loss", 10, data="images"),
+    "whisper": Case("T4", "whisper", "padded rows, chunked loss", 18, data="clips"),
+    "images": Case("A100", "llava", "flash attention, chunked loss", 18, data="images"),
     "dpo on images": Case("A100", "llava", "flash attention", 19, {"objective.kind": "dpo"}, data="images"),
-    "images with lora": Case("4090", "gemma3", "FlexAttention, chunked loss", 10, LORA, data="images"),
-    "qwen3-vl on two cards": Case("H100", "qwen3_vl", "flash attention, chunked loss", 10, {"layout.reshard": True}, 2, data="images"),
-    "qwen2.5-vl on a T4": Case("T4", "qwen2_5_vl", "memory-efficient attention, chunked loss", 10, data="images"),
+    "images with lora": Case("4090", "gemma3", "FlexAttention, chunked loss", 18, LORA, data="images"),
+    "qwen3-vl on two cards": Case("H100", "qwen3_vl", "flash attention, chunked loss", 66, {"layout.reshard": True}, 2, data="images"),
+    "qwen2.5-vl on a T4": Case("T4", "qwen2_5_vl", "memory-efficient attention, chunked loss", 18, data="images"),
     "own module": Case("T4", "", "", 16, data="own"),
     "own module on two cards": Case("A100", "", "", 16, data="own", ranks=2),
+    "own module sharded": Case("H100", "", "", 64, {"layout.blocks": "Conv2d", "layout.recompute": "full"}, 2, data="own"),
     "gemma2 on a 4090": Case("4090", "gemma2", "FlexAttention", 485),
     "gemma2 on a T4": Case("T4", "gemma2", "attention per document", 639),
     "gemma3": Case("A100", "gemma3", "flash attention", 469),
@@ -115,7 +116,8 @@ def job_for(case, folder):
             records = [
                 {"prompt": "?", "chosen": "A" * at, "rejected": "B", "image": "noise.png"} for at in range(1, 21)
             ]
-        prompt["images"] = [str(folder / "noise.png")]
+        # To generate, transformers reads Qwen's grids back from the device, where they are 0.
+        prompt = None if "qwen" in case.model else prompt | {"images": [str(folder / "noise.png")]}
     if case.data in ("clips", "images"):
         settings |= {
             "model.name": media_models.folder_of(case.model, folder),
@@ -137,7 +139,7 @@ def test_a_whole_job(name, tmp_path):
     kernels = [line for line in log.splitlines() if "Kernels:" in line]
     assert not case.kernels or (len(kernels) == 2 and all(case.kernels in line for line in kernels)), log
     assert [*(tmp_path / "export").glob("*.safetensors")]
-    assert (outcomes[0].generated is None) == (case.data == "own")
+    assert (outcomes[0].generated is None) == (more[0] is None)
     for outcome in outcomes:
         assert outcome.warnings == []
         assert outcome.first_resumed_step == whole_job.LENGTH

@@ -1,5 +1,6 @@
 """Predicted memory against CUDA's caching allocator, and what `auto` chooses with it. `-s` prints the numbers."""
 
+import json
 import os
 import re
 
@@ -12,6 +13,7 @@ from samestep.planner.cluster import GIB, Cluster
 from samestep.planner.report import Plan
 
 import jobs
+import media_models
 from nullgpu import launch, workloads
 
 FULL_ROWS = {"data.seq_len": 4096, "data.packing": "concat", "train.batch_size": 16}
@@ -157,3 +159,19 @@ def _expandable(layout, variables, settings):
 )
 def test_segments_are_expandable_unless_a_setting_conflicts(layout, variables, settings, expected):
     assert launch.run(_expandable, layout, variables, settings) == [expected]
+
+
+@pytest.mark.slow
+def test_an_8b_vision_language_model_trains_in_full_on_8_cards(tmp_path):
+    """Half of the records have an image of 784 tokens, so that some micro-batches run the tower and others do not."""
+    media_models.picture(0, 896, 896).save(tmp_path / "noise.png")
+    record = {"prompt": "What is this?", "completion": "Noise. " * 150}
+    lines = (json.dumps(record | {"images": ["noise.png"] * (number % 2)}) for number in range(42))
+    (tmp_path / "records.jsonl").write_text("\n".join(lines))
+    settings = {"model.name": media_models.qwen3_vl_8b(tmp_path / "model"), "model.init": "random", "log.to": []}
+    settings |= {"data.train": str(tmp_path / "records.jsonl"), "data.packing": "none", "output": str(tmp_path / "run")}
+    config = workloads.nested(settings | UNCOMPILED | {"train.batch_size": 42, "train.length": 1000, "log.every": 100})
+    run = Run(config, "H100", ranks=8)
+    assert "8,767,123,696 parameters, bf16" in run.said and "shard 8" in run.layout
+    assert run.allocated <= run.predicted <= run.usable
+    assert (run.step.counts.waits, run.step.counts.pageable_copies) == (0, 0)

@@ -79,6 +79,7 @@ def test_an_audio_language_model_takes_transcripts_chats_and_text(hearing):
     model, processor = tiny.load(config["model"]["name"])
     model.model.audio_tower.embed_positions.requires_grad_(False)
     assert_same_step(config, model, processor, [tiny.chat(*turns) for turns in chats])
+    assert "Kernels: no padding" in jobs.said(config)
 
 
 @pytest.mark.parametrize("family", ["whisper", "qwen2_audio"])

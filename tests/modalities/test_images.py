@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from samestep import Trainer
+from samestep.config import load_config
 from samestep.data import summary
 from samestep.data.examples import Tokens
 from samestep.errors import InputError
@@ -21,6 +22,9 @@ from samestep.modalities.images import decode
 from samestep.modalities.places import BadMedia
 from samestep.modalities.processor.encoding import aligned
 from samestep.modalities.text import Text
+from samestep.models import media_network
+from samestep.planner.cluster import Cluster
+from samestep.planner.report import Plan
 
 import building
 import jobs
@@ -31,7 +35,7 @@ from layouts import memory_for
 Image = pytest.importorskip("PIL.Image")
 
 #: `make test-cuda` has torchvision, and runs the tests with these names on the CPU.
-TORCHVISION_FAMILIES = ("qwen3_vl", "qwen2_5_vl", "mistral3")
+TORCHVISION_FAMILIES = ("qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3")
 needs_torchvision = pytest.mark.skipif(find_spec("torchvision") is None, reason="its processor needs torchvision")
 
 
@@ -461,3 +465,69 @@ def _verdict(config):
 def test_verify_covers_images(seeing, mixed):
     verdict = jobs.on_ranks(2, _verdict, seeing(mixed[0], "llava"))[0]
     assert verdict.agrees and any("vision_tower" in name for name in verdict.differences)
+
+
+def test_a_model_whose_mask_the_probe_does_not_know_runs_padded_and_says_so(seeing, mixed, monkeypatch):
+    monkeypatch.setattr(media_network, "_BIDIRECTIONAL_FAMILIES", ())
+    jobs.fit(config := seeing(mixed[0], "gemma3", **jobs.KEEP_GRADIENTS))
+    assert "cannot be packed (its attention mask is not plain causal), so it runs on padded rows" in jobs.said(config)
+    assert_same_step(config, mixed[1])
+
+
+def test_each_token_of_an_image_sees_to_the_end_of_that_image_in_its_own_document():
+    draw = random.Random(0)
+    for _ in range(100):
+        positions = [position for _ in range(draw.randint(1, 4)) for position in range(draw.randint(1, 6))]
+        is_image, expected = [draw.random() < 0.6 for _ in positions], []
+        for last in range(len(positions)):
+            while is_image[last] and last + 1 < len(positions) and is_image[last + 1] and positions[last + 1]:
+                last += 1
+            expected.append(last)
+        assert media_network.last_of_each_image(torch.tensor(is_image), torch.tensor(positions)).tolist() == expected
+
+
+def test_mfu_counts_the_tower_for_each_image(seeing, mixed):
+    jobs.fit(config := seeing(mixed[0][:3], "llava", train__length=1))
+    (record,), lengths = jobs.records(config), [len(row["input_ids"]) for row in dump(config)]
+    pairs = sum(length * (length + 1) // 2 for length in lengths)
+    decoder = building.setup_of(config)[0].flops(record["tokens"], record["target_tokens"], pairs)
+    positions, weights = 17, 4 * 32 * 32 + 2 * 32 * 48  # of the tower's one block
+    tower = 4 * (6 * weights * positions + 12 * 32 * positions**2)
+    assert record["tflops_per_device"] * 1e12 * record["step_s"] == pytest.approx(decoder + tower, rel=1e-6)
+
+
+def test_plan_counts_the_tower_and_keeps_to_data_parallelism(seeing, mixed):
+    def best(records, **settings):
+        config = load_config(seeing(records, "gemma3", train__batch_size=8, layout__shard=4, **settings))
+        plan = Plan.of(config, Cluster.named("h100", 4))
+        return plan, plan.records()[0]
+
+    plan, trained = best(mixed[0])
+    frozen = best(mixed[0], model__freeze="vision")[1]
+    assert "Each row is assumed to be all images" in plan.text(1)
+    assert [(record["layout"]["tensor"], record["layout"]["shard"]) for record in plan.records()] == [(1, 4)]
+    assert trained["memory_parts_gib"]["activations"] > frozen["memory_parts_gib"]["activations"]
+    with pytest.raises(InputError, match=r"layout\.tensor is not possible"):
+        best(mixed[0], layout__tensor=2)
+
+
+@pytest.mark.skipif(find_spec("torchvision") is not None, reason="torchvision is installed")
+def test_a_model_whose_processor_needs_torchvision_trains_on_text_without_it(seeing, mixed, tmp_path):
+    config = seeing([mixed[0][0], mixed[0][-1]], "llava", **jobs.KEEP_GRADIENTS)
+    original, folder = config["model"]["name"], shutil.copytree(config["model"]["name"], tmp_path / "model")
+    file, template = folder / "processor_config.json", folder / "chat_template.jinja"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"processor_class": "PixtralProcessor"}))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template.read_text()}))
+    template.unlink()
+    jobs.fit(config | {"model": {"name": str(folder)}})
+    model, processor = tiny.load(original)
+    gradients = tiny.step(model, processor, [mixed[1][0], mixed[1][-1]])[1]
+    plain.assert_close(jobs.gradients(config), gradients)
+    assert Path(config["output"], "model", file.name).read_text() == file.read_text()
+
+
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_gradients(seeing, mixed):
+    jobs.fit(config := seeing(mixed[0], "llava", layout__compile=True, **jobs.KEEP_GRADIENTS))
+    assert "compiled blocks" in jobs.said(config)
+    assert_same_step(config, mixed[1])

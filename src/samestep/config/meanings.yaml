@@ -114,8 +114,9 @@ layout.tensor_overlap: Asynchronous tensor parallelism. Needs NVLink, and enable
 layout.context_exchange: The [context parallel method](layouts.md#context-parallelism). `heads` is Ulysses
 layout.pipeline_schedule: "`auto` is `1f1b`, or `interleaved` with several chunks"
 layout.pipeline_chunks: Stages per rank. `auto` is 2 for `interleaved`, otherwise 1
+layout.blocks: "The [blocks of your own module](python.md#sharding-your-module), as globs over module names, or class names"
 layout.micro_batch_tokens: Tokens per micro-batch. It must fit the longest row
-layout.micro_batch_rows: Rows per micro-batch for custom modules (`auto` is all) and models with a processor (8, within 2,048 tokens)
+layout.micro_batch_rows: Rows per micro-batch for custom modules and models with a processor. `auto` is no limit, or 8 for audio
 layout.loader_workers: Workers per rank for custom datasets, images and audio. 0 is one thread, or for a language model on speech, a thread per core, up to 8
 layout.recompute: "[Activation checkpointing](layouts.md#memory)"
 layout.recompute_every: "`selective` checkpoints every n-th block"

@@ -30,6 +30,7 @@ class CustomBatch:
     #: Set by the objective before a step: each named loss's count in this micro-batch, and its weight.
     counts: Mapping[str, Any] | None = None
     loss_weights: Mapping[str, Tensor] = field(default_factory=dict)
+    is_dummy: bool = False  # it runs only so that its rank takes part in FSDP's collectives
 
     @classmethod
     def of(cls, value: Any, rows: int) -> "CustomBatch":

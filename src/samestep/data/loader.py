@@ -28,6 +28,7 @@ class CollateJob(NamedTuple):
     batching: BatchingConfig
     step: int = 0  # 0 in an evaluation
     number: int = 0  # among this rank's micro-batches of the step
+    spare: Sequence[Any] = ()  # if there are no `documents`, the step's first, for a dummy that has to look real
 
 
 def collate_tokens(job: CollateJob) -> Batch:
@@ -123,7 +124,8 @@ class Loader:
         batching = self.batching
         by_rank: list[list[MicroBatch]] = (split_by_rows if feed.by_rows else split_by_tokens)(rows.rows, batching)
         local = enumerate(by_rank[batching.dp_rank])
-        jobs = [CollateJob(documents, batching, rows.progress.step, number) for number, documents in local]
+        spare = rows.rows[0][:1] if rows.rows else ()
+        jobs = [CollateJob(part, batching, rows.progress.step, number, () if part else spare) for number, part in local]
         return _Split(rows, jobs, max(1, *map(len, by_rank)), batching)
 
     def _load(self, feed: Feed, split: _Split) -> list[Any] | InputError:

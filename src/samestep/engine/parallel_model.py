@@ -27,6 +27,8 @@ class ParallelModel:
     #: Whether all ranks have to run the same number of micro-batches, and so compute the same metrics.
     in_lockstep: bool = True
     notes: list[str] = field(default_factory=list)  # what was chosen automatically, for the log
+    #: Copies the weights into a user's module, if a sharded copy has trained in its place.
+    write_back: Callable[[], None] = lambda: None
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:

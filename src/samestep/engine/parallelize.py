@@ -1,7 +1,8 @@
 """Placing a model on the job's devices.
 
 `parallelize` shards a meta-device model's weights for the tensor and expert axes, drops the blocks of other pipeline
-stages, and hands the rest to FSDP. `replicate` keeps the full model on every rank.
+stages, and hands the rest to FSDP. For a user's module, `replicate` keeps the full model on every rank, and
+`shard_module` hands the blocks that the user has named to FSDP.
 """
 
 import logging
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.config import schema
 from samestep.console import record_auto_values
@@ -33,6 +34,7 @@ from samestep.optim.norm import norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import DeferredWeightGradients
 from samestep.parallel.experts import shard_experts
+from samestep.parallel.filling import fill_from_rank0
 from samestep.parallel.fsdp import DataParallel, FSDPPolicy
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.pipeline import Pipeline
@@ -40,6 +42,7 @@ from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.replicated import Replicated
 from samestep.parallel.sequence_sharding import ModelParallelSharding
 from samestep.parallel.sequential import SequentialRunner
+from samestep.parallel.sharded_module import ShardedModule
 from samestep.parallel.sharding import WeightSharder
 from samestep.parallel.single import SingleDevice
 from samestep.parallel.stages import Stages
@@ -64,13 +67,27 @@ def replicate(network: EagerNetwork, world: World, layout: Layout) -> ParallelMo
     )
 
 
+def shard_module(
+    network: EagerNetwork, original: nn.Module | None, world: World, layout: Layout, dtype: torch.dtype
+) -> ParallelModel:
+    """`network` has a meta-device copy of the user's module, whose weights have this `dtype`, or the config's model."""
+    policy = FSDPPolicy(world.device, dtype, torch.promote_types(dtype, torch.float32), layout.reshard, offload=False)
+    mesh = ParallelMesh(world, layout.degrees, False)
+    sharded = ShardedModule(network, original, mesh, world, policy)
+    if original is not None:
+        fill_from_rank0(sharded.stored(), original.state_dict(), world)
+    return ParallelModel(
+        network, world, sharded, sharded.run, sharded.stored, in_lockstep=False, write_back=sharded.write_back
+    )
+
+
 def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_rows_together: bool) -> BatchingConfig:
     """Call it once the network has its kernels."""
     network, mesh, world = model.network, model.mesh, model.world
     ranks = (mesh.dp_rank, mesh.dp_size) if mesh else (world.rank, world.size)
     batching = BatchingConfig("padded", layout.micro_batch_tokens, layout.micro_batch_rows, *ranks, keep_rows_together)
     if not model.in_lockstep or cost is None:
-        return replace(batching, equal_counts=False)
+        return replace(batching, equal_counts=isinstance(model.placement, ShardedModule))
     return replace(
         batching,
         format=network.kernels.batch_format,

@@ -4,8 +4,8 @@ import copy
 import hashlib
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
 from samestep.data.custom_batch import CustomBatch, collate_items
 from samestep.data.items import ItemCollator, ItemDataset, ItemSampler
-from samestep.data.loader import Feed, collate_tokens
+from samestep.data.loader import CollateJob, Feed, collate_tokens
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, in_groups
 from samestep.distributed import World
@@ -26,12 +26,14 @@ from samestep.modalities.datasets import Datasets
 from samestep.modalities.model_spec import ModelSpec
 from samestep.models import custom_adapter, custom_model
 from samestep.models.eager_network import EagerNetwork
-from samestep.models.patterns import matching
+from samestep.models.patterns import matching, matching_blocks
 from samestep.types import TRAIN_SAMPLE, Needs, Progress
 
 log = logging.getLogger(__name__)
 
 _MICRO_BATCH_TOKENS = 2048
+#: The layout keys that apply once `layout.blocks` names the module's blocks.
+BLOCK_KEYS = ("recompute", "recompute_every", "recompute_blocks", "swap_activations", "reshard", "compile")
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,9 @@ class UserComponents:
 class CustomModelSpec(ModelSpec):
     """The user's module, or else the config's model."""
 
-    supports = frozenset()
+    def __init__(self, config: Config, needs: Needs, has_chats: Callable[[], bool]) -> None:
+        super().__init__(config, needs, has_chats)
+        self.supports = frozenset({"blocks", *(BLOCK_KEYS if config.layout.blocks else ())})
 
     def fingerprints(self) -> dict[str, str]:
         if self.module is None:
@@ -77,7 +81,7 @@ class CustomModelSpec(ModelSpec):
         return super().unplaced() if self.module is None else self.module
 
     def network(self, model: Any, longest_document: int, device: torch.device, dtype: torch.dtype) -> Any:
-        return EagerNetwork(model, device, dtype)
+        return EagerNetwork(model, device, dtype, matching_blocks(model, self.config.layout.blocks))
 
     def load(self, tensors: Mapping[str, Tensor], checkpoint: Checkpoint | None, world: World) -> None:
         if self.module is None:
@@ -105,6 +109,7 @@ class Custom(Modality):
         if training or self.config.eval.train_rows:
             _ = self.sampler(Progress()).timeline.total_steps
         _ = self.model.module is None and self.model.architecture
+        _ = self.model.module is not None and matching_blocks(self.model.module, self.config.layout.blocks)
         sets = list(self.components.sets or self.datasets.eval)
         _ = training and self.datasets.test
         return self._checked_names(sets)
@@ -160,10 +165,10 @@ class Custom(Modality):
         return super().evaluation_feeds(split, batching)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
-        return Feed(steps, lambda job: CustomBatch.of_documents(collate_tokens(job)))
+        return Feed(steps, partial(_or_dummy, lambda job: CustomBatch.of_documents(collate_tokens(job))))
 
     def _item_feed(self, items: ItemDataset, steps: Callable[[], Iterator[StepRows]]) -> Feed:
-        collator = ItemCollator(items, self.components.collate or collate_items, self.config.seed)
+        collator = partial(_or_dummy, ItemCollator(items, self.components.collate or collate_items, self.config.seed))
         return Feed(
             steps, collator, True, self.config.layout.loader_workers, "map" if items.is_map_style else "iterable"
         )
@@ -193,3 +198,10 @@ class Custom(Modality):
             raise InputError("train_data can be read only once, so eval.train_rows cannot take a sample of it")
         if given.train and any(isinstance(share, float) for share in (config.data.eval, config.data.test)):
             raise InputError("a share cannot be taken from train_data; split it yourself, and give eval_data")
+
+
+def _or_dummy(collate: Callable[[CollateJob], CustomBatch], job: CollateJob) -> CustomBatch:
+    """Under FSDP, a rank that has run out of rows repeats one, because nothing else is known to suit the model."""
+    if job.documents:
+        return collate(job)
+    return replace(collate(job._replace(documents=job.spare)), is_dummy=True, tokens=0)

@@ -23,6 +23,7 @@ from samestep.types import Batch
 
 # The models read these as Python numbers.
 _ON_HOST = ("image_grid_thw", "image_sizes")
+_BIDIRECTIONAL_FAMILIES = ("gemma3",)  # in which `token_type_ids` marks the tokens of images
 _FEATURES = ("pixel_values", "input_features", "input_values")
 
 
@@ -33,7 +34,7 @@ class MediaNetwork(Network):
         super().__init__(model, longest_document)
         config, self._dtype = model.config, dtype
         self._is_qwen = config.model_type in towers.QWEN_FAMILIES
-        self.bidirectional_images = config.model_type == "gemma3"
+        self.bidirectional_images = config.model_type in _BIDIRECTIONAL_FAMILIES
         #: Each tower block's width, and its FLOPs per position without and with a backward pass.
         self._tower_blocks = {
             block: (towers.input_width(block), 2 * _matrix_elements(block), block_flops(block, model))

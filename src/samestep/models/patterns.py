@@ -50,3 +50,22 @@ def _shorthand(model: Any, pattern: str, key: str) -> list[Any] | None:
     if not 0 <= first <= last < len(layers):
         raise InputError(f"{key}: {pattern!r} does not fit this model, which has layers 0-{len(layers) - 1}")
     return layers[first : last + 1]
+
+
+def matching_blocks(model: nn.Module, patterns: Sequence[str]) -> list[nn.Module]:
+    """The outermost submodules whose name or class matches. A list of modules stands for its members."""
+    modules = {name: module for name, module in model.named_modules() if name}
+    names: set[str] = set()
+    for pattern in patterns:
+        matches = {n for n, module in modules.items() if fnmatch.filter({n, type(module).__name__}, pattern)}
+        if not matches:
+            known = [*modules, *(type(module).__name__ for module in modules.values())]
+            raise InputError(f"layout.blocks: {pattern!r} matches no submodule{did_you_mean(pattern, known)}")
+        names |= matches
+    chosen: list[str] = []
+    for name, module in modules.items():
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):  # which have no forward
+            names |= {f"{name}.{child}" for child, _ in module.named_children() if name in names}
+        elif name in names and not name.startswith(tuple(f"{outer}." for outer in chosen)):
+            chosen.append(name)
+    return [modules[name] for name in chosen]

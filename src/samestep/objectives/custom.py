@@ -46,12 +46,13 @@ class CustomObjective(Objective):
             return step
         batches = [batch.to(self._world.device) for batch in step.batches]
         counts = [_named(self._count(batch.value)) for batch in batches]
-        weights = self._loss_weights(counts) if self._training else {}
+        real = [named for batch, named in zip(batches, counts, strict=True) if not batch.is_dummy]
+        weights = self._loss_weights(real) if self._training else {}
         prepared = [replace(b, counts=c, loss_weights=weights) for b, c in zip(batches, counts, strict=True)]
         return replace(step, batches=prepared)
 
     def count(self, batch: Any) -> Tensor:
-        return sum(map(self._tensor, batch.counts.values()), self._tensor(0))
+        return sum(map(self._tensor, () if batch.is_dummy else batch.counts.values()), self._tensor(0))
 
     def __call__(self, batch: Any, head: Any) -> tuple[Tensor, Metrics]:
         """`batch` is a `CustomBatch`, and `head` is the model."""
@@ -69,6 +70,9 @@ class CustomObjective(Objective):
                 metrics["loss"] = total.detach(), count
         if self._metrics:
             metrics |= self._user_metrics(self._metrics(head, batch.value), taken=metrics)
+        if batch.is_dummy:
+            zero = self._tensor(0)
+            return zero, {"loss": (zero, zero)} if self._training and not self.needs.counts_first else {}
         return total, metrics
 
     def derive(self, values: Mapping[str, float]) -> dict[str, float]:

@@ -53,6 +53,13 @@ def fill_together(targets: Mapping[str, Tensor], tasks: Sequence[LoadTask], worl
     return names
 
 
+@torch.no_grad()
+def fill_from_rank0(targets: Mapping[str, Tensor], values: Mapping[str, Tensor], world: World) -> None:
+    """Every rank has `values` of the same shapes, and gets its shards of rank 0's."""
+    for name, target in targets.items():
+        _broadcast_into(target, values[name], 0, world)
+
+
 def _broadcast_into(target: Tensor | None, full: Tensor, sender: int, world: World) -> None:
     """Broadcasts a few rows at a time. Only the sender's `full` has values."""
     index = slices_of(target) if target is not None and target.ndim else (slice(0, 1),)

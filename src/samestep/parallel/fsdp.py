@@ -49,8 +49,9 @@ class DataParallel:
         experts: Sequence[nn.Module],
         axes: ParallelMesh,
         policy: FSDPPolicy,
+        ignored: set[nn.Parameter] | None = None,
     ) -> None:
-        """`experts` are sharded over a different mesh than the rest of their blocks."""
+        """`experts` are sharded over another mesh than the rest of their blocks. `ignored` weights stay replicated."""
         for frozen in model.parameters():
             if not frozen.requires_grad and frozen.is_floating_point():
                 frozen.data = frozen.data.to(policy.dtype)
@@ -60,6 +61,7 @@ class DataParallel:
             mp_policy=MixedPrecisionPolicy(policy.dtype, policy.reduce_dtype, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(policy.device.type == "cuda") if policy.offload else OffloadPolicy(),
             reshard_after_forward=policy.reshard,
+            ignored_params=ignored,
         )
 
         def shard(module: nn.Module, mesh: Any, **options: Any) -> Any:

@@ -1,7 +1,7 @@
 """Data parallelism with the full model on every rank, and optimizer state sharded as in ZeRO-1.
 
-This serves models whose ranks may take different branches, as one with no image does, or run no micro-batch at all.
-FSDP would hang there, and would change a user's module permanently. Here nothing is communicated until the step's
+This serves models whose ranks may take different branches, or run no micro-batch at all, as a user's module may.
+FSDP would hang there, and would change that module permanently. Here nothing is communicated until the step's
 last backward pass has ended. Then the gradients are all-reduced, each rank updates its shard of the fp32 master
 weights, and the updated weights are all-gathered.
 """
@@ -38,7 +38,7 @@ class Replicated(Placement):
         self._max_norm_tables = [table.weight for table in tables if table.max_norm is not None and world.size > 1]
         self._sums: dict[str, Tensor] = {}
         module.zero_grad()
-        self._broadcast_from_rank0([*(self._working.values() if has_values else ()), *module.buffers()])
+        broadcast_from_rank0([*(self._working.values() if has_values else ()), *module.buffers()], world)
         self.weights = {name: self._master(weight) for name, weight in self._working.items()}
 
     def stored(self) -> dict[str, Tensor]:
@@ -130,7 +130,7 @@ class Replicated(Placement):
         for bucket in _buckets([self._working[name] for name in sharded]):
             self._gather([sharded[at] for at in bucket])
         if self._world.size > 1:
-            self._broadcast_from_rank0(list(self._buffers().values()))
+            broadcast_from_rank0(list(self._buffers().values()), self._world)
 
     def _master(self, weight: nn.Parameter) -> nn.Parameter:
         if not weight.requires_grad:
@@ -158,9 +158,10 @@ class Replicated(Placement):
         for full, parts in zip(full_weights, gathered.split(sizes, dim=1), strict=True):
             full.copy_(parts.flatten()[: full.numel()].view(full.shape))
 
-    def _broadcast_from_rank0(self, tensors: Sequence[Tensor]) -> None:
-        if self._world.size > 1:
-            _in_buckets(tensors, partial(_broadcast_bytes, src=0, group=self._world.group))
+
+def broadcast_from_rank0(tensors: Sequence[Tensor], world: World) -> None:
+    if world.size > 1:
+        _in_buckets(tensors, partial(_broadcast_bytes, src=0, group=world.group))
 
 
 def _check_types(module: nn.Module, device: torch.device) -> None:

@@ -16,9 +16,9 @@ from samestep.data.loader import Loader
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware, kernel_selection
 from samestep.engine.engine import Engine
-from samestep.engine.layout import Layout, Workload, should_compile
+from samestep.engine.layout import Layout, Workload, base_layout, should_compile
 from samestep.engine.parallel_model import ParallelModel
-from samestep.engine.parallelize import batching_for, parallelize, replicate
+from samestep.engine.parallelize import batching_for, parallelize, replicate, shard_module
 from samestep.engine.prefixes import has_shared_prefixes
 from samestep.kernels.four_bit import Packing
 from samestep.modalities.base import Modality
@@ -28,6 +28,7 @@ from samestep.modalities.text import Text
 from samestep.models.cost import Cost, cost_if_known
 from samestep.objectives import registry
 from samestep.objectives.custom import CustomObjective
+from samestep.parallel.sharded_module import compute_dtype, meta_copy
 from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
 from samestep.planner.cluster import GIB, Cluster
@@ -158,16 +159,32 @@ def _place_replicated(
 ) -> _Placed:
     asked, spec = modality.config.layout, modality.model
     dims, (tokens, rows) = divisibility.resolve_degrees(asked, world.size), modality.micro_batch_limits()
-    recompute = "full" if asked.recompute == "full" else "none"
-    layout = Layout(dims.replicate, dims.shard, tokens, recompute, reshard=False, compile=False, micro_batch_rows=rows)
-    record_auto_values({"layout.recompute": recompute, "layout.compile": False, "layout.micro_batch_rows": rows})
-    network = spec.network(spec.build(torch.float32, training=training), 0, world.device, hardware.DTYPES[precision])
+    is_sharded = bool(asked.blocks) and dims.shard > 1
+    layout = replace(
+        base_layout(asked, dims, compile=asked.compile is True),
+        micro_batch_tokens=tokens,
+        micro_batch_rows=rows,
+        recompute="none" if asked.recompute == "auto" else asked.recompute,
+        recompute_blocks=None if asked.recompute_blocks == "auto" else asked.recompute_blocks,
+        reshard=is_sharded and asked.reshard is not False,
+    )
+    record_auto_values(
+        {"layout.recompute": layout.recompute, "layout.compile": layout.compile, "layout.micro_batch_rows": rows}
+    )
+    module = spec.build(torch.float32, training=training)
+    network = spec.network(meta_copy(module) if is_sharded else module, 0, world.device, hardware.DTYPES[precision])
     network.activation_policy = layout.activation_policy
-    model = replicate(network, world, layout)
+    checks.announce_recomputed_statistics(network, layout)
+    if layout.compile:
+        network.compile_blocks()
+    if is_sharded:
+        model = shard_module(network, spec.module, world, layout, compute_dtype(module))
+    else:
+        model = replicate(network, world, layout)
     spec.load(model.tensors(), checkpoint, world)
     model.refresh()
     is_plain_call = isinstance(modality, Custom) and modality.components.loss is None
-    return _Placed(model, layout, cost_if_known(network.model) if is_plain_call else None)
+    return _Placed(model, layout, cost_if_known(module) if is_plain_call else None)
 
 
 def _place_with_fsdp(
@@ -254,7 +271,10 @@ def _announce(placed: _Placed, packings: Mapping[str, Packing], layout: Layout, 
     if model.in_lockstep and placed.cost:  # this rank may hold only a part of the module
         name, size, trainable = module.config.model_type, placed.cost.parameters, placed.cost.trainable
     else:
-        name, size = type(module).__name__, sum(w.numel() for w in module.parameters()) - packed_bytes + packed
+        name, size = (
+            type(module).__name__.removeprefix("FSDP"),
+            sum(w.numel() for w in module.parameters()) - packed_bytes + packed,
+        )
         trainable = sum(weight.numel() for weight in module.parameters() if weight.requires_grad)
     log.info(
         f"Model: {name}, {size:,} parameters"
@@ -268,4 +288,6 @@ def _announce(placed: _Placed, packings: Mapping[str, Packing], layout: Layout, 
         log.info(f"Layout: {'; '.join([str(layout), *model.notes])}")
         log.info(f"Kernels: {kernel_selection.describe(model.network.kernels)}")
     else:
-        log.info(f"Layout: replicate {layout.replicate}, shard {layout.shard}")
+        blocks = len(getattr(model.network, "blocks", ()))
+        options = f", {blocks} blocks, recompute {layout.recompute}, compile {str(layout.compile).lower()}"
+        log.info(f"Layout: replicate {layout.replicate}, shard {layout.shard}{options if blocks else ''}")

@@ -11,6 +11,7 @@ from samestep.engine import divisibility
 from samestep.engine.layout import Layout
 from samestep.errors import InputError, some
 from samestep.modalities.base import Modality
+from samestep.modalities.custom import BLOCK_KEYS
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
 
@@ -32,6 +33,8 @@ def check_config(modality: Modality) -> None:
             f"objective.kind = {config.objective.kind} compares with a reference model that scores each clip once, "
             "without augmentation; leave out data.audio.speeds and data.audio.spec_augment"
         )
+    if config.layout.blocks and "blocks" not in supports:
+        raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if "model_parallel" in supports:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()
@@ -40,7 +43,8 @@ def check_config(modality: Modality) -> None:
             raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")
         applies = key != "compiled_autograd" if "fsdp" in supports else key in (*_KEYS_WITHOUT_FSDP, *supports)
         if not applies and value not in (getattr(defaults, key), False, "none"):
-            raise InputError(f"layout.{key} = {value} does not apply {when}; leave it out")
+            advice = ", or name its blocks in layout.blocks" if "blocks" in supports and key in BLOCK_KEYS else ""
+            raise InputError(f"layout.{key} = {value} does not apply {when}; leave it out{advice}")
     dims = divisibility.resolve_degrees(layout, processes)
     if dims.replicate * dims.shard != processes:
         raise InputError(
@@ -60,6 +64,12 @@ def check_config(modality: Modality) -> None:
 def check_layerdrop(model: Any, processes: int) -> None:
     if processes > 1 and (keys := [key for key in random_settings(model) if key.endswith("layerdrop")]):
         raise InputError(f"ranks that skip different layers would hang; set model.overrides.{keys[0]}=0.0")
+
+
+def announce_recomputed_statistics(network: Any, layout: Layout) -> None:
+    modules = (module for block in getattr(network, "blocks", ()) for module in block.modules())
+    if layout.recompute != "none" and any(getattr(module, "track_running_stats", False) for module in modules):
+        log.warning("Activation checkpointing runs a block twice, so its BatchNorm counts each micro-batch twice")
 
 
 def check_batch_format(modality: Modality, network: Network, layout: Layout) -> None:

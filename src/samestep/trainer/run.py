@@ -94,7 +94,7 @@ class Run:
             except ScoringInterrupted as interruption:
                 log.info(interruption)
         if self.modality.model.module is not None:
-            _ = self._setup  # which gives the module the run's weights, even if nothing was left to train
+            self._setup.engine.model.write_back()  # the module gets the run's weights, even if no step was left
         if state.skipped_steps:
             log.warning(
                 f"{state.skipped_steps} of {state.step} steps were skipped: their gradient was not finite, or a spike"

@@ -91,6 +91,7 @@ class Trainer:
             numerics = hardware.process_settings(world.device, config.layout, config.train.precision)
             with Watchdog(world, config.timeout) as watchdog, numerics:
                 setup = build(modality, world, checkpoint, sampler=None)
+                setup.engine.model.write_back()
                 step = checkpoint.metadata["state"]["step"] if checkpoint else 0
                 beat = partial(watchdog.beat, "evaluating", slow=True)
                 return evaluate(setup, "eval", step, beat)

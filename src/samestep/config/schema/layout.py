@@ -6,6 +6,7 @@ from pydantic import Field, model_validator
 
 from samestep.config.schema.fields import Auto, Count, Name, NotBool, Section
 from samestep.config.schema.kernels import Kernels
+from samestep.config.schema.model import Patterns
 
 Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "replicated"]
 
@@ -24,6 +25,7 @@ class Layout(Section):
     context_exchange: Literal["auto", "heads", "gather", "ring"] = "auto"
     pipeline_schedule: Literal["auto", "1f1b", "interleaved", "zero_bubble"] = "auto"
     pipeline_chunks: Count | Auto = "auto"
+    blocks: Patterns = []
     micro_batch_tokens: Count | Auto = "auto"
     micro_batch_rows: Count | Auto = "auto"
     loader_workers: Annotated[int, Field(ge=0), NotBool] = 0
