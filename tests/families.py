@@ -74,7 +74,8 @@ class Path(NamedTuple):
 #: By model type: the families that are not causal language models on text. Their tests build their tiny models.
 OTHERS = {
     **dict.fromkeys(
-        ["idefics3", "llava", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl"], Path("images", "packed", "FSDP")
+        ["idefics3", "llava", "gemma3", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_5"],
+        Path("images", "packed", "FSDP"),
     ),
     "qwen2_audio": Path("audio", "packed", "FSDP"),
     "whisper": Path("audio", "padded", "FSDP"),

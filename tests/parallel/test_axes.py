@@ -15,14 +15,14 @@ GPT2_PLAN = {
     "mlp.c_proj": "rowwise",
 }
 
-HYBRIDS = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "lfm2", "lfm2_moe", "nemotron_h"]
+HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "lfm2_moe", "nemotron_h"]
 HYBRID_MOES = ["qwen3_5_moe_text", "qwen3_next", "lfm2_moe", "nemotron_h"]
 
 # CI runs the first four of each.
 ALONE = {
     "tensor": ["llama", "qwen3", "phi3", "qwen2_moe", "gemma2", "phi", "granite", "deepseek_v3", *HYBRIDS],
     "context": ["llama", "mistral", "gemma2", "gpt2", "gpt_oss", "llama4"],
-    "pipeline": ["mixtral", "gemma2", "gpt2", "bloom", "llama", "granite", *HYBRIDS],
+    "pipeline": ["mixtral", "gemma2", "gpt2", "bloom", "llama", "granite", *HYBRIDS, "qwen3_5_moe_text"],
     "expert": ["mixtral", "qwen2_moe", "gpt_oss", "granitemoe", "deepseek_v3", *HYBRID_MOES],
 }
 THREE = [

@@ -22,6 +22,8 @@ def test_the_table_is_what_the_tests_lists_give():
 )
 def test_a_model_with_images_or_audio_takes_the_listed_path(setup, tmp_path, family):
     path = families.OTHERS[family]
+    if path.input == "images" and family.startswith(("qwen", "mistral")):
+        pytest.importorskip("torchvision", reason="its processor needs torchvision")
     media_models.picture(0).save(tmp_path / "a.png")
     soundfile.write(tmp_path / "a.wav", media_models.sound(0, 0.5), 16_000)
     records = {
