@@ -79,6 +79,7 @@ OTHERS = {
     ),
     "qwen2_audio": Path("audio", "packed", "FSDP"),
     "whisper": Path("audio", "padded", "FSDP"),
+    **dict.fromkeys(["t5", "bart"], Path("text, encoder-decoder", "padded", "replicated weights")),
 }
 
 

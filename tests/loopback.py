@@ -17,6 +17,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             status, content, headers = server.failure_status, None, {}
         if content and server.has_ranges and (asked := re.match(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
             status, content = 206, content[int(asked[1]) : int(asked[2]) + 1]
+        for prefix, more in server.headers_under.items():
+            headers = headers | more if path.startswith(prefix) else headers
         self.send_response(status)
         for name, value in (headers | server.headers | {"Content-Length": len(content or b"")}).items():
             self.send_header(name, value)
@@ -37,7 +39,7 @@ def serving():
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url, server.files, server.requests = f"http://127.0.0.1:{server.server_port}", {}, []
         server.failures, server.failure_status, server.has_ranges = 0, 503, True
-        server.headers, server.missing_headers = {}, {}
+        server.headers, server.missing_headers, server.headers_under = {}, {}, {}
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

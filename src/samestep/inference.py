@@ -23,11 +23,19 @@ def sample(
     seed: int,
     images: Sequence[str] = (),
     audio: Sequence[str] = (),
+    trust_remote_code: bool = False,
 ) -> str:
     """Returns a chat model's answer, a base model's prompt and continuation, or the transcript of an audio file."""
     kind = device_kind("auto")
     world = World(torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind))
-    with load(run_or_model, world, seed, media=bool(images or audio), may_be_audio=os.path.isfile(prompt)) as setup:
+    with load(
+        run_or_model,
+        world,
+        seed,
+        media=bool(images or audio),
+        may_be_audio=os.path.isfile(prompt),
+        trust_remote_code=trust_remote_code,
+    ) as setup:
         modality, prompt_format = setup.modality, setup.modality.prompt_format(setup.checkpoint)
         if modality.model.tokenizer is None:
             raise InputError(f"{run_or_model} has no tokenizer, so it cannot be given text")

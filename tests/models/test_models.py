@@ -149,8 +149,8 @@ def test_a_tie_that_the_file_contradicts_is_refused(setup, model_of, tmp_path):
     [
         (None, "has no config.json"),
         ("{", "not valid JSON"),
-        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, "runs no remote code"),
-        ({"model_type": "t5"}, "not a causal language model"),
+        ({"model_type": "mine", "auto_map": {"AutoConfig": "code.Mine"}}, "set model.trust_remote_code=true"),
+        ({"model_type": "vit"}, "not a causal language model"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "is quantized with"),
         (families.config_of("llama").to_dict(), "has no weights; set model.init=random"),
     ],

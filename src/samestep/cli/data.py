@@ -20,12 +20,13 @@ def command(
     from samestep.console import messages
     from samestep.data import summary
     from samestep.modalities.detect import modality_for
+    from samestep.modalities.model_source import with_model_source
     from samestep.modalities.speech import summary as speech_report
     from samestep.modalities.speech.datasets import SpeechDatasets
     from samestep.objectives.registry import needs_of
 
     with messages():
-        inputs = modality_for(config, needs_of(config.objective)).datasets
+        inputs = modality_for(with_model_source(config, may_resume=False), needs_of(config.objective)).datasets
         plan, _, _ = inputs.train, inputs.eval, inputs.test
         report = speech_report if isinstance(inputs, SpeechDatasets) else summary
         if dump:

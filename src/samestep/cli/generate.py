@@ -16,8 +16,11 @@ def command(
     seed: Annotated[int, typer.Option(min=0, metavar="N")] = 0,
     image: Annotated[list[str] | None, typer.Option(metavar="FILE", help="An image to ask about. Repeatable.")] = None,
     audio: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A clip to ask about. Repeatable.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
+    ] = False,
 ) -> None:
     """Generate text in the prompt format that the model was trained on, or transcribe an audio file."""
     from samestep.inference import sample
 
-    print(sample(run_or_model, prompt, max_new_tokens, temperature, seed, image or (), audio or ()))
+    print(sample(run_or_model, prompt, max_new_tokens, temperature, seed, image or (), audio or (), trust_remote_code))

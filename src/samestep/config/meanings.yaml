@@ -4,10 +4,13 @@
 output: "The [run folder](run-folder.md), as a path or URL"
 seed: Seeds initialization, shuffling, held-out splits and dropout
 
-model.name: The Hub id or folder of a causal language model, a vision-language model or an audio model
+model.name: The Hub id or folder of a model, or of [an adapter](lora.md#continuing-an-adapter)
+model.revision: A branch, tag or commit of `model.name`. The run [stays on its commit](models.md#revisions)
+model.trust_remote_code: Runs the [Python files](models.md#models-with-their-own-code) that come with the model
 model.init: "`random` needs only the model's `config.json`"
 model.overrides: Overrides model config fields, such as `num_hidden_layers`
 model.tokenizer: "A Hub id, a folder, or `bytes` (UTF-8, BOS and EOS: 258 ids). Defaults to the model's"
+model.add_tokens: "[New tokens](models.md#new-tokens), whose embeddings train even under LoRA"
 model.chat_template: A Jinja file, or `chatml`. Defaults to the tokenizer's
 model.processor: Options for the image or audio [processor](images.md#the-processor)
 model.freeze: "[Patterns](lora.md#freezing) of parameters to freeze"
@@ -17,6 +20,7 @@ model.lora.rank: Adapter rank
 model.lora.alpha: Adapter outputs are scaled by `alpha / rank`
 model.lora.dropout: Dropout on adapter inputs
 model.lora.targets: Suffixes or globs of layer names, such as `q_proj`
+model.lora.dora: Adds the trained magnitudes of [DoRA](lora.md#dora)
 model.quantize: "`nf4` holds the frozen base in [4 bits](quantization.md). Needs `model.lora`"
 
 data.train: The training [sources](data.md#sources)

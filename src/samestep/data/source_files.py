@@ -1,13 +1,13 @@
 """Resolves a config's sources to files, reading options and names."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import PurePosixPath
 
 from samestep.config import schema
-from samestep.data.examples import BadRecord, Chat, Pair
+from samestep.data.examples import BadRecord, Chat, Example, Pair
 from samestep.data.locations import TOKEN_KINDS, File, dataset_files, dataset_originals, find_files
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Reading, Request
@@ -41,6 +41,10 @@ class SourceFiles:
         return cls(files if limit is None else _with_first_records(files, reading, limit), reading)
 
     def begins_with_chats(self) -> bool:
+        return any(isinstance(example, Chat) for example in self.first_examples())
+
+    def first_examples(self) -> Iterator[Example]:
+        """Those of the first records of the first files. A pair gives its chosen side."""
         reading = replace(self.reading, stream=True)
         for file in self.files[:_PEEKED_FILES]:
             if file.has_columns:
@@ -48,9 +52,7 @@ class SourceFiles:
                     for record in islice(records, _PEEKED_RECORDS):
                         with suppress(BadRecord):
                             example = read_as(record.value, reading)[0]
-                            if isinstance(example.chosen if isinstance(example, Pair) else example, Chat):
-                                return True
-        return False
+                            yield example.chosen if isinstance(example, Pair) else example
 
 
 def _with_first_records(files: list[File], reading: Reading, limit: int) -> list[File]:

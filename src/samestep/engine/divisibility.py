@@ -10,6 +10,7 @@ from samestep.config import schema
 from samestep.errors import InputError
 from samestep.models.cost import setting
 from samestep.models.hybrid import HybridLayers
+from samestep.models.lora import dora_weights
 from samestep.models.packed import known_obstacle
 from samestep.models.quantize import packings_in
 from samestep.models.structure import decoder_layers, experts_in
@@ -57,6 +58,7 @@ class Divisible:
     no_pipeline: str | None
     is_hybrid: bool
     is_quantized: bool = False
+    has_dora: bool = False
 
     @classmethod
     def of(cls, model: Any, requested: schema.Layout, with_plan: bool = True) -> "Divisible":
@@ -78,6 +80,7 @@ class Divisible:
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
             is_quantized=bool(packings_in(model)),
             is_hybrid=HybridLayers.of(model) is not None,
+            has_dora=bool(dora_weights(model)),
         )
 
     def heads_per_rank(self, tensor: int) -> tuple[int, int]:
@@ -91,8 +94,9 @@ class Divisible:
         heads, _ = self.heads_per_rank(degrees.tensor)
         unlisted = None if self.layers else "the model's blocks are not one plain list"
         quantized = self.is_quantized and "weights that are held in 4 bits cannot be split this way"
+        dora = self.has_dora and "DoRA (model.lora.dora) needs the norm of each complete row of a weight"
         reasons = {
-            "tensor": quantized or unlisted or (self.plan and self.plan.problem(degrees.tensor)),
+            "tensor": quantized or dora or unlisted or (self.plan and self.plan.problem(degrees.tensor)),
             "context": (self.no_packing and f"the model cannot be packed, as {self.no_packing}")
             or (self.is_hybrid and "the model's recurrent or convolution layers need each document on one rank")
             or (

@@ -13,15 +13,14 @@ from typing import Any
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config.registry import REGISTERED
-from samestep.config.schema import Model
 from samestep.errors import InputError
 from samestep.export import files as export_files
 from samestep.export.base_files import BaseFiles, files_in, read_json
 from samestep.export.check import check_export
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
 from samestep.export.plan import ExportPlan, plan_export
-from samestep.modalities.model_spec import model_of
-from samestep.models.architecture import Architecture
+from samestep.modalities.model_spec import model_of, saved_architecture
+from samestep.models.tokenizer import tokenizer_source
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +28,10 @@ log = logging.getLogger(__name__)
 class ExportBase:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._metadata, self._spec = checkpoint.metadata, model_of(checkpoint)
-        self._saved = checkpoint.model_files.absolute()
+        self._checkpoint, self._saved = checkpoint, checkpoint.model_files.absolute()
         self._is_custom = bool(self._metadata.get("own_model"))
         loaded = self._metadata.get("base_model") or {}
-        self._name = loaded.get("name") if self._is_custom else self._spec.name
+        self._name = loaded.get("name") if self._is_custom else self._spec.source.base
         self._is_pretrained = bool(loaded.get("pretrained")) if self._is_custom else self._spec.init == "pretrained"
 
     def plan(self, meta_model: Any, config: Any, *, weights: bool) -> ExportPlan:
@@ -49,7 +48,7 @@ class ExportBase:
             self._add_base_tokenizer(folder)
         elif tokenizer is not None:
             with _skip_on_error(f"the tokenizer files of {tokenizer.name}"):
-                export_files.write_tokenizer(tokenizer, self._saved, folder)
+                export_files.write_tokenizer(tokenizer, self._saved, folder, self._spec.trust_remote_code)
         sources = [source for source in (model, tokenizer) if source is not None]
         with _skip_on_error(f"the processor, the code or the licence of {self._name}"):
             if plan is None or plan.has_processor:
@@ -63,7 +62,7 @@ class ExportBase:
     def check(self, folder: Path) -> None:
         if self._model is not None:
             with _skip_on_error(f"its comparison with {self._name}"):
-                uses_base_tokenizer = self._spec.tokenizer in (None, self._name)
+                uses_base_tokenizer = self._spec.tokenizer in (None, self._spec.name, self._name)
                 check_export(self._model, folder, tensors=self._is_pretrained, tokenizer=uses_base_tokenizer)
 
     @cached_property
@@ -74,15 +73,18 @@ class ExportBase:
             base = BaseFiles(self._name)
             _ = base.files, base.path("config.json")
             if not self._is_custom:
-                now = Architecture.load(Model(name=self._name, init="random"), media=bool(self._metadata.get("media")))
+                now = saved_architecture(self._checkpoint, self._name)
                 if now.fingerprint[:16] not in self._metadata["fingerprints"].values():
                     raise InputError("its config.json has changed since the run")
+                return BaseFiles(self._name, now.code.config_class) if now.code.config_class else base
             return base
         return None
 
     @cached_property
     def _tokenizer(self) -> BaseFiles | None:
-        name = self._spec.tokenizer or self._spec.name or self._name
+        name = None
+        with _skip_on_error(f"the tokenizer files of {self._spec.name}"):
+            name = tokenizer_source(self._spec) or self._name
         if name == self._name:
             return self._model
         if name is None or name in ("bytes", *REGISTERED["tokenizer"]):

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, first_line, reraise_as
-from samestep.models.hub import find_file, list_files, missing_file_error
+from samestep.models.hub import cached_file, find_file, list_files, missing_file_error
 from samestep.models.pretrained import read_tensors, tensor_shapes
 from samestep.models.quantized_files import FileFormat
 
@@ -28,6 +27,7 @@ class BaseFiles:
     """A model folder or a Hub repository. A file is downloaded only when it is read."""
 
     name: str
+    config_class: Any = None  # if it comes from the model's own, trusted code
 
     @cached_property
     def files(self) -> list[str]:
@@ -55,7 +55,7 @@ class BaseFiles:
 
     @cached_property
     def config(self) -> Any:
-        return read_config(self.path("config.json"))
+        return read_config(self.path("config.json"), self.config_class)
 
     @cached_property
     def tensors(self) -> dict[str, str]:
@@ -99,10 +99,9 @@ class BaseFiles:
         if Path(self.name).is_absolute():
             return find_file(self.name, file)
         try:
-            cached = try_to_load_from_cache(self.name, file)
+            return cached_file(self.name, file)
         except ValueError:  # not a valid repository name
             return None
-        return Path(cached) if isinstance(cached, str) else None
 
 
 def files_in(folder: Path) -> list[str]:
@@ -121,9 +120,9 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
     file.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_config(file: Path) -> Any:
+def read_config(file: Path, config_class: Any = None) -> Any:
     try:
         with quiet_libraries():
-            return transformers.AutoConfig.from_pretrained(file, trust_remote_code=False)
+            return (config_class or transformers.AutoConfig).from_pretrained(file, trust_remote_code=False)
     except Exception as error:  # the validators' errors share no narrower class
         raise InputError(f"transformers cannot read {file}: {first_line(error)}") from None

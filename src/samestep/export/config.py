@@ -29,9 +29,9 @@ def write_config(plan: ExportPlan, dtype: torch.dtype | None, overrides: dict[st
         try:
             fields = with_overrides(read_json(plan.base.path("config.json")), overrides, plan.base.config)
             write_json(file, fields)
-            _merge(fields, _changes(read_config(file), plan.config))
+            _merge(fields, _changes(read_config(file, plan.base.config_class), plan.config))
             write_json(file, _finalize(fields, plan.class_name, dtype, add_rope_theta=False))
-            if not (remaining := _changes(read_config(file), plan.config)):
+            if not (remaining := _changes(read_config(file, plan.base.config_class), plan.config)):
                 return
             reason = f"it would read back with other values for {some(sorted(remaining))}"
         except InputError as error:

@@ -15,7 +15,6 @@ from transformers.models.auto import modeling_auto
 from samestep import storage
 from samestep.checkpoint.run_folder import exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
-from samestep.config.schema import Model
 from samestep.engine.hardware import DTYPES
 from samestep.errors import InputError, RunError, some, why_unwritten
 from samestep.export.base import ExportBase
@@ -27,10 +26,10 @@ from samestep.export.plan import ExportPlan, custom_meta_model, multimodal_model
 from samestep.export.weights import write_weights
 from samestep.kernels.four_bit import Packing, as_quantized, unpack
 from samestep.modalities import prompt_format
-from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of
+from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of, saved_architecture
 from samestep.modalities.speech import export as speech
 from samestep.models import custom_adapter, lora
-from samestep.models.architecture import Architecture, media_of
+from samestep.models.architecture import media_of
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.models.pretrained import with_new_tokens
 from samestep.models.quantize import PACKED, choose_packings
@@ -107,10 +106,6 @@ def replaced_by(new: Collection[str], old: Iterable[str]) -> list[str]:
     return matching(old, (*_REPLACED, *tokenizer))
 
 
-def _architecture(checkpoint: Checkpoint, spec: Model) -> Architecture:
-    return Architecture.load(spec, media=bool(checkpoint.metadata.get("media")))
-
-
 def _names(checkpoint: Checkpoint) -> list[str]:
     return [key.removeprefix("model/") for key in checkpoint.tensors.entries if key.startswith("model/")]
 
@@ -122,7 +117,7 @@ def _read(checkpoint: Checkpoint, names: Iterable[str]) -> dict[str, Tensor]:
 
 def _write_built(checkpoint: Checkpoint, base: ExportBase, dtype: torch.dtype, merge: bool, folder: Path) -> ExportPlan:
     """Writes a model that the run built from `model.name`."""
-    architecture = _architecture(checkpoint, Model(name=str(checkpoint.model_files.absolute()), init="random"))
+    architecture = saved_architecture(checkpoint, str(checkpoint.model_files.absolute()))
     meta_model, as_adapter = architecture.meta_model(), model_of(checkpoint).lora is not None and not merge
     if as_adapter and BASE_CHECKSUM not in checkpoint.tensors.entries:
         log.info("The base weights are random, so no adapter could be loaded onto them: the export is merged")
@@ -169,10 +164,10 @@ def _write_adapter(
     assert spec.lora is not None
     trained = {n: t if n in buffers else t.to(dtype) for n, t in _read(checkpoint, _names(checkpoint)).items()}
     if multimodal is None:
-        lora.write_adapter(meta_model, str(spec.name), spec.lora, trained, folder)
+        lora.write_adapter(meta_model, spec.source.base, spec.lora, trained, folder)
     else:
         renamed = {name_in_multimodal(name, meta_model, multimodal): tensor for name, tensor in trained.items()}
-        lora.write_adapter(multimodal, str(spec.name), spec.lora, renamed, folder, name_class=True)
+        lora.write_adapter(multimodal, spec.source.base, spec.lora, renamed, folder, name_class=True)
         log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.quantize:
@@ -189,7 +184,7 @@ def _write_full_model(
     adapters = _read(checkpoint, filter(lora.is_adapter, stored))
     checksum, pending = torch.zeros((), dtype=torch.int64), dict[str, Tensor]()
     base = checksummed(
-        () if checkpoint_is_full else base_weights(_architecture(checkpoint, spec), spec, seed=0), checksum
+        () if checkpoint_is_full else base_weights(saved_architecture(checkpoint), spec, seed=0), checksum
     )
 
     def from_base(name: str) -> Tensor:
@@ -199,8 +194,7 @@ def _write_full_model(
                 raise InputError(f"neither {checkpoint.path} nor its base model has {name}")
             if base_name not in stored:
                 pending[base_name] = tensor
-        tensor, shape = pending.pop(name), meta_model.get_parameter_or_buffer(name).shape
-        return tensor if tensor.shape[:1] >= shape[:1] else with_new_tokens(tensor, shape[0])
+        return with_new_tokens(pending.pop(name), meta_model.get_parameter_or_buffer(name).shape)
 
     packings, report = _packings(checkpoint, meta_model, stored), MergeReport(dtype)
 
@@ -230,7 +224,7 @@ def _write_full_model(
             pass
         check_base(checkpoint, checksum, spec)
     if spec.lora:
-        report.announce(str(spec.name))
+        report.announce(spec.source.base)
 
 
 def _packings(checkpoint: Checkpoint, meta_model: Any, trained: Collection[str]) -> dict[str, Packing]:
@@ -239,7 +233,7 @@ def _packings(checkpoint: Checkpoint, meta_model: Any, trained: Collection[str])
         return {}
     for name, weight in meta_model.named_parameters():
         weight.requires_grad_(name in trained)
-    return choose_packings(meta_model, spec, _architecture(checkpoint, spec) if spec.init == "pretrained" else None)
+    return choose_packings(meta_model, spec, saved_architecture(checkpoint) if spec.init == "pretrained" else None)
 
 
 def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:

@@ -57,22 +57,23 @@ def copy_licenses(source: BaseFiles, folder: Path) -> None:
     copy_files(source, matching(source.files, _LICENSES), folder)
 
 
-def write_tokenizer(source: BaseFiles, saved: Path, folder: Path) -> None:
+def write_tokenizer(source: BaseFiles, saved: Path, folder: Path, trust_remote_code: bool = False) -> None:
     """Replaces the tokenizer in `folder` with the files of `source`, edited to match the run's, which is in `saved`."""
-    trained = read_tokenizer(str(saved))
+    trained = read_tokenizer(str(saved), trust_remote_code)
     if trained is None or not (files := matching(source.files, TOKENIZER_FILES)):
         return
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
-        copy_files(BaseFiles(str(folder)), matching(files_in(folder), ("config.json", _VOCABULARY, _SETTINGS)), draft)
+        saved_files = matching(files_in(folder), ("config.json", "*.py", _VOCABULARY, _SETTINGS))
+        copy_files(BaseFiles(str(folder)), saved_files, draft)
         copy_files(source, files, draft)
         # An adapter has no config.json to infer the class from.
         if "tokenizer_class" not in (settings := read_json(draft / _SETTINGS)):
             tokenizer_class = read_json(folder / _SETTINGS)["tokenizer_class"]
             write_json(draft / _SETTINGS, settings | {"tokenizer_class": tokenizer_class})
-        loaded = read_tokenizer(scratch)
+        loaded = read_tokenizer(scratch, trust_remote_code)
         if _write_changes(loaded, trained, saved, draft):
-            loaded = read_tokenizer(scratch)
+            loaded = read_tokenizer(scratch, trust_remote_code)
         if _behavior(loaded) != _behavior(trained):
             raise InputError("they do not give the tokenizer that the run used, which the export has in their place")
         for file in matching(files_in(folder), TOKENIZER_FILES):

@@ -125,7 +125,8 @@ class Modality:
 
     def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
         """How the model with the weights of `checkpoint` was given its prompts in training."""
-        stored = PromptFormat.load(str(checkpoint.model_files.absolute() if checkpoint else self.config.model.name))
+        folder = checkpoint.model_files.absolute() if checkpoint else self.config.model.source.named
+        stored = PromptFormat.load(str(folder))
         return self._configured_format if stored == PromptFormat() else stored
 
     def question(
@@ -135,8 +136,12 @@ class Modality:
         if images or audio:
             raise InputError("this model has no processor for images or audio; leave out --image and --audio")
         tokenizer = self.model.tokenizer
-        request = GenerationRequest(prompt_format.prompt_ids(tokenizer, prompt))
-        return Question(request, is_echoed=not prompt_format.is_chat(tokenizer))
+        request = self.request(prompt_format.prompt_ids(tokenizer, prompt))
+        return Question(request, is_echoed=not prompt_format.is_chat(tokenizer) and request.inputs is None)
+
+    def request(self, prompt: Sequence[int]) -> GenerationRequest:
+        """The request for an answer to a tokenized prompt. An encoder-decoder gives these ids to its encoder."""
+        return GenerationRequest(prompt)
 
     def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
         """A `Sampling` with these `settings`, which stops where the model or `prompt_format` ends an answer."""

@@ -16,6 +16,7 @@ from samestep.distributed import World, local_part
 from samestep.kernels.four_bit import Packing, as_quantized, pack
 from samestep.models.architecture import Architecture
 from samestep.models.base_weights import checksum_of
+from samestep.models.lora import initial_magnitude
 from samestep.models.pretrained import StoredWeights, with_new_tokens
 from samestep.models.quantize import PACKED
 from samestep.models.random_weights import draw_unit
@@ -32,18 +33,23 @@ def load_base(
     *,
     checksum: bool,
     packings: Mapping[str, Packing] | None = None,
+    dora_weights: Mapping[str, int] | None = None,
 ) -> int:
     """A collective call. Returns the checksum of the stored weights if `checksum` is set, and otherwise 0."""
     wanted = {name for names in world.all_gather(list(targets)) for name in names} if packings else set()
-    quantized = partial(_quantized, packings or {}, wanted)
+
+    def prepared(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        magnitudes = _magnitudes(dora_weights or {}, packings or {}, tensors)
+        return _quantized(packings or {}, wanted, tensors) | magnitudes
+
     if spec.init != "random":
-        stored = StoredWeights(architecture.as_stored().meta_model(seed), str(spec.name))
-        return _load_stored(targets, stored, world, checksum, quantized)
+        stored = StoredWeights(architecture.as_stored().meta_model(seed), spec.source.base)
+        return _load_stored(targets, stored, world, checksum, prepared)
     meta_model = architecture.meta_model(seed)
     on_meta = dict(meta_model.named_parameters())
 
     def draw(unit: str, names: Sequence[str]) -> dict[str, Tensor]:
-        return quantized(draw_unit(meta_model, unit, names, seed))
+        return prepared(draw_unit(meta_model, unit, names, seed))
 
     tasks = [
         LoadTask(sum(on_meta[name].numel() for name in names), partial(draw, unit, names))
@@ -51,6 +57,17 @@ def load_base(
     ]
     fill_together(targets, tasks, world)
     return 0
+
+
+def _magnitudes(
+    dora_weights: Mapping[str, int], packings: Mapping[str, Packing], tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """They are computed from full weights on the CPU, so that they do not depend on the layout."""
+    magnitudes: dict[str, Tensor] = {}
+    for name in [name for name in tensors if name in dora_weights]:
+        weight = as_quantized(tensors[name], packings[name]) if name in packings else tensors[name]
+        magnitudes |= initial_magnitude(name, weight, dora_weights[name])
+    return magnitudes
 
 
 def _quantized(packings: Mapping[str, Packing], wanted: set[str], tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -66,19 +83,19 @@ def _quantized(packings: Mapping[str, Packing], wanted: set[str], tensors: dict[
 @torch.no_grad()
 def _load_stored(
     targets: Mapping[str, Tensor], stored: StoredWeights, world: World, checksum: bool,
-    quantized: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    prepared: Callable[[dict[str, Tensor]], dict[str, Tensor]],
 ) -> int:  # fmt: skip
     # Find the tensors that have rows for added tokens. In a pipeline only some ranks hold them, hence the all-gather.
     expected = stored.expected
-    local_rows = {name: len(t) for name, t in targets.items() if name in expected and t.shape != expected[name].shape}
-    grown = {name: rows for rank_rows in world.all_gather(local_rows) for name, rows in rank_rows.items()}
+    resized = {name: t.shape for name, t in targets.items() if name in expected and t.shape != expected[name].shape}
+    grown = {name: shape for shapes in world.all_gather(resized) for name, shape in shapes.items()}
     sliced = set() if checksum else stored.sliceable - grown.keys()
     checksums: list[int] = []
 
     def read_full(names: Sequence[str]) -> dict[str, Tensor]:
         tensors = stored.read(names)
         checksums.extend(map(checksum_of, tensors.values()) if checksum else ())
-        tensors = quantized(tensors)
+        tensors = prepared(tensors)
         return {name: with_new_tokens(full, grown[name]) if name in grown else full for name, full in tensors.items()}
 
     tasks = [

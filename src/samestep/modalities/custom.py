@@ -185,6 +185,7 @@ class Custom(Modality):
             "the objective section": config.objective != schema.Objective(),
             "model.lora": given.model is not None and config.model.lora,
             "model.quantize": given.model is not None and config.model.quantize,
+            "model.add_tokens": given.model is not None and config.model.add_tokens,
             "model.overrides": given.model is not None and config.model.overrides,
             "layout.micro_batch_tokens": given.train and config.layout.micro_batch_tokens != "auto",
             "data.max_records": given.train and config.data.max_records,

@@ -133,7 +133,7 @@ class Datasets:
         return self.max_positions if self.config.model.name and not self._train_specs else 0
 
     @property
-    def _trains(self) -> bool:
+    def trains(self) -> bool:
         """False in an evaluation outside a run, which does not need the training files to exist."""
         return "train" in vars(self)
 
@@ -237,7 +237,7 @@ class Datasets:
             raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
         trained = (
             {file.path for spec in self._train_specs for file in self._files_of(spec, "train").files}
-            if self._trains
+            if self.trains
             else set()
         )
         files = [file for source in sources for file in self._files_of(source, split).files]
@@ -275,6 +275,8 @@ class Datasets:
             size, advice = self.model.architecture.text.vocab_size, ""
             if self.tokenizer is not None and len(self.tokenizer) > size:
                 advice = f"; the tokenizer needs a model with vocab_size {len(self.tokenizer)}"
+                if token := self.tokenizer.added_tokens_decoder.get(size):
+                    advice += f"; set model.add_tokens=[{token.content!r}] to grow the embeddings"
             dataset.check_vocabulary(size, advice)
 
 

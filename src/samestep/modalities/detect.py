@@ -2,18 +2,20 @@
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 
 from samestep.config import Config
 from samestep.config.schema.audio import Audio
-from samestep.data import locations
+from samestep.data import examples, locations
 from samestep.data.source_files import SourceFiles
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
+from samestep.modalities.encoder_decoder import EncoderDecoder
 from samestep.modalities.media_index import MediaIndex, kinds_in_first_records
 from samestep.modalities.media_records import NAME_THE_COLUMN, ROLES
 from samestep.modalities.text import Text
-from samestep.models.architecture import ModelModalities, media_of
+from samestep.models.architecture import ModelModalities, encoder_decoder_of, media_of
 from samestep.types import Needs
 
 log = logging.getLogger(__name__)
@@ -22,7 +24,7 @@ _GLANCED_RECORDS = 100
 
 
 def modality_for(config: Config, needs: Needs) -> Modality:
-    name = config.model.name
+    name = config.model.name and config.model.source.base
     takes = media_of(name) if name and needs.labels == "tokens" else ModelModalities()
     if _needs_processor(config, takes):
         from samestep.modalities.processor.modality import Media
@@ -36,12 +38,28 @@ def modality_for(config: Config, needs: Needs) -> Modality:
         from samestep.modalities.speech.modality import Speech
 
         return Speech(config, needs)
+    if name and _trains_encoder(config, needs):
+        return EncoderDecoder(config, needs)
     return Text(config, needs)
+
+
+def _trains_encoder(config: Config, needs: Needs) -> bool:
+    """A model such as BART is also a causal language model. It trains as one unless its records have prompts."""
+    kind = encoder_decoder_of(config.model.source.base)
+    if kind != "or_decoder":
+        return kind == "only"
+    if not config.model.source.legacy:
+        for found in islice(_sources(config), 1):
+            for example in replace(found, reading=replace(found.reading, pairs=needs.pairs)).first_examples():
+                if isinstance(example, examples.Text) and example.trained_from is not None:
+                    return True
+    log.warning("Only the model's decoder is used; a new run on prompts and completions trains its encoder too")
+    return False
 
 
 def plans_with_processor(config: Config, needs: Needs) -> bool:
     """As `modality_for` would decide, but without downloading any data."""
-    takes = media_of(str(config.model.name)) if needs.labels == "tokens" else ModelModalities()
+    takes = media_of(config.model.source.base) if needs.labels == "tokens" else ModelModalities()
     return takes.kinds == {"audio"} or _needs_processor(config, takes, local=True)
 
 

@@ -1,6 +1,6 @@
 """The config's model before it is placed: its tokenizer, its architecture, its initial weights and what is saved."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.config.schema import Model
+from samestep.config.schema.model import ModelSource
+from samestep.data.locations import File
+from samestep.data.snapshot import sha256_of
 from samestep.data.template import single_tokens
 from samestep.distributed import World, fill
 from samestep.errors import InputError
@@ -21,6 +24,7 @@ from samestep.models import lora
 from samestep.models.architecture import Architecture
 from samestep.models.network import Network
 from samestep.models.quantize import choose_packings
+from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.structure import adopt_tables, plain_name
 from samestep.models.tokenizer import Vocabulary, load_vocabulary
 from samestep.models.trainable import choose_trainable
@@ -28,14 +32,18 @@ from samestep.types import Batch, Needs
 
 #: A checkpoint that has this tensor leaves out the frozen weights. It is the checksum of the base model's.
 BASE_CHECKSUM = "base/checksum"
+#: The key of a checkpoint's metadata that holds the `ModelSource`.
+SOURCE = "model_source"
+#: The key that is true if the run trained both halves of an encoder-decoder on text.
+ENCODER_DECODER = "encoder_decoder"
 
 
 class ModelSpec:
     """A causal language model. The other modalities subclass it. No weight is read before `load`."""
 
     #: With "fsdp" come packing, the kernels and the planner. Without it, each rank has the full model.
-    #: "model_parallel" adds the tensor, context, pipeline and expert axes.
-    supports = frozenset({"fsdp", "recompute", "model_parallel"})
+    #: "model_parallel" adds the tensor, context, pipeline and expert axes. "prompts" adds `eval.prompts`.
+    supports = frozenset({"fsdp", "recompute", "model_parallel", "prompts"})
     #: A module that the user gave, which is trained in place.
     module: nn.Module | None = None
     #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.
@@ -48,6 +56,7 @@ class ModelSpec:
         self._tuned: set[str] = set()  # the weights that a LoRA checkpoint had, which later ones must have too
         #: The weights that are held in 4 bits. `build` chooses them.
         self.packings: dict[str, Packing] = {}
+        self._dora_weights: dict[str, int] = {}
 
     @property
     def tokenizer(self) -> Any | None:
@@ -67,16 +76,19 @@ class ModelSpec:
 
     @property
     def has_new_tokens(self) -> bool:
-        """Whether the chat template has tokens that the model lacks, or a stop token that it has not learned."""
+        """Whether the tokenizer has tokens that are new to the model, or the template a stop token that is."""
         eos = getattr(self.tokenizer, "eos_token_id", None)
-        return bool(self.vocabulary.added) or any(token != eos for token in self.vocabulary.stop_tokens[:1])
+        added = self.vocabulary.added or self.architecture.added_tokens
+        return bool(added) or any(token != eos for token in self.vocabulary.stop_tokens[:1])
 
     def fingerprints(self) -> dict[str, str]:
-        return {"model.name (its config.json)": self.architecture.fingerprint[:16]}
+        code = self.architecture.code
+        of_code = {"model.name (its Python files)": code.fingerprint()[:16]} if code.files() else {}
+        return {"model.name (its config.json)": self.architecture.fingerprint[:16]} | of_code
 
     def added_weights_id(self) -> str:
-        """Identifies the initial values of any weights that the modality adds to the transformers model."""
-        return ""
+        """Identifies the initial values of any weights that an adapter or the modality adds to the base model."""
+        return f"-{sha256_of(File(str(self._adapter.weights_file)))[:16]}" if self._adapter else ""
 
     def metadata(self) -> dict[str, Any]:
         """What a checkpoint has to say about the model, so that it can be exported."""
@@ -88,6 +100,7 @@ class ModelSpec:
         if dtype != torch.float32:
             adopt_tables(model, self.architecture.meta_model(self.config.seed, dtype))
         self._choose_trainable(model, training)
+        self._dora_weights = lora.dora_weights(model)
         architecture, spec = self.base or (self.architecture, self.config.model)
         self.packings = choose_packings(model, spec, architecture, not self.config.obstacle_to_4bit)
         return model if training else model.requires_grad_(False)
@@ -108,15 +121,22 @@ class ModelSpec:
         (architecture, spec), seed = self.base or (self.architecture, self.config.model), self.config.seed
         if checkpoint is not None:
             _check_same_adapters(checkpoint, spec)
+        by_plain_name = {plain_name(name): tensor for name, tensor in tensors.items()}
         if checkpoint is None or _leaves_out_base(spec):
-            by_plain_name = {plain_name(name): tensor for name, tensor in tensors.items()}
             checksum = load_base(
-                by_plain_name, architecture, spec, seed, world, checksum=_leaves_out_base(spec), packings=self.packings
+                by_plain_name,
+                architecture,
+                spec,
+                seed,
+                world,
+                checksum=_leaves_out_base(spec),
+                packings=self.packings,
+                dora_weights=self._dora_weights,
             )
             self._base_checksum.fill_(checksum)
         if checkpoint is None:
-            for name in filter(lora.is_adapter, tensors):
-                fill(tensors[name], lora.initial_value(name, tensors[name].shape, seed))
+            for name, value in self._initial_adapter(by_plain_name):
+                fill(by_plain_name[name], value.to(by_plain_name[name].dtype))
             return
         wanted = {f"model/{name}": tensor for name, tensor in tensors.items()}
         if _leaves_out_base(spec):
@@ -135,19 +155,42 @@ class ModelSpec:
             if tensor.requires_grad or name in self._tuned or not isinstance(tensor, nn.Parameter)
         }
 
+    @cached_property
+    def _adapter(self) -> StoredAdapter | None:
+        return StoredAdapter(name) if (name := self.config.model.source.adapter) else None
+
+    def _initial_adapter(self, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """The stored adapter's tensors, or else new ones. New DoRA magnitudes have come with the base weights."""
+        if self._adapter:
+            keys = self._adapter.keys_in(self.architecture.meta_model())
+            return self._adapter.read({name: keys[name] for name in keys if name in tensors})
+        names = (name for name in tensors if lora.is_adapter(name) and not name.endswith(lora.MAGNITUDE))
+        return ((name, lora.initial_value(name, tensors[name].shape, self.config.seed)) for name in names)
+
     def _choose_trainable(self, model: Any, training: bool) -> None:
         if training or self.config.model.lora:
             choose_trainable(model, self.config.model, self.has_new_tokens)
 
 
 def model_of(checkpoint: Checkpoint) -> Model:
-    return Model.model_validate(checkpoint.metadata["config"]["model"])
+    spec, source = Model.model_validate(checkpoint.metadata["config"]["model"]), checkpoint.metadata.get(SOURCE)
+    return spec.with_source(ModelSource(**source) if source else replace(spec.source, legacy=True))
+
+
+def saved_architecture(checkpoint: Checkpoint, name: str | None = None) -> Architecture:
+    """The architecture of the checkpoint's base model, or of the config in `name`, loaded as the run loaded it."""
+    spec = model_of(checkpoint)
+    spec = spec.with_source(ModelSource(spec.source.base))  # an adapter that the run started from may be gone
+    if name is not None:
+        spec = Model(name=name, init="random", trust_remote_code=spec.trust_remote_code)
+    media, encoder_decoder = (bool(checkpoint.metadata.get(key)) for key in ("media", ENCODER_DECODER))
+    return Architecture.load(spec, media=media, encoder_decoder=encoder_decoder)
 
 
 def check_base(checkpoint: Checkpoint, checksum: Tensor, spec: Model) -> None:
     if not torch.equal(checkpoint.tensors.read([BASE_CHECKSUM])[BASE_CHECKSUM], checksum):
         raise InputError(
-            f"the weights of {spec.name} are not those that the adapter in {checkpoint.path} was trained on; "
+            f"the weights of {spec.source.base} are not those that the adapter in {checkpoint.path} was trained on; "
             "put the original ones back, or start a new run with another output"
         )
 

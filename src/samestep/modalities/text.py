@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from samestep.checkpoint.store import Checkpoint
@@ -9,7 +10,7 @@ from samestep.data.template import single_tokens
 from samestep.errors import InputError, brief, some
 from samestep.modalities.base import Modality
 from samestep.modalities.prompt_format import PromptFormat
-from samestep.types import GenerationRequest, Generator
+from samestep.types import Generator
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Text(Modality):
     def samples(self, engine: Generator, checkpoint: Checkpoint | None, between: Callable[[], None]) -> list[str]:
         settings, prompt_format, room = self.config.eval, self.prompt_format(checkpoint), self.datasets.max_positions
         requests = [
-            GenerationRequest(ids, row, max_new_tokens=min(settings.sample_tokens, room - len(ids)))
+            replace(self.request(ids), row=row, max_new_tokens=min(settings.sample_tokens, room - len(ids)))
             for row, ids in enumerate(self._prompts(prompt_format))
         ]
         sampling = self.sampling(prompt_format, temperature=settings.temperature)

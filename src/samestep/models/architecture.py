@@ -3,17 +3,19 @@
 import copy
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
+    AutoModelForSeq2SeqLM,
     AutoModelForSpeechSeq2Seq,
     GenerationConfig,
 )
@@ -23,8 +25,10 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line, reraise_as, some
-from samestep.models.hub import find_file, missing_file_error
+from samestep.models.hub import find_file, missing_file_error, untrusted_code_error
+from samestep.models.pretrained import stores_different
 from samestep.models.quantized_files import FileFormat
+from samestep.models.remote_code import RemoteCode
 from samestep.models.structure import aliases
 from samestep.models.tokenizer import Vocabulary
 from samestep.schedule import derive_seed
@@ -45,6 +49,18 @@ class ModelModalities:
 
 def media_of(name: str) -> ModelModalities:
     return _modalities_of((_read_json(name, "config.json") or {}).get("model_type"))
+
+
+def encoder_decoder_of(name: str) -> Literal["only", "or_decoder"] | None:
+    """None unless `name` is an encoder-decoder on text. With "or_decoder", as in BART, its decoder also works alone."""
+    fields = _read_json(name, "config.json") or {}
+    kind = str(fields.get("model_type"))
+    if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES and not _modalities_of(kind).kinds:
+        if kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return "only"
+        return "or_decoder" if fields.get("is_encoder_decoder", True) else None
+    auto_map = fields.get("auto_map") or {}
+    return "only" if "AutoModelForSeq2SeqLM" in auto_map and fields.get("is_encoder_decoder") else None
 
 
 def is_multilingual(name: str) -> bool:
@@ -69,14 +85,18 @@ class Architecture:
     fingerprint: str  # a hash of the stored config.json, so it does not depend on library versions
     added_tokens: int = 0  # rows at the end of the embeddings that the stored weights lack
     media: bool = False  # whether this is the full multimodal model, and not a causal language model
+    code: RemoteCode = field(default_factory=RemoteCode)
+    encoder_decoder: bool = False  # whether this is both halves of an encoder-decoder on text
+    #: transformers always builds T5 with a tied output layer, and unties it only on loading one such as Flan-T5's.
+    unties_head: bool = False
 
     @classmethod
-    def load(cls, spec: Model, vocabulary: Vocabulary | None = None, media: bool = False) -> "Architecture":
-        name, vocabulary = str(spec.name), vocabulary or Vocabulary()
+    def load(
+        cls, spec: Model, vocabulary: Vocabulary | None = None, media: bool = False, encoder_decoder: bool = False
+    ) -> "Architecture":
+        name, vocabulary = spec.source.base, vocabulary or Vocabulary()
         tokenizer = vocabulary.tokenizer
         stored = _read_json(name, "config.json")
-        if stored is None and find_file(name, "adapter_config.json"):
-            raise InputError(f"{name} is an adapter; merge it into its base model first (samestep export --merge)")
         if stored is None:
             raise missing_file_error(name, f"{name} has no config.json, so it is not a Hugging Face model")
         fields = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
@@ -84,8 +104,14 @@ class Architecture:
         if spec.init == "pretrained":
             FileFormat.from_config(name, fields)  # refuses a quantized format that cannot be read
         fields.pop("quantization_config", None)  # the model is built with plain layers
-        generation = _read_json(name, "generation_config.json")
-        config = _to_config(name, fields, media)
+        # An adapter's own file has the tokens that end a turn in its chat template.
+        generation = _read_json(spec.source.named, "generation_config.json") or _read_json(
+            name, "generation_config.json"
+        )
+        code, auto_class = RemoteCode(), _auto_class(fields.get("model_type"), media, encoder_decoder)
+        if spec.trust_remote_code and (auto_map := fields.get("auto_map")):
+            code = RemoteCode.load(name, auto_map, auto_class.__name__)
+        config = _to_config(name, fields, auto_class, code)
         if media and config.is_encoder_decoder and config.model_type != "whisper":
             raise InputError(
                 f"{name} is a {config.model_type}; of models with an encoder, samestep trains Whisper only"
@@ -95,9 +121,9 @@ class Architecture:
             if spec.init == "random":
                 fields |= ids | {"pad_token_id": None}
             generation = (generation or {}) | ids | {"pad_token_id": tokenizer.pad_token_id}
-        config = _to_config(name, with_overrides(fields, spec.overrides, config), media)
+        config = _to_config(name, with_overrides(fields, spec.overrides, config), auto_class, code)
         text, added = config.get_text_config(), 0
-        if tokenizer is not None and 0 < len(tokenizer) - text.vocab_size <= vocabulary.added:
+        if tokenizer is not None and _needs_more_rows(spec, vocabulary, config):
             added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
         if vocabulary.stop_tokens:  # otherwise generation would continue past the end of the turn
             eos_ids = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
@@ -106,7 +132,11 @@ class Architecture:
             generation.pop("_from_model_config", None)
         with quiet_libraries():
             settings = GenerationConfig.from_dict(generation) if generation else None
-        return cls(config, settings, fingerprint, added, media)
+        unties_head = encoder_decoder and (
+            fields.get("tie_word_embeddings") is False
+            or (spec.init == "pretrained" and stores_different(name, "shared.weight", "lm_head.weight"))
+        )
+        return cls(config, settings, fingerprint, added, media, code, encoder_decoder, unties_head)
 
     def stopping_at(self, tokens: list[int]) -> "Architecture":
         """Returns a copy whose generation also stops at `tokens`."""
@@ -138,9 +168,7 @@ class Architecture:
 
     @property
     def auto_class(self) -> Any:
-        if not self.media:
-            return AutoModelForCausalLM
-        return AutoModelForSpeechSeq2Seq if self.config.model_type == "whisper" else AutoModelForMultimodalLM
+        return _auto_class(self.config.model_type, self.media, self.encoder_decoder)
 
     def meta_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
         """Builds the model with its parameters on the meta device.
@@ -161,15 +189,47 @@ class Architecture:
             with hook, quiet_libraries(), torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(derive_seed(seed, "buffers"))
                 config = copy.deepcopy(self.config)
-                return _replace_modules(self.auto_class.from_config(config, dtype=dtype, trust_remote_code=False))
+                if self.code.model_class:
+                    model = self.code.model_class._from_config(config, dtype=dtype)
+                else:
+                    model = self.auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+                if self.unties_head:
+                    head = model.get_output_embeddings()
+                    head.weight = nn.Parameter(torch.empty_like(head.weight))
+                    model.all_tied_weights_keys.pop("lm_head.weight", None)
+                return _replace_modules(model)
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
             raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None
 
     def save(self, folder: Path) -> None:
+        config = copy.deepcopy(self.config)
+        if self.unties_head:
+            config.tie_word_embeddings = False
         with quiet_libraries():
-            self.config.save_pretrained(folder)
+            config.save_pretrained(folder)
         if self.generation is not None:  # save_pretrained refuses settings that published models do have
             self.generation.to_json_file(folder / "generation_config.json")
+        for file, content in self.code.files().items():
+            (folder / file).write_bytes(content)
+
+
+def _auto_class(model_type: Any, media: bool, encoder_decoder: bool) -> Any:
+    if not media:
+        return AutoModelForSeq2SeqLM if encoder_decoder else AutoModelForCausalLM
+    return AutoModelForSpeechSeq2Seq if model_type == "whisper" else AutoModelForMultimodalLM
+
+
+def _needs_more_rows(spec: Model, vocabulary: Vocabulary, config: Any) -> bool:
+    """Whether tokens were added to the tokenizer beyond the end of the embeddings."""
+    tokenizer: Any = vocabulary.tokenizer
+    beyond = set(range(config.get_text_config().vocab_size, len(tokenizer)))
+    if not beyond or not beyond <= tokenizer.added_tokens_decoder.keys():
+        return False
+    if vocabulary.added or spec.source.legacy or _modalities_of(config.model_type).kinds:
+        return bool(vocabulary.added)
+    # Some published tokenizers have a mask or an image token that their model has no row for, and that no text has.
+    named = [token for token in tokenizer.special_tokens_map.values() if isinstance(token, str)]
+    return bool(beyond - set(tokenizer.convert_tokens_to_ids(named)))
 
 
 def position_limit(config: Any) -> int | None:
@@ -214,20 +274,24 @@ def _tagged_float(value: dict[str, Any]) -> Any:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
-def _to_config(name: str, fields: dict[str, Any], media: bool) -> Any:
+def _to_config(name: str, fields: dict[str, Any], auto_class: Any, code: RemoteCode) -> Any:
     kind = fields.get("model_type")
     if kind == "mistral" and "layer_types" in fields:  # AutoConfig does the same
         kind, fields = "ministral", fields | {"model_type": "ministral"}
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
-        raise InputError(f"{name}: transformers knows no model_type {kind!r}, and samestep runs no remote code")
-    if not media and CONFIG_MAPPING[kind] not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    config_class = code.config_class or (isinstance(kind, str) and kind in CONFIG_MAPPING and CONFIG_MAPPING[kind])
+    if not config_class:
+        if "AutoConfig" in (fields.get("auto_map") or {}):
+            raise untrusted_code_error(name)
+        raise InputError(f"{name}: transformers knows no model_type {kind!r}")
+    if auto_class is AutoModelForCausalLM and not code.model_class and config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
         own_way = "; it trains through its processor, which bestrq does not cover"
-        raise InputError(
-            f"{name} is a {kind}, which is not a causal language model{own_way * bool(_modalities_of(kind).kinds)}"
-        )
+        if not _modalities_of(kind).kinds:
+            is_encoder_decoder = config_class in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+            own_way = "; plan, bestrq and a Trainer's own parts do not cover encoder-decoders" * is_encoder_decoder
+        raise InputError(f"{name} is a {kind}, which is not a causal language model{own_way}")
     try:
         with quiet_libraries():
-            return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(fields))
+            return config_class.from_dict(copy.deepcopy(fields))
     except Exception as error:  # the validators' errors share no narrower class
         raise InputError(f"{name}: its config, with model.overrides, is not valid: {first_line(error)}") from None
 

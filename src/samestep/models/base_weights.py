@@ -16,7 +16,7 @@ def base_weights(architecture: Architecture, spec: Model, seed: int) -> Iterator
     """Yields the full tensors one at a time. Pretrained embeddings lack the rows of added tokens."""
     if spec.init == "random":
         return random_weights(architecture.meta_model(seed), seed)
-    return pretrained_weights(architecture.as_stored().meta_model(seed), str(spec.name))
+    return pretrained_weights(architecture.as_stored().meta_model(seed), spec.source.base)
 
 
 def checksummed(weights: Iterable[tuple[str, Tensor]], checksum: Tensor) -> Iterator[tuple[str, Tensor]]:

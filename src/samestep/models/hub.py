@@ -2,6 +2,8 @@
 
 The Hub's client retries a failed request. If the Hub stays unavailable, the local cache is used in its place, so
 that a downloaded model works offline. An error about a missing file then names the outage.
+
+Wherever a name is taken, REPOSITORY@REVISION selects a branch, a tag or a commit.
 """
 
 import logging
@@ -23,15 +25,41 @@ _MAIN_FILES = ("config.json", "tokenizer_config.json", "tokenizer.json", "adapte
 _outages: dict[str, tuple[float, str]] = {}  # repository -> (when its last request failed, why)
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """The repository and the revision. A folder has no revision, even if its path has an @."""
+    repository, _, revision = name.partition("@")
+    return (name, None) if is_folder(name) else (repository, revision or None)
+
+
+def is_folder(name: str) -> bool:
+    return Path(name).is_absolute() or Path(name).is_dir()
+
+
+def pinned(name: str) -> str:
+    """REPOSITORY@COMMIT, which names the same files even after its branch has moved. A folder's name is unchanged."""
+    for file in () if is_folder(name) else ("config.json", "adapter_config.json"):
+        if path := find_file(name, file):
+            return f"{split_revision(name)[0]}@{path.parent.name}"  # the cache has a folder for each commit
+    return name
+
+
+def cached_file(name: str, file: str) -> Path | None:
+    """A file of a Hub repository, if it has been downloaded."""
+    repository, revision = split_revision(name)
+    cached = try_to_load_from_cache(repository, file, revision=revision)
+    return Path(cached) if isinstance(cached, str) else None
+
+
 def find_file(name: str, file: str) -> Path | None:
     """The local path of `file`, downloaded if need be, or None if the model has no such file."""
     if Path(name).is_absolute() and not Path(name).is_dir():
         raise InputError(f"{name}: no such folder")
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
+    repository, revision = split_revision(name)
     if not _recent_outage(name):
         try:
-            return Path(hf_hub_download(name, file))
+            return Path(hf_hub_download(repository, file, revision=revision))
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the errors of the Hub's client and of its HTTP library share no narrower class
@@ -40,13 +68,12 @@ def find_file(name: str, file: str) -> Path | None:
             if not (cause := hub_outage(error)):
                 problem = first_line(error.__cause__ or error)
                 raise InputError(f"{name} is not a folder, and the Hub does not provide it: {problem}") from None
-            if not any(isinstance(try_to_load_from_cache(name, main), str) for main in _MAIN_FILES):
+            if not any(cached_file(name, main) for main in _MAIN_FILES):
                 raise _unavailable(name, cause) from None
-            _outages[name] = time.monotonic(), cause
+            _outages[repository] = time.monotonic(), cause
             if not is_offline_mode():
                 log.warning(f"The Hub is unavailable ({cause}), so only the cached files of {name} are used")
-    cached = try_to_load_from_cache(name, file)
-    return Path(cached) if isinstance(cached, str) else None
+    return cached_file(name, file)
 
 
 def missing_file_error(name: str, message: str) -> InputError:
@@ -59,22 +86,33 @@ def list_files(name: str) -> list[str]:
     """The files of a Hub repository. Raises OSError if the Hub does not list them."""
     if cause := _recent_outage(name):
         raise OSError(cause)
-    return retrying(name, lambda: list_repo_files(name))
+    repository, revision = split_revision(name)
+    return retrying(name, lambda: list_repo_files(repository, revision=revision))
 
 
-def from_pretrained(kind: Any, name: str, **options: Any) -> Any:
-    """Load a transformers model, tokenizer or processor, without running remote code."""
-    cause = _recent_outage(name)
+def from_pretrained(kind: Any, name: str, trust_remote_code: bool = False, **options: Any) -> Any:
+    """Load a transformers model, tokenizer or processor. Given True or False, transformers never prompts."""
+    (repository, revision), cause = split_revision(name), _recent_outage(name)
+    options |= {"revision": revision, "trust_remote_code": trust_remote_code, "local_files_only": bool(cause)}
     try:
-        return kind.from_pretrained(name, trust_remote_code=False, local_files_only=bool(cause), **options)
+        return kind.from_pretrained(repository, **options)
     except (OSError, ValueError) as error:
         if cause := cause or hub_outage(error):
             raise _unavailable(name, cause) from None
+        if not trust_remote_code and "trust_remote_code" in str(error):
+            raise untrusted_code_error(name) from None
         raise
 
 
+def untrusted_code_error(name: str) -> InputError:
+    return InputError(
+        f"{name} needs its own Python code to run. If you have read that code and trust it, "
+        "set model.trust_remote_code=true, or give samestep generate --trust-remote-code"
+    )
+
+
 def _recent_outage(name: str) -> str | None:
-    when, cause = _outages.get(name, (0, None))
+    when, cause = _outages.get(split_revision(name)[0], (0, None))
     return cause if time.monotonic() - when < _CACHE_ONLY_SECONDS else None
 
 

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from samestep.config.schema.model import Lora
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, did_you_mean, reraise_as, some
+from samestep.models.hub import split_revision
 from samestep.models.structure import aliases
 from samestep.schedule import derive_seed
 
@@ -24,10 +25,15 @@ CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 #: peft refuses to add or load an adapter on their Mamba layers' `out_proj`, as a fused kernel would skip it.
 WITHOUT_OUT_PROJ = ("nemotron_h", "falcon_h1")
 _A, _B = ".lora_A.default.weight", ".lora_B.default.weight"
+#: The suffix of DoRA's trained length of each of a layer's weight rows.
+MAGNITUDE = ".lora_magnitude_vector.default.weight"
+#: Maps each suffix in an adapter's file to the one in a model.
+SUFFIXES = {".lora_A.weight": _A, ".lora_B.weight": _B, ".lora_magnitude_vector": MAGNITUDE}
+FILE_PREFIX = "base_model.model."
 
 
 def is_adapter(name: str) -> bool:
-    return name.endswith((_A, _B))
+    return name.endswith((_A, _B, MAGNITUDE))
 
 
 def adapted_layers(names: Iterable[str]) -> list[str]:
@@ -72,7 +78,8 @@ def inject(model: Any, spec: Lora, layers: list[str]) -> None:
     with reraise_as(InputError, "model.lora.targets", ValueError), quiet_libraries():
         inject_adapter_in_model(_peft_config(model, spec, layers), model, low_cpu_mem_usage=True)
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    if unexpected := trainable ^ {layer + suffix for layer in layers for suffix in (_A, _B)}:
+    suffixes = (_A, _B, *[MAGNITUDE] * spec.dora)
+    if unexpected := trainable ^ {layer + suffix for layer in layers for suffix in suffixes}:
         raise InputError(
             f"model.lora.targets: peft does not adapt {some(sorted(unexpected))} as asked; name other layers"
         )
@@ -89,13 +96,32 @@ def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     return torch.empty(shape).uniform_(-bound, bound, generator=generator)
 
 
+def dora_weights(model: nn.Module) -> dict[str, int]:
+    """Maps the name of each base weight that has DoRA's magnitudes to its axis of input features."""
+    layers = (name.removesuffix(MAGNITUDE) for name, _ in model.named_parameters() if name.endswith(MAGNITUDE))
+    return {f"{layer}.weight": _input_axis(model.get_submodule(f"{layer}.base_layer")) for layer in layers}
+
+
+def initial_magnitude(name: str, weight: Tensor, input_axis: int) -> dict[str, Tensor]:
+    """With these magnitudes, a new adapter leaves the layer's output unchanged."""
+    return {name.removesuffix(".weight") + MAGNITUDE: weight.float().norm(dim=input_axis)}
+
+
+def _input_axis(layer: nn.Module) -> int:
+    return 0 if isinstance(layer, Conv1D) else 1
+
+
 def merged(base: Any, name: str, weight: Tensor, adapters: Mapping[str, Tensor], spec: Lora) -> Tensor:
     """Returns the tensor `name` of the model `base`, with its adapter added if it has one."""
     layer, _, attribute = name.rpartition(".")
     if attribute != "weight" or layer + _A not in adapters:
         return weight
     delta = adapters[layer + _B].float() @ adapters[layer + _A].float() * (spec.alpha / spec.rank)
-    return weight.float() + (delta.T if isinstance(base.get_submodule(layer), Conv1D) else delta)
+    axis = _input_axis(base.get_submodule(layer))
+    weight = weight.float() + (delta if axis else delta.T)
+    return (
+        weight * (adapters[layer + MAGNITUDE].float() / weight.norm(dim=axis)).unsqueeze(axis) if spec.dora else weight
+    )
 
 
 def write_adapter(
@@ -112,11 +138,14 @@ def write_adapter(
         config.auto_mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
     # Short names would also match in the causal LM class, where peft finds none of the weights and only warns.
     config.target_modules = sorted(layers if name_class else _short_names(base, layers))
-    config.base_model_name_or_path, config.inference_mode = base_name, True
+    config.base_model_name_or_path, config.revision = split_revision(base_name)
+    config.inference_mode = True
     config.save_pretrained(str(folder))
     # transformers' own adapter loader unties weights, so a tied one goes under each of its names.
     named = {**trained, **{other: trained[first].clone() for other, first in aliases(base).items() if first in trained}}
-    save_weights({f"base_model.model.{n.replace('.default.weight', '.weight')}": t for n, t in named.items()}, folder)
+    for in_file, in_model in SUFFIXES.items():
+        named = {name.replace(in_model, in_file): tensor for name, tensor in named.items()}
+    save_weights({FILE_PREFIX + name: tensor for name, tensor in named.items()}, folder)
 
 
 def save_weights(tensors: dict[str, Tensor], folder: Path) -> None:
@@ -128,11 +157,13 @@ def _peft_config(model: Any, spec: Lora, layers: list[str]) -> Any:
     from peft import LoraConfig
 
     alpha: Any = int(spec.alpha) if spec.alpha.is_integer() else spec.alpha  # peft declares an int, and takes either
+    task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     return LoraConfig(
-        task_type=None if model.config.is_encoder_decoder else "CAUSAL_LM",  # peft has no task for Whisper
+        task_type=None if model.config.model_type == "whisper" and model.config.is_encoder_decoder else task,
         r=spec.rank,
         lora_alpha=alpha,
         lora_dropout=spec.dropout,
+        use_dora=spec.dora,
         target_modules=layers,
         fan_in_fan_out=isinstance(model.get_submodule(layers[0]), Conv1D),
     )

@@ -123,10 +123,25 @@ class StoredWeights:
             }
 
 
-def with_new_tokens(embedding: Tensor, size: int) -> Tensor:
+def with_new_tokens(embedding: Tensor, shape: Sequence[int]) -> Tensor:
     """Adds rows for new tokens. Each is the mean of the others, so it takes almost no probability from them."""
-    mean = embedding.mean(dim=0, keepdim=True)
-    return torch.cat([embedding, mean.expand(size - len(embedding), *embedding.shape[1:])])
+    for axis, size in enumerate(shape):  # BART's bias on the logits has its tokens on the second axis
+        if (missing := size - embedding.shape[axis]) > 0:
+            mean = embedding.mean(dim=axis, keepdim=True)
+            embedding = torch.cat([embedding, mean.repeat_interleave(missing, dim=axis)], dim=axis)
+    return embedding
+
+
+def stores_different(name: str, first: str, second: str) -> bool:
+    """Whether the model `name` has weights files with both of these tensors, and they differ in their first rows."""
+    try:
+        file_of = {key: file for file in _weights_files(name) for key in tensor_shapes(file)}
+    except InputError:  # which loading the weights reports
+        return False
+    if first not in file_of or second not in file_of:
+        return False
+    with ExitStack() as stack:
+        return not torch.equal(*(_open(file_of[key], stack)(key)[:16] for key in (first, second)))
 
 
 def _weights_files(name: str) -> list[Path]:

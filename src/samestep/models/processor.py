@@ -18,7 +18,7 @@ from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line
 from samestep.models.hub import find_file, from_pretrained
-from samestep.models.tokenizer import read_template
+from samestep.models.tokenizer import add_tokens, read_template, tokenizer_source
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
 _COMPONENTS = ("image_processor", "feature_extractor", "audio_processor")
@@ -34,10 +34,12 @@ class Processor:
     @classmethod
     def load(cls, spec: Model) -> "Processor":
         """Loads the processor with the options of `model.processor`, which the export therefore keeps."""
-        name, options = str(spec.tokenizer or spec.name), dict(spec.processor)
+        name, options = str(tokenizer_source(spec)), dict(spec.processor)
+        if name == spec.source.adapter and not has_processor(name):
+            name = spec.source.base
         if name == "bytes" or not has_processor(name):
             raise InputError(f"{name} has no processor ({' or '.join(_FILES)}); set model.tokenizer to one that has")
-        processor = cls(_read(name, {}))
+        processor = cls(_read(name, spec.trust_remote_code, {}))
         if options and processor.is_text_only:
             raise _torchvision_error(name)
         known = processor._options() if options else set()
@@ -45,10 +47,11 @@ class Processor:
             kind = type(processor.inner).__name__
             raise InputError(f"model.processor.{key}: {kind} has no such option{did_you_mean(key, known)}")
         prefix = {key: options.pop(key) for key in _WHISPER_OPTIONS if processor.is_whisper and key in options}
-        processor = cls(_read(name, options)) if options else processor
+        processor = cls(_read(name, spec.trust_remote_code, options)) if options else processor
         if processor.is_whisper:
             processor.set_prefix(prefix)
         processor._set_template(spec.chat_template)
+        add_tokens(processor.tokenizer, spec)
         return processor
 
     @property
@@ -155,8 +158,8 @@ class Processor:
 class _TextOnly:
     """Stands in for a processor that cannot be loaded without torchvision, which text does not need."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.tokenizer = name, from_pretrained(transformers.AutoTokenizer, name)
+    def __init__(self, name: str, trust_remote_code: bool) -> None:
+        self.name, self.tokenizer = name, from_pretrained(transformers.AutoTokenizer, name, trust_remote_code)
         older_file = find_file(name, "chat_template.json")  # which only a processor reads
         self.chat_template = json.loads(older_file.read_bytes())["chat_template"] if older_file else None
 
@@ -203,14 +206,14 @@ def offer_pillow_processors() -> None:
             setattr(package, name, getattr(module, name))
 
 
-def _read(name: str, options: dict[str, Any]) -> Any:
+def _read(name: str, trust_remote_code: bool, options: dict[str, Any]) -> Any:
     try:
         with quiet_libraries():
             offer_pillow_processors()
-            processor = from_pretrained(transformers.AutoProcessor, name, **options)
+            processor = from_pretrained(transformers.AutoProcessor, name, trust_remote_code, **options)
     except Exception as error:  # the components' errors share no narrower class
         if "torchvision" in str(error).lower() and not is_torchvision_available():
-            return _TextOnly(name)
+            return _TextOnly(name, trust_remote_code)
         title = f"{name}, with model.processor" if options else name
         raise InputError(f"cannot load the processor of {title}: {first_line(error)}") from None
     if not hasattr(processor, "tokenizer"):

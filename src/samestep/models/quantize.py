@@ -36,14 +36,14 @@ def choose_packings(
     """
     if spec.lora is None:
         return {}
-    files = FileFormat.of(str(spec.name)) if spec.init == "pretrained" else FileFormat(dtype="bfloat16")
+    files = FileFormat.of(spec.source.base) if spec.init == "pretrained" else FileFormat(dtype="bfloat16")
     published: dict[str, str] = {}
     if pack_published and files.kind in ("nf4", "mxfp4"):
         if architecture is None:
             usual = (name for name, layer, _ in _matrices(model) if _is_linear(layer) == (files.kind == "nf4"))
             published = dict.fromkeys(usual, files.kind)
         else:
-            published = StoredWeights(architecture.as_stored().meta_model(), str(spec.name)).four_bit_kinds()
+            published = StoredWeights(architecture.as_stored().meta_model(), spec.source.base).four_bit_kinds()
     chosen = {}
     for name, layer, attribute in _matrices(model):
         if not getattr(layer, attribute).requires_grad and (kind := published.get(name, spec.quantize)):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,43 +40,74 @@ _CHATML = """\
 @dataclass(frozen=True)
 class Vocabulary:
     tokenizer: Any | None = None  # None if the data is already token ids and the model has no tokenizer
-    added: int = 0  # the number of tokens appended that the model has never seen
+    added: int = 0  # the number of tokens that are new to the model
     has_new_template: bool = False  # whether its chat template is not the model's own
     stop_tokens: tuple[int, ...] = ()  # the tokens that end a turn in the new template
 
 
 def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
-    name = spec.tokenizer or spec.name
+    name = tokenizer_source(spec)
     make = {"bytes": byte_tokenizer, **REGISTERED["tokenizer"]}.get(spec.tokenizer or "")
-    tokenizer = make() if make else read_tokenizer(name) if name else None
+    tokenizer = make() if make else read_tokenizer(name, spec.trust_remote_code) if name else None
     if tokenizer is None:
-        if spec.tokenizer or spec.chat_template:
+        if spec.tokenizer or spec.chat_template or spec.add_tokens:
             source = name or "the config"
             raise missing_file_error(
                 source, f"{source} has no tokenizer; set model.tokenizer to a model that has, or to bytes"
             )
         return Vocabulary()
-    added = 0
+    added = _unknown_to_model(tokenizer, spec) + add_tokens(tokenizer, spec)
     if spec.chat_template == "chatml" or (not spec.chat_template and not tokenizer.chat_template and has_chats()):
         size = len(tokenizer)
         tokenizer.add_tokens([_TURN_START, _TURN_END], special_tokens=True)
         adds_bos = tokenizer.bos_token_id is not None and tokenizer("a").input_ids[0] == tokenizer.bos_token_id
-        tokenizer.chat_template, added = "{{- bos_token }}" * adds_bos + _CHATML, len(tokenizer) - size
-        log.info(f"Chats are written in ChatML, and the export gets that template; {added} tokens are added for it")
+        tokenizer.chat_template, count = "{{- bos_token }}" * adds_bos + _CHATML, len(tokenizer) - size
+        log.info(f"Chats are written in ChatML, and the export gets that template; {count} tokens are added for it")
+        added += count
     elif spec.chat_template:
         tokenizer.chat_template = read_template(Path(spec.chat_template))
     else:
-        return Vocabulary(tokenizer)
+        return Vocabulary(tokenizer, added)
     return Vocabulary(tokenizer, added, has_new_template=True)
 
 
-def read_tokenizer(name: str) -> Any | None:
-    if not any(find_file(name, file) for file in _FILES):
+def tokenizer_source(spec: Model) -> str | None:
+    """`model.tokenizer`, or else the adapter if it has a tokenizer, or else the base model."""
+    if spec.name is None or spec.tokenizer not in (None, spec.name):
+        return spec.tokenizer
+    adapter = spec.source.adapter
+    return adapter if adapter and _has_tokenizer(adapter) else spec.source.base
+
+
+def add_tokens(tokenizer: Any, spec: Model) -> int:
+    """Applies `model.add_tokens`, and returns their number. One that the tokenizer has already keeps its id."""
+    if spec.add_tokens:
+        known = tokenizer.get_vocab()
+        count = tokenizer.add_tokens([token for token in spec.add_tokens if token not in known])
+        log.info(f"model.add_tokens: {count} tokens are added to the tokenizer, which now has {len(tokenizer):,}")
+    return len(spec.add_tokens)
+
+
+def _unknown_to_model(tokenizer: Any, spec: Model) -> int:
+    """Counts the added tokens that the base model's own tokenizer does not have."""
+    source, original = spec.source, None
+    if spec.name and spec.init == "pretrained" and not source.legacy and tokenizer_source(spec) != source.base:
+        with suppress(InputError):  # a tokenizer that does not load is one reason to set model.tokenizer
+            original = read_tokenizer(source.base, spec.trust_remote_code)
+    return 0 if original is None else len(tokenizer.get_added_vocab().items() - original.get_vocab().items())
+
+
+def _has_tokenizer(name: str) -> bool:
+    return any(find_file(name, file) for file in _FILES)
+
+
+def read_tokenizer(name: str, trust_remote_code: bool = False) -> Any | None:
+    if not _has_tokenizer(name):
         return None
     find_file(name, "chat_template.jinja")  # transformers would skip it silently during an outage
     try:
         with quiet_libraries():
-            return from_pretrained(AutoTokenizer, name)
+            return from_pretrained(AutoTokenizer, name, trust_remote_code)
     except Exception as error:  # tokenizers raises the bare class
         raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
 

@@ -63,7 +63,9 @@ class Job:
         if compile == "auto":
             compile = device.kind == "cuda"
         config = with_processor_layout(config, architecture, seq_len)
-        return cls(config, architecture, cluster, precision, seq_len, compile, runs_towers=media)
+        return cls(
+            config, architecture, cluster, precision, seq_len, compile, bool(config.model.add_tokens), runs_towers=media
+        )
 
     @property
     def dtype(self) -> torch.dtype:

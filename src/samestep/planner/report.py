@@ -9,6 +9,7 @@ from samestep.engine.kernel_selection import check_fp8_schedule, worth_compiling
 from samestep.engine.layout import should_compile
 from samestep.errors import InputError
 from samestep.modalities.detect import is_speech, plans_with_processor
+from samestep.modalities.model_source import with_model_source
 from samestep.objectives.registry import needs_of
 from samestep.planner import search
 from samestep.planner.advice import explain_no_fit
@@ -29,6 +30,7 @@ class Plan:
 
     @classmethod
     def of(cls, config: Config, cluster: Cluster) -> "Plan":
+        config = with_model_source(config, may_resume=False)
         media = plans_with_processor(config, needs_of(config.objective))
         job = Job.of(config.model_copy(update={"layout": search.with_auto_axes(config.layout)}), cluster, media)
         # A plan reads the data only if these keys are set, because their patterns may match the speech layers.

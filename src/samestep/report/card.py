@@ -105,13 +105,14 @@ def _lines(
 ) -> Iterator[str]:
     state, recipe, is_custom = metadata["state"], _recipe(metadata["config"]), metadata.get("own_model")
     loaded, model = metadata.get("base_model") or {}, metadata["config"]["model"]
-    source = loaded.get("name") if is_custom else model["name"]
+    resolved = metadata.get("model_source") or {"base": model["name"], "adapter": None}
+    source = loaded.get("name") if is_custom else resolved["base"]
     pretrained = source and (loaded["pretrained"] if is_custom else model["init"] == "pretrained")
-    name = _without_folders(source, "name")
+    name, repository = _without_folders(source, "name"), str(source).partition("@")[0]
     header = {
         "library_name": library,
         "pipeline_tag": task,
-        "base_model": source if pretrained and _HUB_ID.fullmatch(str(source)) else None,
+        "base_model": repository if pretrained and _HUB_ID.fullmatch(repository) else None,
         "datasets": _hub_datasets(metadata["config"]["data"]) or None,
     }
     yield f"---\n{yaml.safe_dump(_without_nulls(header) | {'tags': ['samestep']})}---\n"
@@ -121,6 +122,8 @@ def _lines(
         yield "| Base model | A module that was given to `samestep.Trainer` |"
     else:
         yield f"| Base model | {'' if pretrained else 'Random weights, with the shape of '}{_code(name)} |"
+    if resolved["adapter"]:
+        yield f"| Started from the adapter | {_code(_without_folders(resolved['adapter'], 'name'))} |"
     if started := metadata["config"].get("resume", {}).get("run"):
         yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"

@@ -24,7 +24,9 @@ from samestep.kernels.four_bit import Packing
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import Custom, UserComponents
 from samestep.modalities.detect import modality_for
+from samestep.modalities.model_source import with_model_source
 from samestep.modalities.text import Text
+from samestep.modalities.untrained_tokens import warn_of_untrained_tokens
 from samestep.models.cost import Cost, cost_if_known
 from samestep.objectives import registry
 from samestep.objectives.custom import CustomObjective
@@ -93,6 +95,7 @@ class _Placed:
 
 def choose_modality(config: Config, components: UserComponents) -> Modality:
     is_custom = components != UserComponents()
+    config = with_model_source(config, may_resume=True) if components.model is None else config
     modality = Custom(config, components) if is_custom else modality_for(config, registry.needs_of(config.objective))
     checks.check_config(modality)
     return modality
@@ -127,6 +130,8 @@ def build(
         prediction.announce()
     if training:
         checks.announce_exceptions(modality, network)
+        if checkpoint is None:
+            world.on_rank0(lambda: warn_of_untrained_tokens(modality))
 
     objective, eval_objective = objectives_for(modality, world, training)
     setup = Setup(

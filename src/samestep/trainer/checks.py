@@ -55,7 +55,7 @@ def check_config(modality: Modality) -> None:
         "layout.kernels (except deterministic)": kernels and "fsdp" not in supports,
         "layout.kernels.cuda_graphs": layout.kernels.cuda_graphs,
         "train.precision = fp8": config.train.precision == "fp8",
-        "eval.prompts": config.eval.prompts,
+        "eval.prompts": config.eval.prompts and "prompts" not in supports,
     }
     for key in (key for key, is_set in unused.items() if is_set):
         raise InputError(f"{key} does not apply {when}; leave it out")

@@ -1,6 +1,5 @@
 """Loading a trained model outside a run, to generate from it."""
 
-import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,23 +12,25 @@ from samestep.checkpoint.run_folder import RunFolder, exported_step
 from samestep.checkpoint.store import METADATA, Checkpoint
 from samestep.config import Config, schema
 from samestep.config.schema.audio import Audio
+from samestep.config.schema.model import ModelSource
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.engine import hardware
 from samestep.errors import InputError, reraise_as
-from samestep.export.base_files import BaseFiles, read_json
+from samestep.export.base_files import BaseFiles
 from samestep.export.convert import export_checkpoint
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files, matching
 from samestep.export.plan import named_class
 from samestep.modalities import prompt_format
 from samestep.modalities.base import Modality
-from samestep.modalities.model_spec import BASE_CHECKSUM, model_of
+from samestep.modalities.encoder_decoder import EncoderDecoder
+from samestep.modalities.model_spec import BASE_CHECKSUM, ENCODER_DECODER, model_of, saved_architecture
 from samestep.modalities.speech import export as speech
 from samestep.modalities.text import Text
-from samestep.models import lora
-from samestep.models.architecture import Architecture, media_of
-from samestep.models.hub import find_file, from_pretrained, missing_file_error
+from samestep.models.architecture import Architecture, encoder_decoder_of, media_of
+from samestep.models.hub import from_pretrained
 from samestep.models.processor import has_processor
+from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.tokenizer import read_tokenizer
 from samestep.trainer.build import Setup, build
 from samestep.types import Needs
@@ -51,29 +52,38 @@ def load(
     media: bool = False,
     may_be_audio: bool = False,
     layout: schema.Layout | None = None,
+    trust_remote_code: bool = False,
 ) -> Iterator[Setup]:
     """Place a run's newest checkpoint, a checkpoint, an export, an adapter or a Hub model on `world`'s devices.
 
     Every rank calls it. With `media`, a model that also works on text alone is loaded with its processor and towers.
-    `may_be_audio` does the same, but only for a model that takes audio.
+    `may_be_audio` does the same, but only for a model that takes audio. A run that trusted its model's code still does.
     """
     layout = layout or schema.Layout()
     with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
         name, checkpoint = _locate(run_or_model, world)
-        base = None if checkpoint else _base_of(name)
-        kinds = media_of(base or name).kinds
+        adapter = None if checkpoint else StoredAdapter.find(name)
+        trusted = trust_remote_code or bool(checkpoint and model_of(checkpoint).trust_remote_code)
+        kinds = media_of(adapter.base if adapter else name).kinds
         media = (media and bool(kinds)) or (may_be_audio and "audio" in kinds)
         # These checkpoints lack a part of the model, or name its weights in their own way. An export completes them.
-        if checkpoint and (checkpoint.metadata.get("own_model") or (media and not checkpoint.metadata.get("media"))):
+        if checkpoint and (
+            checkpoint.metadata.get("own_model")
+            or model_of(checkpoint).source.adapter
+            or (media and not checkpoint.metadata.get("media"))
+        ):
             name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
-        if base:
-            name = _merge_adapter(name, base, media, world, Path(scratch, "merged"))
+        if adapter:
+            name = _merge_adapter(adapter, media, trusted, world, Path(scratch, "merged"))
         stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
-        config = Config(seed=seed, model=schema.Model(name=name, **stored), layout=layout)
+        # With `legacy`, the embeddings keep their stored size whichever tokens the tokenizer has.
+        spec = schema.Model(name=name, trust_remote_code=trusted, **stored).with_source(ModelSource(name, legacy=True))
+        config = Config(seed=seed, model=spec, layout=layout)
         uses_processor = bool(checkpoint.metadata.get("media")) if checkpoint else _uses_processor(name, media)
-        modality = _modality_for(config, uses_processor)
+        has_encoder = checkpoint.metadata.get(ENCODER_DECODER) if checkpoint else encoder_decoder_of(name)
+        modality = EncoderDecoder(config, Needs()) if has_encoder else _modality_for(config, uses_processor)
         if checkpoint and BASE_CHECKSUM in checkpoint.tensors.entries:
-            modality.model.base = Architecture.load(model_of(checkpoint), media=uses_processor), model_of(checkpoint)
+            modality.model.base = saved_architecture(checkpoint), model_of(checkpoint)
         yield build(modality, world, checkpoint, sampler=None)
 
 
@@ -113,33 +123,21 @@ def _modality_for(config: Config, uses_processor: bool) -> Modality:
     return Text(config, Needs())
 
 
-def _base_of(name: str) -> str | None:
-    """The name of the base model, if `name` is an adapter."""
-    if find_file(name, "config.json") or not (file := find_file(name, lora.CONFIG_FILE)):
-        return None
-    try:
-        base = json.loads(file.read_text(encoding="utf-8"))["base_model_name_or_path"]
-    except (ValueError, KeyError, TypeError):
-        base = None
-    if not base or not isinstance(base, str):
-        raise InputError(f"{file} does not name its base model")
-    if not find_file(name, lora.WEIGHTS_FILE):
-        raise missing_file_error(name, f"{name} has no {lora.WEIGHTS_FILE}")
-    return base
-
-
-def _merge_adapter(adapter: str, base: str, media: bool, world: World, folder: Path) -> str:
+def _merge_adapter(stored: StoredAdapter, media: bool, trusted: bool, world: World, folder: Path) -> str:
     """Write the base with the adapter merged into it. peft does that, so every kind of adapter that merges works."""
     from peft import PeftModel
 
-    architecture = Architecture.load(schema.Model(name=base), media=_uses_processor(base, media))
+    adapter, base, _ = stored.name, stored.base, stored.weights_file  # peft would unpickle any other file
+    has_encoder = bool(encoder_decoder_of(base)) and stored.config.get("task_type") != "CAUSAL_LM"
+    spec = schema.Model(name=base, trust_remote_code=trusted)
+    architecture = Architecture.load(spec, media=_uses_processor(base, media), encoder_decoder=has_encoder)
     # With this key, the adapter's tensors are named for the base's own class, and not for the causal language model.
-    names_its_class = read_json(BaseFiles(adapter).path(lora.CONFIG_FILE)).get("auto_mapping")
+    names_its_class = stored.config.get("auto_mapping")
     kind: Any = (named_class(architecture.config) if names_its_class else None) or architecture.auto_class
-    tokenizer = read_tokenizer(adapter) or read_tokenizer(base)
+    tokenizer = read_tokenizer(adapter, trusted) or read_tokenizer(base, trusted)
     with quiet_libraries():
         with reraise_as(InputError, f"cannot load {adapter}", OSError):
-            model = from_pretrained(kind, base, dtype="float32" if world.device.type == "cpu" else "auto")
+            model = from_pretrained(kind, base, trusted, dtype="float32" if world.device.type == "cpu" else "auto")
         if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(tokens)
         with reraise_as(InputError, f"the adapter {adapter} does not fit its base model", RuntimeError, ValueError):
@@ -148,5 +146,5 @@ def _merge_adapter(adapter: str, base: str, media: bool, world: World, folder: P
         merged.save_pretrained(folder)
     (folder / "generation_config.json").unlink()
     for source in map(BaseFiles, (base, adapter)):
-        copy_files(source, matching(source.files, _ASSETS), folder)
+        copy_files(source, matching(source.files, (*_ASSETS, *["*.py"] * trusted)), folder)
     return str(folder)

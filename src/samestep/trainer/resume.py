@@ -20,6 +20,7 @@ from samestep.config.recipe import differences, recipe
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, some
 from samestep.modalities.base import Modality
+from samestep.modalities.model_spec import SOURCE
 from samestep.types import Progress, Record
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ def metadata(modality: Modality, state: State, origin: Progress) -> dict[str, An
         "config": modality.config.model_dump(mode="json"),
         "fingerprints": modality.fingerprints(),
         "data_rules": _DATA_RULES,
+        SOURCE: asdict(modality.config.model.source) if modality.config.model.name else None,
     }
 
 
@@ -144,7 +146,7 @@ def _start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool
         )
     if changes:
         log.warning("Continuing with a changed recipe:%s", details)
-    if changes.keys() & {"model.name", "model.init"}:
+    if changes.keys() & {"model.name", "model.revision", "model.init"}:
         log.warning("The weights are still the checkpoint's")
     if new_tokens:
         log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")

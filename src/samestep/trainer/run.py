@@ -23,6 +23,7 @@ from samestep.engine import hardware
 from samestep.errors import Interrupted, RunError
 from samestep.export.publish import publish_export
 from samestep.modalities.base import Modality
+from samestep.models.hub import split_revision
 from samestep.storage import Place
 from samestep.trainer import arguments, optimization, resume, summary
 from samestep.trainer.build import Setup, build
@@ -63,7 +64,9 @@ class Run:
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
         stack.enter_context(hardware.process_settings(world.device, self.config.layout, self.config.train.precision))
-        if world.all_reduce_max([world.on_rank0(modality.fingerprints) != modality.fingerprints()])[0]:
+        _, commit = split_revision(self.config.model.source.base)
+        inputs = modality.fingerprints(), commit
+        if world.all_reduce_max([world.on_rank0(lambda: inputs) != inputs])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
 
         world.on_rank0(self.folder.claim)

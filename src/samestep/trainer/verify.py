@@ -26,6 +26,7 @@ from samestep.metrics import read
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import UserComponents
 from samestep.models.structure import random_settings
+from samestep.models.tokenizer import tokenizer_source
 from samestep.parallel.mesh import ParallelDims
 from samestep.trainer import optimization
 from samestep.trainer.build import build, choose_modality, objectives_for
@@ -154,6 +155,12 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
         listed = ", ".join(f"{key} {value}" for key, value in smaller.items())
         log.info(f"This model has {parameters:,} parameters, so a smaller one with random weights is used: {listed}")
         settings["init"], overrides = "random", overrides | smaller
+        if config.model.source.adapter:  # its tensors do not fit the smaller model
+            settings |= {
+                "name": config.model.source.base,
+                "revision": None,
+                "tokenizer": tokenizer_source(config.model),
+            }
         if config.model.freeze or config.model.keep_trainable:
             log.info("Leaving out model.freeze and model.keep_trainable, which may name blocks that it lacks")
             settings |= {"freeze": [], "keep_trainable": []}

@@ -1,8 +1,9 @@
 """The `model` section."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from samestep.config.schema.fields import BelowOne, Count, LocalPath, Name, Positive, Section, as_list
 
@@ -14,19 +15,50 @@ class Lora(Section):
     alpha: Positive = 32.0
     dropout: BelowOne = 0.0
     targets: Annotated[Patterns, Field(min_length=1)] = ["all-linear"]
+    dora: bool = False
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What `model.name` and `model.revision` resolve to. Each name is a folder, or REPOSITORY@COMMIT on the Hub."""
+
+    base: str  # the model that has the config and the weights
+    adapter: str | None = None  # the adapter that training goes on from
+    #: Set for a run that began in version 0.1.0, which added no embeddings for a tokenizer's own added tokens and
+    #: trained only the decoder of an encoder-decoder.
+    legacy: bool = False
+
+    @property
+    def named(self) -> str:
+        """The one that `model.name` names."""
+        return self.adapter or self.base
 
 
 class Model(Section):
     name: Name | None = None
+    revision: Name | None = None
+    trust_remote_code: bool = False
     init: Literal["pretrained", "random"] = "pretrained"
     overrides: dict[str, Any] = {}
     tokenizer: Name | None = None
+    add_tokens: Annotated[list[Name], BeforeValidator(as_list)] = []
     chat_template: LocalPath | None = None
     processor: dict[Name, Any] = {}
     freeze: Patterns = []
     keep_trainable: Patterns = []
     lora: Lora | None = None
     quantize: Literal["nf4"] | None = None
+    _source: ModelSource | None = PrivateAttr(None)
+
+    @property
+    def source(self) -> ModelSource:
+        """Where the model's files are read from. `samestep.modalities.model_source` resolves it."""
+        return self._source or ModelSource(f"{self.name}@{self.revision}" if self.revision else str(self.name))
+
+    def with_source(self, source: ModelSource) -> Self:
+        resolved = self.model_copy()
+        resolved._source = source
+        return resolved
 
     @model_validator(mode="after")
     def _check_keep_trainable(self) -> Self:

@@ -27,7 +27,7 @@ class ProcessorModelSpec(ModelSpec):
 
     @cached_property
     def processor(self) -> Processor:
-        if "image" in media_of(name := str(self.config.model.name)).kinds:
+        if "image" in media_of(name := self.config.model.source.base).kinds:
             images.check_installed()
         processor, audio = Processor.load(self.config.model), self.config.data.audio
         has_data = self.config.data.training_stages or self.config.data.eval  # without any, the language is detected
@@ -69,7 +69,8 @@ class ProcessorModelSpec(ModelSpec):
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        words = Vocabulary(self.processor.tokenizer, has_new_template=bool(self.config.model.chat_template))
+        spec = self.config.model
+        words = Vocabulary(self.processor.tokenizer, len(spec.add_tokens), bool(spec.chat_template))
         stop = self.stop_token if words.has_new_template else None
         return words if stop is None else replace(words, stop_tokens=(stop,))
 

@@ -35,7 +35,7 @@ class SpeechModelSpec(ModelSpec):
     def pretrained(self) -> Description | None:
         """The description of the speech model that the run starts from, or None if it starts from a text model."""
         spec = self.config.model
-        description = Description.of(spec.name) if spec.name and spec.init == "pretrained" else None
+        description = Description.of(spec.source.named) if spec.name and spec.init == "pretrained" else None
         if description and (other := description.front_end.metadata.items() - self.front_end.metadata.items()):
             wanted = " ".join(f"data.audio.{key}={value}" for key, value in sorted(other))
             raise InputError(f"{spec.name} was trained on other frames; set {wanted}")
@@ -61,7 +61,7 @@ class SpeechModelSpec(ModelSpec):
         base = self.pretrained
         in_base = ("projection",) if base and base.special_tokens else ("projection", "labels") if base else ()
         shapes = {name: tensor.shape for name, tensor in speech.items() if name.startswith(in_base)}
-        exported = read_weights(str(self.config.model.name), shapes) if shapes else {}
+        exported = read_weights(self.config.model.source.named, shapes) if shapes else {}
         for name, tensor in speech.items():
             if STORED + name not in stored:
                 initial = layers.initial_value(layers.PREFIX + name, tensor.shape, self.config.seed)
@@ -71,8 +71,9 @@ class SpeechModelSpec(ModelSpec):
             log.info(f"Speech: frames of {self.front_end.width} numbers; their projection is {projection}")
 
     def added_weights_id(self) -> str:
-        file = find_file(str(self.config.model.name), WEIGHTS_FILE) if self.pretrained else None
-        return f"-{sha256_of(File(str(file)))[:16]}" if file else f"-seed-{self.config.seed}"
+        file = find_file(self.config.model.source.named, WEIGHTS_FILE) if self.pretrained else None
+        speech = f"-{sha256_of(File(str(file)))[:16]}" if file else f"-seed-{self.config.seed}"
+        return super().added_weights_id() + speech
 
     def state_dict(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         language, speech = _separate(tensors)

@@ -1,0 +1,70 @@
+"""Resolves `model.name` and `model.revision` to the files that a run reads, and keeps a resumed run on them."""
+
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+from samestep.checkpoint.run_folder import RunFolder
+from samestep.config import Config
+from samestep.config.schema.model import Lora, Model, ModelSource
+from samestep.errors import InputError, RunError
+from samestep.modalities.model_spec import model_of
+from samestep.models.hub import is_folder, pinned, split_revision
+from samestep.models.stored_adapter import StoredAdapter
+
+log = logging.getLogger(__name__)
+
+
+def with_model_source(config: Config, *, may_resume: bool) -> Config:
+    """Sets `config.model.source`. If `model.name` is an adapter, `model.lora` becomes that adapter's settings.
+
+    With `may_resume`, the run folder is read, and the commits that its checkpoints recorded are used.
+    """
+    spec = config.model
+    if spec.name is None:
+        return config
+    if spec.revision and is_folder(spec.name):
+        raise InputError(f"model.revision is for a model on the Hub, and {spec.name} is a folder; leave it out")
+    previous = _model_so_far(config) if may_resume else None
+    if previous and (previous.name, previous.revision) == (spec.name, spec.revision):
+        source = previous.source
+        source = replace(source, base=pinned(source.base)) if source.legacy else source
+    else:
+        name = pinned(spec.source.base)
+        adapter = StoredAdapter.find(name)
+        source = ModelSource(pinned(adapter.base), name) if adapter else ModelSource(name)
+        source = replace(source, legacy=bool(previous and previous.source.legacy))
+    for repository, commit in map(split_revision, filter(None, (source.adapter, source.base))):
+        if commit:
+            log.info(f"Reading {repository} at commit {commit}")
+    if source.adapter:
+        spec = spec.model_copy(update={"lora": _lora_from(StoredAdapter(source.adapter), spec)})
+        log.info(f"Starting from the adapter {source.adapter}, on its base model {source.base}")
+    return config.model_copy(update={"model": spec.with_source(source)})
+
+
+def _model_so_far(config: Config) -> Model | None:
+    """The model of the run's checkpoints, or else of the run that it starts from. Resuming reports any damage."""
+    for run in filter(None, (config.output, config.resume.run)):
+        checkpoints = RunFolder(run).checkpoints
+        for step in reversed(checkpoints.steps()):
+            with suppress(RunError, KeyError, TypeError, ValueError):
+                return model_of(checkpoints.at(step))
+    return None
+
+
+def _lora_from(adapter: StoredAdapter, spec: Model) -> Lora:
+    """Only the dropout is the config's to choose."""
+    stored, requested, defaults = adapter.settings, spec.lora, Lora()
+    if spec.init == "random":
+        raise InputError(f"{adapter.name} is an adapter for pretrained weights; leave out model.init")
+    if requested is None:
+        return stored
+    for key in ("rank", "alpha", "dora"):
+        if (value := getattr(requested, key)) != getattr(stored, key):
+            conflict = f"model.lora.{key} is {value}, and the adapter {adapter.name} has {getattr(stored, key)}"
+            if value != getattr(defaults, key):
+                raise InputError(f"{conflict}; leave it out")
+            log.warning(f"{conflict}, which is kept")
+    targets = stored.targets if requested.targets == defaults.targets else requested.targets
+    return stored.model_copy(update={"dropout": requested.dropout, "targets": targets})
