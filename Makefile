@@ -38,7 +38,7 @@ test: $(READY)
 
 test-cuda: $(READY) $(NULL_GPU)
 	NULLGPU_VENV=$(abspath $(CUDA_VENV)) tests/nullgpu/python -m pytest tests/cuda --numprocesses auto --maxprocesses 4 --dist worksteal
-	PYTHONPATH=src $(CUDA_VENV)/bin/python -m pytest tests/modalities/test_images.py -k 'qwen or mistral'
+	PYTHONPATH=src $(CUDA_VENV)/bin/python -m pytest tests/modalities/test_images.py tests/modalities/test_media_generation.py -k 'qwen or mistral'
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -m slow --numprocesses auto --maxprocesses 4 --dist worksteal

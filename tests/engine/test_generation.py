@@ -10,6 +10,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group as fsdp_group
 from samestep.engine import hardware
 from samestep.engine.generation import scheduler
 from samestep.errors import InputError
+from samestep.inference import sample
 from samestep.kernels.sampling import sampling_logprobs
 from samestep.types import GenerationRequest, Sampling
 
@@ -175,7 +176,7 @@ def test_a_sample_depends_on_the_seed_the_step_the_row_and_its_number_only(folde
         engine.generate([request], replace(sampling, step=3)),
         replace(engine, seed=1).generate([request], sampling),
     ]
-    assert not any(sample in samples for (of_other,) in map(tokens_of, others) for sample in of_other)
+    assert not any(tokens in samples for (of_other,) in map(tokens_of, others) for tokens in of_other)
 
 
 def count_tokens(engine, requests, sampling):
@@ -234,6 +235,31 @@ def test_sharded_weights_are_gathered_once_or_with_a_warning_for_each_token(fold
     assert fitting == (expected, 3, [])  # two blocks and the root
     assert too_large[0] == expected and too_large[1] > 10
     assert ["again for each token" in warning for warning in too_large[2]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "axis"),
+    [
+        ("llama", {"lora": {"rank": 2}}, "shard"),
+        ("lfm2", {}, None),
+        jobs.slow("llama", {"lora": {"rank": 2}, "quantize": "nf4"}, "shard"),
+    ],
+    ids=["lora", "hybrid", "qlora"],
+)
+def test_generating_between_steps_uses_the_current_weights_and_changes_no_step(setup, tmp_path, family, options, axis):
+    model = families.make(family)
+    model.resize_token_embeddings(258, mean_resizing=False)
+    model.save_pretrained(tmp_path / "base")
+    common = {"model": {"name": str(tmp_path / "base"), "tokenizer": "bytes", **options}, "train__length": 3}
+    common |= {"optimizer__lr": 0.03, "schedule__kind": "constant", "layout": {"device": "cpu", **AXES.get(axis, {})}}
+    documents = [{"text": "ab" * 6}] * 2
+    sampling = setup(documents, eval={"prompts": ["a"], "sample_tokens": 8, "every": 1}, **common)
+    silent = setup(documents, output="silent", **common)
+    for config in (sampling, silent):
+        jobs.fit(config, 2 if axis else 1)
+    jobs.assert_identical(jobs.stored(sampling), jobs.stored(silent))
+    first, *_, last = jobs.column(sampling, "text", "sample")
+    assert first != last and sample(sampling["output"], "a", 8, 0.0, 0) == "a" + last
 
 
 def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(folder):

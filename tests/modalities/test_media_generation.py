@@ -32,7 +32,7 @@ def prompts_for(family, processor):
 
 
 @pytest.mark.parametrize(
-    "family", ["idefics3", "whisper", "qwen2_5_vl", *map(jobs.slow, ["llava", "gemma3", "qwen2_audio"])]
+    "family", ["idefics3", "whisper", "qwen2_5_vl", "qwen3_vl", *map(jobs.slow, ["llava", "gemma3", "qwen2_audio"])]
 )
 def test_prompts_that_enter_at_different_times_get_transformers_greedy_answers(tmp_path, family):
     if family.endswith("_vl"):

@@ -111,3 +111,13 @@ def test_the_cpu_workload_is_the_documented_one(smollm, shared_data, tmp_path):
     workloads.write_data(workloads.WORKLOADS["sft-cpu"], shared_data / "messages_multiturn.jsonl", file)
     documents = [json.loads(line) for line in file.read_text().splitlines()]
     assert (len(documents), sum(len(document["labels"]) for document in documents)) == (48, 13853)
+
+
+@pytest.mark.slow
+def test_the_generation_benchmark_gives_a_verdict(tmp_path):
+    (tmp_path / "questions.jsonl").write_text('{"question": "What is 2 + 2?"}\n{"question": "Why?"}\n')
+    script = Path(__file__).parents[2] / "benchmarks" / "generation.py"
+    sizes = ["--samples", "2", "--max-new-tokens", "3", "--batch-sizes", "4"]
+    command = [sys.executable, script, tmp_path / "questions.jsonl", *sizes]
+    *rows, _, verdict = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[2:]
+    assert [row.split("|")[4].strip() for row in rows] == ["12", "12"] and "x the best speed" in verdict

@@ -10,10 +10,10 @@ from torch import Tensor
 from samestep.kernels.attention import AttentionMask, ScoreMod
 
 
-def hidden_keys(
+def mask_bias(
     prompt_lengths: Tensor, positions: Tensor, prompt_width: int, own_width: int, mask: AttentionMask
 ) -> Tensor:
-    """The keys that a query does not see, in the shape that `attend` takes.
+    """Minus infinity for the keys that a query does not see and 0 for the others, in the shape that `attend` takes.
 
     `prompt_lengths` and the queries' `positions` are (prompts, samples).
     """
@@ -26,10 +26,10 @@ def hidden_keys(
         hidden |= keys <= positions - mask.window
     if mask.chunk is not None:
         hidden |= keys // mask.chunk != positions // mask.chunk
-    return hidden[:, None, :, None]
+    return torch.where(hidden, -torch.inf, 0.0)[:, None, :, None]
 
 
-def attend(query: Tensor, prompt: list[Tensor], own: list[Tensor], hidden: Tensor, scores: ScoreMod) -> Tensor:
+def attend(query: Tensor, prompt: list[Tensor], own: list[Tensor], bias: Tensor, scores: ScoreMod) -> Tensor:
     """`query` and the result are (prompts, key heads, samples, heads per key head, dim).
 
     The `prompt` keys and values are (prompts, key heads, tokens, dim), and the `own` ones have an axis of samples
@@ -41,7 +41,7 @@ def attend(query: Tensor, prompt: list[Tensor], own: list[Tensor], hidden: Tenso
     logits = torch.cat([with_prompt, query @ own[0].mT], dim=-1).float()
     if scores.softcap is not None:
         logits = logits.div_(scores.softcap).tanh_().mul_(scores.softcap)
-    logits = logits.masked_fill_(hidden, torch.finfo(logits.dtype).min)
+    logits = logits.add_(bias)
     if scores.sinks is not None:
         sinks = scores.sinks.float().view(query.shape[1], 1, -1, 1)
         logits = torch.cat([logits, sinks.expand(*logits.shape[:-1], 1)], dim=-1)

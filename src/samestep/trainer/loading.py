@@ -16,7 +16,7 @@ from samestep.config.schema.model import ModelSource
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.engine import hardware
-from samestep.errors import InputError, reraise_as
+from samestep.errors import InputError, RunError, reraise_as
 from samestep.export.base_files import BaseFiles
 from samestep.export.convert import export_checkpoint
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, copy_files, matching
@@ -95,6 +95,8 @@ def _locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
     run = RunFolder(run_or_model if remote else path.absolute())
     is_checkpoint = not remote and (path / METADATA).exists() and (path / "tensors").is_dir()
     if checkpoint := Checkpoint(path.absolute()) if is_checkpoint else run.checkpoints.newest(world):
+        if is_checkpoint and (damage := checkpoint.damage(world)):
+            raise RunError(f"the checkpoint {checkpoint.path} is damaged: {damage}")
         return str(checkpoint.model_files.absolute()), checkpoint
     if remote:
         raise InputError(f"{run_or_model} is not a run folder with a checkpoint")
@@ -141,7 +143,11 @@ def _merge_adapter(stored: StoredAdapter, media: bool, trusted: bool, world: Wor
         if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(tokens)
         with reraise_as(InputError, f"the adapter {adapter} does not fit its base model", RuntimeError, ValueError):
-            merged = PeftModel.from_pretrained(model, adapter).merge_and_unload()
+            adapted = PeftModel.from_pretrained(model, adapter)
+            if not hasattr(adapted, "merge_and_unload"):
+                kind = adapted.active_peft_config.peft_type.value
+                raise InputError(f"{adapter} is a {kind} adapter, which cannot be merged into its base to generate")
+            merged = adapted.merge_and_unload()
         merged.generation_config = GenerationConfig()  # save_pretrained refuses settings that published models have
         merged.save_pretrained(folder)
     (folder / "generation_config.json").unlink()

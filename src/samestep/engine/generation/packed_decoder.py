@@ -225,7 +225,7 @@ class _StepAttention:
         self._slots, self._members, self._columns = slots, members, positions - lengths
         self._grids = lengths.new_zeros(2, used.slots, used.samples)
         self._grids[:, slots, members] = torch.stack([lengths, positions])
-        self._hidden: dict[tuple[int | None, int | None], Tensor] = {}
+        self._biases: dict[tuple[int | None, int | None], Tensor] = {}
 
     def __call__(
         self, kernel: Any, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores: ScoreMod
@@ -237,9 +237,9 @@ class _StepAttention:
             layer.own = tuple(F.pad(part, (0, 0, 0, min(width, self._shape.new_tokens - width))) for part in layer.own)
         for cache, part in zip(layer.own, (key, value), strict=True):
             cache[slots, :, members, self._columns] = part
-        if (reach := (mask.window, mask.chunk)) not in self._hidden:
+        if (reach := (mask.window, mask.chunk)) not in self._biases:
             lengths, positions = self._grids
-            self._hidden[reach] = decode_attention.hidden_keys(
+            self._biases[reach] = decode_attention.mask_bias(
                 lengths, positions, used.prompt_tokens, used.new_tokens, mask
             )
 
@@ -248,7 +248,7 @@ class _StepAttention:
         queries[slots, :, members] = grouped
         prompt = [part[: used.slots, :, : used.prompt_tokens] for part in layer.prompt]
         own = [part[: used.slots, :, :, : used.new_tokens] for part in layer.own]
-        output = decode_attention.attend(queries, prompt, own, self._hidden[reach], scores)[slots, :, members].flatten(
+        output = decode_attention.attend(queries, prompt, own, self._biases[reach], scores)[slots, :, members].flatten(
             1, 2
         )
         return (F.pad(output, (0, 0, 0, 0, 0, padding)) if padding else output)[None]
