@@ -35,15 +35,15 @@ def rank_and_world_size() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
-def device_kind(asked: str, processes: int = 1) -> str:
+def device_kind(requested: str, processes: int = 1) -> str:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if asked == "auto":
+    if requested == "auto":
         return next(kind for kind in available if available[kind] and (kind != "mps" or processes == 1))
-    if not available[asked]:
-        raise InputError(f"layout.device is {asked}, but PyTorch finds no such device")
-    if asked == "mps" and processes > 1:
+    if not available[requested]:
+        raise InputError(f"layout.device is {requested}, but PyTorch finds no such device")
+    if requested == "mps" and processes > 1:
         raise InputError("layout.device is mps, which runs in one process only")
-    return asked
+    return requested
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,10 @@ class World:
     backend: str | None = None  # The backend of new groups, if the default group's cannot be used.
 
     @classmethod
-    def join(cls, asked_device: str, timeout_s: float = START_SECONDS) -> "World":
+    def join(cls, requested_device: str, timeout_s: float = START_SECONDS) -> "World":
         """Choose this rank's device and, unless this is the only process, initialize the process group."""
         rank, size = rank_and_world_size()
-        device = torch.device(device_kind(asked_device, size))
+        device = torch.device(device_kind(requested_device, size))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         lacks_gpus = False
         if device.type == "cuda":

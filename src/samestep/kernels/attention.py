@@ -26,6 +26,8 @@ _NEWER_FLASH = {"flash3": ("FA3", "flash_attn_interface", (9,)), "flash4": ("FA4
 _CAUSAL = 1  # the memory-efficient kernel's `custom_mask_type`
 _MAX_PADDING = 4
 _efficient_forward = torch.ops.aten._efficient_attention_forward  # the public function takes no boundaries
+#: (query, key, value, mask, scores) -> output
+AttentionKernel = Callable[..., Tensor]
 
 
 @dataclass(frozen=True)

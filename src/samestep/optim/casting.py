@@ -56,9 +56,8 @@ def _update(
     gradient = gradient / divisor if decoupled else gradient / divisor + decay * weight
     new_mean = mean + (1 - beta1) * (gradient - mean)
     new_square = beta2 * square + (1 - beta2) * gradient * gradient
-    update = (
-        lr / _bias_correction(beta1, steps) * new_mean / ((new_square / _bias_correction(beta2, steps)).sqrt() + eps)
-    )
+    denominator = (new_square / _bias_correction(beta2, steps)).sqrt() + eps
+    update = lr / _bias_correction(beta1, steps) * new_mean / denominator
     new_weight = torch.where(skip, weight, (weight * (1 - lr * decay) if decoupled else weight) - update)
     mean.copy_(torch.where(skip, mean, new_mean))
     square.copy_(torch.where(skip, square, new_square))

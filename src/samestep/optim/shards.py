@@ -17,13 +17,9 @@ def axes_splitting(weight: Tensor, dims: Collection[int]) -> list[int]:
         return []
     positive_dims = {dim % weight.ndim for dim in dims}
     placements: Any = weight.placements
-    return [
-        axis
-        for axis, placement in enumerate(placements)
-        if not placement.is_replicate()
-        and placement.dim % weight.ndim in positive_dims
-        and weight.device_mesh.size(axis) > 1
-    ]
+    sharding = (axis for axis, placement in enumerate(placements) if not placement.is_replicate())
+    splitting = (axis for axis in sharding if placements[axis].dim % weight.ndim in positive_dims)
+    return [axis for axis in splitting if weight.device_mesh.size(axis) > 1]
 
 
 def all_reduce_shards(partial: Tensor, weight: Any, dims: Collection[int], op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -40,10 +36,8 @@ def all_reduce_shards(partial: Tensor, weight: Any, dims: Collection[int], op: A
 def placed_like(full: Tensor, weight: Tensor, dims: Collection[int]) -> Tensor:
     """Shards `full`, which every rank has, like `weight` along `dims`, and replicates it along the others."""
     if isinstance(weight, DTensor):
-        sharded_axes = axes_splitting(weight, dims)
-        placements = [
-            placement if axis in sharded_axes else Replicate() for axis, placement in enumerate(weight.placements)
-        ]
+        axes = axes_splitting(weight, dims)
+        placements = [placement if axis in axes else Replicate() for axis, placement in enumerate(weight.placements)]
         full = distribute_tensor(full, weight.device_mesh, placements, src_data_rank=None)
     return full.to(local_part(weight.detach()).device)
 

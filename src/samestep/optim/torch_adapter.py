@@ -25,12 +25,9 @@ class TorchOptimizerAdapter:
             self.state[f"{name}/started"] = torch.zeros((), dtype=torch.bool, device="cpu")
             for slot, example in self._slots.items():
                 if not isinstance(example, Tensor):
-                    storage = torch.zeros((), dtype=torch.float64, device="cpu")
-                else:
-                    storage = torch.zeros_like(
-                        weight if example.shape == _TRIAL_SHAPE else example, dtype=example.dtype
-                    )
-                self.state[f"{name}/{slot}"] = storage
+                    example = torch.zeros((), dtype=torch.float64, device="cpu")
+                like = weight if example.shape == _TRIAL_SHAPE else example
+                self.state[f"{name}/{slot}"] = torch.zeros_like(like, dtype=example.dtype)
 
     def update(self, gradients: Mapping[str, Tensor], step: StepArgs) -> None:
         used = {name: shard for name, shard in self._shards.items() if name in gradients}

@@ -16,6 +16,7 @@ import torch.distributed._functional_collectives
 from torch import Tensor
 
 _OPS = torch.ops._c10d_functional
+_Call = tuple[Any, ...]  # the name of one of `_OPS`, and its arguments after the tensor
 
 
 @dataclass(frozen=True)
@@ -52,22 +53,29 @@ class Group:
         return tensor.narrow(dim, self.rank * chunk, chunk)
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        return _AllReduce.apply(tensor, self.name)
+        call = "all_reduce", "sum", self.name
+        return _Collective.apply(tensor, call, call)
 
     def all_gather(self, tensor: Tensor, dim: int) -> Tensor:
-        return _AllGather.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
+        gather, scatter = self._gather_and_scatter()
+        return _Collective.apply(tensor.movedim(dim, 0), gather, scatter).movedim(0, dim)
 
     def reduce_scatter(self, tensor: Tensor, dim: int) -> Tensor:
-        return _ReduceScatter.apply(tensor.movedim(dim, 0), self.size, self.name).movedim(0, dim)
+        gather, scatter = self._gather_and_scatter()
+        return _Collective.apply(tensor.movedim(dim, 0), scatter, gather).movedim(0, dim)
 
     def all_to_all(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """`sent` and `received` are the numbers of rows for each rank."""
-        return _AllToAll.apply(tensor, sent, received, self.name)
+        there, back = ("all_to_all_single", received, sent, self.name), ("all_to_all_single", sent, received, self.name)
+        return _Collective.apply(tensor, there, back)
 
     def reshard(self, tensor: Tensor, split: int, join: int) -> Tensor:
         """Turns a tensor that is sharded along `join` into one that is sharded along `split`, by an all-to-all."""
         ones = [1] * self.size
         return torch.cat(self.all_to_all(torch.stack(tensor.chunk(self.size, split)), ones, ones).unbind(), join)
+
+    def _gather_and_scatter(self) -> tuple[_Call, _Call]:
+        return ("all_gather_into_tensor", self.size, self.name), ("reduce_scatter_tensor", "sum", self.size, self.name)
 
 
 class Transfer:
@@ -87,54 +95,16 @@ class Transfer:
         self._ops.clear()
 
 
-def _all_gather(tensor: Tensor, size: int, name: str) -> Tensor:
-    return _OPS.wait_tensor(_OPS.all_gather_into_tensor(tensor.contiguous(), size, name))
+def _run(tensor: Tensor, operator: str, *arguments: Any) -> Tensor:
+    return _OPS.wait_tensor(getattr(_OPS, operator)(tensor.contiguous(), *arguments))
 
 
-def _reduce_scatter(tensor: Tensor, size: int, name: str) -> Tensor:
-    return _OPS.wait_tensor(_OPS.reduce_scatter_tensor(tensor.contiguous(), "sum", size, name))
-
-
-class _AllReduce(torch.autograd.Function):
+class _Collective(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, name: str) -> Tensor:
-        ctx.group = name
-        return _OPS.wait_tensor(_OPS.all_reduce(tensor.contiguous(), "sum", name))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _OPS.wait_tensor(_OPS.all_reduce(gradient.contiguous(), "sum", ctx.group)), None
-
-
-class _AllGather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, size: int, name: str) -> Tensor:
-        ctx.size, ctx.group = size, name
-        return _all_gather(tensor, size, name)
+    def forward(ctx: Any, tensor: Tensor, call: _Call, adjoint: _Call) -> Tensor:
+        ctx.adjoint = adjoint
+        return _run(tensor, *call)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _reduce_scatter(gradient, ctx.size, ctx.group), None, None
-
-
-class _ReduceScatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, size: int, name: str) -> Tensor:
-        ctx.size, ctx.group = size, name
-        return _reduce_scatter(tensor, size, name)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _all_gather(gradient, ctx.size, ctx.group), None, None
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, sent: list[int], received: list[int], name: str) -> Tensor:
-        ctx.sent, ctx.received, ctx.group = sent, received, name
-        return _OPS.wait_tensor(_OPS.all_to_all_single(tensor.contiguous(), received, sent, name))
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        returned = _OPS.all_to_all_single(gradient.contiguous(), ctx.sent, ctx.received, ctx.group)
-        return _OPS.wait_tensor(returned), None, None, None
+        return _run(gradient, *ctx.adjoint), None, None

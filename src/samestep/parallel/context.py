@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels.attention import AttentionMask, ScoreMod
+from samestep.kernels.attention import AttentionKernel, AttentionMask, ScoreMod
 from samestep.parallel.collectives import Group
 from samestep.parallel.key_exchange import KeyExchange
 from samestep.types import Batch, TokenShard
@@ -86,13 +86,7 @@ class _HeadExchange:
     group: Group
 
     def __call__(
-        self,
-        kernel: Callable[..., Tensor],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: AttentionMask,
-        scores: ScoreMod,
+        self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores: ScoreMod
     ) -> Tensor:
         group = self.group
         if (copies := lcm(int(key.shape[1]), group.size) // key.shape[1]) > 1:

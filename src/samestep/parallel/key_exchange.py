@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from samestep.kernels import attention, scattered
-from samestep.kernels.attention import AttentionMask, ScoreMod
+from samestep.kernels.attention import AttentionKernel, AttentionMask, ScoreMod
 from samestep.parallel.collectives import Group, Transfer
 from samestep.types import TokenShard
 
@@ -28,13 +28,7 @@ class KeyExchange:
 
     @torch.compiler.disable
     def __call__(
-        self,
-        kernel: Callable[..., Tensor],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: AttentionMask,
-        scores: ScoreMod,
+        self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores: ScoreMod
     ) -> Tensor:
         part, widths = self.part, [key.shape[-1], value.shape[-1]]
         seed = int(torch.randint(1 << 62, (), device="cpu")) if scores.dropout else None

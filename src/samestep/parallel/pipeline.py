@@ -37,11 +37,11 @@ class Pipeline:
     backward: Callable[..., None]
 
     def __call__(
-        self, batches: Sequence[Batch], read: LossFunction, factor: Tensor | None, trial: bool = False
+        self, batches: Sequence[Batch], loss_fn: LossFunction, factor: Tensor | None, trial: bool = False
     ) -> list[Any]:
         chunks = len(self.stages.spans) // self.group.size
         config = ScheduleConfig(self.group.size, chunks, len(batches), factor is not None, self.deferred is not None)
-        step = _PipelineStep(self, batches, read, factor, trial, [None] * len(batches))
+        step = _PipelineStep(self, batches, loss_fn, factor, trial, [None] * len(batches))
         self.weights.before_interleaved_micro_batches()
         for event in rank_schedule(config, self.group.rank):
             if isinstance(event, Communication):
@@ -64,7 +64,7 @@ class Pipeline:
 class _PipelineStep:
     pipeline: Pipeline
     batches: Sequence[Batch]
-    read: LossFunction
+    loss_fn: LossFunction
     factor: Tensor | None
     trial: bool
     results: list[Any]
@@ -92,7 +92,7 @@ class _PipelineStep:
             received.requires_grad_(self.factor is not None)
         try:
             with self.pipeline.stages.running(action.stage, received):
-                output = self.pipeline.network(batch, partial(self.read, batch), self.factor)
+                output = self.pipeline.network(batch, partial(self.loss_fn, batch), self.factor)
             if last:
                 self.results[action.batch] = output[0].detach(), output[1]
                 output = output[0] if self.factor is None else output[0] * self.factor

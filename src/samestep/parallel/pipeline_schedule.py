@@ -85,9 +85,7 @@ def in_flight(ranks: int, chunks: int, rank: int = 0) -> int:
 
 
 def _order(config: ScheduleConfig, rank: int) -> list[Action]:
-    rounds = [
-        range(first, min(first + config.ranks, config.batches)) for first in range(0, config.batches, config.ranks)
-    ]
+    rounds = [range(config.batches)[first : first + config.ranks] for first in range(0, config.batches, config.ranks)]
     stages = range(rank, config.ranks * config.chunks, config.ranks)
     forwards = [Action("forward", stage, batch) for batches in rounds for stage in stages for batch in batches]
     if not config.backward:

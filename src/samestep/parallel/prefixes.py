@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.kernels.attention import AttentionMask, ScoreMod
+from samestep.kernels.attention import AttentionKernel, AttentionMask, ScoreMod
 from samestep.kernels.gather import RowGather
 from samestep.types import Batch, SequenceSharding, TokenShard
 
@@ -65,13 +65,7 @@ class _FullDocuments:
     is_run: Tensor  # for each token of the full micro-batch, whether the model runs it
 
     def __call__(
-        self,
-        kernel: Callable[..., Tensor],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        mask: AttentionMask,
-        scores: ScoreMod,
+        self, kernel: AttentionKernel, query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask, scores: ScoreMod
     ) -> Tensor:
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
         indices = self.repeat.index, self.places

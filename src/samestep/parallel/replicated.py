@@ -69,9 +69,6 @@ class Replicated(Placement):
         kept = self._module.state_dict(keep_vars=True)
         return {name: buffer for name, buffer in self._module.named_buffers() if name in kept}
 
-    def before_micro_batch(self, last: bool) -> None:
-        """Gradients stay on their rank until all micro-batches have run."""
-
     def _backward(self, loss: Tensor) -> None:
         """Gradients accumulate in the precision of the master weights."""
         loss.backward()

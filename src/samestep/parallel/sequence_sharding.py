@@ -50,20 +50,17 @@ class ModelParallelSharding(SequenceSharding):
 
     def head(self, head: Head, batch: Batch, chunked: bool) -> Head:
         copies = (1 if batch.part else self.axes.context.size) * (1 if chunked else self.axes.tensor.size)
-        return (
-            head
-            if copies == 1 and not batch.part
-            else _SharedHead(head, batch.part, len(batch.target_ids), self.axes.context, copies)
-        )
+        if copies == 1 and not batch.part:
+            return head
+        return _SharedHead(head, batch.part, len(batch.target_ids), self.axes.context, copies)
 
     def select_block_tokens(self, per_token: Tensor, batch: Batch, batch_format: BatchFormat) -> Tensor:
-        own = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
-        return self.axes.tensor.local_chunk(own, 0) if self.sequence_shards(batch_format) > 1 else own
+        local = per_token[batch.part.places[batch.part.rank]] if batch.part else per_token
+        return self.axes.tensor.local_chunk(local, 0) if self.sequence_shards(batch_format) > 1 else local
 
     def copies(self, batch: Batch, batch_format: BatchFormat) -> int:
-        return (
-            (1 if batch.part else self.axes.context.size) * self.axes.tensor.size // self.sequence_shards(batch_format)
-        )
+        context_copies = 1 if batch.part else self.axes.context.size
+        return context_copies * self.axes.tensor.size // self.sequence_shards(batch_format)
 
     def sum_(self, tensor: Tensor) -> Tensor:
         return self.axes.tokens.all_reduce_(tensor)
@@ -73,22 +70,22 @@ class ModelParallelSharding(SequenceSharding):
 class _SharedHead(Head):
     """Gives every rank the values of the full micro-batch, while each backpropagates only its own share."""
 
-    own: Head
+    local_head: Head
     part: TokenShard | None
     targets: int  # in the full micro-batch
     group: Group
     copies: int  # the number of ranks that would all backpropagate the same gradient
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.own, name)
+        return getattr(self.local_head, name)
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        loss, losses, hits = self.own.cross_entropy(weights[self.part.targets] if self.part else weights)
+        loss, losses, hits = self.local_head.cross_entropy(weights[self.part.targets] if self.part else weights)
         losses, hits = self._gather(losses, hits)
         return (losses * weights.detach()).sum() + (loss - loss.detach()) / self.copies, losses, hits
 
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
-        local, hits = self.own.logprobs_and_hits()
+        local, hits = self.local_head.logprobs_and_hits()
         logprobs, hits = self._gather(local.detach(), hits)
         zero = (local - local.detach()) / self.copies  # it adds nothing to the value, and carries the gradient
         return logprobs.index_add(0, self.part.targets, zero) if self.part else logprobs + zero, hits

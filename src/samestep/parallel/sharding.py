@@ -30,10 +30,8 @@ class WeightSharder:
     def shard(self, weight: nn.Parameter, dim: int, group: Group) -> None:
         """Replaces `weight` with its shard under all its names, so that tied weights stay tied and are sharded once."""
         if names := self._names.pop(weight, None):
-            chunk_range = group.chunk_range(weight.shape[dim])
-            local = nn.Parameter(
-                weight.detach().narrow(dim, chunk_range.start, len(chunk_range)).clone(), weight.requires_grad
-            )
+            chunk = group.chunk_range(weight.shape[dim])
+            local = nn.Parameter(weight.detach().narrow(dim, chunk.start, len(chunk)).clone(), weight.requires_grad)
             for name in names:
                 set_tensor(self._model, name, local)
             self.shards[names[0]] = WeightShard(dim, weight.shape)

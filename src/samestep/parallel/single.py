@@ -27,9 +27,6 @@ class SingleDevice(Placement):
         for name, buffer in model.named_buffers(remove_duplicate=False):  # `model.to` fails on fake parameters
             set_tensor(model, name, buffer.to(device))
 
-    def before_micro_batch(self, last: bool) -> None:
-        """There is nothing to reduce on one device."""
-
     def skip_once(self, names: Collection[str]) -> None:
         """The optimizer has just written these working copies, so the next refresh skips them."""
         self._written = names

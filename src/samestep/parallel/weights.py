@@ -35,13 +35,9 @@ class SplitWeights:
         shards: Mapping[str, tuple[WeightShard, DeviceMesh]],
         replicas: Sequence[ReplicatedWeights],
     ) -> None:
-        self.before_micro_batch, self.refresh, self.flush_gradients = (
-            sharded.before_micro_batch,
-            sharded.refresh,
-            sharded.flush_gradients,
-        )
+        self.before_micro_batch, self.flush_gradients = sharded.before_micro_batch, sharded.flush_gradients
         self.before_interleaved_micro_batches = sharded.before_interleaved_micro_batches
-        self.bytes_to_gather, self.gathered = sharded.bytes_to_gather, sharded.gathered
+        self.refresh, self.bytes_to_gather, self.gathered = sharded.refresh, sharded.bytes_to_gather, sharded.gathered
         # The last stage knows a tied weight only by its output layer's name.
         self._local = {aliases.get(name, name): weight for name, weight in sharded.weights.items()}
         self._shards, self._replicas = {name: shard for name, shard in shards.items() if name in self._local}, replicas
@@ -56,15 +52,11 @@ class SplitWeights:
             weights = [w for name in replicas.names if (w := self._local.get(name)) is not None and w.requires_grad]
             if replicas.some_idle and weights:
                 # All ranks must reduce the same tensors, so agree on which were used. The rest keep no gradient.
-                used = replicas.group.all_reduce_(
-                    torch.tensor([int(w.grad is not None) for w in weights], device="cpu")
-                )
-                for weight, users in zip(weights, used.tolist(), strict=True):
+                used = torch.tensor([int(weight.grad is not None) for weight in weights], device="cpu")
+                for weight, users in zip(weights, replicas.group.all_reduce_(used).tolist(), strict=True):
                     if users and weight.grad is None:
                         weight.grad = torch.zeros_like(weight)
-            replicas.group.all_reduce_coalesced_(
-                [local_part(weight.grad) for weight in weights if weight.grad is not None]
-            )
+            replicas.group.all_reduce_coalesced_([local_part(w.grad) for w in weights if w.grad is not None])
         for name in self._shards:
             if (gradient := self._local[name].grad) is not None:
                 self.weights[name].grad, self._local[name].grad = self._as_global(name, gradient), None
