@@ -23,7 +23,7 @@ from samestep.kernels.attention import set_flash_version
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
 
 # The vendors' dense TFLOP/s: (half precision, fp32 without TF32). The first matching name is used.
-_PEAK_TFLOPS = {
+PEAK_TFLOPS = {
     "H100 PCIe": (756, 51),
     "H100 NVL": (835, 60),
     "H200 NVL": (835, 60),
@@ -97,7 +97,7 @@ def free_bytes(world: World) -> float:
 def peak_tflops(device: torch.device, precision: str) -> float:
     """NaN for an unknown device. By convention, MFU in fp8 is measured against the peak in bf16."""
     name = device_name(device)
-    matches = (peaks for card, peaks in _PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name))  # A100, not A1000
+    matches = (peaks for card, peaks in PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name))  # A100, not A1000
     return next(matches, (math.nan, math.nan))[precision == "fp32"]
 
 

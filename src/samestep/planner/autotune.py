@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import chain, product
 from typing import Any
 
 import numpy as np
@@ -31,15 +31,15 @@ from samestep.types import Batch, MediaSample
 
 log = logging.getLogger(__name__)
 
-_ROOMY = 0.5  # of the usable memory. Below it the formula's error does not change the choice
-_SMALL_TRIAL_SHARE, _MOST_SMALL_TRIAL_TOKENS = 0.05, 1024  # the share is of the usable memory, by formula
+_TRIAL_ABOVE = 0.5  # of the usable memory. Below this share, the formula's error does not change the choice
+_SMALL_TRIAL_SHARE, _MAX_SMALL_TRIAL_TOKENS = 0.05, 1024  # the share is of the usable memory, by formula
 _ENOUGH_TRIALS = 4  # from then on, the first layout that is measured to fit is taken
 _ADVICE = "lower data.seq_len, train a LoRA, set layout.offload or layout.swap_activations, or use more devices"
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The layouts that the config leaves open, from the one that needs the most memory to the one that needs least."""
+    """The layouts that the config leaves open, sorted by the memory that they need, the most first."""
 
     job: Job
     sizes: Sizes
@@ -47,30 +47,26 @@ class Candidates:
 
     @classmethod
     def of(cls, job: Job, sizes: Sizes) -> "Candidates":
-        asked, load = job.config.layout, job.workload(sizes.cost)
-        given = layouts.base_layout(asked, resolve_degrees(asked, load.processes), job.compile)
-        found = [
-            layout
-            for reshard, tokens in product(layouts.reshard_options(asked, load), layouts.micro_batch_sizes(asked, load))
-            for layout in layouts.checkpointing_levels(
-                asked, replace(given, reshard=reshard, micro_batch_tokens=tokens), sizes.cost.layers
-            )
-        ]
-        return cls(job, sizes, found)
+        requested, workload = job.config.layout, job.workload(sizes.cost)
+        base = layouts.base_layout(requested, resolve_degrees(requested, workload.processes), job.compile)
+        options = product(layouts.reshard_options(requested, workload), layouts.micro_batch_sizes(requested, workload))
+        variants = (replace(base, reshard=reshard, micro_batch_tokens=tokens) for reshard, tokens in options)
+        levels = (layouts.checkpointing_levels(requested, variant, sizes.cost.layers) for variant in variants)
+        return cls(job, sizes, list(chain.from_iterable(levels)))
 
     @property
     def usable_bytes(self) -> float:
         return self.job.cluster.usable_bytes
 
-    def memory(self, layout: Layout, measured: float = 1.0) -> Memory:
-        return estimate(self.job, self.sizes, layout, measured)[0]
+    def memory(self, layout: Layout, correction: float = 1.0) -> Memory:
+        return estimate(self.job, self.sizes, layout, correction)[0]
 
     def by_formula(self) -> Layout:
         return self.fastest_within(lambda layout: self.memory(layout).total)
 
     def fastest_within(self, peak_of: Callable[[Layout], float]) -> Layout:
         """The fastest whose peak fits, or else the smallest."""
-        if peak_of(self.layouts[0]) <= self.usable_bytes:  # it gives up nothing, so there is nothing to weigh
+        if peak_of(self.layouts[0]) <= self.usable_bytes:  # it trades no speed for memory, so it is the fastest
             return self.layouts[0]
         fitting = [layout for layout in self._by_time if peak_of(layout) <= self.usable_bytes]
         return layouts.preferred(fitting) if fitting else self.layouts[-1]
@@ -83,7 +79,7 @@ class Candidates:
 
 @dataclass(frozen=True)
 class Prediction:
-    """Bytes on the fullest rank."""
+    """In bytes, for the rank that uses the most memory."""
 
     peak: float  # of the allocated memory, in a step whose micro-batches are full
     usable: float  # what `auto` plans with
@@ -112,25 +108,25 @@ class MemoryAutotuner:
         engine = self._engine
         candidates = replace(candidates, layouts=list(filter(self._can_switch_to, candidates.layouts)))
         usable, on_cuda = candidates.usable_bytes, engine.world.device.type == "cuda"
-        tight = candidates.memory(candidates.layouts[0]).total > _ROOMY * usable
+        tight = candidates.memory(candidates.layouts[0]).total > _TRIAL_ABOVE * usable
         if not on_cuda and not (tight and len(candidates.layouts) > 1):
             return None  # a CPU takes seconds for a trial
-        saved = self._saved_over_formula(candidates, engine) if tight else 1.0
+        correction = self._measure_correction(candidates) if tight else 1.0
         can_recover = on_cuda and engine.world.size == 1  # from running out of memory
         peaks: dict[Layout, float] = {}
         error = 0.0
 
         def predicted(layout: Layout) -> float:
-            return peaks[layout] if layout in peaks else candidates.memory(layout, saved).total + error
+            return peaks[layout] if layout in peaks else candidates.memory(layout, correction).total + error
 
         while (layout := engine.world.on_rank0(lambda: candidates.fastest_within(predicted))) not in peaks:
             if predicted(layout) > usable and not can_recover:  # the real micro-batches may be smaller, and fit
                 peaks[layout] = predicted(layout)
                 break
             self._use(layout)
-            formula = candidates.memory(layout, saved)
+            formula = candidates.memory(layout, correction)
             # The optimizer's state is not allocated yet.
-            peaks[layout] = self._peak(candidates, engine, media) + formula.optimizer
+            peaks[layout] = self._peak(candidates, media) + formula.optimizer
             error = peaks[layout] - formula.total
             if len(peaks) >= _ENOUGH_TRIALS and peaks[layout] <= usable:
                 break
@@ -179,13 +175,13 @@ class MemoryAutotuner:
         low, high = self._network.ordinary_ids
         ids = np.random.default_rng(0).integers(low, high, tokens)
         documents = np.split(ids, range(longest, tokens, longest))
-        return self._loader.batch([(each, np.arange(len(each)) > 0) for each in documents])
+        return self._loader.batch([(document, np.arange(len(document)) > 0) for document in documents])
 
-    def _media_trial_batch(self, tokens: int, most_rows: int | None, media: MediaSample | None) -> Batch:
+    def _media_trial_batch(self, tokens: int, max_rows: int | None, media: MediaSample | None) -> Batch:
         """As many documents with an image or a clip as fit. Without `media`, the network adds silence itself."""
         prefix, network = media.ids if media else np.zeros(0, np.int64), self._network
         rows = 1 if self._loader.batching.format == "single" else max(1, tokens // (len(prefix) + 2))
-        rows = min(rows, most_rows or rows)
+        rows = min(rows, max_rows or rows)
         network.longest_document = max(network.longest_document, len(prefix) + 2)
         text = max(2, min(tokens // rows, network.longest_document) - len(prefix))
         low, high = network.ordinary_ids
@@ -194,7 +190,7 @@ class MemoryAutotuner:
         return self._loader.finish(media.add_to(batch, range(rows)) if media else batch)
 
     def _can_switch_to(self, layout: Layout) -> bool:
-        """The model is placed, and its kernels are chosen."""
+        """Resharding cannot change once the model is placed, and CUDA graphs rule out activation checkpointing."""
         breaks_graphs = self._network.kernels.cuda_graphs and layout.recompute != "none"
         return layout.reshard == self.layout.reshard and not breaks_graphs
 
@@ -204,8 +200,8 @@ class MemoryAutotuner:
         sizes: Any = {"max_tokens": layout.micro_batch_tokens, "max_rows": layout.micro_batch_rows}
         self._loader.batching = replace(self._loader.batching, **sizes)
 
-    def _saved_over_formula(self, candidates: Candidates, engine: Engine) -> float:
-        """What this model's blocks save with these kernels, as a multiple of what the formula expects.
+    def _measure_correction(self, candidates: Candidates) -> float:
+        """The ratio of the activations that this model really saves to those that the formula expects.
 
         It is measured on small micro-batches before any large one runs, because a rank that ran out of memory
         inside a collective would leave the others waiting.
@@ -213,20 +209,21 @@ class MemoryAutotuner:
         job, sizes, layout = candidates.job, candidates.sizes, candidates.layouts[0]
         by_formula = saved_per_token(job, sizes, layout, max(sizes.blocks_by_rank(layout))) / layout.context
         affordable = _SMALL_TRIAL_SHARE * candidates.usable_bytes / by_formula
-        tokens = int(max(2, min(max(16, affordable), _MOST_SMALL_TRIAL_TOKENS, self._network.longest_document // 2)))
+        tokens = int(max(2, min(max(16, affordable), _MAX_SMALL_TRIAL_TOKENS, self._network.longest_document // 2)))
         tokens += -tokens % self._loader.batching.token_multiple
         short, long = self.trial_batch(tokens), self.trial_batch(2 * tokens)
         self._use(layout)
         try:
-            found = trial.saved_per_token(engine, short, long, layout.pipeline)
+            measured = trial.saved_per_token(self._engine, short, long, layout.pipeline)
         except RuntimeError as error:
             self._reraise_unless_recoverable(error)
             return 1.0
-        return engine.world.all_reduce_max_float([found])[0] * layout.pipeline_chunks / by_formula
+        return self._engine.world.all_reduce_max_float([measured])[0] * layout.pipeline_chunks / by_formula
 
-    def _peak(self, candidates: Candidates, engine: Engine, media: MediaSample | None) -> float:
-        """Of full micro-batches in the layout in force, on the fullest rank."""
-        job, tower, layout, device = candidates.job, candidates.sizes.tower, self.layout, engine.world.device
+    def _peak(self, candidates: Candidates, media: MediaSample | None) -> float:
+        """Measure the peak memory of full micro-batches in the current layout, as the maximum over the ranks."""
+        job, tower, layout, engine = candidates.job, candidates.sizes.tower, self.layout, self._engine
+        device = engine.world.device
         if device.type == "cuda":
             before = torch.cuda.memory_allocated()
         else:

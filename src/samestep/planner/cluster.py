@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from samestep.engine.cuda_memory import usable_share
+from samestep.engine.hardware import PEAK_TFLOPS
 from samestep.errors import InputError, did_you_mean
 
 GIB = 1 << 30
@@ -30,18 +31,18 @@ class Device:
 
 #: A detected device gets the first entry whose name matches.
 DEVICES = {
-    "h100-pcie": Device("H100 PCIe", 79, 756, 51, 2000, 64, 25),
-    "h100-nvl": Device("H100 NVL", 93, 835, 60, 3900, 64, 25),
-    "h200-nvl": Device("H200 NVL", 139, 835, 60, 4800, 64, 25),
-    "h100": Device("H100", 79, 989, 67, 3350, 450, 50),
-    "h200": Device("H200", 139, 989, 67, 4800, 450, 50),
-    "b200": Device("B200", 178, 2250, 75, 7700, 900, 50),
-    "a100-40gb": Device("A100-SXM4-40GB", 39, 312, 19.5, 1555, 300, 25, ("bf16", "fp16", "fp32")),
-    "a100": Device("A100", 79, 312, 19.5, 2039, 300, 25, ("bf16", "fp16", "fp32")),
-    "l40s": Device("L40S", 44, 362, 91.6, 864, 32, 12.5),
+    "h100-pcie": Device("H100 PCIe", 79, *PEAK_TFLOPS["H100 PCIe"], 2000, 64, 25),
+    "h100-nvl": Device("H100 NVL", 93, *PEAK_TFLOPS["H100 NVL"], 3900, 64, 25),
+    "h200-nvl": Device("H200 NVL", 139, *PEAK_TFLOPS["H200 NVL"], 4800, 64, 25),
+    "h100": Device("H100", 79, *PEAK_TFLOPS["H100"], 3350, 450, 50),
+    "h200": Device("H200", 139, *PEAK_TFLOPS["H200"], 4800, 450, 50),
+    "b200": Device("B200", 178, *PEAK_TFLOPS["B200"], 7700, 900, 50),
+    "a100-40gb": Device("A100-SXM4-40GB", 39, *PEAK_TFLOPS["A100"], 1555, 300, 25, ("bf16", "fp16", "fp32")),
+    "a100": Device("A100", 79, *PEAK_TFLOPS["A100"], 2039, 300, 25, ("bf16", "fp16", "fp32")),
+    "l40s": Device("L40S", 44, *PEAK_TFLOPS["L40S"], 864, 32, 12.5),
     "rtx-4090": Device("RTX 4090", 23.5, 165, 82.6, 1008, 32, 12.5),
-    "v100": Device("V100", 31, 125, 15.7, 900, 150, 12.5, ("fp16", "fp32")),
-    "t4": Device("Tesla T4", 14.5, 65, 8.1, 320, 16, 6, ("fp16", "fp32")),
+    "v100": Device("V100", 31, *PEAK_TFLOPS["V100"], 900, 150, 12.5, ("fp16", "fp32")),
+    "t4": Device("Tesla T4", 14.5, *PEAK_TFLOPS["Tesla T4"], 320, 16, 6, ("fp16", "fp32")),
     "cpu": Device("cpu", 16, 0.1, 0.1, 20, 2, 1, ("fp32", "bf16", "fp16", "fp8")),  # a guess, per process
 }
 

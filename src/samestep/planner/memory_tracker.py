@@ -99,11 +99,10 @@ class MemoryTracker(TorchDispatchMode):
         input_storages = [tensor.untyped_storage() for tensor in inputs]
         sources = filter(None, (self._allocations.get(id(storage)) for storage in input_storages))
         from_gradient = self.category == "activations" and any(source.category == "gradients" for source in sources)
+        category = "gradients" if from_gradient else self.category
         for storage in (tensor.untyped_storage() for tensor in outputs):
             if id(storage) not in self._allocations and storage not in input_storages:
-                self._allocations[id(storage)] = allocation = _Allocation(
-                    "gradients" if from_gradient else self.category
-                )
+                self._allocations[id(storage)] = allocation = _Allocation(category)
                 self._resize(allocation, storage.nbytes())
                 weakref.finalize(storage, self._free, id(storage)).atexit = False
 
