@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import textwrap
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -42,9 +43,8 @@ class Messages(logging.Handler):
         text = ("warning: " if warning else "") + record.getMessage()
         if not getattr(record, "file_only", False):
             live = is_live()
-            terminal.print(
-                _wrapped(text) if live else text, style="yellow" if live and warning else None, soft_wrap=True
-            )
+            style = "yellow" if live and warning else None
+            terminal.print(_wrapped(text) if live else text, style=style, soft_wrap=True)
         self._log_to_file(text)
 
     def copy_to(self, file: Path, is_lost: Callable[[], bool]) -> None:
@@ -73,9 +73,8 @@ class Messages(logging.Handler):
 
     def _flush(self) -> None:
         if self._file is not None and not self._is_lost():
-            if not self._mentioned_log_file and any(
-                _HUB_TOKEN_ADVICE not in text for text in list(self._library_warnings)
-            ):
+            from_transformers = any(_HUB_TOKEN_ADVICE not in text for text in list(self._library_warnings))
+            if from_transformers and not self._mentioned_log_file:
                 self._mentioned_log_file = True
                 terminal.print(f"Warnings from transformers are in {self._file.name}", soft_wrap=True)
             # If the disk is full, keep the lines. The next metric or checkpoint write reports the error.
@@ -161,6 +160,19 @@ def is_live() -> bool:
     """Whether progress bars can be drawn. Under srun, a pseudo-terminal's output may end up in a file."""
     is_watched = os.environ.get("RANK", "0") == "0" and "SLURM_JOB_ID" not in os.environ
     return is_watched and sys.stderr.isatty() and terminal.is_interactive
+
+
+def progress_logger(log: logging.Logger) -> Callable[[str], None]:
+    """A function that logs the progress of long work, at most every 30 seconds."""
+    logged_at = time.monotonic()
+
+    def report(message: str) -> None:
+        nonlocal logged_at
+        if time.monotonic() - logged_at > 30:
+            logged_at = time.monotonic()
+            log.info(message)
+
+    return report
 
 
 def clock(seconds: float) -> str:

@@ -134,7 +134,7 @@ class StepData:
     attended_pairs: int = 0  # (query, key) pairs under causal attention within documents
     documents: Sequence[Sequence[Any]] = ()  # those of each micro-batch
     micro_batches: int = 1  # on the rank that has the most
-    #: Splits the step again with the micro-batch size that is now in force. None if its rows are no longer at hand.
+    #: Splits the step again with the micro-batch size that is now in force. None if its rows were not kept.
     split_again: Callable[[], StepData] | None = None
 
 
@@ -211,6 +211,7 @@ class Placement(Protocol):
 
     def before_micro_batch(self, last: bool) -> None:
         """Called before each micro-batch. Gradients may stay on their rank until the `last` one's backward pass."""
+        return None
 
     def refresh(self) -> None:
         """Drop or rebuild what was derived from the stored weights, after an update or an evaluation."""

@@ -34,9 +34,7 @@ class Display(Callback):
             if record.get("skipped") and not self._warned_of_skipping:
                 self._warned_of_skipping = True
                 cause = "a spike" if record.get("spike") else "not finite"
-                log.warning(
-                    "Step %d is skipped: its gradient is %s. Later skips are only counted", record["step"], cause
-                )
+                log.warning(f"Step {record['step']} is skipped: its gradient is {cause}. Later skips are only counted")
 
     def on_log(self, state: State, record: Record) -> None:
         step = f"step {record['step']}/{state.total_steps}"

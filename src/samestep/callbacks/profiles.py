@@ -1,4 +1,4 @@
-"""Profiler traces of chosen steps, in which the timers' phases are labelled."""
+"""Profiler traces of chosen steps, in which the timers' phases are labeled."""
 
 import gzip
 import logging

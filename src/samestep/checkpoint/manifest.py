@@ -74,12 +74,9 @@ def read(folder: Place) -> Files | None:
 
 def check_file(folder: Place, name: str, entry: Mapping[str, Any]) -> str | None:
     """Describe the file's damage, or return None. Errors that do not show damage, such as a timeout, are raised."""
-    digest, size = hashlib.sha256(), 0
     try:
         with (folder / name).open("rb") as stream:
-            while block := stream.read(1 << 22):
-                digest.update(block)
-                size += len(block)
+            digest, size = hashlib.file_digest(stream, "sha256"), stream.tell()  # type: ignore[call-overload]
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return f"{name} is missing"
     except OSError as error:

@@ -96,9 +96,8 @@ class RunFolder:
         """Lock the folder until `release` is called or the process dies."""
         with reraise_as(InputError, f"cannot write to the output {self.path}", OSError):
             self._check_is_run_folder()
-            if not (
-                self._acquire_lease(self.path) if isinstance(self.path, Url) else self._acquire_file_lock(self.path)
-            ):
+            path = self.path
+            if not (self._acquire_lease(path) if isinstance(path, Url) else self._acquire_file_lock(path)):
                 raise InputError(f"another job is training in {self.path}; wait for it, or set another output")
             if isinstance(self._owner_file, Path):
                 self._owner_file.write_text(token := uuid.uuid4().hex)

@@ -23,7 +23,7 @@ class ShardWriter:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._held: list[WriteItem] | None = None
+        self._local_items: list[WriteItem] | None = None
         self._assigned: list[MetadataIndex] = []
         self._entries: dict[str, Any] = {}  # Only rank 0 has them.
 
@@ -33,9 +33,9 @@ class ShardWriter:
         planner.set_up_planner(dict(tensors))
         # An empty shard can have the same offset as a full one, and the planner would drop the full one as a duplicate.
         writable = {name for name, tensor in tensors.items() if local_part(tensor).numel() or not tensor.numel()}
-        held = [item for item in planner.create_local_plan().items if item.index.fqn in writable]
-        if self._world.all_reduce_max([held != self._held])[0]:
-            local_plans = self._world.gather(SavePlan(held))
+        local_items = [item for item in planner.create_local_plan().items if item.index.fqn in writable]
+        if self._world.all_reduce_max([local_items != self._local_items])[0]:
+            local_plans = self._world.gather(SavePlan(local_items))
             assignments: list[list[MetadataIndex]] = []
 
             def make_global_plan() -> None:
@@ -47,7 +47,7 @@ class ShardWriter:
                 assignments.extend([item.index for item in plan.items] for plan in plans)
 
             self._world.on_rank0(make_global_plan)
-            self._held, self._assigned = held, self._world.scatter(assignments)
+            self._local_items, self._assigned = local_items, self._world.scatter(assignments)
         return {index: local_part(tensors[index.fqn].detach()) for index in self._assigned}
 
     def index(self, positions: Iterable[Positions]) -> bytes:

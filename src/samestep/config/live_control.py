@@ -22,9 +22,8 @@ def read_control(content: bytes) -> tuple[dict[str, Any], list[str]]:
     """Return a control file's changes, by dotted key, and its requests."""
     flat: dict[str, Any] = {}
     for key, value in read_yaml(content).items():
-        flat |= (
-            {f"{key}.{name}": setting for name, setting in value.items()} if isinstance(value, dict) else {key: value}
-        )
+        is_section = isinstance(value, dict)
+        flat |= {f"{key}.{name}": setting for name, setting in value.items()} if is_section else {key: value}
     for key, value in flat.items():
         if key not in (*KEYS, *REQUESTS):
             known = [*KEYS, *REQUESTS]

@@ -24,12 +24,12 @@ def recipe(config: Config) -> dict[str, Any]:
     return flat
 
 
-def differences(saved: dict[str, Any], asked: dict[str, Any]) -> dict[str, list[Any]]:
+def differences(saved: dict[str, Any], requested: dict[str, Any]) -> dict[str, list[Any]]:
     """Map each key that differs to its [saved, requested] values, as JSON."""
     return {
-        key: [getattr(value, "written", value) for value in (saved.get(key), asked[key])]
-        for key in asked
-        if saved.get(key) != asked[key]
+        key: [getattr(value, "written", value) for value in (saved.get(key), requested[key])]
+        for key in requested
+        if saved.get(key) != requested[key]
     }
 
 

@@ -11,14 +11,14 @@ from samestep.errors import some
 log = logging.getLogger(__name__)
 
 
-def announce(name: str, rows: Rows, whole: bool = True) -> None:
-    """Log a dataset's size and formats. If `whole` is false, `rows` is only the first block of a stream."""
+def announce(name: str, rows: Rows, is_stream: bool = False) -> None:
+    """Log a dataset's size and formats. Of a stream, `rows` is only the first block."""
     counts, stats = rows.counts, rows.dataset.stats
     kind = f"rows of up to {rows.seq_len}, packing {rows.packing}"
     if rows.dataset.pairs:
         kind = f"pairs of up to {rows.seq_len} tokens a side"
     log.info(
-        f"Data, {name}: {'' if whole else 'a stream, which begins with '}{counts.records:,} records "
+        f"Data, {name}: {'a stream, which begins with ' if is_stream else ''}{counts.records:,} records "
         f"({', '.join(stats.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
         f"{len(rows):,} {kind}"
     )

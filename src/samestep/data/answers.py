@@ -106,9 +106,8 @@ class AnswerFinder:
             before = outline[at : marks[0].start()]
             if (opening := self.format.opening(before, speaker)) is None:
                 raise _not_found(index, "its generation prompt is not how it begins an answer")
-            if len(marks) > 1 and any(
-                stop in outline[marks[0].end() : marks[-1].start()] for stop in self.format.stops
-            ):
+            inside = outline[marks[0].end() : marks[-1].start()]
+            if len(marks) > 1 and any(stop in inside for stop in self.format.stops):
                 raise _not_found(index, "generation would stop in the middle of it")
             following = groups[number + 1][1][0].start() if number + 1 < len(groups) else len(outline)
             has_calls = any(int(match[2]) for match in marks)
@@ -120,9 +119,8 @@ class AnswerFinder:
         stop_at = 0  # in the frame, where the previous answer's stop token begins
         previous: Answer | None = None
         for slot in slots:
-            if (first := frame.find(slot.first, stop_at)) < 0 or (
-                prompt_at := _prompt_in(frame, first, slot)
-            ) < stop_at:
+            first = frame.find(slot.first, stop_at)
+            if first < 0 or (prompt_at := _prompt_in(frame, first, slot)) < stop_at:
                 raise _not_found(slot.message)
             # Only the prompt's first piece is certain to be present. The rest may depend on the answer's reasoning.
             between = frame[stop_at : prompt_at + len("".join(slot.opening.prompt[:1] if slot.opening.shared else ()))]

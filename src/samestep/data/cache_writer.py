@@ -11,7 +11,6 @@ A modality may add arrays of its own. A preference pair is two consecutive recor
 
 import hashlib
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -20,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.console import is_live, terminal
+from samestep.console import is_live, progress_logger, terminal
 from samestep.data import tokenizing
 from samestep.data.cache import CacheEntry
 from samestep.data.locations import File
@@ -29,8 +28,6 @@ from samestep.data.readers.base import Reading, Record, Request
 from samestep.data.token_dataset import DatasetStats, TokenDataset
 
 log = logging.getLogger(__name__)
-
-_PROGRESS_EVERY_SECONDS = 30
 
 
 class CacheWriter:
@@ -55,26 +52,21 @@ class CacheWriter:
         chunks = tokenizing.in_chunks(records(), chunk_size, tokenizing.CHUNK_SIZE)
         with ExitStack() as stack:
             status = stack.enter_context(terminal.status("Preparing the data")) if is_live() else None
-            last_report = time.monotonic()
+            report = status.update if status else progress_logger(log)
             for encoded in stack.enter_context(closing(tokenizing.on_every_core(encode, chunks))):
                 self.add(encoded)
                 progress = f"Preparing the data: {self.stats.shapes.total():,} records, "
                 progress += f"{self._sizes['tokens']:,} tokens, " * (self._sizes["tokens"] > 0)
                 progress += f"file {encoded.origins[:, 0].max(initial=0) + 1} of {len(self._files)}"
-                if status:
-                    status.update(progress)
-                elif time.monotonic() - last_report > _PROGRESS_EVERY_SECONDS:
-                    last_report = time.monotonic()
-                    log.info(progress)
+                report(progress)
 
     def add(self, chunk: TokenDataset, store_tokens: bool = True) -> None:
         self._has_weights |= chunk.weights is not None
         if self._has_weights:
             while missing := self._sizes["tokens"] - self._sizes["weights"]:  # earlier chunks had no weights
                 self._append("weights", np.ones(min(missing, tokenizing.CHUNK_SIZE), np.float32))
-            self._append(
-                "weights", np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights[:]
-            )
+            weights = np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights[:]
+            self._append("weights", weights)
         self._append("tokens", chunk.tokens, store_tokens)
         for name, values in {"lengths": chunk.lengths, "origins": chunk.origins, **chunk.extra}.items():
             self._append(name, values[:])

@@ -99,7 +99,7 @@ class CheckedArray:
         return values
 
     def searchsorted(self, value: Any, side: Any = "left") -> Any:
-        """The result of a binary search is right if its two neighbours are, so only those are checked."""
+        """The result of a binary search is right if its two neighbors are, so only those are checked."""
         content = self._file.content()
         positions: Any = np.frombuffer(content, self._dtype, self._length, self._offset).searchsorted(value, side)
         for position in positions.tolist() if positions.ndim else [int(positions)]:

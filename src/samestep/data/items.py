@@ -51,9 +51,8 @@ class ItemDataset:
         self.name, self.dataset, self._was_read = name, dataset, False
         sized = hasattr(dataset, "__len__")
         self.is_map_style = sized and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
-        if isinstance(dataset, DataLoader | str | bytes | Mapping) or not (
-            self.is_map_style or hasattr(dataset, "__iter__")
-        ):
+        is_readable = self.is_map_style or hasattr(dataset, "__iter__")
+        if not is_readable or isinstance(dataset, DataLoader | str | bytes | Mapping):
             raise InputError(
                 f"{name} should be a dataset of single items, with __len__ and __getitem__ or with __iter__, "
                 f"and is a {type(dataset).__name__}"

@@ -49,9 +49,8 @@ def as_chat(turns: Any, fields: Mapping[str, Any], context: int = 0) -> Chat:
         raise BadRecord(f"chat_template_kwargs should be an object, not {brief(kwargs)}")
     chat = Chat([], [], _tools(fields), kwargs)
     if system := fields.get("system"):
-        _append_message(
-            chat, {"role": "system", "content": system if isinstance(system, list) else as_text(system, "system")}, 0
-        )
+        content = system if isinstance(system, list) else as_text(system, "system")
+        _append_message(chat, {"role": "system", "content": content}, 0)
     for number, turn in enumerate(turns, start=1):
         try:
             for message in _normalize_turn(turn):

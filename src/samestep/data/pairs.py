@@ -40,10 +40,8 @@ def aligned(pair: Pair, chosen: Tokens, rejected: Tokens) -> tuple[Tokens, Token
     if not isinstance(pair.chosen, Text) or chosen.weights is None or rejected.weights is None:
         return chosen, rejected
     length = min(len(chosen.ids), len(rejected.ids))
-    is_answer = (chosen.ids[:length] != rejected.ids[:length]) | (
-        chosen.weights[:length] + rejected.weights[:length] > 0
-    )
-    first = np.append(is_answer, True).argmax()
+    has_weight = chosen.weights[:length] + rejected.weights[:length] > 0
+    first = np.append((chosen.ids[:length] != rejected.ids[:length]) | has_weight, True).argmax()
     chosen, rejected = (Tokens(side.ids, np.arange(len(side.ids)) >= first) for side in (chosen, rejected))
     return chosen, rejected
 
@@ -77,9 +75,8 @@ def _token_side(prompt: Any, name: str, side: Any) -> Tokens:
     if prompt is not None and not _is_ids(prompt):
         raise BadRecord(f"{name} is token ids, so the prompt should be too, not {brief(prompt)}")
     try:
-        before, answer = (
-            token_ids(item if isinstance(item, dict) else {"input_ids": item}) for item in (prompt or [], side)
-        )
+        records = (item if isinstance(item, dict) else {"input_ids": item} for item in (prompt or [], side))
+        before, answer = map(token_ids, records)
     except BadRecord as error:
         raise BadRecord(f"{name}: {error}") from None
     weights = np.ones(len(answer.ids)) if answer.weights is None else answer.weights
@@ -95,9 +92,8 @@ def _chat_pair(prompt: Any, sides: dict[str, Any], fields: Fields) -> Pair:
     else:
         before = [{"role": "user", "content": as_text(prompt, "prompt")}]
         # Some datasets have the full conversation on both sides, and repeat the question in `prompt`.
-        if shared and (
-            questions := [m["content"] for m in as_chat(chosen[:shared], {}).messages if m["role"] == "user"]
-        ):
+        messages = as_chat(chosen[:shared], {}).messages if shared else []
+        if questions := [message["content"] for message in messages if message["role"] == "user"]:
             if not any(question.strip() in prompt for question in questions):
                 raise BadRecord("chosen and rejected begin with a question of their own, and prompt is another")
             before = []

@@ -59,9 +59,8 @@ def openai_tools(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
         elif isinstance(spec := tool.get("toolSpec", tool), dict) and spec.keys() & {"inputSchema", "input_schema"}:
             schema = spec.get("inputSchema", spec.get("input_schema"))
             schema = schema.get("json", schema) if isinstance(schema, dict) else schema
-            converted.append(
-                wrapped(_without_none(name=spec.get("name"), description=spec.get("description"), parameters=schema))
-            )
+            function = _without_none(name=spec.get("name"), description=spec.get("description"), parameters=schema)
+            converted.append(wrapped(function))
         else:
             converted.append(tool)
     return converted

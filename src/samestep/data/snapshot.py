@@ -16,11 +16,8 @@ _MIN_REMEMBERED_BYTES = 1 << 20
 
 
 def sha256_of(file: File) -> str:
-    digest = hashlib.sha256()
     with file.open() as stream:
-        while block := stream.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def file_info(file: File, refresh: bool = False) -> dict[str, Any]:

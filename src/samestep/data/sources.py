@@ -32,14 +32,16 @@ class Source(Protocol):
 
     def cursor(self) -> Any:
         """A JSON value that lets `seek` resume quickly, or None if the row number is enough."""
+        return None
 
-    def seek(self, cursor: Any) -> None: ...
+    def seek(self, cursor: Any) -> None:
+        return None
 
     def in_file_order(self) -> Iterator[Rows]:
         """One unshuffled epoch."""
 
 
-class IndexedSource:
+class IndexedSource(Source):
     """A source that is completely tokenized and packed before the run."""
 
     def __init__(self, name: str, dataset: CachedDataset, rules: RowRules, seed: int, shuffle: bool) -> None:
@@ -59,9 +61,8 @@ class IndexedSource:
         for epoch, start, n in (*self._by_epoch(first, head), *self._by_epoch(first + count - tail, tail)):
             if rows.packing == "concat":  # every row but the last is full, so no lengths are read
                 short_row = self._permute(np.array([size - 1]), epoch, inverse=True)[0]
-                total += n * rows.seq_len - (
-                    -rows.counts.tokens % rows.seq_len if start <= short_row < start + n else 0
-                )
+                missing = -rows.counts.tokens % rows.seq_len if start <= short_row < start + n else 0
+                total += n * rows.seq_len - missing
             else:
                 for low in range(start, start + n, _SCAN_ROWS):
                     indices = np.arange(low, min(low + _SCAN_ROWS, start + n))
@@ -72,12 +73,6 @@ class IndexedSource:
         epochs, rest = divmod(taken, len(self.rows))
         # With shuffling, no file is finished before the epoch is.
         return epochs, epochs * len(self._dataset.files) + (0 if self._shuffle else bisect_right(self._file_ends, rest))
-
-    def cursor(self) -> None:
-        return None
-
-    def seek(self, cursor: Any) -> None:
-        """Any row can be read directly, so there is no position to restore."""
 
     def in_file_order(self) -> Iterator[Rows]:
         yield self.rows

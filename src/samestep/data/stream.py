@@ -198,9 +198,8 @@ class Stream:
                     if following[0][0] != number:
                         end = replace(end, epoch=epoch, file=positions[number] + 1)
                     else:
-                        read = sum(other == number for other, _ in chunk) + cursor.record * (
-                            positions[number] == cursor.file
-                        )
+                        earlier = cursor.record if positions[number] == cursor.file else 0
+                        read = earlier + sum(other == number for other, _ in chunk)
                         end = replace(end, epoch=epoch, file=positions[number], record=read, mark=last.mark)
                 order = np.arange(size)
                 if self._seed is not None:

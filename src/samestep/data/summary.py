@@ -27,9 +27,7 @@ def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
 
 def counts(sampler: Sampler) -> dict[str, int]:
     """Bad records that were skipped count as read and dropped."""
-    total = Counts()
-    for rows in (rows for source in sampler.sources for rows in source.in_file_order()):
-        total += _with_skipped(rows)
+    total = sum((_with_skipped(rows) for source in sampler.sources for rows in source.in_file_order()), Counts())
     return {name: getattr(total, name) for name in _COUNTS}
 
 

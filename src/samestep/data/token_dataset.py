@@ -91,9 +91,7 @@ class Document(NamedTuple):
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the token ids and loss weights. The first weight is 0, since nothing predicts the first token."""
-        span = slice(self.start, self.start + self.length)
-        weights = (
-            np.ones(self.length, np.float32) if self.dataset.weights is None else self.dataset.weights[span].copy()
-        )
+        span, stored = slice(self.start, self.start + self.length), self.dataset.weights
+        weights = np.ones(self.length, np.float32) if stored is None else stored[span].copy()
         weights[:1] = 0
         return self.dataset.tokens[span], weights

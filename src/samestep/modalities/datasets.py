@@ -207,7 +207,7 @@ class Datasets:
         stream = Stream(
             name, record_tokenizer, self._rules(), data.stream_block, seed if data.shuffle else None, inspect
         )
-        announcements.announce(name, stream.rows, whole=False)
+        announcements.announce(name, stream.rows, is_stream=True)
         self._check(stream.rows)
         return stream
 

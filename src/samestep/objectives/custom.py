@@ -142,9 +142,7 @@ def _is_on_host(number: Any) -> bool:
 
 
 def _shown(number: Any) -> str:
-    return (
-        f"{float(number.detach() if isinstance(number, Tensor) else number):g}" if _is_on_host(number) else "a number"
-    )
+    return f"{float(number.item() if isinstance(number, Tensor) else number):g}" if _is_on_host(number) else "a number"
 
 
 def _title(name: str) -> str:

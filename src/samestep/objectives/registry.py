@@ -29,7 +29,7 @@ def for_training(settings: schema.Objective, sources: Sequence[str] = ()) -> Obj
     needs = getattr(objective, "needs", None)
     if isinstance(needs, Needs) and needs != needs_of(settings):
         raise InputError(f"the objective {settings.kind} has needs, so register its class, with `needs` on the class")
-    return objective if Objective in type(objective).__mro__ else _WithDefaults(objective, needs_of(settings))
+    return objective if Objective in type(objective).__mro__ else WrappedObjective(objective, needs_of(settings))
 
 
 def for_evaluation(settings: schema.Objective) -> Objective:
@@ -37,8 +37,8 @@ def for_evaluation(settings: schema.Objective) -> Objective:
     return for_training(settings.model_copy(update={"average": "token", "normalize": "sum"}))
 
 
-class _WithDefaults(Objective):
-    """A registered objective that does not subclass `Objective`, and so lacks its default methods."""
+class WrappedObjective(Objective):
+    """Gives the default methods to a registered objective that does not subclass `Objective`."""
 
     def __init__(self, objective: Any, needs: Needs) -> None:
         self._objective, self.needs = objective, needs

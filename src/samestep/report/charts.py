@@ -124,9 +124,8 @@ def _marks(run: RunData, prefix: str) -> Iterator[Trace]:
         }  # fmt: skip
 
     if run_events := [event for event in events(run) if event.kind != "skipped"]:
-        yield marks(
-            "events", [e.step for e in run_events], [e.kind for e in run_events], "triangle-down", "#6b7785", 0.97
-        )
+        steps, kinds = [event.step for event in run_events], [event.kind for event in run_events]
+        yield marks("events", steps, kinds, "triangle-down", "#6b7785", 0.97)
     if skipped := run.records.skipped:
         thinned = list({step // (1 + run.records.step // MAX_BUCKETS): step for step in skipped}.values())
         yield marks("skipped steps", thinned, ["skipped"] * len(thinned), "x", "#d64541", 0.92)

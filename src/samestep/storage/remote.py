@@ -163,9 +163,7 @@ class _ResumingReader(io.RawIOBase):
         return retrying(self._url, attempt)
 
     def _download(self) -> Any:
-        log.info(
-            "%s: the server cannot send byte ranges, so the file is downloaded in full", without_secrets(self._url)
-        )
+        log.info(f"{without_secrets(self._url)}: the server cannot send byte ranges, so the file is downloaded in full")
         system, path = fsspec.url_to_fs(self._url)
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with system.open(path, "rb", block_size=0) as stream:

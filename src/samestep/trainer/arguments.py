@@ -22,13 +22,12 @@ from samestep.modalities.media_records import with_portable_media
 
 
 def components_of(model: Any, train_data: Any, eval_data: Any, **functions: Any) -> UserComponents:
-    if model is not None and not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module | None):
         raise InputError(
             f"model should be a torch.nn.Module, and is a {type(model).__name__}; a name goes in model.name"
         )
-    if model is not None and any(
-        weight.is_meta or isinstance(weight, nn.UninitializedParameter) for weight in model.parameters()
-    ):
+    weights = () if model is None else model.parameters()
+    if any(weight.is_meta or isinstance(weight, nn.UninitializedParameter) for weight in weights):
         raise InputError("the model has parameters without values, on the meta device or in a lazy module")
     for name, function in functions.items():
         if function is not None and not callable(function):
@@ -38,40 +37,37 @@ def components_of(model: Any, train_data: Any, eval_data: Any, **functions: Any)
         str(name): ItemDataset(f"eval_data[{name!r}]", list(data) if isinstance(data, Iterator) else data)
         for name, data in named.items()
     }
-    return UserComponents(
-        model, None if train_data is None else ItemDataset("train_data", train_data), sets, **functions
-    )
+    train = None if train_data is None else ItemDataset("train_data", train_data)
+    return UserComponents(model, train, sets, **functions)
 
 
 def as_files(config: Config, components: UserComponents) -> tuple[Config, UserComponents]:
     """Turn datasets of plain records into files, if nothing else was given. They then train on every layout."""
     datasets = [items for items in (components.train, *components.sets.values()) if items]
-    if (
-        not datasets
-        or replace(components, train=None, sets={}) != UserComponents()
-        or not all(map(_has_records, datasets))
-    ):
+    has_only_data = replace(components, train=None, sets={}) == UserComponents()
+    if not (datasets and has_only_data and all(map(_has_records, datasets))):
         return config, components
     by_rows = config.layout.micro_batch_rows != "auto" or config.layout.loader_workers
     if by_rows and all("input_ids" in items.dataset[0] for items in datasets):
         return config, components
     changes: dict[str, Any] = {}
     if components.train:
-        changes = {"train": [schema.Source(path=_written(components.train, config.data))], "stages": None}
+        changes = {"train": [schema.Source(path=_write_to_cache(components.train, config.data))], "stages": None}
     if components.sets:
         changes["eval"] = [
-            schema.Source(path=_written(items, config.data), name=name) for name, items in components.sets.items()
+            schema.Source(path=_write_to_cache(items, config.data), name=name)
+            for name, items in components.sets.items()
         ]
     return config.model_copy(update={"data": config.data.model_copy(update=changes)}), UserComponents()
 
 
-def callbacks_of(config: Config, given: Sequence[Any]) -> tuple[list[Callback], list[Any]]:
+def callbacks_of(config: Config, callbacks: Sequence[Any]) -> tuple[list[Callback], list[Any]]:
     """The samestep callbacks and the transformers callbacks. In each list, those of the config come first."""
-    made = []
+    from_config = []
     for name, options in config.callbacks.items():
         with reraise_as(InputError, f"callbacks.{name}", TypeError):
-            made.append(REGISTERED["callback"][name](**options or {}))
-    members = [member() if isinstance(member, type) else member for member in (*made, *given)]
+            from_config.append(REGISTERED["callback"][name](**options or {}))
+    members = [member() if isinstance(member, type) else member for member in (*from_config, *callbacks)]
     from_transformers = [member for member in members if not isinstance(member, Callback)]
     for member in from_transformers:
         if "TrainerCallback" not in (kind.__name__ for kind in type(member).__mro__):
@@ -83,7 +79,7 @@ def _has_records(items: ItemDataset) -> bool:
     return items.is_map_style and isinstance(items.dataset[0], Mapping | str)
 
 
-def _written(items: ItemDataset, data: schema.Data) -> str:
+def _write_to_cache(items: ItemDataset, data: schema.Data) -> str:
     """Write the records to the cache as JSON Lines, in a file that is named by their hash."""
     folder, digest = cache_root() / "given", hashlib.sha256()
     with reraise_as(InputError, f"cannot write {items.name} to the cache {folder}", OSError):
@@ -92,13 +88,13 @@ def _written(items: ItemDataset, data: schema.Data) -> str:
             with (draft := Path(scratch, "records")).open("wb") as stream:
                 for index in range(items.size or 0):
                     record = with_portable_media(items.dataset[index], data.columns)
-                    stream.write(line := _line(record, f"{items.name}[{index}]"))
+                    stream.write(line := _json_line(record, f"{items.name}[{index}]"))
                     digest.update(line)
             os.replace(draft, path := folder / f"{digest.hexdigest()[:32]}.jsonl")
     return str(path)
 
 
-def _line(item: Any, title: str) -> bytes:
+def _json_line(item: Any, title: str) -> bytes:
     def plain(value: Any) -> Any:
         return dict(value) if isinstance(value, Mapping) else value.tolist()
 

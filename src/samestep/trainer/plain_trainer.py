@@ -96,9 +96,8 @@ class PlainTrainer:
             logits.append(output.logits[0, document.target_positions])
             if self._balancing:
                 balancing = balancing + self._balancing * document.tokens * self._imbalance(output.router_logits)
-        return FullHead(
-            replace(batch, target_positions=torch.arange(len(batch.target_ids))), torch.cat(logits)[None]
-        ), balancing
+        targets_only = replace(batch, target_positions=torch.arange(len(batch.target_ids)))
+        return FullHead(targets_only, torch.cat(logits)[None]), balancing
 
     def _imbalance(self, layers: Sequence[Tensor]) -> Tensor:
         choices, terms = self._model.config.get_text_config().num_experts_per_tok, []

@@ -7,8 +7,7 @@ are loaded in place of the trained ones for as long as that takes.
 
 import logging
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -22,6 +21,7 @@ from torch import Tensor
 from samestep import storage
 from samestep.callbacks.watchdog import report_progress
 from samestep.checkpoint.store import Checkpoint
+from samestep.console import progress_logger
 from samestep.data.cache import cache_root
 from samestep.data.logprob_table import LogprobTable
 from samestep.data.token_dataset import Document, TokenDataset
@@ -31,14 +31,14 @@ from samestep.errors import InputError, RunError, first_line, reraise_as
 from samestep.metrics import widest_float
 from samestep.modalities.base import Modality
 from samestep.models.base_weights import base_weights, checksummed
-from samestep.types import Batch, Head, Metrics, Objective, StepData
+from samestep.objectives.registry import WrappedObjective
+from samestep.types import Batch, Head, Objective, StepData
 
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
 _PAIRS_PER_RANK = 64
-_PROGRESS_EVERY_SECONDS = 30
-_DOING = "computing the reference's log-probabilities"
+_ACTIVITY = "computing the reference's log-probabilities"
 
 
 class ScoringInterrupted(Exception):
@@ -64,7 +64,7 @@ class ReferenceLogprobs:
         self._modality, self._config, self._engine, self._world = modality, modality.config, engine, engine.world
         self._precision, self._should_stop, training = precision, should_stop, sampler is not None
         self._tables: dict[TokenDataset, LogprobTable] = {}
-        self._inherited = checkpoint if checkpoint and self._goes_on_from(checkpoint) else None
+        self._inherited = checkpoint if checkpoint and self._continues(checkpoint) else None
         begins_here = training and not self._inherited
         self.weights_have_moved = checkpoint is not None and not begins_here
         if self._inherited:
@@ -108,7 +108,7 @@ class ReferenceLogprobs:
         """Get the scores of these rows from the cache, or compute them."""
         wanted: dict[LogprobTable, list[int]] = {}
         for row in (row for rows in groups for row in rows):
-            report_progress(_DOING)
+            report_progress(_ACTIVITY)
             wanted.setdefault(self._table(row[0].dataset), []).append(row[0].start)
         missing = {}
         for table, starts in wanted.items():
@@ -122,7 +122,7 @@ class ReferenceLogprobs:
             if done < total:
                 raise ScoringInterrupted(f"The reference's log-probabilities of {done:,} of {total:,} pairs are cached")
 
-    def _goes_on_from(self, checkpoint: Checkpoint) -> bool:
+    def _continues(self, checkpoint: Checkpoint) -> bool:
         """False if the checkpoint's own weights are the reference: in a new run, or after another objective."""
         config = self._config
         is_ours = checkpoint.path.parent.parent == storage.place(str(config.output))
@@ -131,11 +131,11 @@ class ReferenceLogprobs:
     def _table(self, dataset: Any) -> LogprobTable:
         if dataset not in self._tables:
             table = LogprobTable(dataset, self._modality.datasets.seq_len)
-            twin = next((other for other in self._tables.values() if other.name == table.name), None)
+            same_tokens = next((other for other in self._tables.values() if other.name == table.name), None)
             key = f"reference/{table.name}"
-            if twin is None and self._inherited and key in self._inherited.tensors.entries:
+            if same_tokens is None and self._inherited and key in self._inherited.tensors.entries:
                 self._inherited.tensors.load_into({key: torch.from_numpy(table.values)})
-            self._tables[dataset] = twin or table
+            self._tables[dataset] = same_tokens or table
         return self._tables[dataset]
 
     @cached_property
@@ -152,7 +152,7 @@ class ReferenceLogprobs:
             return checkpoint.digest
         config, checksum = self._config, torch.zeros((), dtype=torch.int64, device="cpu")
         for _ in checksummed(base_weights(self._modality.model.architecture, config.model, config.seed), checksum):
-            report_progress(_DOING)
+            report_progress(_ACTIVITY)
         return f"{int(checksum):x}{self._modality.model.added_weights_id()}"
 
     @contextmanager
@@ -181,33 +181,30 @@ class ReferenceLogprobs:
         trained = {name: tensor for name, tensor in tensors.items() if id(tensor) in saved}
         parts = [part for tensor in trained.values() if (part := local_part(tensor.detach())).numel()]
         with ExitStack() as stack:
-            aside = self._world.on_all_ranks(lambda: _set_aside(parts, stack))
+            backup = self._world.on_all_ranks(lambda: _back_up(parts, stack))
             spec.load(trained, origin, self._world)
             model.refresh()
             yield
             for part in parts:
-                part.copy_(torch.from_numpy(np.load(aside)).view(part.dtype).view(part.shape))
+                part.copy_(torch.from_numpy(np.load(backup)).view(part.dtype).view(part.shape))
             model.refresh()
 
     def _compute(self, missing: dict[LogprobTable, np.ndarray], total: int) -> int:
-        size, done, said = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, time.monotonic()
+        size, done, report = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, progress_logger(log)
         for table, pairs in missing.items():
             for group in (pairs[first : first + size] for first in range(0, len(pairs), size)):
-                report_progress(_DOING)
+                report_progress(_ACTIVITY)
                 if done and self._world.all_reduce_max([self._should_stop()])[0]:
                     return done
                 values = self._score([table.documents(pair) for pair in group])
                 if not np.isfinite(values).all():
                     pair = int(group[np.isfinite(values).all(axis=1).argmin()])
-                    raise table.dataset.bad_record(
-                        2 * pair, "the initial model gives this pair no finite log-probability"
-                    )
+                    cause = "the initial model gives this pair no finite log-probability"
+                    raise table.dataset.bad_record(2 * pair, cause)
                 table.add(group, values)
                 self._world.on_rank0(partial(table.keep, self._key, group))
                 done += len(group)
-                if time.monotonic() - said > _PROGRESS_EVERY_SECONDS:
-                    said = time.monotonic()
-                    log.info(f"The reference's log-probabilities: {done:,} of {total:,} pairs")
+                report(f"The reference's log-probabilities: {done:,} of {total:,} pairs")
         return done
 
     def _score(self, rows: list[list[Document]]) -> np.ndarray:
@@ -225,28 +222,20 @@ class ReferenceLogprobs:
         return self._world.all_reduce_sum(scores).view(-1, 2).numpy()
 
 
-class _WithReference(Objective):
+class _WithReference(WrappedObjective):
     """Adds the reference's log-probabilities to each micro-batch before the objective sees it."""
 
     def __init__(self, objective: Objective, reference: ReferenceLogprobs, trains: bool) -> None:
-        self._objective, self._reference, self._trains, self.needs = objective, reference, trains, objective.needs
+        super().__init__(objective, objective.needs)
+        self._reference, self._trains = reference, trains
 
     def prepare(self, step: StepData, engine: Any) -> StepData:
         self._reference.weights_have_moved |= self._trains
         batches = list(map(self._reference.attach, step.batches, step.documents))
         return self._objective.prepare(replace(step, batches=batches), engine)
 
-    def count(self, batch: Batch) -> Tensor:
-        return self._objective.count(batch)
 
-    def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
-        return self._objective(batch, head)
-
-    def derive(self, values: Mapping[str, float]) -> dict[str, float]:
-        return self._objective.derive(values)
-
-
-def _set_aside(parts: Sequence[Tensor], stack: ExitStack) -> Any:
+def _back_up(parts: Sequence[Tensor], stack: ExitStack) -> Any:
     """Write the tensors to an unnamed temporary file, so that a kill leaves nothing behind."""
     with reraise_as(RunError, f"cannot set the weights aside in {cache_root()} (set by SAMESTEP_CACHE)", OSError):
         cache_root().mkdir(parents=True, exist_ok=True)

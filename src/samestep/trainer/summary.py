@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from samestep.callbacks.base import State
@@ -10,17 +10,18 @@ from samestep.callbacks.best import mode_of
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.console import clock
 from samestep.modalities.base import Modality
+from samestep.report.settings import flat
 from samestep.trainer import optimization
 from samestep.trainer.context import RunContext
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
 
-_LEAST_SHARE = 0.005  # of the time, for a phase to be named
+_LEAST_SHARE = 0.005  # a phase that takes less of the time is not named
 
 
 def resolved(run: RunContext, reported: Mapping[str, Any]) -> dict[str, Any]:
-    """The value that each `auto` in this run's config has become. `reported` is from `console.chose`."""
+    """The value that each `auto` in this run's config has become. `reported` is from `record_auto_values`."""
     config, sampler, layout = run.live.config, run.live.sampler, dict(run.setup.metadata()["layout"])
     known: dict[str, Any] = {
         "train.length": sampler.timeline.length.written,
@@ -38,15 +39,8 @@ def resolved(run: RunContext, reported: Mapping[str, Any]) -> dict[str, Any]:
     if layout.get("pipeline", 1) > 1:
         layout |= {"pipeline_chunks": chunks, "pipeline_schedule": "interleaved" if chunks > 1 else "1f1b"}
     known |= dict(reported) | {f"layout.{key}": value for key, value in layout.items()}
-    return {key: known[key] for key in _left_open(config.model_dump(mode="json")) if known.get(key) is not None}
-
-
-def _left_open(settings: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in settings.items():
-        if isinstance(value, dict):
-            yield from _left_open(value, f"{prefix}{key}.")
-        elif value in ("auto", ["auto"]):
-            yield prefix + key
+    auto_keys = [key for key, value in flat(config.model_dump(mode="json")).items() if value in ("auto", ["auto"])]
+    return {key: known[key] for key in auto_keys if known.get(key) is not None}
 
 
 def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:

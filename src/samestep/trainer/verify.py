@@ -53,12 +53,12 @@ class Verdict:
         same_losses = all(abs(ours - plain) <= WITHIN * abs(plain) for ours, plain in self.losses)
         return same_losses and all(difference <= WITHIN for difference in self.differences.values())
 
-    def add(self, found: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> None:
-        largest, nothing = max(float(tensor.abs().max()) for tensor in reference.values()), torch.zeros(())
-        for name in [*reference, *(found.keys() - reference.keys())]:
-            wanted = reference.get(name, nothing)
-            error = float((found.get(name, nothing) - wanted).abs().max())
-            difference = error / ((float(wanted.abs().max()) + largest * _FLOOR / WITHIN) or 1.0)
+    def add(self, gradients: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> None:
+        largest, zero = max(float(tensor.abs().max()) for tensor in reference.values()), torch.zeros(())
+        for name in [*reference, *(gradients.keys() - reference.keys())]:
+            expected = reference.get(name, zero)
+            error = float((gradients.get(name, zero) - expected).abs().max())
+            difference = error / ((float(expected.abs().max()) + largest * _FLOOR / WITHIN) or 1.0)
             self.differences[name] = max(self.differences.get(name, 0.0), math.inf if math.isnan(error) else difference)
 
 
@@ -83,34 +83,34 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
                 plain = PlainTrainer(modality, objective, world.device, routing.coefficient if routing else 0.0)
             gradients: dict[str, Tensor] = {}
             optimizer = optimization.optimizer_for(setup)
-            optimizer.before_update = lambda local: gradients.update(_on_first_rank(local, world, layout.pipeline))
+            optimizer.before_update = lambda local: gradients.update(_gather_on_rank0(local, world, layout.pipeline))
 
             feed = modality.training_feed(sampler, Progress())
-            taken = list(islice(feed.steps(), steps))
-            for step, data in enumerate(list(engine.loader.steps(replace(feed, steps=taken.__iter__))), start=1):
+            step_rows = list(islice(feed.steps(), steps))
+            for step, data in enumerate(list(engine.loader.steps(replace(feed, steps=step_rows.__iter__))), start=1):
                 (values,), _ = read([engine.train_step(data, setup.objective, optimizer, step, _LR)], world)
                 if plain:
-                    loss, expected = plain.step(taken[step - 1].rows, feed.collate, _LR)
+                    loss, expected = plain.step(step_rows[step - 1].rows, feed.collate, _LR)
                     verdict.losses.append((values["loss"], loss))
                     verdict.add(gradients, expected)
                 gradients.clear()
     return world.on_rank0(lambda: verdict)
 
 
-def _on_first_rank(gradients: Mapping[str, Tensor], world: World, stages: int) -> dict[str, Tensor]:
-    per_stage, whole = world.size // stages, {}
+def _gather_on_rank0(gradients: Mapping[str, Tensor], world: World, stages: int) -> dict[str, Tensor]:
+    per_stage, full = world.size // stages, {}
     for name, gradient in gradients.items():
         gradient = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
         if world.rank % per_stage == 0:
-            whole[name] = gradient.to("cpu", copy=True)
+            full[name] = gradient.to("cpu", copy=True)
     for sender in range(per_stage, world.size, per_stage):
-        parcel: list[Any] = [whole]
+        message: list[Any] = [full]
         if world.rank == sender:
-            dist.send_object_list(parcel, 0, world.group, device=torch.device("cpu"))
+            dist.send_object_list(message, 0, world.group, device=torch.device("cpu"))
         elif world.rank == 0:
-            dist.recv_object_list(parcel, sender, world.group, device=torch.device("cpu"))
-            whole |= parcel[0]
-    return whole
+            dist.recv_object_list(message, sender, world.group, device=torch.device("cpu"))
+            full |= message[0]
+    return full
 
 
 def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: bool) -> Config:
@@ -149,9 +149,8 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
     if config.model.lora:
         settings["lora"]["dropout"] = 0.0
     if (parameters := sum(weight.numel() for weight in model.parameters())) > _LARGEST_PARAMETERS:
-        smaller = _shrunken(
-            text, dims.tensor, dims.pipeline * divisibility.pipeline_chunks(config.layout, dims.pipeline)
-        )
+        stages = dims.pipeline * divisibility.pipeline_chunks(config.layout, dims.pipeline)
+        smaller = _smaller_config(text, dims.tensor, stages)
         listed = ", ".join(f"{key} {value}" for key, value in smaller.items())
         log.info(f"This model has {parameters:,} parameters, so a smaller one with random weights is used: {listed}")
         settings["init"], overrides = "random", overrides | smaller
@@ -169,7 +168,7 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
     settings["overrides"] |= overrides
 
 
-def _shrunken(text: Any, tensor: int, stages: int) -> dict[str, int]:
+def _smaller_config(text: Any, tensor: int, stages: int) -> dict[str, int]:
     """Heads, experts and the vocabulary stay, since those are what the axes have to divide."""
     fields = text.to_dict()
     dense_first = fields.get("first_k_dense_replace") or 0

@@ -52,8 +52,11 @@ class Tracker(Protocol):
 
     def last_position(self) -> str | None:
         """The `position` that an earlier start of this run stored last."""
+        return None
 
-    def flush(self) -> None: ...
+    def flush(self) -> None:
+        """Only a tracker that buffers its writes in this process needs it."""
+        return None
 
     def close(self, outcome: Outcome) -> None: ...
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep.callbacks.trackers.base import Outcome, Run, redact
+from samestep.callbacks.trackers.base import Outcome, Run, Tracker, redact
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ _TAG, _POSITION_TAG = "samestep_run_id", "samestep_position"
 _STATUSES = {"finished": "FINISHED", "paused": "KILLED", "failed": "FAILED"}
 
 
-class MLflow:
+class MLflow(Tracker):
     """Uses a separate client, so that a run that the user has opened is not affected."""
 
     title, package = "MLflow", "mlflow-skinny"
@@ -69,9 +69,6 @@ class MLflow:
 
     def last_position(self) -> str | None:
         return self._position
-
-    def flush(self) -> None:
-        """Writes are synchronous, so there is nothing to flush."""
 
     def close(self, outcome: Outcome) -> None:
         self._client.set_terminated(self._id, _STATUSES[outcome])

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from samestep.callbacks.histograms import Histogram
-from samestep.callbacks.trackers.base import Outcome, Run
+from samestep.callbacks.trackers.base import Outcome, Run, Tracker
 
 
-class TensorBoard:
+class TensorBoard(Tracker):
     title, package = "TensorBoard", "tensorboard"
 
     def __init__(self, folder: Path) -> None:
@@ -22,7 +22,7 @@ class TensorBoard:
         self._summary: Any = Summary
 
     def open(self, run: Run) -> None:
-        # purge_step hides what a killed run logged after its last checkpoint.
+        # purge_step hides what a killed run logged after its last checkpoint, so those steps are written again.
         options = {"purge_step": run.first_step, "max_queue": 1000, "flush_secs": 10}
         self._writer = self._library.SummaryWriter(self._folder, **options)
         # add_hparams would log them as a separate run, apart from the curves.
@@ -39,9 +39,6 @@ class TensorBoard:
         for name, histogram in histograms.items():
             moments = histogram.min, histogram.max, sum(histogram.counts), histogram.sum, histogram.sum_of_squares
             self._writer.add_histogram_raw(name, *moments, histogram.limits, histogram.counts, step)
-
-    def last_position(self) -> None:
-        """purge_step has removed the repeated steps, so they must be written again."""
 
     def flush(self) -> None:
         self._writer.flush()

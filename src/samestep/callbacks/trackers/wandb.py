@@ -8,12 +8,12 @@ from typing import Any
 
 from samestep import storage
 from samestep.callbacks.trackers import base
-from samestep.callbacks.trackers.base import Outcome, Run
+from samestep.callbacks.trackers.base import Outcome, Run, Tracker
 
 _POSITION = "samestep_position"
 
 
-class WeightsAndBiases:
+class WeightsAndBiases(Tracker):
     title, package = "Weights & Biases", "wandb"
 
     def __init__(self, parent: Path) -> None:
@@ -64,9 +64,6 @@ class WeightsAndBiases:
     def _position_file(self) -> Path:
         """Offline, each start has a new folder and an empty summary, so the position is kept beside those folders."""
         return Path(self._run.settings.wandb_dir, f"{_POSITION}-{self._run.id}.json")
-
-    def flush(self) -> None:
-        """The client's background process already has everything that was written."""
 
     def close(self, outcome: Outcome) -> None:
         self._run.finish(exit_code=int(outcome == "failed"))

@@ -24,13 +24,12 @@ def read_json(request: Request) -> Records:
         # A multi-line record has its opening brace alone on the first line, or its keys on the following lines.
         first, second, *_ = [*islice(filter(str.strip, head.split("\n")), 2), "", ""]
         is_multiline = first.strip() == "{" or (second[:1] in (" ", "\t", '"') and first.rstrip()[-1:] in ",[{")
+        beginning = begins_with(head.encode(errors="replace"))
         if head.startswith("[") or is_multiline:
-            yield from _StreamingParser(
-                lines.as_text(), request.file, begins_with(head.encode(errors="replace"))
-            ).records()
+            yield from _StreamingParser(lines.as_text(), request.file, beginning).records()
         else:
             lines.jump(request.start)
-            yield from _read_lines(lines, "" if request.start else begins_with(head.encode(errors="replace")))
+            yield from _read_lines(lines, "" if request.start else beginning)
 
 
 def _read_lines(lines: Lines, beginning: str) -> Records:

@@ -65,10 +65,8 @@ def open_lines(request: Request, encoding: str) -> Iterator[Lines]:
         head = stream.peek(_BLOCK_BYTES)
         request.file.refuse_placeholder(head)
         if encoding != "utf-8" or (b"\r" in head and b"\n" not in head):
-            stream, seekable = (
-                io.BufferedReader(_Utf8Transcoder(io.TextIOWrapper(stream, encoding), request.file)),
-                False,
-            )
+            transcoder = _Utf8Transcoder(io.TextIOWrapper(stream, encoding), request.file)
+            stream, seekable = io.BufferedReader(transcoder), False
         yield Lines(request, stream, seekable)
 
 

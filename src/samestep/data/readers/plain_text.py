@@ -31,9 +31,8 @@ def read_text(request: Request) -> Records:
             if unit == "file" or not blank:
                 first, size = first if pending else lines.number, size + len(line)
                 pending.append(line)
-                if not problem and (
-                    bad := BadRecord("it holds a NUL, so it is not text") if "\0" in line else check(line)
-                ):
+                bad = BadRecord("it holds a NUL, so it is not text") if "\0" in line else check(line)
+                if bad and not problem:
                     problem = Record(lines.number, bad)
             if size > _LONGEST_DOCUMENT:
                 request.note(f"split at white space into documents of about {_LONGEST_DOCUMENT:,} characters")
