@@ -23,7 +23,7 @@ _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "addmm_", "bmm", "_scal
 # An operator belongs to a part if its name, or that of an enclosing operator, has one of these words.
 _MARKS = {
     "attention": ("attention", "varlen_attn", "triton_tem_"),  # FlexAttention is the compiler's only template here
-    "loss": ("_Chunked",),
+    "loss": ("_CrossEntropy", "_Logprobs"),
     "optimizer": ("Optimizer.step", "aten::_foreach_"),
 }
 

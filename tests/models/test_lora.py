@@ -193,3 +193,10 @@ def test_a_pattern_that_matches_nothing_is_refused(model_of, settings, message):
 def test_keep_trainable_needs_something_frozen():
     with pytest.raises(InputError, match="keep_trainable makes exceptions"):
         load_config(None, ["model.keep_trainable=head"])
+
+
+def test_an_adapter_that_its_layer_bypasses_is_named(caplog):
+    config = AutoConfig.for_model("mamba", vocab_size=32, hidden_size=16, state_size=4, num_hidden_layers=1)
+    spec = load_config({"model": {"lora": {"rank": 2, "targets": ["dt_proj", "in_proj"]}}}).model
+    choose_trainable(Architecture(config, None, "").meta_model(), spec, False)
+    assert "backbone.layers.0.mixer.dt_proj" in caplog.text and "mixer.in_proj" not in caplog.text

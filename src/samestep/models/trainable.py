@@ -59,6 +59,11 @@ def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
     if "all-linear" in spec.lora.targets and model.config.model_type in lora.WITHOUT_OUT_PROJ:
         notes.append("the Mamba layers' out_proj gets no adapter, as peft could not load one")
     log.info("; ".join(notes))
+    if skipped := [layer for layer in layers if layer.endswith(".dt_proj")]:
+        log.warning(
+            f"Mamba layers read the weight of dt_proj directly, so the adapters on {some(skipped)} do not train; "
+            "leave dt_proj out of model.lora.targets"
+        )
 
 
 def _layers_of(
