@@ -1,4 +1,4 @@
-"""A causal language model as a recogniser, and BEST-RQ: steps, resuming, error rates and exports."""
+"""A causal language model as a recognizer, and BEST-RQ: steps, resuming, error rates and exports."""
 
 import json
 import math
@@ -164,11 +164,11 @@ def test_generate_transcribes_a_file(trained, folder, clips, tmp_path):
         sample(str(copy), str(file), 9, None, 0)
 
 
-def test_a_recogniser_starts_from_pretraining(speech, model_of, folder):
+def test_a_recognizer_starts_from_pretraining(speech, model_of, folder):
     jobs.fit(first := speech("qwen3", "first", objective__kind="bestrq", train__length=10))
     losses = jobs.column(first, "loss")
     assert losses[0] == pytest.approx(math.log(8192), abs=0.5) and losses[-1] < losses[0] - 1
-    with pytest.raises(InputError, match="train a recogniser"):
+    with pytest.raises(InputError, match="train a recognizer"):
         sample(first["output"], str(folder / "audio/0.wav"), 9, None, 0)
 
     start = {"model__name": str(export_of(first)), "model__tokenizer": None, "optimizer__lr": 0}
@@ -188,7 +188,7 @@ def test_a_recogniser_starts_from_pretraining(speech, model_of, folder):
 
 
 @slow
-def test_a_lora_recogniser_resumes_and_transcribes(speech, folder, clips):
+def test_a_lora_recognizer_resumes_and_transcribes(speech, folder, clips):
     common = {"model__lora": {"rank": 4}, "train__length": 40, "data__eval": str(folder / "clips.jsonl")}
     whole, resumed = speech(output="whole", **common), speech(output="resumed", **common)
     jobs.fit(whole), jobs.fit(resumed, stop_at=3), jobs.fit(resumed)
@@ -217,7 +217,7 @@ def test_a_plan_has_the_speech_layers(speech, kind, outputs):
 
 
 @slow
-def test_auto_axes_trace_a_recogniser_with_a_frozen_model(speech):
+def test_auto_axes_trace_a_recognizer_with_a_frozen_model(speech):
     config = speech(model__freeze=["*"], layout={"tensor": "auto", "pipeline": "auto"})
     jobs.on_ranks(2, _fit_traced, config)
     assert "(from a trace)" in jobs.said(config) and "trace failed" not in jobs.said(config)
@@ -252,7 +252,7 @@ def test_a_run_stored_without_the_audio_section_has_the_same_recipe(setup):
 
 
 @slow
-def test_a_small_recogniser_learns_spoken_digits(shared_data, tmp_path, write):
+def test_a_small_recognizer_learns_spoken_digits(shared_data, tmp_path, write):
     root = shared_data / "speech_fsdd"
     records = [json.loads(line) for line in (root / "manifest.jsonl").read_text().splitlines()]
     records = [record | {"audio": str(root / record["audio"])} for record in records]

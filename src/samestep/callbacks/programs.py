@@ -47,7 +47,7 @@ class Programs(Callback):
         self._has_commands = any((hooks.checkpoint, hooks.epoch, hooks.end))
         self._hooks = hooks if world.rank == 0 else schema.Hooks()
         self._previous_handlers: dict[int, Any] = {}
-        self._cancelled, self._starting = False, threading.RLock()
+        self._canceled, self._starting = False, threading.RLock()
         self._thread = ThreadPoolExecutor(1, "samestep-hooks")
         self._started: list[tuple[int, Future[None]]] = []
         self._process: subprocess.Popen[bytes] | None = None
@@ -106,13 +106,13 @@ class Programs(Callback):
 
     def _cancel(self) -> None:
         with self._starting:
-            self._cancelled = True
+            self._canceled = True
         self._terminate()
 
     def _execute(self, title: str, command: list[str], variables: dict[str, str]) -> None:
         try:
             with self._starting, self._output.open("ab", buffering=0) as output:
-                if self._cancelled:
+                if self._canceled:
                     return
                 output.write(f"== {title}, {time.ctime()}: {shlex.join(command)}\n".encode())
                 self._process = subprocess.Popen(

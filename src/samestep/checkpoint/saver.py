@@ -1,6 +1,6 @@
 """Writes checkpoints in torch's distributed format: each rank writes its shards, then rank 0 publishes the manifest.
 
-`torch.distributed.checkpoint.async_save` is not used, because it computes no checksums, cannot be cancelled, and makes
+`torch.distributed.checkpoint.async_save` is not used, because it computes no checksums, cannot be canceled, and makes
 its host copy without checking that it fits. This writer also refuses weights that are not finite, retries a failed
 upload, and gives every rank the same error. torch's reader opens its files.
 """
@@ -58,7 +58,7 @@ class Saver:
         self._before_publishing = before_publishing
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._cancelled = False
+        self._canceled = False
 
     def start(
         self,
@@ -119,7 +119,7 @@ class Saver:
             if self._thread is not None:
                 self._thread.join(after_seconds)
         finally:
-            self._cancelled = True
+            self._canceled = True
 
     def _has_room_for(self, shards: Sequence[Tensor]) -> bool:
         needed = self._staging.bytes_to_allocate(shards)
@@ -148,7 +148,7 @@ class Saver:
 
         @writing()
         def write_own_shards() -> tuple[manifest.Files, Positions]:
-            fill = partial(write_shards, shards, name, lambda: self._cancelled)
+            fill = partial(write_shards, shards, name, lambda: self._canceled)
             return manifest.write_file(folder, f"tensors/{name}", fill)
 
         @writing()
@@ -158,8 +158,8 @@ class Saver:
             for file, content in {**files, "tensors/.metadata": index}.items():
                 entries |= manifest.write_bytes(folder, file, content)
             self._before_publishing()
-            if self._cancelled:
-                raise InterruptedError("the save was cancelled")
+            if self._canceled:
+                raise InterruptedError("the save was canceled")
             store.publish(step, entries)
 
         try:
@@ -167,7 +167,7 @@ class Saver:
             parts = world.gather(world.on_all_ranks(write_own_shards))
             world.on_rank0(lambda: publish(parts))
         except SamestepError:
-            if world.rank == 0 and not self._cancelled:
+            if world.rank == 0 and not self._canceled:
                 with suppress(OSError, RunError):  # Free the space, in case the disk is full.
                     store.clear_leftovers()
             raise

@@ -58,11 +58,11 @@ class ShardWriter:
         return pickle.dumps(replace(metadata, storage_data=stored, storage_meta=StorageMeta(), version="1.0.0"))
 
 
-def write_shards(shards: Shards, name: str, is_cancelled: Callable[[], bool], stream: Any) -> Positions:
+def write_shards(shards: Shards, name: str, is_canceled: Callable[[], bool], stream: Any) -> Positions:
     positions = {}
     for index, fetch in shards.items():
-        if is_cancelled():
-            raise InterruptedError("the save was cancelled")
+        if is_canceled():
+            raise InterruptedError("the save was canceled")
         shard, start = fetch(), stream.tell()
         # torch.save would write a view's entire storage.
         torch.save(shard if shard.untyped_storage().nbytes() == shard.nbytes else shard.clone(), stream)

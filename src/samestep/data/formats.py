@@ -21,7 +21,7 @@ _GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 _CONTEXT_NAMES = ("context", "input", "passage")
 _PAIR_COLUMNS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
 #: The objective to suggest for data that the chosen objective cannot train on.
-_OBJECTIVE_FOR = {"preference pairs": "dpo"}
+OBJECTIVE_FOR = {"preference pairs": "dpo", "audio alone": "bestrq"}
 _MEDIA_COLUMNS = ("audio", "image", "images")
 
 
@@ -158,7 +158,7 @@ def _why_no_format(record: Mapping[str, Any], fields: Fields, columns: Mapping[s
         )
     if _is_pair(fields):
         return (
-            f"this is a preference pair; set objective.kind={_OBJECTIVE_FOR['preference pairs']}, or to train on the "
+            f"this is a preference pair; set objective.kind={OBJECTIVE_FOR['preference pairs']}, or to train on the "
             "chosen answers alone, set data.columns, like {prompt: prompt, completion: chosen}"
         )
     texts = [name for name, value in record.items() if isinstance(value, str) and column_key(name) != "id"]

@@ -42,7 +42,7 @@ def expandable_segments(device: torch.device, layout: schema.Layout) -> Iterator
     """Let the allocator grow one segment page by page, where it would otherwise cache a segment for each size.
 
     Every micro-batch has a different number of tokens, so cached segments seldom fit the next one's tensors.
-    The setting applies to what is allocated from now on, so CUDA may be initialised already.
+    The setting applies to what is allocated from now on, so CUDA may be initialized already.
     """
     if not _can_expand(layout) or _configured_by_user():
         yield

@@ -14,21 +14,19 @@ from samestep.models.lora import dora_weights
 from samestep.models.packed import known_obstacle
 from samestep.models.quantize import packings_in
 from samestep.models.structure import decoder_layers, experts_in
-from samestep.parallel.mesh import ParallelDims
+from samestep.parallel.mesh import MODEL_AXES, ParallelDims
 from samestep.parallel.tensor_plan import TensorPlan, is_attention, read_plan
-
-_MODEL_AXES = ("tensor", "context", "pipeline", "expert")  # those that split the model or its micro-batches
 
 
 def needs_planner(requested: schema.Layout, processes: int) -> bool:
     """Whether the planner has to choose degrees. A single `auto` among `replicate` and `shard` takes the rest."""
-    has_auto_axis = any(getattr(requested, axis) == "auto" for axis in _MODEL_AXES)
+    has_auto_axis = any(getattr(requested, axis) == "auto" for axis in MODEL_AXES)
     return processes > 1 and (has_auto_axis or requested.replicate == requested.shard == "auto")
 
 
 def resolve_degrees(requested: schema.Layout, processes: int) -> ParallelDims:
     """The degrees without the planner, where `auto` means 1 for the tensor, context, pipeline and expert axes."""
-    tensor, context, pipeline, expert = (1 if (n := getattr(requested, key)) == "auto" else n for key in _MODEL_AXES)
+    tensor, context, pipeline, expert = (1 if (n := getattr(requested, key)) == "auto" else n for key in MODEL_AXES)
     remaining = max(1, processes // (tensor * context * pipeline))
     replicate, shard = requested.replicate, requested.shard
     if replicate == "auto":
@@ -152,6 +150,6 @@ def _nearest(divisible: Divisible, requested: schema.Layout, wanted: ParallelDim
             candidates.append(ParallelDims(replicate, remaining // replicate, tensor, context, pipeline, expert))
 
     def distance(dims: ParallelDims) -> float:
-        return sum(abs(math.log(getattr(dims, axis) / getattr(wanted, axis))) for axis in _MODEL_AXES)
+        return sum(abs(math.log(getattr(dims, axis) / getattr(wanted, axis))) for axis in MODEL_AXES)
 
     return next(dims for dims in sorted(candidates, key=distance) if not divisible.problem(requested, dims))

@@ -1,8 +1,8 @@
 """Placing a model on the job's devices.
 
 `parallelize` shards a meta-device model's weights for the tensor and expert axes, drops the blocks of other pipeline
-stages, and hands the rest to FSDP. For a user's module, `replicate` keeps the full model on every rank, and
-`shard_module` hands the blocks that the user has named to FSDP.
+stages, and gives the rest to FSDP. For a user's module, `replicate` keeps the full model on every rank, and
+`shard_module` gives the blocks that the user has named to FSDP.
 """
 
 import logging
@@ -101,117 +101,123 @@ def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_r
 def parallelize(
     network: Network,
     world: World,
-    asked: schema.Layout,
+    requested: schema.Layout,
     layout: Layout,
     dtype: torch.dtype,
     expects_prefixes: bool = False,
 ) -> ParallelModel:
-    _check_options(asked, layout, world, dtype)
+    _check_options(requested, layout, world, dtype)
     model = network.model
-    backward: Callable[..., None] = _compiled_backward(network) if asked.compiled_autograd else Tensor.backward
+    backward: Callable[..., None] = _compiled_backward(network) if requested.compiled_autograd else Tensor.backward
     network.sharding = prefix_sharing(network, expects_prefixes)
     if world.size == 1 and not layout.offload:
         pack_layers(model, dtype)
         single = SingleDevice(model, world.device, dtype)
-        runner = _with_settings(SequentialRunner(network, single, backward=backward), asked, layout, None)
+        runner = _wrapped(SequentialRunner(network, single, backward=backward), requested, layout, None, None)
         return ParallelModel(network, world, single, runner, (stored_tensors(model) | single.weights).copy)
     if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # it stays, for later runs too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
-    axes, tied = ParallelMesh(world, layout.degrees, layout.offload), aliases(model)
+    mesh, tied = ParallelMesh(world, layout.degrees, layout.offload), aliases(model)
     notes: list[str] = []
     dense, sparse, stages = WeightSharder(model), WeightSharder(model), None
     experts = experts_in(model) if max(layout.expert, layout.tensor) > 1 else []
     in_experts = {weight for module in experts for weight in module.parameters()}
-    uncut = [name for name, weight in model.named_parameters() if weight not in in_experts]
+    dense_names = [name for name, weight in model.named_parameters() if weight not in in_experts]
     if layout.degrees.splits_the_model:
-        divisible, cost = Divisible.of(model, asked), Cost.of(model)
+        divisible, cost = Divisible.of(model, requested), Cost.of(model)
         layers = model.get_submodule(divisible.layers) if divisible.layers else torch.nn.ModuleList()
         costs = [block_flops(block, model) for block in layers]
-        network.sharding = _shard_sequences(model, divisible, asked, axes, dense, notes)
+        network.sharding = _shard_sequences(model, divisible, requested, mesh, dense, notes)
         for module in experts if layout.expert > 1 else ():
-            shard_experts(module, axes.expert, sparse)
+            shard_experts(module, mesh.expert, sparse)
         if layout.pipeline > 1:
             spans = balance(costs, cost.flops_per_target, layout.pipeline * layout.pipeline_chunks)
-            stages = Stages(model, layers, spans, axes.pipeline, dtype)
+            stages = Stages(model, layers, spans, mesh.pipeline, dtype)
             notes.append(f"stages of {', '.join(str(len(span)) for span in spans)} blocks")
 
     pack_layers(model, dtype)
-    own = set(model.modules())
-    blocks, experts = ([module for module in part if module in own] for part in (network.sharded_blocks, experts))
-    reduce_dtype = torch.float32 if asked.reduce_dtype == "fp32" else torch.bfloat16
+    on_stage = set(model.modules())
+    blocks = [block for block in network.sharded_blocks if block in on_stage]
+    experts = [module for module in experts if module in on_stage]
+    reduce_dtype = torch.float32 if requested.reduce_dtype == "fp32" else torch.bfloat16
     policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
-    sharded = DataParallel(network, model, blocks, experts, axes, policy)
+    sharded = DataParallel(network, model, blocks, experts, mesh, policy)
     sharded.allow_unused(network.optional_weights, world)
-    cuts = {name: (cut, axes.dense.full) for name, cut in dense.shards.items()}
-    copies = [ReplicatedWeights([name for name in uncut if name not in cuts], axes.tensor)] if layout.tensor > 1 else []
-    cuts |= {name: (cut, axes.sparse.full) for name, cut in sparse.shards.items()}
+    shards = {name: (shard, mesh.dense.full) for name, shard in dense.shards.items()}
+    unsharded = [name for name in dense_names if name not in shards]
+    copies = [ReplicatedWeights(unsharded, mesh.tensor)] if layout.tensor > 1 else []
+    shards |= {name: (shard, mesh.sparse.full) for name, shard in sparse.shards.items()}
     if stages:
         copies += [
-            ReplicatedWeights(stages.everywhere, axes.pipeline, some_idle=True),
-            ReplicatedWeights(stages.tied, axes.ends),
+            ReplicatedWeights(stages.everywhere, mesh.pipeline, some_idle=True),
+            ReplicatedWeights(stages.tied, mesh.ends),
         ]
-    weights = SplitWeights(sharded, tied, cuts, copies)
-    held = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
+    weights = SplitWeights(sharded, tied, shards, copies)
+    stored = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
     after_last_backward: Callable[[], None] = _then(sharded.after_last_backward, weights.after_last_backward)
-    if asked.compiled_autograd:
+    if requested.compiled_autograd:
         sharded.defer_reductions()
         backward = _then(backward, sharded.after_compiled_backward)
         after_last_backward = _then(partial(sharded.flush_gradients, last=True), after_last_backward)
+    wrap = partial(_wrapped, requested=requested, layout=layout, mesh=mesh, sharded=sharded)
     if stages is None:
-        runner = _recovering(SequentialRunner(network, weights, after_last_backward, backward), sharded)
-        runner = _with_settings(runner, asked, layout, axes)
-        return ParallelModel(network, world, weights, runner, held.copy, total_norm, axes, notes=notes)
+        runner = wrap(SequentialRunner(network, weights, after_last_backward, backward))
+        return ParallelModel(network, world, weights, runner, stored.copy, total_norm, mesh, notes=notes)
 
-    def blank(batch: Batch) -> Tensor:
+    def empty_hidden_state(batch: Batch) -> Tensor:
         rows, tokens = batch.own().input_ids.shape
         shape = rows, tokens // network.sharding.sequence_shards(network.kernels.batch_format), stages.width
         return torch.empty(shape, dtype=dtype, device=world.device)
 
-    axes.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL's first call needs all of the group
-    deferred = DeferredWeightGradients(stages.blocks) if asked.pipeline_schedule == "zero_bubble" else None
-    runner = _recovering(Pipeline(network, weights, stages, axes.pipeline, deferred, blank, backward), sharded)
-    counted_elsewhere = {*stages.everywhere, *stages.tied} if axes.pipeline.rank else set()
+    mesh.pipeline.all_reduce_(torch.zeros(1, device=world.device))  # NCCL's first call needs all of the group
+    deferred = DeferredWeightGradients(stages.blocks) if requested.pipeline_schedule == "zero_bubble" else None
+    runner = wrap(Pipeline(network, weights, stages, mesh.pipeline, deferred, empty_hidden_state, backward))
+    counted_elsewhere = {*stages.everywhere, *stages.tied} if mesh.pipeline.rank else set()
     norm = partial(
-        norm_over_stages, counted_elsewhere, axes.pipeline.all_reduce_, "cpu" if layout.offload else world.device
+        norm_over_stages, counted_elsewhere, mesh.pipeline.all_reduce_, "cpu" if layout.offload else world.device
     )
-    runner = _with_settings(runner, asked, layout, axes)
-    return ParallelModel(network, world, weights, runner, held.copy, norm, axes, notes=notes)
+    return ParallelModel(network, world, weights, runner, stored.copy, norm, mesh, notes=notes)
 
 
 def _shard_sequences(
-    model: Any, divisible: Divisible, asked: schema.Layout, axes: ParallelMesh, cutter: WeightSharder, notes: list[str]
+    model: Any,
+    divisible: Divisible,
+    requested: schema.Layout,
+    mesh: ParallelMesh,
+    sharder: WeightSharder,
+    notes: list[str],
 ) -> ModelParallelSharding:
     tensor = vocabulary = context = None
-    if axes.tensor.size > 1:
+    if mesh.tensor.size > 1:
         assert divisible.plan is not None
-        tensor = TensorParallel(model, model.get_submodule(divisible.layers), divisible.plan, axes.tensor, cutter)
-        vocabulary = VocabParallel(model, axes.tensor, cutter)
-        if asked.tensor_plan:
+        tensor = TensorParallel(model, model.get_submodule(divisible.layers), divisible.plan, mesh.tensor, sharder)
+        vocabulary = VocabParallel(model, mesh.tensor, sharder)
+        if requested.tensor_plan:
             notes.append("your own tensor_plan, which only `samestep verify` can check")
-    if axes.context.size > 1:
-        way, key_heads = asked.context_exchange, divisible.heads_per_rank(axes.tensor.size)[1]
-        if way == "auto":
-            way = "gather" if key_heads % axes.context.size else "heads"
-        context = ContextParallel(model, axes.context, way)
-        notes.append(f"context_exchange {way}")
-        record_auto_values({"layout.context_exchange": way})
-    return ModelParallelSharding(axes, tensor, vocabulary, context, asked.sequence_parallel is not False)
+    if mesh.context.size > 1:
+        exchange, key_heads = requested.context_exchange, divisible.heads_per_rank(mesh.tensor.size)[1]
+        if exchange == "auto":
+            exchange = "gather" if key_heads % mesh.context.size else "heads"
+        context = ContextParallel(model, mesh.context, exchange)
+        notes.append(f"context_exchange {exchange}")
+        record_auto_values({"layout.context_exchange": exchange})
+    return ModelParallelSharding(mesh, tensor, vocabulary, context, requested.sequence_parallel is not False)
 
 
-def _check_options(asked: schema.Layout, layout: Layout, world: World, dtype: torch.dtype) -> None:
-    if asked.reduce_dtype == "bf16" and dtype != torch.bfloat16:
+def _check_options(requested: schema.Layout, layout: Layout, world: World, dtype: torch.dtype) -> None:
+    if requested.reduce_dtype == "bf16" and dtype != torch.bfloat16:
         raise InputError("layout.reduce_dtype = bf16 is for a run that computes in bf16; set layout.reduce_dtype=fp32")
-    if asked.tensor_overlap and layout.tensor > 1 and world.device.type != "cuda":
+    if requested.tensor_overlap and layout.tensor > 1 and world.device.type != "cuda":
         raise InputError("layout.tensor_overlap needs CUDA devices; set it to false")
-    if asked.compiled_autograd and layout.reshard and (world.size > 1 or layout.offload):
+    if requested.compiled_autograd and layout.reshard and (world.size > 1 or layout.offload):
         raise InputError("layout.compiled_autograd reduces gradients once a step; set layout.reshard=false")
-    if asked.offload and world.device.type == "mps":
+    if requested.offload and world.device.type == "mps":
         raise InputError("layout.offload does not work on mps, which shares the host's memory; set it to false")
-    if world.device.type == "cpu" and (asked.offload or asked.swap_activations):
+    if world.device.type == "cpu" and (requested.offload or requested.swap_activations):
         log.warning("On a CPU, layout.offload and layout.swap_activations run but save no memory")
-    if asked.compiled_autograd and (world.device.type != "cuda" or dtype == torch.float32):
+    if requested.compiled_autograd and (world.device.type != "cuda" or dtype == torch.float32):
         log.warning("Here layout.compiled_autograd may compile again when the number of documents changes")
     # A config may be meant for more devices than this job has, so these are no errors.
     needs: Mapping[str, tuple[str, ...]] = {
@@ -221,21 +227,8 @@ def _check_options(asked: schema.Layout, layout: Layout, world: World, dtype: to
     }
     for axis, keys in needs.items():
         for key in keys:
-            if getattr(layout, axis) == 1 and getattr(asked, key) != getattr(schema.Layout(), key):
+            if getattr(layout, axis) == 1 and getattr(requested, key) != getattr(schema.Layout(), key):
                 log.warning(f"layout.{key} has no effect, as layout.{axis} is 1")
-
-
-def _recovering(runner: Runner, sharded: DataParallel) -> Runner:
-    """Reset FSDP when a micro-batch raises, so that the run can go on after a failed probe or running out of memory."""
-
-    def run(*args: Any, **kwargs: Any) -> list[Any]:
-        try:
-            return runner(*args, **kwargs)
-        except Exception:
-            sharded.reset_after_error()
-            raise
-
-    return run
 
 
 def _then(first: Callable[..., None], second: Callable[[], None]) -> Callable[..., None]:
@@ -262,22 +255,29 @@ def _backward(output: Tensor, gradient: Tensor | None) -> None:
     output.backward(gradient)
 
 
-def _with_settings(runner: Runner, asked: schema.Layout, layout: Layout, axes: ParallelMesh | None) -> Runner:
-    """The compiler's settings are global to the process, so they are in force only while micro-batches run."""
+def _wrapped(
+    runner: Runner, requested: schema.Layout, layout: Layout, mesh: ParallelMesh | None, sharded: DataParallel | None
+) -> Runner:
+    """Applies the compiler's settings, which are global to the process, only while micro-batches run."""
     patches: list[Callable[[], Any]] = []
     if layout.compile and layout.recompute == "operations":
         from torch._functorch import config as autograd_config
 
         patches.append(partial(autograd_config.patch, activation_memory_budget=_COMPILED_ACTIVATION_BUDGET))
-    if asked.tensor_overlap and axes is not None and layout.tensor > 1:
+    if requested.tensor_overlap and mesh is not None and layout.tensor > 1:
         from samestep.parallel.overlap import overlapping  # which imports the compiler
 
-        patches.append(partial(overlapping, axes.tensor))
+        patches.append(partial(overlapping, mesh.tensor))
 
     def run(*args: Any, **kwargs: Any) -> list[Any]:
         with ExitStack() as stack:
             for patch in patches:
                 stack.enter_context(patch())
-            return runner(*args, **kwargs)
+            try:
+                return runner(*args, **kwargs)
+            except Exception:
+                if sharded is not None:  # so that the run can go on after a failed probe or running out of memory
+                    sharded.reset_after_error()
+                raise
 
-    return run if patches else runner
+    return run if patches or sharded is not None else runner

@@ -151,8 +151,8 @@ class Probe:
         copies = max(2, tokens // len(self._scored))
         documents = self._documents(kernels, copies)
         if self._network.has_media:  # a tower may take far more memory for a document than its tokens do
-            filler = [(self._scored, 0.0)] * copies * (kernels.compile and kernels.batch_format == "packed")
-            documents = self._documents(kernels) + filler
+            padding = [(self._scored, 0.0)] * copies * (kernels.compile and kernels.batch_format == "packed")
+            documents = self._documents(kernels) + padding
         weights = [weight for weight in self._model.weights.values() if weight.requires_grad]
         with self._trial():
             self._network.use(kernels)  # first, because they decide how a batch is split across ranks

@@ -50,7 +50,7 @@ class ExportBase:
             with _skip_on_error(f"the tokenizer files of {tokenizer.name}"):
                 export_files.write_tokenizer(tokenizer, self._saved, folder, self._spec.trust_remote_code)
         sources = [source for source in (model, tokenizer) if source is not None]
-        with _skip_on_error(f"the processor, the code or the licence of {self._name}"):
+        with _skip_on_error(f"the processor, the code or the license of {self._name}"):
             if plan is None or plan.has_processor:
                 for source in [source for source in sources if matching(source.files, PROCESSOR_FILES)][-1:]:
                     export_files.write_processor(source, self._spec.processor, folder)

@@ -45,7 +45,7 @@ def write_config(plan: ExportPlan, dtype: torch.dtype | None, overrides: dict[st
 def _finalize(fields: dict[str, Any], class_name: str, dtype: torch.dtype | None, add_rope_theta: bool) -> Any:
     for part in _nested_configs(fields):
         part.pop("_name_or_path", None)
-        part.pop("quantization_config", None)  # the weights that a run trains are never quantised
+        part.pop("quantization_config", None)  # the weights that a run trains are never quantized
         spellings = [key for key in ("dtype", "torch_dtype") if key in part] or ["dtype"] * (part is fields)
         if dtype is not None:
             part.update(dict.fromkeys(spellings, str(dtype).removeprefix("torch.")))

@@ -64,8 +64,8 @@ class Datasets:
     def train(self) -> Sampler:
         config, specs = self.config, self._train_specs
         names = ["train"] if len(specs) == 1 and not specs[0].name else names_of(specs)
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise InputError(f"two training sources are called {some(twice)}; give each a name")
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"two training sources are called {some(repeated)}; give each a name")
         sources = [
             self._source(number, name, spec) for number, (name, spec) in enumerate(zip(names, specs, strict=True))
         ]
@@ -79,13 +79,13 @@ class Datasets:
                 raise InputError("a stream's size is not known, so the sources that are mixed with one need weights")
             stages.append(Stage(members, weights or None, stage.length))
         length = None if config.train.length == "auto" else config.train.length
-        plan = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
-        timeline = plan.timeline
+        sampler = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
+        timeline = sampler.timeline
         if getattr(self.tokenizer, "chat_template", None):
             announcements.announce_template_use({source.name: source.rows.dataset for source in sources})
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
             log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
-        return plan
+        return sampler
 
     @cached_property
     def eval(self) -> EvalSets:
@@ -94,20 +94,20 @@ class Datasets:
     @cached_property
     def test(self) -> EvalSets:
         sets = self._held_out("test", self.config.data.test, self._share_of("eval"), "test")
-        if both := sets.keys() & self.eval.keys():
-            raise InputError(f"data.eval and data.test both have a set called {some(both)}; give one a name")
+        if shared := sets.keys() & self.eval.keys():
+            raise InputError(f"data.eval and data.test both have a set called {some(shared)}; give one a name")
         return sets
 
     @cached_property
     def prompt_format(self) -> PromptFormat:
         """How the model is given its prompts: as in the first source with chats, or as plain text if none has any."""
         forms = [source.rows.dataset.stats.forms for source in self.train.sources]
-        chats = [spec for spec, found in zip(self._train_specs, forms, strict=True) if found["chat"]]
+        chats = [spec for spec, counts in zip(self._train_specs, forms, strict=True) if counts["chat"]]
         if chats:
             return PromptFormat(
                 chat_template_kwargs=dict(self._files_of(chats[0], "train").reading.chat_template_kwargs)
             )
-        is_text = any(found["text"] or found["completion"] for found in forms)
+        is_text = any(counts["text"] or counts["completion"] for counts in forms)
         if is_text and getattr(self.tokenizer, "chat_template", None):
             return PromptFormat(plain_text=True)
         return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
@@ -144,8 +144,8 @@ class Datasets:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        whose = f"{self.config.model.name} has none, so " if self.config.model.name else ""
-        return Encoder(self.tokenizer, f"{whose}set model.tokenizer to a model that has one, or to bytes")
+        reason = f"{self.config.model.name} has none, so " if self.config.model.name else ""
+        return Encoder(self.tokenizer, f"{reason}set model.tokenizer to a model that has one, or to bytes")
 
     @cached_property
     def _train_specs(self) -> list[schema.Source]:
@@ -156,24 +156,24 @@ class Datasets:
     def _files_of(self, source: schema.Source, split: str) -> SourceFiles:
         key = repr((source, split))
         if key not in self._files:
-            found = SourceFiles.of(source, self.config.data, split)
-            if self.needs.reference and found.reading.stream and split == "train":
+            files = SourceFiles.of(source, self.config.data, split)
+            if self.needs.reference and files.reading.stream and split == "train":
                 raise InputError(
                     f"objective.kind = {self.config.objective.kind} scores its data with the reference model before "
                     "the first step, so it cannot stream; set data.stream=false"
                 )
             if self.needs.pairs:
-                _check_for_pairs(self.config, found)
-                found = replace(found, reading=replace(found.reading, pairs=True))
-            self._files[key] = found
+                _check_for_pairs(self.config, files)
+                files = replace(files, reading=replace(files.reading, pairs=True))
+            self._files[key] = files
         return self._files[key]
 
     def _record_tokenizer(self, source: schema.Source, split: str) -> RecordTokenizer:
-        found = self._files_of(source, split)
-        reading = found.reading
+        files = self._files_of(source, split)
+        reading = files.reading
         if reading.end_token is None and self.tokenizer is not None:
             reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
-        return RecordTokenizer(found.files, reading, self._encoder)
+        return RecordTokenizer(files.files, reading, self._encoder)
 
     def _dataset(self, source: schema.Source, split: str) -> CachedDataset:
         key = repr((source, split))
@@ -233,16 +233,16 @@ class Datasets:
             return {key: self._admit(key, parts)}
         sources = sources or []
         names = [key] if len(sources) == 1 and not sources[0].name else names_of(sources)
-        if twice := {name for name in names if names.count(name) > 1}:
-            raise InputError(f"data.{key} has two sets called {some(twice)}; give each a name")
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise InputError(f"data.{key} has two sets called {some(repeated)}; give each a name")
         trained = (
             {file.path for spec in self._train_specs for file in self._files_of(spec, "train").files}
             if self.trains
             else set()
         )
         files = [file for source in sources for file in self._files_of(source, split).files]
-        if both := [str(file) for file in files if file.path in trained]:
-            log.warning(f"data.{key} is not held out, since the training data has {some(both)} too")
+        if shared := [str(file) for file in files if file.path in trained]:
+            log.warning(f"data.{key} is not held out, since the training data has {some(shared)} too")
         sets = zip(names, sources, strict=True)
         return {
             name: self._admit(name, [self._rows(self._dataset(source, split), self._rules())]) for name, source in sets

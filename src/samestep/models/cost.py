@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from samestep.models.structure import blocks, decoder_blocks, experts_in
+from samestep.models.structure import blocks, decoder_blocks
 
 _TOP_K_FIELDS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
 
@@ -24,7 +24,6 @@ class Cost:
     flops_per_pair: float  # attention, per pair of a query and a key
     layers: int
     hidden: int
-    in_experts: float = 0.0  # the fraction of the parameters that are in routed experts
     #: The part of each FLOP count that never runs: unused towers, and backward below the first trainable weight.
     skipped_flops: tuple[float, float, float] = (0.0, 0.0, 0.0)
 
@@ -32,17 +31,14 @@ class Cost:
     def of(cls, model: Any) -> "Cost":
         hidden = model.get_input_embeddings().weight.shape[-1]
         head = model.get_output_embeddings()
-        parameters = sum(p.numel() for p in model.parameters())
-        layers = max(1, len(blocks(model)))
         return cls(
-            parameters=parameters,
+            parameters=sum(p.numel() for p in model.parameters()),
             trainable=sum(p.numel() for p in model.parameters() if p.requires_grad),
             flops_per_token=block_flops(model, model),
             flops_per_target=0 if head is None else head.weight.numel() * _matmul_count(head.weight) * 2,
             flops_per_pair=3 * _pair_flops(model, decoder_blocks(model) or [model]),
-            layers=layers,
+            layers=max(1, len(blocks(model))),
             hidden=hidden,
-            in_experts=sum(p.numel() for experts in experts_in(model) for p in experts.parameters()) / parameters,
             skipped_flops=_skipped_flops(model),
         )
 

@@ -33,11 +33,7 @@ class Network(nn.Module):
     tower_flops = 0.0
 
     def __init__(
-        self,
-        model: Any,
-        longest_document: int,
-        recompute: str = "none",
-        embedded: Callable[[Tensor, Batch], Tensor] | None = None,
+        self, model: Any, longest_document: int, embedded: Callable[[Tensor, Batch], Tensor] | None = None
     ) -> None:
         """`embedded` may change the token embedding's output. The model still adds positions or scales afterwards."""
         super().__init__()
@@ -50,11 +46,9 @@ class Network(nn.Module):
         self.sharded_blocks = self.blocks
         #: The trainable weights outside them that some ranks may use and others not.
         self.optional_weights: list[str] = []
-        self.activation_policy, self.sharding, self.routing = (
-            ActivationPolicy(recompute),
-            SequenceSharding(),
-            Routing.of(model, self.blocks),
-        )
+        self.activation_policy = ActivationPolicy("none")
+        self.sharding = SequenceSharding()
+        self.routing = Routing.of(model, self.blocks)
         self.loss_options: dict[str, Any] = {}  # arguments of `chunked_cross_entropy`, for the planner's fake kernels
         self._batch: Batch | None = None
         self._positions = count()  # counts the blocks that one forward pass has run
@@ -125,26 +119,26 @@ class Network(nn.Module):
             return self.model(**self._options | inputs | arguments)
 
     def _head(self, batch: Batch, expected_gradient: Tensor | None) -> Head:
-        own = batch.own()
+        local = batch.own()
         with ExitStack() as stack:
-            inputs = self._inputs(own, stack)
+            inputs = self._inputs(local, stack)
             if change := self._embedded:
                 embedding = self.model.get_input_embeddings()
-                stack.enter_context(embedding.register_forward_hook(lambda module, ids, output: change(output, own)))
+                stack.enter_context(embedding.register_forward_hook(lambda module, ids, output: change(output, local)))
             if self.kernels.batch_format == "packed":
                 stack.enter_context(packed.packed_documents(self._attention_mask(batch)))
             if self.hybrid:
                 is_packed, fused = self.kernels.batch_format == "packed", self.kernels.fused_mixing
                 inputs |= stack.enter_context(self.hybrid.forward_options(batch, is_packed, fused))
             if self.kernels.logit_rule is None:
-                return FullHead(own, self.model(**inputs).logits)
+                return FullHead(local, self.model(**inputs).logits)
             layer = self.model.get_output_embeddings()
             with intercepted(layer, lambda hidden: hidden.new_zeros(len(hidden), 1, self.vocabulary)) as seen:
                 self.model(**inputs)
         (hidden,) = seen
         compiled = self.kernels.compile and torch.is_grad_enabled()
         chunking = self.sharding.chunking(hidden.device, compiled) | self.loss_options
-        return ChunkedHead(own, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
+        return ChunkedHead(local, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
 
     def _inputs(self, batch: Batch, stack: ExitStack) -> dict[str, Any]:
         """The arguments of the model's forward, for this rank's tokens. `stack` closes after that forward."""
@@ -168,11 +162,10 @@ class Network(nn.Module):
         if self.routing:
             run = partial(self.routing.run_recording, run)
         position = next(self._positions)
-        output = (
-            self.activation_policy.run(index, position, block, run, args, self.kernels.compile)
-            if training
-            else run(*args)
-        )
+        if training:
+            output = self.activation_policy.run(index, position, block, run, args, self.kernels.compile)
+        else:
+            output = run(*args)
         if self.routing and self._batch:
             return self.routing.add_balancing_loss(block, output, self._batch, self.kernels.batch_format, self.sharding)
         return output

@@ -1,4 +1,4 @@
-"""The load-balancing loss and the expert load of a mixture of experts. See `samestep.types.Auxiliary`.
+"""The load-balancing loss and the expert load of a mixture of experts.
 
 transformers computes the loss over the whole micro-batch, so it changes with the layout. Here it is computed per
 document and layer: the number of experts, times the sum over experts of (assignments per token) x (mean router

@@ -28,10 +28,10 @@ class Group:
     size: int = 1
     rank: int = 0
 
-    def all_reduce_(self, tensor: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
-        """All-reduces in place, without a gradient."""
+    def all_reduce_(self, tensor: Tensor) -> Tensor:
+        """Sums in place, without a gradient."""
         if self.size > 1:
-            dist.all_reduce(tensor, op, self.processes)
+            dist.all_reduce(tensor, group=self.processes)
         return tensor
 
     def all_reduce_coalesced_(self, tensors: Sequence[Tensor]) -> None:

@@ -13,6 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from samestep.distributed import World
 from samestep.parallel.collectives import Group
 
+MODEL_AXES = ("tensor", "context", "pipeline", "expert")  # those that split the model or its micro-batches
+
 
 @dataclass(frozen=True)
 class ParallelDims:

@@ -24,6 +24,7 @@ from samestep.models.structure import blocks, decoder_blocks, experts_in
 from samestep.models.towers import TowerSizes, frames_per_clip
 from samestep.models.trainable import choose_trainable
 from samestep.objectives.registry import needs_of
+from samestep.parallel.mesh import MODEL_AXES
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.tensor_plan import is_attention
 from samestep.planner.cluster import Cluster
@@ -121,7 +122,7 @@ def with_processor_layout(config: Config, architecture: Architecture, longest_ro
     if not architecture.media:
         return config
     requested = config.layout
-    resolved = {axis: 1 for axis in ("tensor", "context", "pipeline", "expert") if getattr(requested, axis) == "auto"}
+    resolved = {axis: 1 for axis in MODEL_AXES if getattr(requested, axis) == "auto"}
     if requested.micro_batch_tokens != "auto":  # a longer row gets a micro-batch of its own
         resolved["micro_batch_tokens"] = max(requested.micro_batch_tokens, longest_row)
     elif requested.micro_batch_rows == "auto" and frames_per_clip(architecture.config):

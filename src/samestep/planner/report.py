@@ -11,6 +11,7 @@ from samestep.errors import InputError
 from samestep.modalities.detect import is_speech, plans_with_processor
 from samestep.modalities.model_source import with_model_source
 from samestep.objectives.registry import needs_of
+from samestep.parallel.mesh import MODEL_AXES
 from samestep.planner import search
 from samestep.planner.advice import explain_no_fit
 from samestep.planner.cluster import GIB, Cluster
@@ -106,7 +107,7 @@ def _check_untraced_options(job: Job) -> None:
     """Refuse what a run would refuse. A trace uses neither fp8 nor compiled autograd, so it would miss these."""
     requested = job.config.layout
     check_fp8_schedule(requested, job.precision)
-    model_axes = [axis for axis in ("tensor", "context", "pipeline", "expert") if getattr(requested, axis) != 1]
+    model_axes = [axis for axis in MODEL_AXES if getattr(requested, axis) != 1]
     if job.architecture.media and (model_axes or job.precision == "fp8"):
         refused = f"layout.{model_axes[0]}" if model_axes else "train.precision = fp8"
         raise InputError(f"{refused} is not possible with a model that takes images or audio through its processor")

@@ -5,19 +5,18 @@ import sys
 from collections import defaultdict, deque
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 from pyarrow import json as arrow_json
 
 from samestep.report.curves import Curve
+from samestep.types import Record
 
 MAX_EVENTS, MAX_SAMPLES = 500, 16
 _BLOCK_BYTES = 16 << 20
 _TRAIN = b'{"kind": "train"'
-
-Record = dict[str, Any]
 
 
 @dataclass

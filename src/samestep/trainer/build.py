@@ -162,16 +162,16 @@ def objectives_for(modality: Modality, world: World, training: bool) -> tuple[Ob
 def _place_replicated(
     modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
 ) -> _Placed:
-    asked, spec = modality.config.layout, modality.model
-    dims, (tokens, rows) = divisibility.resolve_degrees(asked, world.size), modality.micro_batch_limits()
-    is_sharded = bool(asked.blocks) and dims.shard > 1
+    requested, spec = modality.config.layout, modality.model
+    dims, (tokens, rows) = divisibility.resolve_degrees(requested, world.size), modality.micro_batch_limits()
+    is_sharded = bool(requested.blocks) and dims.shard > 1
     layout = replace(
-        base_layout(asked, dims, compile=asked.compile is True),
+        base_layout(requested, dims, compile=requested.compile is True),
         micro_batch_tokens=tokens,
         micro_batch_rows=rows,
-        recompute="none" if asked.recompute == "auto" else asked.recompute,
-        recompute_blocks=None if asked.recompute_blocks == "auto" else asked.recompute_blocks,
-        reshard=is_sharded and asked.reshard is not False,
+        recompute="none" if requested.recompute == "auto" else requested.recompute,
+        recompute_blocks=None if requested.recompute_blocks == "auto" else requested.recompute_blocks,
+        reshard=is_sharded and requested.reshard is not False,
     )
     record_auto_values(
         {"layout.recompute": layout.recompute, "layout.compile": layout.compile, "layout.micro_batch_rows": rows}
@@ -198,19 +198,20 @@ def _place_with_fsdp(
     """Choose the layout, place the model, load its weights and select its kernels. One device needs no FSDP itself."""
     datasets, spec, dtype = modality.datasets, modality.model, hardware.DTYPES[precision]
     config = with_processor_layout(_with_room_for_pairs(modality), spec.architecture, datasets.longest_row)
-    asked, meta_model, media = config.layout, spec.build(dtype, training=training), modality.media_sample(_PROBE_PIXELS)
+    requested, meta_model = config.layout, spec.build(dtype, training=training)
+    media = modality.media_sample(_PROBE_PIXELS)
     if training and not spec.architecture.media:
         checks.check_layerdrop(meta_model, world.size)
-    if not (needs_plan := divisibility.needs_planner(asked, world.size)):
-        divisibility.check_degrees(meta_model, asked, world.size)
+    if not (needs_plan := divisibility.needs_planner(requested, world.size)):
+        divisibility.check_degrees(meta_model, requested, world.size)
     kernel_selection.check_supported(meta_model, config, precision)
-    sizes = Sizes.of(meta_model, config, with_plan=asked.tensor != 1, media=spec.architecture.media)
+    sizes = Sizes.of(meta_model, config, with_plan=requested.tensor != 1, media=spec.architecture.media)
 
     workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, config.train.batch_size)
     signature = {
         "device": hardware.device_name(world.device),
         "processes": world.size,
-        "asked": asked.model_dump(mode="json"),
+        "asked": requested.model_dump(mode="json"),
         "work": [precision, sizes.cost.trainable, workload.longest_row, workload.rows_per_step],
     }
     candidates = None
@@ -220,7 +221,7 @@ def _place_with_fsdp(
         worth_compiling = training and kernel_selection.worth_compiling(workload, datasets.train.timeline.total_steps)
         job = Job(
             config, spec.architecture, _cluster(world), precision, datasets.longest_row,
-            should_compile(asked, workload, worth_compiling), spec.has_new_tokens,
+            should_compile(requested, workload, worth_compiling), spec.has_new_tokens,
             has_audio=hasattr(meta_model, "speech"),
             runs_towers=media is not None or meta_model.config.is_encoder_decoder,
         )  # fmt: skip
@@ -243,7 +244,7 @@ def _place_with_fsdp(
         layout, candidates = replace(layout, micro_batch_tokens=tokens, micro_batch_rows=rows, padded=True), None
     # Beside audio, equal token ids do not mean equal inputs.
     prefixes = training and isinstance(modality, Text) and has_shared_prefixes(datasets.train, config.train.batch_size)
-    model = parallelize(network, world, asked, layout, dtype, prefixes)
+    model = parallelize(network, world, requested, layout, dtype, prefixes)
     spec.load(model.tensors(), checkpoint, world)
     model.refresh()
 
@@ -254,8 +255,8 @@ def _place_with_fsdp(
 
 def _with_room_for_pairs(modality: Modality) -> Config:
     """A pair cannot be divided between micro-batches, so a size that fits only one of its sides is raised."""
-    config, datasets, asked = modality.config, modality.datasets, modality.config.layout.micro_batch_tokens
-    if not modality.needs.pairs or asked == "auto" or not datasets.longest_document <= asked < datasets.longest_row:
+    config, datasets, limit = modality.config, modality.datasets, modality.config.layout.micro_batch_tokens
+    if not modality.needs.pairs or limit == "auto" or not datasets.longest_document <= limit < datasets.longest_row:
         return config
     log.warning(
         f"A micro-batch holds both sides of a pair, so layout.micro_batch_tokens is raised to {datasets.longest_row}"

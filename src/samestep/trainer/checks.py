@@ -14,12 +14,12 @@ from samestep.modalities.base import Modality
 from samestep.modalities.custom import BLOCK_KEYS
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
+from samestep.parallel.mesh import MODEL_AXES
 
 log = logging.getLogger(__name__)
 
-_MODEL_AXES = ("tensor", "context", "pipeline", "expert")
 _KEYS_WITHOUT_FSDP = (
-    "device", "replicate", "shard", "micro_batch_rows", "micro_batch_tokens", "loader_workers", "kernels", *_MODEL_AXES,
+    "device", "replicate", "shard", "micro_batch_rows", "micro_batch_tokens", "loader_workers", "kernels", *MODEL_AXES,
 )  # fmt: skip
 
 
@@ -39,7 +39,7 @@ def check_config(modality: Modality) -> None:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()
     for key, value in layout:
-        if key in _MODEL_AXES and value not in (1, "auto"):
+        if key in MODEL_AXES and value not in (1, "auto"):
             raise InputError(f"layout.{key} = {value} is not possible {when}; use layout.replicate and layout.shard")
         applies = key != "compiled_autograd" if "fsdp" in supports else key in (*_KEYS_WITHOUT_FSDP, *supports)
         if not applies and value not in (getattr(defaults, key), False, "none"):

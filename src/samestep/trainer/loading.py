@@ -115,7 +115,7 @@ def _modality_for(config: Config, uses_processor: bool) -> Modality:
         from samestep.modalities.speech.modality import Speech
 
         if description.special_tokens is None:
-            raise InputError("this model is pretrained on audio alone; train a recogniser with it as model.name")
+            raise InputError("this model is pretrained on audio alone; train a recognizer with it as model.name")
         data = schema.Data(audio=Audio.model_validate(description.front_end.metadata))
         return Speech(config.model_copy(update={"data": data}), Needs())
     if uses_processor:

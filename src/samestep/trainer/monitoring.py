@@ -14,7 +14,7 @@ from samestep.callbacks.memory import MemorySnapshots
 from samestep.callbacks.metrics_file import MetricsFile
 from samestep.callbacks.profiles import Profiles
 from samestep.callbacks.time_split import TimeSplit
-from samestep.callbacks.trackers.base import Run, Tracker, Tracking, hyperparameters
+from samestep.callbacks.trackers.base import TrackedRun, Tracker, Tracking, hyperparameters
 from samestep.callbacks.trackers.mlflow import MLflow
 from samestep.callbacks.trackers.tensorboard import TensorBoard
 from samestep.callbacks.trackers.wandb import WeightsAndBiases
@@ -48,7 +48,7 @@ class Monitoring:
         self._tensorboard, local_folder = TensorBoard(folder.tensorboard), folder.persistent_local_path
         settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
         name, repeats_steps = config.log.name or folder.name, start.is_ours and not (start.chosen or start.changes)
-        run = Run(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps)
+        run = TrackedRun(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps)
         remote: dict[str, Tracker] = {
             "wandb": WeightsAndBiases(local_folder),
             "mlflow": MLflow(local_folder / "mlflow"),

@@ -27,7 +27,7 @@ _PRIVATE_SECTIONS = ("hooks", "callbacks")  # Their free-form values may contain
 
 
 @dataclass(frozen=True)
-class Run:
+class TrackedRun:
     id: str  # the same after a resume
     name: str
     project: str
@@ -44,7 +44,7 @@ class Tracker(Protocol):
     def load(self) -> None:
         """Import the client library. For a remote tracker, only this method runs on the training thread."""
 
-    def open(self, run: Run) -> str | None:
+    def open(self, run: TrackedRun) -> str | None:
         """Start or resume the run. Returns where to see it, if the user needs to be told."""
 
     def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
@@ -91,7 +91,7 @@ def redact(text: str) -> str:
 class Tracking(Callback):
     """A `remote` tracker runs on its own thread, so that an unresponsive server delays no step."""
 
-    def __init__(self, tracker: Tracker, run: Run, remote: bool) -> None:
+    def __init__(self, tracker: Tracker, run: TrackedRun, remote: bool) -> None:
         self._tracker, self._run, self._remote = tracker, run, remote
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None

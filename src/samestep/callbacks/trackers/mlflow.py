@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep.callbacks.trackers.base import Outcome, Run, Tracker, redact
+from samestep.callbacks.trackers.base import Outcome, TrackedRun, Tracker, redact
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class MLflow(Tracker):
 
         self._library: Any = mlflow
 
-    def open(self, run: Run) -> str:
+    def open(self, run: TrackedRun) -> str:
         mlflow = self._library
         uri = mlflow.get_tracking_uri() if mlflow.is_tracking_uri_set() else self._folder.resolve().as_uri()
         self._client = client = mlflow.MlflowClient(uri)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.callbacks.histograms import Histogram
-from samestep.callbacks.trackers.base import Outcome, Run, Tracker
+from samestep.callbacks.trackers.base import Outcome, TrackedRun, Tracker
 
 
 class TensorBoard(Tracker):
@@ -21,7 +21,7 @@ class TensorBoard(Tracker):
         self._library: Any = tensorboard
         self._summary: Any = Summary
 
-    def open(self, run: Run) -> None:
+    def open(self, run: TrackedRun) -> None:
         # purge_step hides what a killed run logged after its last checkpoint, so those steps are written again.
         options = {"purge_step": run.first_step, "max_queue": 1000, "flush_secs": 10}
         self._writer = self._library.SummaryWriter(self._folder, **options)

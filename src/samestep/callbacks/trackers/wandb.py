@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep import storage
 from samestep.callbacks.trackers import base
-from samestep.callbacks.trackers.base import Outcome, Run, Tracker
+from samestep.callbacks.trackers.base import Outcome, TrackedRun, Tracker
 
 _POSITION = "samestep_position"
 
@@ -27,7 +27,7 @@ class WeightsAndBiases(Tracker):
 
         self._library: Any = wandb
 
-    def open(self, run: Run) -> str:
+    def open(self, run: TrackedRun) -> str:
         # The command line, the console and a git remote may all hold credentials.
         settings = self._library.Settings(console="off", x_disable_meta=True, disable_git=True, save_code=False)
         # Without a timeout, the client's exit hook holds the process and its GPUs until the server answers.

@@ -5,17 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from samestep.config.schema.audio import Audio
-from samestep.config.schema.fields import (
-    Auto,
-    Count,
-    Name,
-    NotBool,
-    Positive,
-    Section,
-    Share,
-    StageLength,
-    as_list,
-)
+from samestep.config.schema.fields import Auto, Count, Name, NotBool, Positive, Section, Share, StageLength, as_list
 
 
 def _known_encoding(name: str) -> str:

@@ -16,8 +16,10 @@ def _reject_bool(value: object) -> object:
     return value
 
 
-def duration_in(units: tuple[str, ...], *, zero: bool = False) -> Callable[[object], Duration]:
-    def check(value: object) -> Duration:
+def duration_in(units: tuple[str, ...], *, zero: bool = False, auto: bool = False) -> Callable[[object], object]:
+    def check(value: object) -> object:
+        if auto and value == "auto":
+            return value
         duration = Duration.parse(value)
         if duration.unit not in units:
             raise ValueError(f"cannot be given in {duration.unit.replace('seconds', 'wall time')}")
@@ -26,14 +28,6 @@ def duration_in(units: tuple[str, ...], *, zero: bool = False) -> Callable[[obje
         return duration
 
     return check
-
-
-def length_or_auto(value: object) -> object:
-    return value if value == "auto" else duration_in(WORK)(value)
-
-
-def _wall_time_or_auto(value: object) -> object:
-    return value if value == "auto" else duration_in(("seconds",))(value)
 
 
 def _local(path: str) -> str:
@@ -60,7 +54,7 @@ LocalPath = Annotated[Name, AfterValidator(_local)]
 StageLength = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent"))), AsWritten]
 Phase = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent"), zero=True)), AsWritten]
 Interval = Annotated[Duration, PlainValidator(duration_in((*WORK, "percent", "seconds"))), AsWritten]
-WallTimeOrAuto = Annotated[Duration | Auto, PlainValidator(_wall_time_or_auto), AsWritten]
+WallTimeOrAuto = Annotated[Duration | Auto, PlainValidator(duration_in(("seconds",), auto=True)), AsWritten]
 
 
 class Section(BaseModel):

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from samestep.config.duration import Duration
 from samestep.config.registry import REGISTERED, or_registered
 from samestep.config.schema.fields import (
+    WORK,
     Amount,
     AsWritten,
     Auto,
@@ -18,7 +19,7 @@ from samestep.config.schema.fields import (
     Section,
     StageLength,
     as_list,
-    length_or_auto,
+    duration_in,
 )
 from samestep.config.schema.model import Patterns
 
@@ -29,7 +30,7 @@ class BatchRamp(Section):
 
 
 class Train(Section):
-    length: Annotated[Duration | Auto, PlainValidator(length_or_auto), AsWritten] = "auto"
+    length: Annotated[Duration | Auto, PlainValidator(duration_in(WORK, auto=True)), AsWritten] = "auto"
     batch_size: Count = 16
     batch_ramp: BatchRamp | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"

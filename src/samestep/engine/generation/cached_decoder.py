@@ -16,7 +16,7 @@ from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
 from samestep.data.collate import collate
-from samestep.engine.generation.samples import Decoder, Draw, Group, Limits, Sample, upload
+from samestep.engine.generation.samples import Capacity, Decoder, Draw, Group, Sample, upload
 from samestep.engine.parallel_model import ParallelModel
 
 # These hold only keys, values and recurrent states. Other layers may hold anything, so their caches are never joined.
@@ -37,7 +37,7 @@ class _Row:
 
 
 class CachedDecoder(Decoder):
-    def __init__(self, model: ParallelModel, limits: Limits) -> None:
+    def __init__(self, model: ParallelModel, limits: Capacity) -> None:
         self._network, self._limits, self._device = model.network, limits, model.world.device
         self._module = module = model.network.model
         self._prefix = "decoder_" if module.config.is_encoder_decoder else ""
@@ -87,9 +87,9 @@ class CachedDecoder(Decoder):
 
         with self._module.get_decoder().register_forward_pre_hook(note_positions, with_kwargs=True):
             output = self._run(ids, torch.ones_like(ids), inputs)
-        found = _cache_of(output)
-        assert found is not None
-        self._cache_argument, cache = found
+        named_cache = _cache_of(output)
+        assert named_cache is not None
+        self._cache_argument, cache = named_cache
         self._measure(cache, ids.shape[1])
         self._masks_encoder = bool(self._prefix) and "input_ids" in inputs
         encoded, image_mask = output.get("encoder_last_hidden_state"), inputs.get("cross_attention_mask")
@@ -132,8 +132,8 @@ class CachedDecoder(Decoder):
     def _run_one_token(self) -> Any:
         ids = upload([[0]], self._device)
         output = self._run(ids, None, {})
-        if not self._rows and (found := _cache_of(output)):
-            self._measure(found[1], 1)
+        if not self._rows and (named_cache := _cache_of(output)):
+            self._measure(named_cache[1], 1)
         return output
 
     def _run(self, ids: Tensor, mask: Tensor | None, inputs: Mapping[str, Tensor], **arguments: Any) -> Any:

@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from samestep.data.collate import collate
-from samestep.engine.generation.samples import Decoder, Draw, Group, Limits, Sample, upload
+from samestep.engine.generation.samples import Capacity, Decoder, Draw, Group, Sample, upload
 from samestep.engine.parallel_model import ParallelModel
 from samestep.kernels import decode_attention, fp8
 from samestep.kernels.attention import AttentionMask, ScoreMod
@@ -46,7 +46,7 @@ class _Shape:
 
 
 class PackedDecoder(Decoder):
-    def __init__(self, model: ParallelModel, limits: Limits) -> None:
+    def __init__(self, model: ParallelModel, limits: Capacity) -> None:
         """Every rank calls it, because it runs the model once to learn the size of a token's keys and values."""
         self._model, self._limits, self._device = model, limits, model.world.device
         network = model.network

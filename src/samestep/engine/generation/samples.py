@@ -37,7 +37,7 @@ Draw: TypeAlias = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class Limits:
+class Capacity:
     """How much may run at once on this rank."""
 
     bytes: float  # for the cache and the logits

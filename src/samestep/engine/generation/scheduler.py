@@ -17,7 +17,7 @@ from samestep.data.loader import Loader
 from samestep.engine import hardware
 from samestep.engine.generation.cached_decoder import CachedDecoder
 from samestep.engine.generation.packed_decoder import PackedDecoder
-from samestep.engine.generation.samples import Decoder, Group, Limits, Sample, upload
+from samestep.engine.generation.samples import Capacity, Decoder, Group, Sample, upload
 from samestep.engine.generation.uncached_decoder import UncachedDecoder
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError
@@ -97,7 +97,7 @@ def _decoder_for(
             "again for each token, which is much slower. layout.tensor or layout.pipeline would divide them"
         )
     has_top_p = bool(sampling.temperature) and sampling.top_p < 1
-    limits = Limits(
+    limits = Capacity(
         bytes=(free - needed * keep) * _CACHE_SHARE,
         sample_bytes=4 * _COPIES_OF_LOGITS[has_top_p] * config.get_text_config(decoder=True).vocab_size,
         samples=_MAX_SAMPLES[world.device.type],

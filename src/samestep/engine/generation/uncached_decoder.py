@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from samestep.data.loader import Loader
-from samestep.engine.generation.samples import Decoder, Draw, Group, Limits, Sample, upload
+from samestep.engine.generation.samples import Capacity, Decoder, Draw, Group, Sample, upload
 from samestep.engine.parallel_model import ParallelModel
 from samestep.types import Batch
 
@@ -17,7 +17,7 @@ from samestep.types import Batch
 class UncachedDecoder(Decoder):
     reads_every_token = True
 
-    def __init__(self, model: ParallelModel, loader: Loader, limits: Limits) -> None:
+    def __init__(self, model: ParallelModel, loader: Loader, limits: Capacity) -> None:
         self._model, self._loader, self._limits = model, loader, limits
         self._inputs: dict[Sample, Mapping[str, Tensor]] = {}
 

@@ -152,8 +152,8 @@ def read_clip(audio: Any, offset: Any = None, duration: Any = None, *, manifest:
     first = round(start * rate)
     end = total if seconds is None else first + round(seconds * rate)
     if first >= total or end > total + _SLACK_SECONDS * rate:
-        asked = f"from {start:g} s" + ("" if seconds is None else f" to {start + seconds:g} s")
-        raise clip._bad(f"lasts {total / rate:.3f} s, and the segment is {asked}")
+        span = f"from {start:g} s" + ("" if seconds is None else f" to {start + seconds:g} s")
+        raise clip._bad(f"lasts {total / rate:.3f} s, and the segment is {span}")
     if end == first:
         raise BadAudio(f"a duration of {seconds:g} s holds no samples", origin)
     return replace(clip, rate=rate, first=first, count=min(end, total) - first)

@@ -52,7 +52,7 @@ def attach(model: Any, width: int, pretraining: bool) -> None:
 
 
 def text_tables(model: Any) -> list[str]:
-    """The names of the token embedding and the LM head, which pretraining freezes and keeps for the recogniser."""
+    """The names of the token embedding and the LM head, which pretraining freezes and keeps for the recognizer."""
     heads = [module for module in model.modules() if isinstance(module, _UnusedHead)]
     weights = {weight for table in (model.get_input_embeddings(), *heads) for weight in table.parameters()}
     return [name for name, weight in model.named_parameters() if weight in weights]

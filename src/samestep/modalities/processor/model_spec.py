@@ -46,22 +46,22 @@ class ProcessorModelSpec(ModelSpec):
 
     @cached_property
     def architecture(self) -> Architecture:
-        found = Architecture.load(self.config.model, self.vocabulary, media=True)
+        architecture = Architecture.load(self.config.model, self.vocabulary, media=True)
         if not self.processor.is_whisper:
-            return found
-        generation = found.generation or GenerationConfig.from_model_config(found.config)
-        tokenizer, speaks_many = self.processor.tokenizer, getattr(generation, "is_multilingual", None)
-        if tokenizer.language and speaks_many is False:
+            return architecture
+        generation = architecture.generation or GenerationConfig.from_model_config(architecture.config)
+        tokenizer, is_multilingual = self.processor.tokenizer, getattr(generation, "is_multilingual", None)
+        if tokenizer.language and is_multilingual is False:
             raise InputError(f"{self.config.model.name} knows English only; leave out model.processor.language")
-        if speaks_many and not tokenizer.language:
-            return found
+        if is_multilingual and not tokenizer.language:
+            return architecture
         # So that the export begins a transcript as training does.
         forced = [[at, token] for at, token in enumerate(tokenizer.prefix_tokens) if at]
         generation.forced_decoder_ids = forced
-        generation.language, generation.task = (tokenizer.language, tokenizer.task) if speaks_many else (None, None)
+        generation.language, generation.task = (tokenizer.language, tokenizer.task) if is_multilingual else (None, None)
         if getattr(generation, "_from_model_config", False):  # or loading would make it anew from config.json
             generation._from_model_config = False
-        return replace(found, generation=generation)
+        return replace(architecture, generation=generation)
 
     @cached_property
     def stop_token(self) -> int | None:

@@ -1,4 +1,4 @@
-"""A causal language model on audio frames, trained as a speech recogniser or pretrained with BEST-RQ.
+"""A causal language model on audio frames, trained as a speech recognizer or pretrained with BEST-RQ.
 
-A document has one placeholder per stacked frame. For a recogniser, a start token, transcript and end token follow.
+A document has one placeholder per stacked frame. For a recognizer, a start token, transcript and end token follow.
 """

@@ -20,14 +20,12 @@ class AudioCollator:
     def __init__(self, width: int, workers: int) -> None:
         self._width, self._threads = width, ThreadPoolExecutor(workers, "samestep-audio")
 
-    def decode(self, utterances: Sequence[Utterance]) -> list[tuple[np.ndarray, np.ndarray | None]]:
-        return list(self._threads.map(frames_and_labels, utterances))
-
     def __call__(self, job: CollateJob) -> Batch:
         utterances = [
             document if isinstance(document, Utterance) else utterance(document) for document in job.documents
         ]
-        batch, decoded = collate_tokens(job._replace(documents=utterances)), self.decode(utterances)
+        batch = collate_tokens(job._replace(documents=utterances))
+        decoded = list(self._threads.map(frames_and_labels, utterances))
         if targets := [labels[1:] for _, labels in decoded if labels is not None]:
             batch = replace(batch, target_ids=torch.from_numpy(np.concatenate(targets)))
         return self.with_frames(batch, [frames for frames, _ in decoded])

@@ -46,7 +46,7 @@ class SpeechDatasets(Datasets):
         if source_files.reading.stream and split == "train":
             raise InputError("audio cannot be streamed, as its clips are checked and measured first; leave out stream")
         if source_files.reading.train_on == "all":
-            raise InputError("data.train_on = all is for text; a recogniser is trained on its transcripts")
+            raise InputError("data.train_on = all is for text; a recognizer is trained on its transcripts")
         _ = self.model.pretrained  # refuses mismatched features before the slow decoding starts
         manifest = Manifest(source_files.files, source_files.reading, self.transcribed, front_end.settings.max_seconds)
         slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0

@@ -19,7 +19,7 @@ import numpy as np
 
 from samestep.data.cache_writer import Blobs, CacheWriter, blob_arrays, hash_array
 from samestep.data.examples import BadRecord, Tokens
-from samestep.data.formats import column_key
+from samestep.data.formats import OBJECTIVE_FOR, column_key
 from samestep.data.locations import File
 from samestep.data.messages import as_text
 from samestep.data.readers.base import Reading
@@ -111,7 +111,8 @@ class Manifest:
             if columns.get(role) not in values and (role in named or role in required):
                 problem = "this objective needs preference pairs, and there is " * (role in ("chosen", "rejected"))
                 example = ", ".join(f"{name}: COLUMN" for name in required)
-                advice = ", or set objective.kind=bestrq to pretrain without transcripts" * (role == "text")
+                kind = OBJECTIVE_FOR["audio alone"]
+                advice = f", or set objective.kind={kind} to pretrain without transcripts" * (role == "text")
                 raise BadRecord(
                     f"{problem}no column {named.get(role, role)!r}; the columns are "
                     f"{', '.join(map(str, record)) or '(none)'}. Name it like `columns: {{{example}}}`{advice}"
