@@ -121,8 +121,6 @@ def write_json(file: Path, content: dict[str, Any]) -> None:
 
 
 def read_config(file: Path, config_class: Any = None) -> Any:
-    try:
-        with quiet_libraries():
-            return (config_class or transformers.AutoConfig).from_pretrained(file, trust_remote_code=False)
-    except Exception as error:  # the validators' errors share no narrower class
-        raise InputError(f"transformers cannot read {file}: {first_line(error)}") from None
+    # The validators' errors share no narrower class.
+    with reraise_as(InputError, f"transformers cannot read {file}", Exception), quiet_libraries():
+        return (config_class or transformers.AutoConfig).from_pretrained(file, trust_remote_code=False)

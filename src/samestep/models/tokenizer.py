@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError, reraise_as
 from samestep.models.hub import find_file, from_pretrained, missing_file_error
 
 log = logging.getLogger(__name__)
@@ -105,11 +105,9 @@ def read_tokenizer(name: str, trust_remote_code: bool = False) -> Any | None:
     if not _has_tokenizer(name):
         return None
     find_file(name, "chat_template.jinja")  # transformers would skip it silently during an outage
-    try:
-        with quiet_libraries():
-            return from_pretrained(AutoTokenizer, name, trust_remote_code)
-    except Exception as error:  # tokenizers raises the bare class
-        raise InputError(f"cannot load the tokenizer of {name}: {first_line(error)}") from None
+    # tokenizers raises a bare Exception.
+    with reraise_as(InputError, f"cannot load the tokenizer of {name}", Exception), quiet_libraries():
+        return from_pretrained(AutoTokenizer, name, trust_remote_code)
 
 
 def byte_tokenizer() -> Any:
@@ -127,9 +125,7 @@ def byte_tokenizer() -> Any:
 
 
 def read_template(file: Path) -> str:
-    try:
+    with reraise_as(InputError, f"cannot use the chat template {file}", OSError, ValueError, jinja2.TemplateError):
         template = file.read_text(encoding="utf-8-sig")
         list(jinja2.Environment().lex(template))
-    except (OSError, ValueError, jinja2.TemplateError) as error:
-        raise InputError(f"cannot use the chat template {file}: {first_line(error)}") from None
     return template

@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
-import fsspec
 import numpy as np
 
+from samestep.data.locations import File
 from samestep.errors import InputError, brief, first_line
 from samestep.modalities.audio import headers
 from samestep.modalities.audio.extra import need
 from samestep.modalities.places import BadMedia, as_file, beside, check_unchanged
-from samestep.storage.remote import reader, without_secrets
+from samestep.storage.remote import without_secrets
 
 MAX_CLIP_HOURS = 24
 MAX_DECODED_SAMPLES = 200_000_000  # per channel, before and after resampling
@@ -231,8 +231,7 @@ def _open(file: str | bytes) -> Any:
         return io.BytesIO(file)
     if "://" not in file:
         return open(file, "rb")
-    system, path = fsspec.url_to_fs(file)
-    with reader(file, lambda: system.open(path, "rb")) as stream:  # libsndfile's callbacks would swallow its errors
+    with File(file).open() as stream:  # libsndfile's callbacks would swallow its errors
         return io.BytesIO(stream.read())
 
 
