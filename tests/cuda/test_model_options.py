@@ -11,7 +11,7 @@ from nullgpu import launch, workloads
 
 
 def run_job(tmp_path, settings, card, ranks=1, waits=0):
-    """No job may warn, and a steady step may wait for the device at most `waits` times."""
+    """Returns the warnings. A steady step may wait for the device at most `waits` times."""
     records = [{"prompt": "Why? " * at, "completion": " So.<tag>" * (at % 3 + 1)} for at in range(1, 41)]
     (tmp_path / "records.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     files = {"data.train": str(tmp_path / "records.jsonl"), "data.eval": 0.1, "output": str(tmp_path / "run")}
@@ -27,9 +27,9 @@ def run_job(tmp_path, settings, card, ranks=1, waits=0):
 
 @pytest.mark.parametrize(("card", "ranks"), [("T4", 1), ("A100", 2)])
 def test_an_encoder_decoder(tmp_path, card, ranks):
-    """The replicated path reads each micro-batch's losses on the host."""
+    """The replicated path runs transformers' own forward, which waits for the device."""
     settings = {"model.name": encoder_decoders.folder_of("flan", tmp_path), "layout.recompute": "full"}
-    assert run_job(tmp_path, settings | ({"model.lora": {}} if ranks == 1 else {}), card, ranks, waits=0) == []
+    assert run_job(tmp_path, settings | ({"model.lora": {}} if ranks == 1 else {}), card, ranks, waits=4) == []
 
 
 def test_dora_with_new_tokens_and_then_from_its_adapter(tmp_path):
@@ -48,4 +48,5 @@ def test_dora_with_new_tokens_and_then_from_its_adapter(tmp_path):
 
 def test_a_model_with_its_own_code(tmp_path):
     settings = {"model.name": own_code.write(tmp_path / "base"), "model.trust_remote_code": True}
-    assert run_job(tmp_path, settings, "4090") == []
+    warnings = run_job(tmp_path, settings, "4090")  # the tiny model takes no positions, and has no cache
+    assert warnings and all("cannot be packed" in text or "without a KV cache" in text for text in warnings)

@@ -10,6 +10,7 @@ import torch
 from encoder_decoders import EOS, folder_of
 from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers.utils import cached_file
 
 from samestep import InputError, Trainer
 from samestep.inference import sample
@@ -157,14 +158,26 @@ def test_a_run_of_barts_decoder_from_the_first_release_goes_on_without_its_encod
     assert not any(".encoder." in name for name in jobs.stored(config))
 
 
-@pytest.mark.slow
-def test_t5_small_learns_to_swap_two_words(setup, write):
-    from transformers.utils import cached_file
-
+def downloaded(name):
     try:
-        cached_file(name := "google-t5/t5-small", "model.safetensors")
+        cached_file(name, "model.safetensors")
     except OSError:
         pytest.skip(f"{name} cannot be downloaded")
+    return name
+
+
+@pytest.mark.slow
+def test_flan_t5_keeps_its_own_output_layer(setup):
+    config = setup(RECORDS[:1], model__name=(name := downloaded("google/flan-t5-small")))
+    (record,) = jobs.evaluate(config | {"data": {"eval": config["data"]["train"]}})
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    inputs = tokenizer(RECORDS[0]["prompt"], text_target=RECORDS[0]["completion"], return_tensors="pt")
+    assert record["loss"] == pytest.approx(load(name)(**inputs).loss.item(), rel=2e-5)
+
+
+@pytest.mark.slow
+def test_t5_small_learns_to_swap_two_words(setup, write):
+    name = downloaded("google-t5/t5-small")
     words = ["cat", "dog", "house", "tree", "river", "stone", "bird", "fish", "cloud", "road", "book", "chair", "door"]
     pairs = [(a, b) for a in words for b in words if a != b]
     random.Random(0).shuffle(pairs)
@@ -177,7 +190,6 @@ def test_t5_small_learns_to_swap_two_words(setup, write):
     tokenizer, model = AutoTokenizer.from_pretrained(export), load(export)
     prompts = tokenizer([record["prompt"] for record in held_out], padding=True, return_tensors="pt")
     answers = tokenizer.batch_decode(model.generate(**prompts, max_new_tokens=6), skip_special_tokens=True)
-    print(before, after, answers, jobs.said(config))
     assert after < before / 10
     assert sum(answer == record["completion"] for answer, record in zip(answers, held_out, strict=True)) >= 10
     assert sample(config["output"], held_out[0]["prompt"], 6, 0, 0) == answers[0]

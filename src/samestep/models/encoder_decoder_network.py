@@ -8,16 +8,13 @@ from torch import Tensor, nn
 
 from samestep.models.eager_network import EagerNetwork
 from samestep.models.heads import FullHead
-from samestep.models.network import block_forward
 from samestep.models.structure import blocks
 from samestep.types import Batch
 
 
 class EncoderDecoderNetwork(EagerNetwork):
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(model, device, dtype)
-        for index, block in enumerate(blocks(model).values()):
-            block.forward = partial(self._run_block, index, block)
+        super().__init__(model, device, dtype, list(blocks(model).values()))
         # T5's feed-forward outputs overflow fp16, so transformers keeps their last layer in fp32.
         in_fp32 = (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
         for name, layer in model.named_modules():
@@ -26,12 +23,6 @@ class EncoderDecoderNetwork(EagerNetwork):
 
     def _head(self, batch: Batch) -> FullHead:
         return FullHead(batch, run_teacher_forced(self.model, batch).logits)
-
-    def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        run = partial(block_forward, block, **kwargs)
-        if not torch.is_grad_enabled():
-            return run(*args)
-        return self.activation_policy.run(index, index, block, run, args, compiled=False)
 
 
 def run_teacher_forced(model: Any, batch: Batch, **options: Any) -> Any:
