@@ -232,6 +232,14 @@ def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def slices_of(target: torch.Tensor) -> tuple[slice, ...]:
+    """Returns the position of this rank's shard in the full tensor."""
+    if not isinstance(target, DTensor):
+        return tuple(slice(0, size) for size in target.shape)
+    (chunk,) = target.__create_chunk_list__()
+    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
 @torch.no_grad()
 def fill(target: torch.Tensor, full: torch.Tensor) -> None:
     """Copy this rank's shard of `full`, which every rank has, into `target`. It needs no communication."""

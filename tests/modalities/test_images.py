@@ -30,6 +30,7 @@ import building
 import jobs
 import media_models as tiny
 import plain
+import quantized
 from layouts import memory_for
 
 Image = pytest.importorskip("PIL.Image")
@@ -197,6 +198,19 @@ def test_lora_exports_an_adapter_or_a_merged_model(seeing, mixed, tmp_path, fami
         assert tiny.scores(model, processor, mixed[1])["loss"].item() == pytest.approx(record["loss"], rel=1e-5)
     question = ("What?", 5, 0, 0, [str(tmp_path / "0.png")])
     assert sample(adapter, *question) == sample(str(tmp_path / "merged"), *question)
+
+
+@pytest.mark.parametrize("ranks", [1, jobs.slow(2)])
+def test_qlora_has_the_gradients_of_the_dequantized_base(seeing, mixed, tmp_path, ranks):
+    from peft import PeftModel
+
+    qlora = {"model__lora": {"rank": 2}, "model__quantize": "nf4", "train__length": 2, "optimizer__lr": 1.0}
+    config = seeing(mixed[0], **jobs.KEEP_GRADIENTS | qlora)
+    adapter, gradients = quantized.second_step(config, ranks)
+    base, processor = tiny.load(config["model"]["name"])
+    model = PeftModel.from_pretrained(quantized.round_to_nf4(base), adapter, is_trainable=True)
+    tiny.scores(model, processor, mixed[1])["loss"].backward()
+    plain.assert_close(gradients, {name: p.grad for name, p in base.named_parameters() if p.requires_grad})
 
 
 def test_a_resumed_mixture_takes_the_same_rows_on_other_ranks(seeing, mixed, write):

@@ -25,6 +25,7 @@ from samestep.trainer.verify import verify
 
 import jobs
 import plain
+import quantized
 
 AUGMENTED = {"speeds": [0.8, 1.0, 1.2], "spec_augment": {"time_share": 0.2}}
 SPLIT = {"tensor": 2, "context": 2, "pipeline": 2}
@@ -93,6 +94,16 @@ def test_gradients_are_plain_pytorchs(speech, clips, kind, family, ranks, layout
     if "model__freeze" in more:
         reference.model.requires_grad_(False)
     loss, gradients = reference.step(clips[: config["train"]["batch_size"]])
+    assert jobs.column(config, "loss") == [pytest.approx(loss, rel=2e-6)]
+    plain.assert_close(jobs.gradients(config), gradients)
+
+
+@pytest.mark.parametrize("kind", ["lm", pytest.param("bestrq", marks=slow)])
+def test_qlora_has_the_gradients_of_the_dequantized_base(speech, clips, tmp_path, kind):
+    qlora = {"model__lora": {"rank": 2}, "model__quantize": "nf4"}
+    jobs.fit(config := speech(objective__kind=kind, optimizer__lr=0, **jobs.KEEP_GRADIENTS | qlora))
+    quantized.round_to_nf4(plain.load(config["model"]["name"])).save_pretrained(tmp_path / "dequantized")
+    loss, gradients = spoken.Recogniser(export_of(config), str(tmp_path / "dequantized")).step(clips)
     assert jobs.column(config, "loss") == [pytest.approx(loss, rel=2e-6)]
     plain.assert_close(jobs.gradients(config), gradients)
 

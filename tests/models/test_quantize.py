@@ -170,6 +170,7 @@ def test_verify_agrees_on_two_processes(setup):
         ({"model__lora": None}, "needs model.lora"),
         ({"layout__tensor": 2}, "model.quantize does not work with layout.tensor = 2"),
         ({"layout__expert": 2}, "model.quantize does not work with layout.expert = 2"),
+        ({"layout__blocks": ["model.layers.*"]}, "model.quantize does not work with layout.blocks"),
         ({"train__precision": "fp8"}, "model.quantize does not work with train.precision = fp8"),
     ],
 )

@@ -109,7 +109,7 @@ def trains(example, folder, *overrides):
     return state.step == 2 and learnt and (folder / "run" / "model" / "README.md").exists()
 
 
-@pytest.mark.parametrize("name", ["finetune", "lora", "preferences"])
+@pytest.mark.parametrize("name", ["finetune", "lora", "qlora", "bf16-weights", "preferences"])
 def test_the_fine_tuning_examples_run_on_a_tiny_model(name, tmp_path):
     assert trains(ROOT / "examples" / f"{name}.yaml", tmp_path, *TINY)
 

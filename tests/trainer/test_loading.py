@@ -13,13 +13,14 @@ import jobs
 import plain
 
 
-def test_a_run_its_checkpoint_its_adapter_and_its_merged_export_give_the_same_answer(tmp_path):
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_a_run_its_checkpoint_its_adapter_and_its_merged_export_give_the_same_answer(tmp_path, quantize):
     model = families.make("llama")
     model.resize_token_embeddings(258, mean_resizing=False)
     model.save_pretrained(tmp_path / "base")
     (tmp_path / "data.jsonl").write_text('{"text": "one two three"}\n' * 4)
     config = {
-        "model": {"name": str(tmp_path / "base"), "tokenizer": "bytes", "lora": {"rank": 2}},
+        "model": {"name": str(tmp_path / "base"), "tokenizer": "bytes", "lora": {"rank": 2}, "quantize": quantize},
         "data": {"train": str(tmp_path / "data.jsonl")},
         "train": {"length": 2},
         "optimizer": {"lr": 0.05},

@@ -83,6 +83,7 @@ train.batch_ramp: Enables [batch size ramp-up](optimizers.md#batch-size-ramp-up)
 train.batch_ramp.start: The initial batch size
 train.batch_ramp.length: The ramp's length
 train.precision: "`auto` is bf16 on CUDA (fp16 on older GPUs), otherwise fp32. `fp32` disables TF32"
+train.weight_dtype: "`bf16` keeps [no fp32 master weights](optimizers.md#weights-in-bf16-alone), and rounds updates stochastically"
 train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if its last few were skipped. `null` is no limit
 
 optimizer.kind: The [optimizer](optimizers.md#optimizers)

@@ -67,7 +67,7 @@ class Engine:
             self.on_oom(cause, data.split_again is not None)
             data = data.split_again() if data.split_again else data
         with phase("optimizer"):
-            values = optimizer.step(lr, targets)
+            values = optimizer.step(lr, targets, step)
             self.model.refresh()
         if routing := getattr(self.model.network, "routing", None):
             values |= routing.metrics(self.world.all_reduce_sum)

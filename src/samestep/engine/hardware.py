@@ -59,6 +59,11 @@ def precision_for(requested: str, device: torch.device) -> str:
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
 
 
+def check_weight_dtype(weight_dtype: str, precision: str) -> None:
+    if weight_dtype == "bf16" and DTYPES[precision] != torch.bfloat16:
+        raise InputError(f"train.weight_dtype = bf16 needs train.precision=bf16 or fp8, and this run is in {precision}")
+
+
 def precision_advice(requested: str, device: torch.device) -> str | None:
     """A hint for the log, if this CPU would be faster in another precision."""
     if requested == "auto" and device.type == "cpu" and cpu_half.has_instructions(torch.bfloat16):

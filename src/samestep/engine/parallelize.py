@@ -105,6 +105,7 @@ def parallelize(
     layout: Layout,
     dtype: torch.dtype,
     expects_prefixes: bool = False,
+    fp32_masters: bool = True,
 ) -> ParallelModel:
     _check_options(requested, layout, world, dtype)
     model = network.model
@@ -112,7 +113,7 @@ def parallelize(
     network.sharding = prefix_sharing(network, expects_prefixes)
     if world.size == 1 and not layout.offload:
         pack_layers(model, dtype)
-        single = SingleDevice(model, world.device, dtype)
+        single = SingleDevice(model, world.device, dtype, fp32_masters)
         runner = _wrapped(SequentialRunner(network, single, backward=backward), requested, layout, None, None)
         return ParallelModel(network, world, single, runner, (stored_tensors(model) | single.weights).copy)
     if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
@@ -142,7 +143,7 @@ def parallelize(
     blocks = [block for block in network.sharded_blocks if block in on_stage]
     experts = [module for module in experts if module in on_stage]
     reduce_dtype = torch.float32 if requested.reduce_dtype == "fp32" else torch.bfloat16
-    policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload)
+    policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload, fp32_masters)
     sharded = DataParallel(network, model, blocks, experts, mesh, policy)
     sharded.allow_unused(network.optional_weights, world)
     shards = {name: (shard, mesh.dense.full) for name, shard in dense.shards.items()}

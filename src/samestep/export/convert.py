@@ -32,7 +32,7 @@ from samestep.models import custom_adapter, lora
 from samestep.models.architecture import media_of
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.models.pretrained import with_new_tokens
-from samestep.models.quantize import PACKED, choose_packings
+from samestep.models.quantize import PACKED, SETTINGS_FILE, choose_packings, write_settings
 from samestep.models.structure import plain_name
 from samestep.report import card
 
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 
 _REPLACED = (
     "config.json", "model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json",
-    lora.CONFIG_FILE, lora.WEIGHTS_FILE, speech.CONFIG_FILE, speech.WEIGHTS_FILE, prompt_format.FILE,
+    lora.CONFIG_FILE, lora.WEIGHTS_FILE, speech.CONFIG_FILE, speech.WEIGHTS_FILE, prompt_format.FILE, SETTINGS_FILE,
 )  # fmt: skip
 # The Hub's `pipeline_tag` for each of transformers' MODEL_FOR_*_MAPPING_NAMES.
 _TASKS = {
@@ -171,6 +171,7 @@ def _write_adapter(
         log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.quantize:
+        write_settings(spec.source.base, folder)
         log.info("The adapter was trained on a 4-bit base: load its base in NF4 with bitsandbytes, or merge")
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from samestep.config.schema import Model
-from samestep.distributed import World, local_part
+from samestep.distributed import World, local_part, slices_of
 from samestep.kernels.four_bit import Packing, as_quantized, pack
 from samestep.models.architecture import Architecture
 from samestep.models.base_weights import checksum_of
@@ -21,7 +21,7 @@ from samestep.models.pretrained import StoredWeights, with_new_tokens
 from samestep.models.quantize import PACKED
 from samestep.models.random_weights import draw_unit
 from samestep.models.structure import units
-from samestep.parallel.filling import LoadTask, fill_together, slices_of
+from samestep.parallel.filling import LoadTask, fill_together
 
 
 def load_base(

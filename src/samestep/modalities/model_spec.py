@@ -1,5 +1,6 @@
 """The config's model before it is placed: its tokenizer, its architecture, its initial weights and what is saved."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -22,13 +23,16 @@ from samestep.modalities.base_loading import load_base
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models import lora
 from samestep.models.architecture import Architecture
+from samestep.models.hub import find_file
 from samestep.models.network import Network
-from samestep.models.quantize import choose_packings
+from samestep.models.quantize import SETTINGS_FILE, choose_packings
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.structure import adopt_tables, plain_name
 from samestep.models.tokenizer import Vocabulary, load_vocabulary
 from samestep.models.trainable import choose_trainable
 from samestep.types import Batch, Needs
+
+log = logging.getLogger(__name__)
 
 #: A checkpoint that has this tensor leaves out the frozen weights. It is the checksum of the base model's.
 BASE_CHECKSUM = "base/checksum"
@@ -103,6 +107,8 @@ class ModelSpec:
         self._dora_weights = lora.dora_weights(model)
         architecture, spec = self.base or (self.architecture, self.config.model)
         self.packings = choose_packings(model, spec, architecture, not self.config.obstacle_to_4bit)
+        if self._adapter and not spec.quantize and find_file(self._adapter.name, SETTINGS_FILE):
+            log.warning(f"{self._adapter.name} was trained on a 4-bit base; set model.quantize=nf4 to use the same one")
         return model if training else model.requires_grad_(False)
 
     def unplaced(self) -> Any:

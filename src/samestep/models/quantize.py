@@ -5,8 +5,10 @@ just before the weights are allocated. A model that is never packed, such as `ve
 """
 
 import copy
+import json
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
-from samestep.config.schema import Model
+from samestep.config.schema.model import Lora, Model
 from samestep.errors import InputError
-from samestep.kernels.four_bit import PackedLinear, Packing, unpack
+from samestep.kernels.four_bit import PackedLinear, Packing, as_quantized, unpack
 from samestep.models.architecture import Architecture
 from samestep.models.pretrained import StoredWeights
 from samestep.models.quantized_files import FileFormat
@@ -24,6 +26,7 @@ from samestep.models.structure import blocks, experts_in, plain_name
 
 #: A packed parameter has its weight's name with this suffix.
 PACKED = "_packed"
+SETTINGS_FILE = "quantization_config.json"
 _HALF_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
@@ -52,6 +55,20 @@ def choose_packings(
     if spec.quantize and not chosen:
         raise InputError(f"model.quantize = {spec.quantize} finds no frozen linear layer in this model's blocks")
     return chosen
+
+
+def write_settings(base: str, adapter: Path) -> None:
+    """Records beside an adapter that its base was quantized, as the arguments of transformers' BitsAndBytesConfig."""
+    if FileFormat.of(base).kind != "nf4":  # which is loaded in 4 bits anyway
+        (adapter / SETTINGS_FILE).write_text(json.dumps({"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}) + "\n")
+
+
+@torch.no_grad()
+def round_base(model: Any, base: str) -> None:
+    """Gives a loaded model the values that `model.quantize` gives the base of a run. It stays dequantized."""
+    spec = Model(name=base, lora=Lora(), quantize="nf4")
+    for name, packing in choose_packings(model.requires_grad_(False), spec, None).items():
+        model.get_parameter(name).copy_(as_quantized(model.get_parameter(name), packing))
 
 
 def packings_in(model: nn.Module) -> list[Packing]:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from samestep.errors import first_line
 from samestep.null_gpu import read_or_assume
 from samestep.optim.kinds import updates_for
 from samestep.optim.norm import Norm, total_norm
+from samestep.optim.rounding import TemporaryMasters
 from samestep.optim.scaler import LossScaler
 from samestep.optim.spikes import SpikeDetector
 from samestep.optim.update import ParamGroup, StepArgs
@@ -44,8 +46,12 @@ class Optimizer:
         roles: Roles | None = None,
         dtype: torch.dtype = torch.float32,
         copies: Mapping[str, Tensor] | None = None,
+        rounding_seed: int | None = None,
     ) -> None:
-        """If `copies` is given, the update also writes these half-precision working copies of the weights."""
+        """If `copies` is given, the update also writes these half-precision working copies of the weights.
+
+        With a `rounding_seed`, the weights are in bf16 and their updates are rounded stochastically.
+        """
         self.scaler, self._norm, roles = scaler, norm, roles or Roles()
         self.before_update: Callable[[Mapping[str, Tensor]], None] = lambda gradients: None
         self.after_update: Callable[[], None] = lambda: None
@@ -53,7 +59,8 @@ class Optimizer:
         self._spikes = SpikeDetector(settings.skip_spikes, scaler.scale.device) if settings.skip_spikes else None
         self._weights = {name: weight for name, weight in weights.items() if weight.requires_grad}
         groups: dict[tuple[float, float], dict[str, nn.Parameter]] = {}
-        for name, weight in self._weights.items():
+        self._masters = None if rounding_seed is None else TemporaryMasters(self._weights, rounding_seed)
+        for name, weight in (self._masters.masters if self._masters else self._weights).items():
             decay = roles.weight_decays.get(name, settings.weight_decay if weight.ndim >= 2 else 0.0)
             groups.setdefault((roles.lr_factors.get(name, 1.0), decay), {})[name] = weight
         self._updates = [
@@ -63,10 +70,10 @@ class Optimizer:
         ]
 
     @torch.no_grad()
-    def step(self, lr: float, targets: Tensor | None = None) -> dict[str, Tensor]:
+    def step(self, lr: float, targets: Tensor | None = None, number: int = 0) -> dict[str, Tensor]:
         """Updates the weights unless the gradient is a spike or not finite, clears it, and returns metrics.
 
-        `targets` is the number of target tokens in the whole step.
+        `targets` is the number of target tokens in the whole step, and `number` is the step's number in the run.
         """
         divisor = self.scaler.scale
         gradients = {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
@@ -85,11 +92,14 @@ class Optimizer:
         if self._full_targets is not None and targets is not None:
             step_lr = metrics["lr"] = lr * (targets.to(norm) / self._full_targets).sqrt()
 
-        shards = {name: local_part(gradient) for name, gradient in gradients.items()}
-        for update, factor in self._updates:
-            update.update(shards, StepArgs(step_lr * factor, divisor, skip))
-        for weight in self._weights.values():
-            weight.grad = None
+        gradients = dict(gradients)  # the loop frees the gradients as it goes, and a callback may have kept the dict
+        for bucket in self._masters.buckets if self._masters else [list(gradients)]:
+            shards = {name: local_part(gradients.pop(name)) for name in bucket if name in gradients}
+            with self._masters.updating(list(shards), number) if self._masters else nullcontext():
+                for update, factor in self._updates:
+                    update.update(shards, StepArgs(step_lr * factor, divisor, skip))
+            for name in shards:
+                self._weights[name].grad = None
         self.scaler.update(overflowed)
         self.after_update()
         return metrics

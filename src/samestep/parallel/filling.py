@@ -11,9 +11,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from samestep.distributed import World, local_part
+from samestep.distributed import World, local_part, slices_of
 
 _MESSAGE_BYTES = 1 << 26  # bounds the device memory that a broadcast needs
 
@@ -22,14 +21,6 @@ _MESSAGE_BYTES = 1 << 26  # bounds the device memory that a broadcast needs
 class LoadTask:
     numel: int  # the approximate number of elements that it produces
     make: Callable[[], dict[str, Tensor]]  # returns full tensors on the CPU, by name
-
-
-def slices_of(target: Tensor) -> tuple[slice, ...]:
-    """Returns the position of this rank's shard in the full tensor."""
-    if not isinstance(target, DTensor):
-        return tuple(slice(0, size) for size in target.shape)
-    (chunk,) = target.__create_chunk_list__()
-    return tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
 
 
 @torch.no_grad()

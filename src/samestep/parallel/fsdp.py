@@ -36,6 +36,7 @@ class FSDPPolicy:
     reduce_dtype: torch.dtype
     reshard: bool
     offload: bool
+    fp32_masters: bool = True  # otherwise the shards of trainable weights are in `dtype` too
 
 
 class DataParallel:
@@ -52,9 +53,9 @@ class DataParallel:
         ignored: set[nn.Parameter] | None = None,
     ) -> None:
         """`experts` are sharded over another mesh than the rest of their blocks. `ignored` weights stay replicated."""
-        for frozen in model.parameters():
-            if not frozen.requires_grad and frozen.is_floating_point():
-                frozen.data = frozen.data.to(policy.dtype)
+        for weight in model.parameters():
+            if weight.is_floating_point() and not (weight.requires_grad and policy.fp32_masters):
+                weight.data = weight.data.to(policy.dtype)
         with_policy = partial(
             fully_shard,
             # Inputs are not cast, to match a single device: loss weights and RoPE's angles may be fp32.
@@ -88,9 +89,13 @@ class DataParallel:
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
         for group in self._param_groups():
-            for weight in group.fsdp_params:
-                if not weight.sharded_param.is_floating_point():
-                    weight.param_dtype = None  # torch 2.11 would cast the bytes of a packed weight
+            if not policy.fp32_masters:  # FSDP would round each reduced gradient to its weight's dtype
+                group._orig_dtype = torch.float32
+            for param in group.fsdp_params:
+                if not param.sharded_param.is_floating_point():
+                    param.param_dtype = None  # torch 2.11 would cast the bytes of a packed weight
+                elif not policy.fp32_masters:
+                    param.sharded_param.grad_dtype = torch.float32
         # FSDP may move the shards in its first forward, so run that before anyone keeps a reference.
         with torch.no_grad():
             root.idle(None)

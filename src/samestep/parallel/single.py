@@ -15,7 +15,9 @@ from samestep.types import Placement
 
 
 class SingleDevice(Placement):
-    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, model: nn.Module, device: torch.device, dtype: torch.dtype, fp32_masters: bool = True) -> None:
+        """Without `fp32_masters`, the optimizer gets the model's own memory. Gradients are still added in fp32."""
+        self._fp32_masters = fp32_masters
         self.weights: dict[str, nn.Parameter] = {}
         self.copies: dict[str, Tensor] = {}
         self._written: Collection[str] = ()
@@ -42,9 +44,11 @@ class SingleDevice(Placement):
         storage = torch.empty_like(on_meta, device=device, dtype=copy_dtype)
         copy = self.weights[name] = nn.Parameter(storage, on_meta.requires_grad)
         if on_meta.requires_grad and dtype != torch.float32:
-            master = self.weights[name] = nn.Parameter(torch.empty_like(copy, dtype=torch.float32))
+            if self._fp32_masters:
+                storage, self.copies[name] = torch.empty_like(copy, dtype=torch.float32), copy
+            master = self.weights[name] = nn.Parameter(storage)
+            master.grad_dtype = torch.float32
             copy.register_post_accumulate_grad_hook(partial(_accumulate_into, master))
-            self.copies[name] = copy
         return copy
 
 

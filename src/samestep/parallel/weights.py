@@ -45,6 +45,8 @@ class SplitWeights:
             name: nn.Parameter(self._as_global(name, self._local[name]), self._local[name].requires_grad)
             for name in self._shards
         }
+        for name in self._shards:
+            self.weights[name].grad_dtype = self._local[name].grad_dtype
 
     @torch.no_grad()
     def after_last_backward(self) -> None:
@@ -55,7 +57,7 @@ class SplitWeights:
                 used = torch.tensor([int(weight.grad is not None) for weight in weights], device="cpu")
                 for weight, users in zip(weights, replicas.group.all_reduce_(used).tolist(), strict=True):
                     if users and weight.grad is None:
-                        weight.grad = torch.zeros_like(weight)
+                        weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
             replicas.group.all_reduce_coalesced_([local_part(w.grad) for w in weights if w.grad is not None])
         for name in self._shards:
             if (gradient := self._local[name].grad) is not None:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from samestep.config.schema.model import Lora
 from samestep.errors import InputError
 from samestep.objectives.registry import needs_of
@@ -50,6 +52,13 @@ def _remedies(job: Job, sizes: Sizes, limit: float) -> Iterator[str]:
         if (lora_sizes := _lora_sizes(lora_job)) and fits(lora_job, lora_sizes):
             yield remedy
             break
+    if job.fp32_masters and job.dtype == torch.bfloat16 and config.optimizer.kind == "adamw":
+        train = config.train.model_copy(update={"weight_dtype": "bf16"})
+        if fits(with_sections(train=train, optimizer=config.optimizer.model_copy(update={"kind": "adamw8bit"}))):
+            yield "weights and optimizer state in fewer bits: train.weight_dtype=bf16 optimizer.kind=adamw8bit"
+    swapping = config.layout.model_copy(update={"recompute": "full", "swap_activations": True})
+    if job.on_gpus and fits(with_sections(layout=swapping)):
+        yield "activations in host memory: layout.recompute=full layout.swap_activations=true"
     for keys in (["offload"], ["offload", "swap_activations"]) if job.on_gpus else ():
         if fits(with_sections(layout=config.layout.model_copy(update=dict.fromkeys(keys, True)))):
             overrides = " ".join(f"layout.{key}=true" for key in keys)

@@ -138,7 +138,7 @@ class MemoryAutotuner:
         return Prediction(peaks[layout], usable, -least)
 
     def on_oom(self, cause: str, can_split_again: bool) -> None:
-        """Halve the micro-batches, or else turn on activation checkpointing. Raises if neither is possible."""
+        """Halve the micro-batches, or else checkpoint activations, or else offload them. Raises if all that is done."""
         layout, model = self.layout, self._engine.model
         if model.world.size > 1 or not can_split_again:  # the other ranks may be waiting in a collective
             advice = "lower layout.micro_batch_rows or layout.micro_batch_tokens"
@@ -158,6 +158,9 @@ class MemoryAutotuner:
         elif self._can_recompute and layout.recompute != "full":
             self._use(replace(layout, recompute="full", recompute_blocks=None))
             change = "recompute full"
+        elif model.in_lockstep and model.world.device.type == "cuda" and not layout.swap_activations:
+            self._use(replace(layout, swap_activations=True))
+            change = "swap_activations true"
         else:
             advice = _ADVICE if model.in_lockstep else "use shorter rows, freeze more weights, or use a larger device"
             tried = " and full activation checkpointing" * self._can_recompute

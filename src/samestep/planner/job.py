@@ -12,7 +12,7 @@ import torch
 
 from samestep.config import Config
 from samestep.engine.divisibility import Divisible
-from samestep.engine.hardware import DTYPES
+from samestep.engine.hardware import DTYPES, check_weight_dtype
 from samestep.engine.layout import Layout, Workload
 from samestep.errors import InputError
 from samestep.modalities.datasets import DEFAULT_SEQ_LEN
@@ -53,6 +53,7 @@ class Job:
         precision = device.precisions[0] if config.train.precision == "auto" else config.train.precision
         if precision not in device.precisions:
             raise InputError(f"train.precision is {precision}, which the {device.name} lacks; use auto")
+        check_weight_dtype(config.train.weight_dtype, precision)
         seq_len, compile = config.data.seq_len, config.layout.compile
         if seq_len == "auto":
             seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
@@ -71,6 +72,10 @@ class Job:
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
+
+    @property
+    def fp32_masters(self) -> bool:
+        return self.config.train.weight_dtype == "fp32"
 
     @property
     def on_gpus(self) -> bool:

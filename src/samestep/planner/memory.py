@@ -35,9 +35,10 @@ def estimate(job: Job, sizes: Sizes, layout: Layout, correction: float = 1.0) ->
 
 
 def offloaded_bytes(job: Job, sizes: Sizes) -> float:
-    """The host memory of all ranks under `layout.offload`: fp32 weights, gradients and Adam's two moments."""
+    """The host memory of all ranks under `layout.offload`: weights, gradients and Adam's two moments."""
     frozen = job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
-    return 16 * sizes.cost.trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
+    trainable = (16 if job.fp32_masters else 14) * sizes.cost.trainable
+    return trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
 
 
 def checkpointed_share(layout: Layout, blocks: float) -> float:
@@ -86,7 +87,8 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
     optimizer = job.config.optimizer  # a registered one is taken for AdamW, until a trace shows its state
     state = trainable * (_STATE_BYTES.get(optimizer.kind, _STATE_BYTES["adamw"]) or 4 * bool(optimizer.momentum_in_use))
     packing_saves = sizes.bytes_saved_by_packing(itemsize)
-    weights = 4 * trainable + itemsize * (stored - trainable) - bool(stored) * blocks * packing_saves / shards
+    weights = itemsize * stored + (4 - itemsize) * trainable * job.fp32_masters
+    weights -= bool(stored) * blocks * packing_saves / shards
 
     tokens = job.max_micro_batch_tokens(layout) / layout.context
     one_block = itemsize * tokens * block_activations(job, sizes, layout) * max(1, correction)
@@ -96,7 +98,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
         live += (rank + 0.3) / layout.pipeline_chunks  # the inputs of the deferred weight gradients
     saved = live * tokens * saved_per_token(job, sizes, layout, blocks) * correction
     if layout.swap_activations and job.on_gpus:
-        saved = one_block
+        saved = one_block * (layout.recompute != "full")  # a recomputed block is counted in `backward`
     saved += _tower_bytes(job, sizes, layout)
     recomputes_last = layout.recompute != "none" and (layout.recompute_blocks or blocks) >= blocks
     backward = one_block * (0.4 + recomputes_last) + 2 * itemsize * tokens * hidden
@@ -113,7 +115,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
     block_gradient, outer_gradient = block * sizes.block_trainable, outer * sizes.outer_trainable
     accumulated = 4 * trainable * (micro_batches.count > 1)  # the gradients of earlier micro-batches
     if job.cluster.size == 1 and not layout.offload:
-        weights += itemsize * trainable * (itemsize < 4)
+        weights += itemsize * trainable * (itemsize < 4 and job.fp32_masters)
         at_end = Memory(weights, 4 * trainable, state, itemsize * outer_gradient * (1 + sizes.tied))
         return max(Memory(weights, accumulated, state, saved + max(loss, backward)), at_end, key=sum)
     if micro_batches.count > 1 and not layout.reshard:

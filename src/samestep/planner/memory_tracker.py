@@ -79,10 +79,14 @@ class MemoryTracker(TorchDispatchMode):
         creates = device is not None and device.type != "meta" and all(tensor.is_meta for tensor in inputs)
         if not creates and not any(isinstance(tensor, FakeTensor) for tensor in inputs):
             return op(*args, **kwargs)
+        views_freed_memory = op.is_view and not inputs[0].untyped_storage().nbytes()
         result = self._dispatcher.run(op, args, kwargs, inputs)
+        if views_freed_memory:  # making a fake view grows its storage again
+            inputs[0].untyped_storage().resize_(0)
         self._record_resizes()
         self._record_outputs(inputs, tensors_in([result]))
-        if op is torch.ops.aten.empty.memory_format:
+        is_temporary_master = op is torch.ops.aten.empty_like.default and self.category == "optimizer"
+        if op is torch.ops.aten.empty.memory_format or is_temporary_master:
             self._resizable.add(result.untyped_storage())
         if op in _CATEGORY_OF_INPUTS:
             self.reclassify(inputs, _CATEGORY_OF_INPUTS[op])

@@ -92,11 +92,21 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
         network.activation_policy = replace(layout.activation_policy, swap=False)
         requested = config.layout.model_copy(update={"tensor_overlap": False, "compiled_autograd": False})
         with tracker:
-            parallel = parallelize(network, world, requested, replace(layout, compile=False), dtype)
+            eager = replace(layout, compile=False)
+            parallel = parallelize(network, world, requested, eager, dtype, fp32_masters=job.fp32_masters)
             parallel.refresh()
             tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
-            optimizer = Optimizer(parallel.weights, config.optimizer, scaler, True, parallel.grad_norm, roles, dtype)
+            optimizer = Optimizer(
+                parallel.weights,
+                config.optimizer,
+                scaler,
+                True,
+                parallel.grad_norm,
+                roles,
+                dtype,
+                rounding_seed=None if job.fp32_masters else config.seed,
+            )
             tracker.category, at_start = "activations", tracker.collectives
 
             with _disable_current_modes():

@@ -111,6 +111,8 @@ def build(
     """With the weights of `checkpoint`, or else the initial ones. Without a `sampler`, it is only for evaluating."""
     config, datasets, training = modality.config, modality.datasets, sampler is not None
     precision = hardware.precision_for(config.train.precision, world.device)
+    if training:
+        hardware.check_weight_dtype(config.train.weight_dtype, precision)
     place = _place_with_fsdp if "fsdp" in modality.model.supports else _place_replicated
     placed = place(modality, world, checkpoint, precision, training)
     model, network = placed.model, placed.model.network
@@ -244,7 +246,8 @@ def _place_with_fsdp(
         layout, candidates = replace(layout, micro_batch_tokens=tokens, micro_batch_rows=rows, padded=True), None
     # Beside audio, equal token ids do not mean equal inputs.
     prefixes = training and isinstance(modality, Text) and has_shared_prefixes(datasets.train, config.train.batch_size)
-    model = parallelize(network, world, requested, layout, dtype, prefixes)
+    fp32_masters = config.train.weight_dtype == "fp32" or not training
+    model = parallelize(network, world, requested, layout, dtype, prefixes, fp32_masters)
     spec.load(model.tensors(), checkpoint, world)
     model.refresh()
 

@@ -14,6 +14,7 @@ from samestep.modalities.base import Modality
 from samestep.modalities.custom import BLOCK_KEYS
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
+from samestep.optim.kinds import OPTIMIZERS
 from samestep.parallel.mesh import MODEL_AXES
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,8 @@ def check_config(modality: Modality) -> None:
         )
     if config.layout.blocks and "blocks" not in supports:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
+    if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:
+        raise InputError(f"train.weight_dtype = bf16 needs a built-in optimizer, and {kind} is not one")
     if "model_parallel" in supports:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()
@@ -56,6 +59,7 @@ def check_config(modality: Modality) -> None:
         "layout.kernels.cuda_graphs": layout.kernels.cuda_graphs,
         "train.precision = fp8": config.train.precision == "fp8",
         "eval.prompts": config.eval.prompts and "prompts" not in supports,
+        "train.weight_dtype": config.train.weight_dtype != "fp32" and "fsdp" not in supports,
     }
     for key in (key for key, is_set in unused.items() if is_set):
         raise InputError(f"{key} does not apply {when}; leave it out")

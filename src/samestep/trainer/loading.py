@@ -30,6 +30,7 @@ from samestep.modalities.text import Text
 from samestep.models.architecture import Architecture, encoder_decoder_of, media_of
 from samestep.models.hub import from_pretrained
 from samestep.models.processor import has_processor
+from samestep.models.quantize import SETTINGS_FILE, round_base
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.tokenizer import read_tokenizer
 from samestep.trainer.build import Setup, build
@@ -140,6 +141,8 @@ def _merge_adapter(stored: StoredAdapter, media: bool, trusted: bool, world: Wor
     with quiet_libraries():
         with reraise_as(InputError, f"cannot load {adapter}", OSError):
             model = from_pretrained(kind, base, trusted, dtype="float32" if world.device.type == "cpu" else "auto")
+        if SETTINGS_FILE in BaseFiles(adapter).files:
+            round_base(model, base)
         if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(tokens)
         with reraise_as(InputError, f"the adapter {adapter} does not fit its base model", RuntimeError, ValueError):

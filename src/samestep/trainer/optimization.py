@@ -39,6 +39,8 @@ def optimizer_for(setup: Setup) -> Optimizer:
     roles = _roles(config, setup.modality.model.unplaced(), weights, model.world) if needs_roles else None
     scaler, fused = LossScaler(device, enabled=setup.precision == "fp16"), fused_kernel_works(settings, device)
     make = partial(Optimizer, weights, settings, scaler, fused, model.grad_norm, roles, dtype)
+    if config.train.weight_dtype == "bf16":
+        return make(rounding_seed=config.seed)
     # Only a single device keeps half-precision copies of the weights. FSDP casts while it fills its all-gather buffer.
     if isinstance(placement, SingleDevice) and model.network.kernels.compile and settings.kind in CASTING:
         copies = {name: copy for name, copy in placement.copies.items() if copy.numel() >= _SMALLEST_CAST}

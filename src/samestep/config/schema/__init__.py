@@ -42,6 +42,8 @@ class Config(Section):
         for axis in ("tensor", "expert"):
             if (degree := getattr(self.layout, axis)) not in (1, "auto"):
                 return f"layout.{axis} = {degree}"
+        if self.layout.blocks:
+            return "layout.blocks"
         return "train.precision = fp8" if self.train.precision == "fp8" else None
 
     @model_validator(mode="after")

@@ -34,6 +34,7 @@ class Train(Section):
     batch_size: Count = 16
     batch_ramp: BatchRamp | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    weight_dtype: Literal["fp32", "bf16"] = "fp32"
     max_skipped_steps: Count | None = 20
 
     @model_validator(mode="after")
