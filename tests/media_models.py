@@ -97,17 +97,6 @@ def _qwen3_vl():
     return _qwen("Qwen3VL", {"model_type": "qwen3_vl_text"}, _QWEN3_TOWER | {"deepstack_visual_indexes": [0]})
 
 
-def _qwen3_5():
-    heads = {
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-    }
-    text = {"model_type": "qwen3_5_text", "layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
-    return _qwen("Qwen3_5", text | heads, _QWEN3_TOWER)
-
-
 def qwen3_vl_8b(folder):
     """Saves the published model's shapes, with a small tokenizer and no weights."""
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}

@@ -169,7 +169,7 @@ def test_an_8b_vision_language_model_trains_in_full_on_8_cards(tmp_path):
     lines = (json.dumps(record | {"images": ["noise.png"] * (number % 2)}) for number in range(42))
     (tmp_path / "records.jsonl").write_text("\n".join(lines))
     settings = {"model.name": media_models.qwen3_vl_8b(tmp_path / "model"), "model.init": "random", "log.to": []}
-    settings |= {"data.train": str(tmp_path / "records.jsonl"), "data.packing": "none", "output": str(tmp_path / "run")}
+    settings |= {"data.train": str(tmp_path / "records.jsonl"), "data.packing": "auto", "output": str(tmp_path / "run")}
     config = workloads.nested(settings | UNCOMPILED | {"train.batch_size": 42, "train.length": 1000, "log.every": 100})
     run = Run(config, "H100", ranks=8)
     assert "8,767,123,696 parameters, bf16" in run.said and "shard 8" in run.layout

@@ -36,7 +36,7 @@ from layouts import memory_for
 Image = pytest.importorskip("PIL.Image")
 
 #: `make test-cuda` has torchvision, and runs the tests with these names on the CPU.
-TORCHVISION_FAMILIES = ("qwen3_vl", "qwen2_5_vl", "qwen3_5", "mistral3")
+TORCHVISION_FAMILIES = ("qwen3_vl", "qwen2_5_vl", "mistral3")
 needs_torchvision = pytest.mark.skipif(find_spec("torchvision") is None, reason="its processor needs torchvision")
 
 

@@ -134,7 +134,11 @@ def _attend_per_image(
     if not dropout and query.shape[-1] % 8 == 0 and attention.is_available("flash", query.device, query.dtype):
         bounds, longest = to_device(boundaries, query.device), max(lengths)
         query, key, value = (tensor[0].transpose(0, 1).contiguous() for tensor in (query, key, value))
-        output: Any = varlen_attn(query, key, value, bounds, bounds, longest, longest, scale=scaling)
+        # This window hides nothing. Without one, torch would choose cuDNN, which samestep uses only when asked to.
+        window = longest, longest
+        output: Any = varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=window
+        )
         return output[None], None
     images = zip(*(tensor.split(lengths, dim=2) for tensor in (query, key, value)), strict=True)
     outputs = [F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=scaling) for q, k, v in images]
