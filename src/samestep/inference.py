@@ -3,16 +3,18 @@
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
 from samestep.distributed import World, device_kind
 from samestep.errors import InputError
+from samestep.modalities.text import Text
 from samestep.trainer.loading import load
 
 log = logging.getLogger(__name__)
 
-_TEMPERATURE = 0.7
+DEFAULT_TEMPERATURE = 0.7
 
 
 def sample(
@@ -24,6 +26,7 @@ def sample(
     images: Sequence[str] = (),
     audio: Sequence[str] = (),
     trust_remote_code: bool = False,
+    raw: bool = False,
 ) -> str:
     """Returns a chat model's answer, a base model's prompt and continuation, or the transcript of an audio file."""
     kind = device_kind("auto")
@@ -39,9 +42,12 @@ def sample(
         modality, prompt_format = setup.modality, setup.modality.prompt_format(setup.checkpoint)
         if modality.model.tokenizer is None:
             raise InputError(f"{run_or_model} has no tokenizer, so it cannot be given text")
+        if raw and not isinstance(modality, Text):
+            raise InputError("--raw is for prompts of text alone; leave it out")
+        prompt_format = replace(prompt_format, plain_text=True) if raw else prompt_format
         question = modality.question(setup.engine, prompt_format, prompt, images, audio)
         if temperature is None:
-            temperature = 0.0 if question.is_audio else _TEMPERATURE
+            temperature = 0.0 if question.is_audio else DEFAULT_TEMPERATURE
         top_p = getattr(modality.model.architecture.generation, "top_p", None) or 1.0
         sampling = modality.sampling(prompt_format, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
         ((completion,),) = setup.engine.generate([question.request], sampling)

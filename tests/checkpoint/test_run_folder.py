@@ -79,7 +79,9 @@ def test_all_ranks_stop_within_a_step_when_the_folder_is_replaced_and_leave_the_
 
 def test_a_folder_that_is_replaced_during_an_evaluation_gets_no_records(setup, write, monkeypatch):
     config = setup(DOCUMENTS, train__length=1, data__eval=write("held.jsonl", DOCUMENTS))
-    monkeypatch.setattr("samestep.trainer.loop.evaluate", lambda *arguments: replace_folder(config["output"]) or [])
+    monkeypatch.setattr(
+        "samestep.trainer.evaluation.Evaluator.evaluate", lambda *arguments: replace_folder(config["output"]) or []
+    )
     with pytest.raises(RunError, match="taken over by another job"):
         jobs.fit(config)
     assert {path.name for path in files_of(config["output"])} - {".lock"} == {"run.json", "control.yaml"}

@@ -167,8 +167,8 @@ class Callbacks:
         self.guard: Callable[[], AbstractContextManager[None]] = nullcontext
         # Only overridden hooks are called, because even an empty call adds to every step.
         hooks = (*_HOOKS_IN_LOOP, "on_start", "on_end")
-        self._built_in = {hook: _with_hook(hook, built_in) for hook in hooks}
-        self._users = {hook: _with_hook(hook, users) for hook in hooks}
+        self._built_in = {hook: with_hook(hook, built_in) for hook in hooks}
+        self._users = {hook: with_hook(hook, users) for hook in hooks}
         self.stateful = self._built_in["state_dict"] + self._users["state_dict"]
         # A guard costs a collective, so it is used only for hooks that some rank's user callback overrides.
         overridden = world.all_reduce_max([bool(self._users[hook]) for hook in _HOOKS_IN_LOOP])
@@ -239,6 +239,6 @@ class Callbacks:
                     getattr(member, hook)(*arguments)
 
 
-def _with_hook(hook: str, members: Sequence[Callback]) -> list[Callback]:
+def with_hook(hook: str, members: Sequence[Callback]) -> list[Callback]:
     default = getattr(Callback, hook)
     return [member for member in members if getattr(getattr(member, hook), "__func__", None) is not default]

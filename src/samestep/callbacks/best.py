@@ -7,6 +7,7 @@ from typing import Any
 
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import schema
+from samestep.config.schema.run import MINIMIZED
 from samestep.errors import InputError, did_you_mean, some
 from samestep.types import TRAIN_SAMPLE, Record
 
@@ -14,24 +15,32 @@ log = logging.getLogger(__name__)
 
 
 def mode_of(rule: schema.Best) -> str:
-    higher_is_better = rule.metric in ("accuracy", "reward_accuracy", "reward_margin", "reward_chosen")
-    return rule.mode if rule.mode != "auto" else "max" if higher_is_better else "min"
+    return rule.mode if rule.mode != "auto" else "min" if rule.metric.partition("/")[0] in MINIMIZED else "max"
 
 
 class BestRules(Callback):
     """Updates `state.best` and `state.stopped_early`, which are saved with the weights that they describe."""
 
-    def __init__(self, rules: Mapping[str, schema.Best], sets: Sequence[str]) -> None:
+    def __init__(
+        self,
+        rules: Mapping[str, schema.Best],
+        sets: Sequence[str],
+        tasks: Collection[str] = (),
+        settings: Mapping[str, str] | None = None,
+    ) -> None:
+        """`settings` has, by score or task, what else decides its values. A rule starts afresh when that changes."""
         self._rules = rules
         #: A hash of all that decides each evaluation set's metrics, apart from the weights.
         self.fingerprints: dict[str, str] = {}
         self._definitions: dict[str, dict[str, Any]] = {}
         for name, rule in rules.items():
-            for unknown in sorted(set(rule.sets) - set(sets)):
-                hint = did_you_mean(unknown, sets) or f"; it has {some(sets)}"
+            for unknown in sorted(set(rule.sets) - {*sets, *tasks}):
+                hint = did_you_mean(unknown, [*sets, *tasks]) or f"; it has {some([*sets, *tasks])}"
                 raise InputError(f"eval.best.{name}.sets: data.eval has no set called {unknown}{hint}")
-            rule_sets = sorted(set(rule.sets or sets))
+            rule_sets = sorted(set(rule.sets or sets or tasks))
             self._definitions[name] = {"metric": rule.metric, "mode": mode_of(rule), "sets": rule_sets}
+            if relevant := [text for key, text in (settings or {}).items() if key in (rule.metric, *rule_sets)]:
+                self._definitions[name]["settings"] = relevant
 
     def adopt(self, state: State, saved_steps: Collection[int], changed_sets: Collection[str] = ()) -> None:
         """Match the saved results to the current rules. Raising the patience lets a stopped run continue.
@@ -47,7 +56,7 @@ class BestRules(Callback):
             inputs = [*definition["sets"], *[TRAIN_SAMPLE] * (definition["metric"] == "gap")]
             if name in saved and (changed := [set_name for set_name in inputs if set_name in changed_sets]):
                 causes[name] = f"starts afresh, because the data or the settings of the set {some(changed)} changed"
-            elif name in saved and all(saved[name][key] == value for key, value in definition.items()):
+            elif name in saved and all(saved[name].get(key) == value for key, value in definition.items()):
                 state.best[name] = saved.pop(name)
                 continue
             state.best[name] = {**definition, "value": None, "step": None, "waited": 0}

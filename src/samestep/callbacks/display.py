@@ -11,6 +11,7 @@ from samestep.types import Record
 log = logging.getLogger(__name__)
 
 _HIDDEN_FIELDS = ("kind", "step", "set", "target_tokens")
+_LABELS = {"accuracy": "token accuracy"}  # which would otherwise be read as the share of right answers
 
 
 class Display(Callback):
@@ -42,7 +43,10 @@ class Display(Callback):
             skipped = f"  {state.skipped_steps} skipped" if state.skipped_steps else ""
             log.info("%s  %s%s", step, _summarize(record), skipped, extra={"file_only": self._bar.is_drawn})
         elif record["kind"] == "eval":
-            metrics = (f"{name} {_format(record[name], '.4f')}" for name in record if name not in _HIDDEN_FIELDS)
+            values = {_LABELS.get(name, name): record[name] for name in record if name not in _HIDDEN_FIELDS}
+            metrics = (
+                f"{label} {_format(value, ',' if label == 'answers' else '.4f')}" for label, value in values.items()
+            )
             log.info("%s  %s: %s", step, record["set"], "  ".join(metrics))
         elif record["kind"] == "sample":
             log.info("%s  %r -> %r", step, record["prompt"], record["text"])

@@ -1,12 +1,32 @@
 import json
+import os
+from typing import Annotated
 
-from samestep.cli.arguments import Processes, Settings, config_from
+import typer
+
+from samestep.cli.arguments import Processes, config_from
 from samestep.cli.launch import as_rank
+from samestep.config import Config, load_config
+from samestep.errors import InputError, first_line
 
 
-def command(settings: Settings = None, nproc: Processes = None) -> None:
+def command(
+    settings: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RUN | CONFIG] [KEY=VALUE]...",
+            help="A run folder or a config file, and overrides such as eval.scores=exact_match.",
+            show_default=False,
+        ),
+    ] = None,
+    nproc: Processes = None,
+) -> None:
     """Evaluate the run's newest checkpoint, or the initial model."""
-    config = config_from(settings, needs=["model.name", "data.eval"])
+    words = settings or []
+    is_run = bool(words) and (os.path.isdir(words[0]) or "://" in words[0].partition("=")[0])
+    config = _config_of_run(words[0], words[1:]) if is_run else config_from(words, needs=["model.name"])
+    if config.data.eval is None and not config.eval.tasks:
+        raise InputError("data.eval is missing; set it like data.eval=held_out.jsonl, or set eval.tasks")
     with as_rank(config, nproc):
         from samestep.distributed import rank_and_world_size
         from samestep.trainer.trainer import Trainer
@@ -14,3 +34,16 @@ def command(settings: Settings = None, nproc: Processes = None) -> None:
         records = Trainer(config).evaluate()
         if rank_and_world_size()[0] == 0:
             print("\n".join(map(json.dumps, records)))
+
+
+def _config_of_run(run: str, overrides: list[str]) -> Config:
+    """The folder may have moved. Its layout was for the machine that trained it, so it is left out."""
+    from samestep import storage
+    from samestep.config.syntax import read_yaml
+
+    try:
+        stored = read_yaml((storage.place(run) / "config.yaml").read_text(encoding="utf-8").encode())
+    except OSError as error:
+        cause = "it has no config.yaml" if isinstance(error, FileNotFoundError) else first_line(error)
+        raise InputError(f"{run} is not a run folder: {cause}. To evaluate a model, write model.name={run}") from None
+    return load_config(stored | {"output": run, "layout": {}}, overrides, needs=["model.name"])

@@ -21,6 +21,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _SOURCES = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "stages", "train")}
 _PATHS = {("output",), ("resume", "run"), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
+_SCORERS = {("eval", "scores")}
 _PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer"), *((*key, "dataset") for key in _SOURCES)}
 _BUILT_IN = {(("model", "tokenizer"), "bytes"), (("model", "chat_template"), "chatml")}
 _EXAMPLES = {
@@ -67,11 +68,15 @@ def _within_limits(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _missing_prerequisites(config: Config, has_eval: bool) -> Iterator[str]:
     """Checks that depend on the caller. They are outside the schema, so a checkpoint's config always validates."""
-    for key in ("best", "train_rows"):
-        if getattr(config.eval, key) and config.data.eval is None and not has_eval:
+    settings, has_eval = config.eval, has_eval or config.data.eval is not None
+    alternatives = {"best": settings.tasks, "train_rows": None, "scores": config.data.test}
+    for key, alternative in alternatives.items():
+        if getattr(settings, key) and not has_eval and not alternative:
             yield f"eval.{key} needs data.eval"
-    if config.eval.at_start and config.data.eval is None and not has_eval and not config.eval.prompts:
-        yield "eval.at_start needs data.eval or eval.prompts"
+    if settings.at_start and not (has_eval or settings.prompts or settings.tasks):
+        yield "eval.at_start needs data.eval or eval.prompts or eval.tasks"
+    if settings.max_new_tokens != type(settings)().max_new_tokens and settings.prompts and not settings.scores:
+        yield "eval.max_new_tokens is for eval.scores; eval.sample_tokens limits the answers to eval.prompts"
     for name in (name for name in config.callbacks if name not in REGISTERED["callback"]):
         hint = did_you_mean(name, REGISTERED["callback"]) or "; list the module that does so under plugins"
         yield f"callbacks.{name}: nothing has registered that name{hint}"
@@ -129,6 +134,11 @@ def _resolve_paths(value: Any, key: tuple[str, ...], folder: Path) -> Any:
     path = os.path.abspath(folder / os.path.expanduser(value))
     if key == ("plugins",) and value.endswith(".py"):
         return path
-    if key in _PATHS or (key in _PATHS_OR_IDS and (value[0] in ".~" or os.path.exists(path))):
+    if key[:2] == ("eval", "tasks") and value.endswith((".yaml", ".yml")):
+        return path
+    if key[:2] in _SCORERS and key[-1] not in ("model", "name") and value.rpartition(":")[0].endswith(".py"):
+        return path
+    is_path_or_id = key in _PATHS_OR_IDS or (key[:2] in _SCORERS and key[-1] == "model")
+    if key in _PATHS or (is_path_or_id and (value[0] in ".~" or os.path.exists(path))):
         return path
     return value

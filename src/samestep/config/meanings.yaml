@@ -154,9 +154,18 @@ eval.train_rows: Also evaluates this many fixed training rows, to show overfitti
 eval.prompts: Prompts to generate from at each evaluation. Each token costs a full forward pass
 eval.sample_tokens: Maximum new tokens per prompt, and the minimum limit for a [transcript](speech.md#error-rates)
 eval.temperature: The sampling temperature. 0 is greedy
+eval.scores: "[Scorers](scores.md#scorers) of the model's greedy answers to `data.eval` and `data.test`"
+eval.scores[].scorer: A built-in name, `FILE.py:FUNCTION` or `MODULE:FUNCTION`
+eval.scores[].model: A reward model, in place of `scorer`
+eval.scores[].weight: Its weight in `weighted_score`
+eval.scores[].name: Renames its field
+eval.max_new_tokens: The limit for a scored answer
+eval.tasks: "[Tasks of lm-eval](scores.md#lm-eval)"
+eval.tasks[].task: A name or a YAML file
+eval.tasks[].num_fewshot: Replaces the task's own
 eval.best: Named rules for [best checkpoints and early stopping](checkpoints.md#the-best-checkpoint)
 eval.best.NAME.metric: The evaluation metric to track. Custom metrics need a `mode`
-eval.best.NAME.mode: "The better direction. `auto` is `max` for `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
+eval.best.NAME.mode: "The better direction. `auto` is `max` for scores, `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
 eval.best.NAME.sets: The sets to average. Defaults to all
 eval.best.NAME.threshold: The minimum improvement that counts
 eval.best.NAME.patience: Evaluations without improvement before stopping

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from pydantic import WrapValidator
@@ -27,12 +28,12 @@ def or_registered(kind: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def import_plugin(name: str) -> None:
+def import_plugin(name: str, subject: str = "plugins") -> ModuleType:
     """Import a module by name, or a .py file by path. Each one runs only once."""
-    with reraise_as(InputError, f"plugins: cannot import {name}", ImportError, OSError, SyntaxError):
+    with reraise_as(InputError, f"{subject}: cannot import {name}", ImportError, OSError, SyntaxError):
         if not name.endswith(".py"):
-            importlib.import_module(name)
-        elif (key := f"samestep_plugin_{Path(name).stem}_{abs(hash(name))}") not in sys.modules:
+            return importlib.import_module(name)
+        if (key := f"samestep_plugin_{Path(name).stem}_{abs(hash(name))}") not in sys.modules:
             spec = importlib.util.spec_from_file_location(key, name)
             assert spec is not None and spec.loader is not None
             sys.modules[key] = importlib.util.module_from_spec(spec)
@@ -41,3 +42,4 @@ def import_plugin(name: str) -> None:
             except BaseException:
                 del sys.modules[key]
                 raise
+        return sys.modules[key]

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samestep.data import long_text
-from samestep.data.examples import BadRecord, Chat, Example, Tokens
+from samestep.data.examples import BadRecord, Chat, Example, Text, Tokens
 from samestep.data.template import ChatTemplate, Span
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -64,11 +64,24 @@ class Encoder:
                 spans = [(0 if train_on == "all" else example.trained_from, len(text), 1.0)]
         if spans is not None and not self.tokenizer.is_fast:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")
-        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
-            raise BadRecord(f"the text has an unpaired surrogate, {surrogate[0]!r}")
+        _refuse_surrogates(text)
         rendered = Rendered(text, spans, complete=isinstance(example, Chat))
         is_long = self.tokenizer.is_fast and len(text) > long_text.WINDOW_CHARACTERS
         return replace(rendered, tokens=self._encode_long(rendered)) if is_long else rendered
+
+    def render_prompt(self, example: Chat | Text) -> str:
+        """The text for the model to continue."""
+        text = self._template.prompt_for(example) if isinstance(example, Chat) else example.text
+        _refuse_surrogates(text)
+        return text
+
+    def encode_prompt(self, example: Example) -> list[int]:
+        """Like a training example, but without an end."""
+        if isinstance(example, Tokens):
+            return example.ids.tolist()
+        is_text, bos = isinstance(example, Text), self.tokenizer.bos_token_id
+        ids = self.tokenizer(self.render_prompt(example), add_special_tokens=is_text, verbose=False).input_ids
+        return ids[is_text and ids[:2] == [bos, bos] :] or [bos] * (bos is not None)
 
     def encode(self, items: Sequence[Rendered | Tokens]) -> list[Tokens]:
         tokens_by_index: dict[int, Tokens] = {}
@@ -123,6 +136,11 @@ class Encoder:
         if weights is not None:
             weights = np.concatenate([weights[first:last], np.ones(len(stop), np.float32)])
         return Tokens(np.concatenate([ids[first:last], stop]), weights)
+
+
+def _refuse_surrogates(text: str) -> None:
+    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+        raise BadRecord(f"the text has an unpaired surrogate, {surrogate[0]!r}")
 
 
 def _weights(spans: list[Span], offsets: np.ndarray) -> np.ndarray:

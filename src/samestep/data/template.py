@@ -58,7 +58,11 @@ class ChatTemplate:
 
     def prompt(self, content: str, kwargs: Mapping[str, Any] | None = None) -> str:
         """Render a user's message, followed by the generation prompt."""
-        return self._finder(kwargs or {}, False).renderer.text([{"role": "user", "content": content}], None, True)
+        return self.prompt_for(Chat([{"role": "user", "content": content}], [0.0], None, dict(kwargs or {})))
+
+    def prompt_for(self, chat: Chat) -> str:
+        """Render a chat, followed by the generation prompt."""
+        return self._finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools, True)
 
     def stops(self, kwargs: Mapping[str, Any] | None = None) -> list[str]:
         """The strings that end an answer or a tool call. They are trained on, and generation should stop at them."""

@@ -1,21 +1,29 @@
 """The base class of the modalities. Its defaults are those of tokenized documents from the config's files."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, Duration
 from samestep.data.cached_dataset import CachedDataset
+from samestep.data.examples import BadRecord, Chat, Text
+from samestep.data.formats import to_example
 from samestep.data.loader import Feed
+from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
+from samestep.data.prompts import Asked, Prompt, TemplateUse, formats_for, hold_back, in_form
+from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import Rows
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, evaluation_rows, in_groups, training_steps
 from samestep.data.template import single_tokens
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.prompt_format import PromptFormat
+from samestep.models.architecture import position_limit
 from samestep.schedule import Timeline
 from samestep.types import TRAIN_SAMPLE, GenerationRequest, Generator, MediaSample, Needs, Progress, Sampling
 
@@ -44,6 +52,8 @@ class Modality:
     when = "with a language model"
     #: What `samestep generate RUN` could be given, to suggest at the end of a run.
     example_prompt: str | None = None
+    #: What `set_metrics` may return.
+    set_metric_names: tuple[str, ...] = ()
 
     def __init__(self, config: Config, needs: Needs) -> None:
         self.config, self.needs, self.datasets = config, needs, self.datasets_class(config, needs)
@@ -143,6 +153,40 @@ class Modality:
         """The request for an answer to a tokenized prompt. An encoder-decoder gives these ids to its encoder."""
         return GenerationRequest(prompt)
 
+    def evaluation_prompts(self, split: str, name: str) -> list[Prompt]:
+        """A prompt for each record that has tokens in the set's rows."""
+        if self.model.tokenizer is None:
+            raise InputError("eval.scores needs a tokenizer; set model.tokenizer")
+        prompts = []
+        for file, record, reading in self.datasets.records_of(chain.from_iterable(self.evaluation_sets(split)[name])):
+            try:
+                prompts.append(self.prompt(file, record, reading, needs_answer=True))
+            except BadRecord as error:
+                raise InputError(f"eval.scores: {file.describe(record.line, error)}") from None
+        return prompts
+
+    def prompt(
+        self, file: File, record: Record, reading: Reading, *, needs_answer: bool, template: TemplateUse = "chats"
+    ) -> Prompt:
+        """The record as a prompt, with its last answer held back. See `hold_back`. Raises `BadRecord`."""
+        if isinstance(record.value, BadRecord):
+            raise record.value
+        request, content, reference, is_audio = self._ask(file, record.value, reading, needs_answer, template)
+        if not len(request.prompt):
+            raise BadRecord("its prompt is empty")
+        if self._position_limit and len(request.prompt) >= self._position_limit:
+            raise BadRecord(
+                f"its prompt has {len(request.prompt)} tokens, and the model has {self._position_limit} positions"
+            )
+        if request.inputs:
+            request = replace(request, inputs=partial(_naming_the_record, request.inputs, file, record.line))
+        columns = record.value if isinstance(record.value, dict) else {}
+        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), is_audio)
+
+    def completed_requests(self, engine: Generator, requests: list[GenerationRequest]) -> list[GenerationRequest]:
+        """The requests of `prompt`, with what only the model can add to them, such as the language of a clip."""
+        return requests
+
     def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
         """A `Sampling` with these `settings`, which stops where the model or `prompt_format` ends an answer."""
         tokenizer: Any = self.model.tokenizer
@@ -156,6 +200,24 @@ class Modality:
             **settings,
         )
 
+    def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:
+        example = to_example(record, reading.columns, formats_for(reading))[0]
+        tokenizer: Any = self.model.tokenizer
+        prompt, reference = hold_back(example, tokenizer, needs_answer)
+        prompt = in_form(prompt, template, reading)
+        if isinstance(prompt, Chat) and not tokenizer.chat_template:
+            raise BadRecord("this is a chat, and the model has no chat template; --raw gives it the text alone")
+        ids, vocabulary = self.datasets.encoder.encode_prompt(prompt), self.model.architecture.text.vocab_size
+        if isinstance(prompt, Chat | Text):
+            return Asked(self.request(ids), prompt.messages if isinstance(prompt, Chat) else prompt.text, reference)
+        if max(ids, default=0) >= vocabulary:
+            raise BadRecord(f"token id {max(ids)} is outside the model's vocabulary of {vocabulary}")
+        return Asked(self.request(ids), tokenizer.decode(ids, skip_special_tokens=True), reference)
+
+    @cached_property
+    def _position_limit(self) -> int | None:
+        return position_limit(self.model.architecture.config)
+
     @property
     def _configured_format(self) -> PromptFormat:
         return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
@@ -167,3 +229,10 @@ class Modality:
         if self.config.eval.train_rows and TRAIN_SAMPLE in sets:
             raise InputError(f"eval.train_rows makes a set called {TRAIN_SAMPLE}; give yours another name")
         return sets
+
+
+def _naming_the_record(inputs: Callable[[], Any], file: File, line: int) -> Any:
+    try:
+        return inputs()
+    except BadRecord as error:
+        raise file.bad(line, error) from None

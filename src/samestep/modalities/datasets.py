@@ -1,23 +1,28 @@
 """The training, evaluation and test sets that a config names, checked against its model."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from samestep.config import Config, schema
 from samestep.data import announcements
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.encoder import Encoder
+from samestep.data.locations import File
+from samestep.data.origins import Origins
+from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import RowRules, Rows
 from samestep.data.sampler import Sampler, Stage
 from samestep.data.source_files import SourceFiles, names_of
 from samestep.data.sources import IndexedSource, Source
 from samestep.data.splits import Split
 from samestep.data.stream import Stream
-from samestep.data.token_dataset import TokenDataset
+from samestep.data.token_dataset import Document, TokenDataset
 from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
 from samestep.modalities.model_spec import ModelSpec
@@ -127,10 +132,29 @@ class Datasets:
     def longest_document(self) -> int:
         return max((rows.longest_document for rows in self._prepared), default=self._longest_without_data)
 
+    def records_of(self, documents: Iterable[Document]) -> Iterator[tuple[File, Record, Reading]]:
+        """The records that these documents were made from, as they are in their files. Each is listed once."""
+        starts: dict[TokenDataset, list[int]] = {}
+        for document in documents:
+            starts.setdefault(document.dataset, []).append(document.start)
+        for dataset, offsets in starts.items():
+            source = self._files[next(key for key, known in self._datasets.items() if known is dataset)]
+            entries = dataset.lengths[:].cumsum().searchsorted(offsets, side="right")
+            origins, entries = self._origins(
+                dataset, replace(source, reading=replace(source.reading, stream=False)), entries
+            )
+            yield from ((file, record, origins.reading) for file, record in origins.records(entries.tolist()))
+
+    def _origins(self, dataset: Any, source: SourceFiles, entries: np.ndarray) -> tuple[Origins, np.ndarray]:
+        """Where the dataset's entries are from, and the numbers that `entries` have there."""
+        encode = RecordTokenizer(source.files, source.reading, self.encoder)
+        return Origins.of(dataset, source.reading, encode), entries
+
     @property
     def _longest_without_data(self) -> int:
-        """A model that is loaded only to generate has no data, and is planned for rows of the default length."""
-        return self.max_positions if self.config.model.name and not self._train_specs else 0
+        """A model that is loaded only to generate or for tasks has no data, and is planned for the default length."""
+        needs_no_data = not self._train_specs or self.config.eval.tasks
+        return self.max_positions if self.config.model.name and needs_no_data else 0
 
     @property
     def trains(self) -> bool:
@@ -143,7 +167,7 @@ class Datasets:
         return any(self._files_of(*source).begins_with_chats() for source in sources)
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         reason = f"{self.config.model.name} has none, so " if self.config.model.name else ""
         return Encoder(self.tokenizer, f"{reason}set model.tokenizer to a model that has one, or to bytes")
 
@@ -173,14 +197,14 @@ class Datasets:
         reading = files.reading
         if reading.end_token is None and self.tokenizer is not None:
             reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
-        return RecordTokenizer(files.files, reading, self._encoder)
+        return RecordTokenizer(files.files, reading, self.encoder)
 
     def _dataset(self, source: schema.Source, split: str) -> CachedDataset:
         key = repr((source, split))
         if key not in self._datasets:
             record_tokenizer = self._record_tokenizer(source, split)
             self._datasets[key] = CachedDataset(
-                record_tokenizer.files, replace(record_tokenizer.reading, stream=False), self._encoder
+                record_tokenizer.files, replace(record_tokenizer.reading, stream=False), self.encoder
             )
         return self._datasets[key]
 

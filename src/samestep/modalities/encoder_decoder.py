@@ -117,7 +117,7 @@ class _EncoderDecoderDatasets(Datasets):
         return False
 
     @cached_property
-    def _encoder(self) -> Encoder:
+    def encoder(self) -> Encoder:
         return _TwoTextEncoder(self.tokenizer, self.model.start_token)
 
     def _rules(self, share: Split | None = None) -> RowRules:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from samestep.data import pairs
 from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
-from samestep.data.formats import column_key, to_example
+from samestep.data.formats import Format, column_key, to_example
 from samestep.data.locations import File
 from samestep.data.messages import from_json
 from samestep.errors import first_line
@@ -134,12 +134,12 @@ class ExtractedMedia:
         media = chain(*self.listed.values(), (medium for _, medium in self.parts))
         return [medium for medium in media if medium and isinstance(medium.file, str)]
 
-    def parse(self, as_chat: bool, as_pair: bool) -> MediaRecord:
+    def parse(self, as_chat: bool, as_pair: bool, formats: Sequence[Format] = ()) -> MediaRecord:
         """With `as_chat`, a plain text that has media becomes a chat, in which the media have slots."""
         rest, keys = self.rest, {column_key(key): key for key in self.rest} if isinstance(self.rest, dict) else {}
         if as_pair and "question" in keys and self.listed and not self.columns and not keys.keys() & _PROMPTS:
             rest = {"prompt" if key == keys["question"] else key: value for key, value in rest.items()}  # RLAIF-V's
-        example, record_format, unused = to_example(rest, self.columns, pairs.FORMATS if as_pair else ())
+        example, record_format, unused = to_example(rest, self.columns, formats or (pairs.FORMATS if as_pair else ()))
         sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
         remarks = list(pairs.remarks(example)) if isinstance(example, Pair) else []
         if record_format.required == _SIDES and any(self.listed.values()):

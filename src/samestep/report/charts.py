@@ -21,7 +21,7 @@ _DASHES = ("solid", "dot", "dash", "dashdot", "longdash")
 _SYMBOLS = ("circle", "diamond", "square", "triangle-up", "cross")
 # A name that ends in a slash covers all metrics with that prefix. Unlisted metrics go into the Learning section.
 _LEARNING = {
-    "loss": "Loss", "loss/": "Loss by source or term", "accuracy": "Accuracy", "grad_norm": "Gradient norm",
+    "loss": "Loss", "loss/": "Loss by source or term", "accuracy": "Token accuracy", "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }  # fmt: skip
 _SPEED = {
@@ -32,7 +32,7 @@ _SPEED = {
 _MORE = (
     "perplexity", "loss_per_token", "loss_per_document", "loss_worst_rank", "accuracy_worst_rank", "step_s",
     "model_share", "tokens_per_s_per_device", "allocator_retries", "time_left_s", "rows", "tokens", "tokens/",
-    "target_tokens", "tokens_seen", "epoch", "stage", "skipped_steps",
+    "target_tokens", "tokens_seen", "epoch", "stage", "skipped_steps", "answers", "cut_off",
 )  # fmt: skip
 
 

@@ -46,6 +46,7 @@ class Records:
         self.curves: defaultdict[tuple[str, str | None], Curve] = defaultdict(Curve)
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.samples: defaultdict[str, Answers] = defaultdict(Answers)
+        self.answers: dict[str, list[Record]] = {}  # by set, those of its newest evaluation
         self.skipped: list[int] = []
         self.step = self.tokens = self.all_events = self.unreadable = 0
 
@@ -73,6 +74,8 @@ class Records:
                 sets[None if record["kind"] == "train" else str(record.get("set"))].append(record)
             elif record["kind"] == "sample":
                 self.samples[str(record.get("prompt"))].add(record)
+            elif record["kind"] == "answer":
+                self._add_answer(record)
             else:
                 self.events.append(record)
                 self.all_events += 1
@@ -80,6 +83,13 @@ class Records:
             metrics = dict.fromkeys(metric for record in records for metric in record)
             columns = {metric: np.array([_number(r.get(metric)) for r in records]) for metric in metrics}
             self._add_columns(name, columns)
+
+    def _add_answer(self, record: Record) -> None:
+        kept = self.answers.setdefault(str(record.get("set")), [])
+        if kept and kept[0]["step"] != record["step"]:
+            kept.clear()
+        if len(kept) < MAX_SAMPLES:
+            kept.append(record)
 
     def _add_columns(self, name: str | None, columns: dict[str, np.ndarray]) -> None:
         steps = columns.pop("step")

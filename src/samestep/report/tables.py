@@ -39,6 +39,13 @@ def span(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
 
 
+def scores(answer: dict[str, Any]) -> str:
+    values = answer["scores"] if isinstance(answer.get("scores"), dict) else {}
+    return "\n".join(
+        f"{name} {f'{value:.4g}' if isinstance(value, float) else 'n/a'}" for name, value in values.items()
+    )
+
+
 def events(run: RunData) -> list[Event]:
     """Returns the newest events in step order. Consecutive skipped steps form one event."""
     result = [Event(record["step"], record["kind"], _details(record)) for record in run.records.events]

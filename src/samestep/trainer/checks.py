@@ -12,6 +12,7 @@ from samestep.engine.layout import Layout
 from samestep.errors import InputError, some
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import BLOCK_KEYS
+from samestep.modalities.text import Text
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
 from samestep.optim.kinds import OPTIMIZERS
@@ -38,6 +39,12 @@ def check_config(modality: Modality) -> None:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:
         raise InputError(f"train.weight_dtype = bf16 needs a built-in optimizer, and {kind} is not one")
+    predicts_tokens = modality.needs.head == "lm" and modality.needs.labels == "tokens"
+    if config.eval.scores and not predicts_tokens:
+        cause = when if modality.needs.head == "module" else f"with objective.kind = {config.objective.kind}"
+        raise InputError(f"eval.scores does not apply {cause}; leave it out")
+    if config.eval.tasks and not (predicts_tokens and isinstance(modality, Text) and "model_parallel" in supports):
+        raise InputError("eval.tasks is for a causal language model that trains on text; leave it out")
     if "model_parallel" in supports:
         return
     layout, processes, defaults = config.layout, rank_and_world_size()[1], schema.Layout()

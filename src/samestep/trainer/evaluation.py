@@ -2,28 +2,102 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from importlib.util import find_spec
+from itertools import islice
 from typing import Any
 
+from samestep.data.loader import Feed
+from samestep.distributed import World
+from samestep.errors import InputError, did_you_mean, some
 from samestep.metrics import strict
 from samestep.modalities.base import Modality
 from samestep.trainer.build import Setup
+from samestep.trainer.scores import WEIGHTED, AnswerScores
 from samestep.types import TRAIN_SAMPLE, Record, StepData
 
+_COMMON_FIELDS = ("kind", "step", "set", "gap", "answers", "cut_off", WEIGHTED)
 
-def evaluate(setup: Setup, split: str, step: int, between: Callable[[], None]) -> list[Record]:
-    """The records of "eval" or "test". Every rank calls `between` before each group of micro-batches."""
-    settings, sets = setup.modality.config.eval, _evaluate_sets(setup, split, between)
-    if split == "eval" and settings.train_rows:
-        (sample,) = _evaluate_sets(setup, "train", between).values()
-        sets = {name: values | {"gap": values["loss"] - sample["loss"]} for name, values in sets.items()}
-        sets[TRAIN_SAMPLE] = sample
-    records = [strict({"kind": "eval", "step": step, "set": name, **values}) for name, values in sets.items()]
-    if split == "eval" and settings.prompts:
-        pairs = zip(settings.prompts, setup.modality.samples(setup.engine, setup.checkpoint, between), strict=True)
-        records += [{"kind": "sample", "step": step, "prompt": prompt, "text": text} for prompt, text in pairs]
-    return records
+
+class Evaluator:
+    """All that an evaluation measures: the objective, scores, samples and tasks. Every rank makes every call."""
+
+    def __init__(self, modality: Modality, world: World, sets: Sequence[str], training: bool) -> None:
+        """Loads the scorers and the tasks, and checks the records, so that none of these fails after training."""
+        self._modality, self._settings, self.sets = modality, modality.config.eval, list(sets)
+        self._scores = AnswerScores(modality, world) if self._settings.scores else None
+        if self._scores:
+            for split, names in {"eval": sets, "test": modality.datasets.test if training else ()}.items():
+                for name in names:
+                    self._scores.prompts(split, name)
+        self._tasks = _load_tasks(modality, world) if self._settings.tasks else None
+        self.task_metrics: dict[str, list[str]] = self._tasks.metrics if self._tasks else {}
+        if both := self.task_metrics.keys() & {*sets, TRAIN_SAMPLE}:
+            raise InputError(f"eval.tasks and data.eval both have a set called {some(both)}; give yours another name")
+
+    def evaluate(self, setup: Setup, split: str, step: int, between: Callable[[], None]) -> list[Record]:
+        """The records of "eval" or "test". Every rank calls `between` before each group of micro-batches."""
+        settings, sets, others = self._settings, _evaluate_sets(setup, split, between), list[Record]()
+        for name in sets if self._scores else ():
+            assert self._scores is not None
+            fields, answers = self._scores.evaluate(setup, split, name, between)
+            self._check_score_names(list(sets[name]))
+            sets[name] |= fields
+            others += [{"kind": "answer", "step": step, "set": name, **answer} for answer in answers]
+        if split == "eval" and settings.train_rows:
+            (sample,) = _evaluate_sets(setup, "train", between).values()
+            sets = {name: values | {"gap": values["loss"] - sample["loss"]} for name, values in sets.items()}
+            sets[TRAIN_SAMPLE] = sample
+        if split == "eval" and self._tasks:
+            sets |= self._tasks.evaluate(setup, between)
+        if split == "eval" and settings.prompts:
+            pairs = zip(settings.prompts, setup.modality.samples(setup.engine, setup.checkpoint, between), strict=True)
+            others += [{"kind": "sample", "step": step, "prompt": prompt, "text": text} for prompt, text in pairs]
+        return [*(strict({"kind": "eval", "step": step, "set": name, **sets[name]}) for name in sets), *others]
+
+    def metric_fingerprints(self) -> dict[str, str]:
+        """For each score and each task, the settings that decide its values, beyond those in a set's fingerprint."""
+        settings = self._settings
+        of_tasks = repr([settings.max_rows, [task.num_fewshot for task in settings.tasks if task.num_fewshot]])
+        return dict.fromkeys(self.task_metrics, of_tasks) | (self._scores.fingerprints() if self._scores else {})
+
+    def check_metrics(self, setup: Setup, callbacks_add_metrics: bool) -> None:
+        """Refuse a rule of `eval.best` whose metric no evaluation will have, and a score that would replace a metric.
+
+        The objective's metrics are learned by evaluating one row. A user's own loss may have others for other rows.
+        """
+        settings, modality = self._settings, self._modality
+        scores = list(self._scores.fingerprints()) if self._scores else []
+        rules = {name: rule for name, rule in settings.best.items() if not callbacks_add_metrics}
+        of_sets = ["loss", *scores, *modality.set_metric_names, *["gap"] * bool(settings.train_rows)]
+        if modality.needs.head == "module":
+            return
+        if self.sets and (scores or any(rule.metric not in of_sets for rule in rules.values())):
+            row = islice(modality.evaluation_sets("eval")[self.sets[0]], 1)
+            of_objective = list(_evaluate(setup, modality.feed_of(row, setup.engine.loader.batching), lambda: None))
+            self._check_score_names([*of_objective, *modality.set_metric_names])
+            of_sets = list(dict.fromkeys(of_objective + of_sets))
+        for name, rule in rules.items():
+            for set_name in rule.sets or self.sets or self.task_metrics:
+                available = self.task_metrics.get(set_name, of_sets)
+                metric = rule.metric.partition("/")[0] if set_name in self.task_metrics else rule.metric
+                if metric not in available:
+                    hint = did_you_mean(metric, available) or f"; it has {some(available, 20)}"
+                    raise InputError(f"eval.best.{name}.metric: {set_name} has no {rule.metric}{hint}")
+
+    def _check_score_names(self, metrics: Sequence[str]) -> None:
+        for name in (scorer.field for scorer in self._settings.scores):
+            if name in (*metrics, *_COMMON_FIELDS):
+                raise InputError(f"eval.scores: records have a field {name} already; write {{scorer: ..., name: NAME}}")
+
+
+def _load_tasks(modality: Modality, world: World) -> Any:
+    if find_spec("lm_eval") is None:
+        raise InputError("eval.tasks needs a package: pip install lm-eval")
+    from samestep.trainer.tasks import Tasks
+
+    return Tasks(modality, world)
 
 
 def fingerprint_sets(modality: Modality) -> dict[str, str]:
@@ -39,15 +113,20 @@ def fingerprint_sets(modality: Modality) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
-def _evaluate_sets(setup: Setup, split: str, between: Callable[[], None]) -> dict[str, dict[str, float]]:
+def _evaluate_sets(setup: Setup, split: str, between: Callable[[], None]) -> dict[str, dict[str, Any]]:
+    modality, engine = setup.modality, setup.engine
+    return {
+        name: _evaluate(setup, feed, between)
+        | modality.set_metrics(engine, split, name, engine.loader.batching, between)
+        for name, feed in modality.evaluation_feeds(split, engine.loader.batching).items()
+    }
+
+
+def _evaluate(setup: Setup, feed: Feed, between: Callable[[], None]) -> dict[str, float]:
     def announced(steps: Iterator[StepData]) -> Iterator[StepData]:
         for data in steps:
             between()
             yield data
 
-    modality, engine, results = setup.modality, setup.engine, {}
-    for name, feed in modality.evaluation_feeds(split, engine.loader.batching).items():
-        with closing(engine.loader.steps(feed)) as steps:
-            results[name] = engine.evaluate(announced(steps), setup.eval_objective)
-        results[name] |= modality.set_metrics(engine, split, name, engine.loader.batching, between)
-    return results
+    with closing(setup.engine.loader.steps(feed)) as steps:
+        return setup.engine.evaluate(announced(steps), setup.eval_objective)

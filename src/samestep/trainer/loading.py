@@ -62,7 +62,7 @@ def load(
     """
     layout = layout or schema.Layout()
     with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
-        name, checkpoint = _locate(run_or_model, world)
+        name, checkpoint = locate(run_or_model, world)
         adapter = None if checkpoint else StoredAdapter.find(name)
         trusted = trust_remote_code or bool(checkpoint and model_of(checkpoint).trust_remote_code)
         kinds = media_of(adapter.base if adapter else name).kinds
@@ -88,7 +88,7 @@ def load(
         yield build(modality, world, checkpoint, sampler=None)
 
 
-def _locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
+def locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
     """Where the model's config and tokenizer are, and the checkpoint that has its weights if they are not there."""
     path, remote = Path(run_or_model).expanduser(), "://" in run_or_model
     if not remote and not path.exists():

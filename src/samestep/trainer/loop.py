@@ -19,7 +19,7 @@ from samestep.errors import first_line
 from samestep.timers import phase, timed
 from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
 from samestep.trainer.context import RunContext
-from samestep.trainer.evaluation import evaluate
+from samestep.trainer.evaluation import Evaluator
 from samestep.trainer.monitoring import Monitoring
 from samestep.trainer.recovery import Recovery
 from samestep.trainer.reference_logprobs import ScoringInterrupted
@@ -44,11 +44,13 @@ class _EvaluationInterrupted(Exception):
 class Loop:
     """Every rank runs it. It knows no modality, objective or parallel axis."""
 
-    def __init__(self, run: RunContext, monitoring: Monitoring, has_eval_sets: bool) -> None:
+    def __init__(self, run: RunContext, monitoring: Monitoring, evaluator: Evaluator) -> None:
         self._run, self._monitoring, self._recorder = run, monitoring, monitoring.recorder
         self._config, self._state, self._first_step = run.config, run.start.state, run.start.state.step
-        settings = run.config.eval
-        self._evaluates = bool(has_eval_sets or settings.train_rows or settings.prompts or run.config.data.test)
+        self._evaluator, settings = evaluator, run.config.eval
+        self._evaluates = bool(
+            evaluator.sets or settings.train_rows or settings.prompts or settings.tasks or run.config.data.test
+        )
 
     def run(self, limits: Limits, user_callbacks: Sequence[Callback]) -> None:
         run, state, start = self._run, self._state, self._run.start
@@ -143,7 +145,9 @@ class Loop:
         while state.evaluation_due:
             try:
                 with phase("evaluation"):
-                    records = evaluate(self._run.setup, state.evaluation_due, state.step, self._during_evaluation)
+                    records = self._evaluator.evaluate(
+                        self._run.setup, state.evaluation_due, state.step, self._during_evaluation
+                    )
             except _EvaluationInterrupted:
                 log.info(f"The evaluation of step {state.step} was interrupted. It runs again when the run resumes")
                 break

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from samestep import storage
-from samestep.callbacks.base import Callback, Callbacks, State
+from samestep.callbacks.base import Callback, Callbacks, State, with_hook
 from samestep.callbacks.best import BestRules
 from samestep.callbacks.programs import Programs
 from samestep.callbacks.stopping import Signals
@@ -29,7 +29,7 @@ from samestep.trainer import arguments, optimization, resume, summary
 from samestep.trainer.build import Setup, build
 from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
 from samestep.trainer.context import RunContext
-from samestep.trainer.evaluation import fingerprint_sets
+from samestep.trainer.evaluation import Evaluator, fingerprint_sets
 from samestep.trainer.live_config import LiveConfig
 from samestep.trainer.loop import Limits, Loop
 from samestep.trainer.monitoring import Monitoring
@@ -56,7 +56,6 @@ class Run:
         self._callbacks, self._from_transformers = arguments.callbacks_of(self.config, callbacks)
         # The data is prepared before the process group exists, so that no collective can time out meanwhile.
         self._sets = modality.prepare(training=True)
-        self._best = BestRules(self.config.eval.best, self._sets)
         self.world = world = World.join(self.config.layout.device, start_seconds(self.config.timeout))
         self.folder = RunFolder(str(self.config.output))
         self._watchdog = Watchdog(world, self.config.timeout)
@@ -68,6 +67,10 @@ class Run:
         inputs = modality.fingerprints(), commit
         if world.all_reduce_max([world.on_rank0(lambda: inputs) != inputs])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
+        self._evaluator = evaluator = Evaluator(modality, world, self._sets, training=True)
+        self._best = BestRules(
+            self.config.eval.best, self._sets, evaluator.task_metrics, evaluator.metric_fingerprints()
+        )
 
         world.on_rank0(self.folder.claim)
         messages.copy_to(self.folder.log, self.folder.is_lost)
@@ -151,10 +154,12 @@ class Run:
         chosen = summary.resolved(run, self._messages.chosen)
         if advice := hardware.precision_advice(self.config.train.precision, world.device):
             log.info(advice)
+        adds_metrics = bool(with_hook("add_metrics", self._callbacks))
+        self._evaluator.check_metrics(run.setup, bool(world.all_reduce_max([adds_metrics])[0]))
         summary.opening(run, chosen)
         world.on_rank0(lambda: writing(self.folder, self._prepare_folder))
         monitoring = Monitoring(run, chosen)
-        Loop(run, monitoring, bool(self._sets)).run(limits, [*self._callbacks, *self._adapted_callbacks()])
+        Loop(run, monitoring, self._evaluator).run(limits, [*self._callbacks, *self._adapted_callbacks()])
         summary.time_spent(monitoring.time_split.summary, monitoring.display.last_step)
 
     def _adapted_callbacks(self) -> list[Callback]:

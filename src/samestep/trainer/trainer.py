@@ -24,7 +24,7 @@ from samestep.export.publish import publish_export
 from samestep.storage import Place
 from samestep.trainer import arguments
 from samestep.trainer.build import build, choose_modality
-from samestep.trainer.evaluation import evaluate
+from samestep.trainer.evaluation import Evaluator
 from samestep.trainer.loop import Limits
 from samestep.trainer.run import Run
 from samestep.trainer.verify import Verdict, verify
@@ -79,22 +79,25 @@ class Trainer:
     def evaluate(self) -> list[Record]:
         """Evaluate the newest checkpoint, or the initial model if there is none, and return the records."""
         config = self.config
-        if config.data.eval is None and not self._components.sets:
+        if config.data.eval is None and not self._components.sets and not config.eval.tasks:
             raise InputError("data.eval is missing; set it like data.eval=held_out.jsonl")
         with self._call_scope():
             modality = choose_modality(config, self._components)
-            modality.prepare(training=False)
+            sets = modality.prepare(training=False)
             world = self._world()
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
             numerics = hardware.process_settings(world.device, config.layout, config.train.precision)
             with Watchdog(world, config.timeout) as watchdog, numerics:
+                evaluator = Evaluator(modality, world, sets, training=False)
                 setup = build(modality, world, checkpoint, sampler=None)
                 setup.engine.model.write_back()
                 step = checkpoint.metadata["state"]["step"] if checkpoint else 0
                 beat = partial(watchdog.beat, "evaluating", slow=True)
-                return evaluate(setup, "eval", step, beat)
+                return [
+                    record for record in evaluator.evaluate(setup, "eval", step, beat) if record["kind"] != "answer"
+                ]
 
     def save(self) -> Place:
         """The path of a checkpoint of the run as it stands. `fit` leaves one; before it, one is written."""

@@ -19,6 +19,7 @@ from samestep.config.schema.fields import (
     WallTimeOrAuto,
     as_list,
 )
+from samestep.config.schema.scoring import Scorers, Tasks
 from samestep.errors import did_you_mean
 
 
@@ -56,20 +57,17 @@ class Resume(Section):
         return self
 
 
+#: The built-in metrics for which lower is better, and those for which higher is.
+MINIMIZED = ("loss", "perplexity", "gap", "wer", "cer", "cut_off")
+_MAXIMIZED = ("accuracy", "reward_accuracy", "reward_margin", "reward_chosen", "weighted_score")
+
+
 class Best(Section):
     metric: Name = "loss"
     mode: Literal["auto", "min", "max"] = "auto"
     sets: Annotated[list[Name], BeforeValidator(as_list)] = []
     threshold: Amount = 0.0
     patience: Count | None = None
-
-    @model_validator(mode="after")
-    def _check_mode(self) -> Self:
-        known = ["loss", "perplexity", "accuracy", "gap", "wer", "cer"]
-        known += ["reward_accuracy", "reward_margin", "reward_chosen"]
-        if self.mode == "auto" and self.metric.partition("/")[0] not in known:
-            raise ValueError(f"a metric of your own needs a mode, min or max{did_you_mean(self.metric, known)}")
-        return self
 
 
 class Eval(Section):
@@ -80,8 +78,23 @@ class Eval(Section):
     prompts: Annotated[list[Name], BeforeValidator(as_list)] = []
     sample_tokens: Count = 64
     temperature: Amount = 0.0
+    scores: Scorers = []
+    max_new_tokens: Count = 256
+    tasks: Tasks = []
     best: dict[Name, Best] = {}
     export_best: Name | None = None
+
+    @model_validator(mode="after")
+    def _check_modes(self) -> Self:
+        known = [*MINIMIZED, *_MAXIMIZED, *(scorer.field for scorer in self.scores)]
+        for name, rule in self.best.items():
+            if rule.mode == "auto" and rule.metric not in known and rule.metric.partition("/")[0] not in known:
+                hint = did_you_mean(rule.metric, known)
+                raise ValueError(
+                    f"best.{name}: {rule.metric} is neither built in nor in eval.scores, and a metric of your own "
+                    f"needs a mode, min or max{hint}"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check_export_best(self) -> Self:

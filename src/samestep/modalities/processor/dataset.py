@@ -45,7 +45,7 @@ class MediaDataset(CachedDataset):
 
         def build(folder: Path) -> dict[str, Any]:
             writer = CacheWriter(folder, source.files, fingerprinted=("weights", "hashes"))
-            writer.add_files(source.reading, partial(_encode_chunk, source, encoder), _CHUNK_RECORDS)
+            writer.add_files(source.reading, partial(encode_chunk, source, encoder), _CHUNK_RECORDS)
             return writer.metadata()
 
         limits = [encoder.seq_len, encoder.overlong, audio.min_seconds, audio.max_seconds, min(1, *audio.speeds)]
@@ -63,7 +63,7 @@ class MediaDataset(CachedDataset):
         return ProcessorInput.unpacked(self._blobs[record])
 
 
-def _encode_chunk(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> TokenDataset:
+def encode_chunk(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> TokenDataset:
     reading = source.reading
 
     def encode(record: Any, file: File, stats: DatasetStats) -> list[Encoded]:

@@ -1,16 +1,21 @@
 """The sets of a model that takes images or audio through its processor."""
 
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
 
 from samestep.config import Config, schema
 from samestep.config.schema.audio import FRONT_END, Audio
+from samestep.data.origins import Origins
 from samestep.data.rows import RowRules
+from samestep.data.source_files import SourceFiles
 from samestep.data.splits import Split
 from samestep.errors import InputError
 from samestep.modalities.audio import extra
 from samestep.modalities.datasets import Datasets
-from samestep.modalities.processor.dataset import AUDIO, MediaDataset
+from samestep.modalities.processor.dataset import AUDIO, MediaDataset, encode_chunk
 from samestep.modalities.processor.encoding import MediaEncoder
 from samestep.modalities.processor.model_spec import ProcessorModelSpec
 from samestep.types import Needs
@@ -28,18 +33,21 @@ class MediaDatasets(Datasets):
         self.encoded: list[MediaDataset] = []
 
     @cached_property
-    def _media_encoder(self) -> MediaEncoder:
+    def media_encoder(self) -> MediaEncoder:
         return MediaEncoder(self.model.processor, self.config.data.audio, self.seq_len, self.config.data.overlong)
 
     def _dataset(self, source: schema.Source, split: str) -> MediaDataset:
         key = repr((source, split))
         if isinstance(known := self._datasets.get(key), MediaDataset):
             return known
-        dataset = self._datasets[key] = MediaDataset(self._files_of(source, split), self._media_encoder)
+        dataset = self._datasets[key] = MediaDataset(self._files_of(source, split), self.media_encoder)
         self.encoded.append(dataset)
         if (dataset.kinds & AUDIO).any():
             extra.check_installed()
         return dataset
+
+    def _origins(self, dataset: Any, source: SourceFiles, entries: np.ndarray) -> tuple[Origins, np.ndarray]:
+        return Origins.of(dataset, source.reading, partial(encode_chunk, source, self.media_encoder)), entries
 
     def _rules(self, share: Split | None = None) -> RowRules:
         return replace(super()._rules(share), packing="none")

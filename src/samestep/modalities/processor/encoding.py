@@ -34,10 +34,10 @@ class PartsTemplate(ChatTemplate):
     """A processor's template takes each message's content as a list of parts."""
 
     def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, _as_parts)
+        super().__init__(tokenizer, as_parts)
 
 
-def _as_parts(content: str) -> list[dict[str, str]]:
+def as_parts(content: str) -> list[dict[str, str]]:
     """Some templates, such as Qwen2-Audio's, recognize a part by its key and not by its type."""
     pieces = list(filter(None, _SLOT.split(content))) or [""]
     kinds = [(_KINDS[piece], "") if piece in _KINDS else ("text", piece) for piece in pieces]

@@ -9,7 +9,10 @@ from typing import Any
 
 from samestep.data.examples import BadRecord
 from samestep.data.loader import Feed
+from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
+from samestep.data.prompts import Asked, TemplateUse
+from samestep.data.readers.base import Reading
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
 from samestep.modalities.base import Modality, Question
@@ -18,12 +21,12 @@ from samestep.modalities.processor.collator import MediaCollator
 from samestep.modalities.processor.dataset import AUDIO, IMAGE
 from samestep.modalities.processor.datasets import WHEN, MediaDatasets
 from samestep.modalities.processor.model_spec import ProcessorModelSpec
-from samestep.modalities.processor.prompts import process_prompt, question_for
+from samestep.modalities.processor.prompts import ask, process_prompt, question_for, with_languages
 from samestep.modalities.processor.sample import RandomMedia
 from samestep.modalities.processor.transcripts import error_rates
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models.processor import Processor
-from samestep.types import Generator, MediaSample, Sampling
+from samestep.types import GenerationRequest, Generator, MediaSample, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +43,7 @@ class Media(Modality):
         sets = super().prepare(training=training)
         if training and not any(dataset.kinds.any() for dataset in self.datasets.encoded):
             log.warning(f"No record has an image or a clip, so only text is trained on; {NAME_THE_COLUMN}")
+        self.set_metric_names = ("wer", "cer") * any((dataset.kinds & AUDIO).any() for dataset in self.datasets.encoded)
         return sets
 
     def save_assets(self, folder: Path) -> None:
@@ -89,6 +93,9 @@ class Media(Modality):
         inputs = process_prompt(self.model.processor, prompt, images, audio, prompt_format.chat_template_kwargs)
         return question_for(engine, self.model, inputs)
 
+    def completed_requests(self, engine: Generator, requests: list[GenerationRequest]) -> list[GenerationRequest]:
+        return with_languages(engine, self.model, requests) if self.model.processor.is_whisper else requests
+
     def sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
         architecture, processor = self.model.architecture, self.model.processor
         generation = architecture.generation or architecture.text
@@ -107,6 +114,9 @@ class Media(Modality):
             decode=lambda ids: processor.decode(ids).strip(),
             **settings,
         )
+
+    def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:
+        return ask(self.datasets.media_encoder, file, record, reading, needs_answer, template)
 
     def _collator(self) -> MediaCollator:
         # A tokenizer keeps the padding that it was last asked for, so each loader thread needs a copy of its own.

@@ -2,11 +2,16 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from samestep.config import Config, schema
 from samestep.data.cached_dataset import CachedDataset
+from samestep.data.origins import Origins
 from samestep.data.rows import RowRules, Rows
 from samestep.data.selection import Counts
+from samestep.data.source_files import SourceFiles
 from samestep.data.sources import Source
 from samestep.data.splits import Split
 from samestep.errors import InputError, some
@@ -51,7 +56,7 @@ class SpeechDatasets(Datasets):
         manifest = Manifest(source_files.files, source_files.reading, self.transcribed, front_end.settings.max_seconds)
         slowest = min(1.0, *front_end.settings.speeds) if split == "train" else 1.0
         dataset = self._datasets[key] = SpeechDataset(
-            manifest, front_end, slowest, self._encoder if self.transcribed else None
+            manifest, front_end, slowest, self.encoder if self.transcribed else None
         )
         if dataset.filter.dropped:
             message = f"{some(map(str, source_files.files))}: of {len(manifest.hashes):,} clips, {dataset.filter}"
@@ -59,6 +64,12 @@ class SpeechDatasets(Datasets):
                 raise InputError(message)
             log.warning(message)
         return dataset
+
+    def _origins(self, dataset: Any, source: SourceFiles, entries: np.ndarray) -> tuple[Origins, np.ndarray]:
+        manifest = dataset.manifest  # It still lists the clips that were dropped for their length.
+        per_record = None if manifest.stats.skipped else 1
+        origins = Origins(source.files, source.reading, manifest.origins, per_record, manifest.encode_chunk)
+        return origins, dataset.clips[entries]
 
     def _rules(self, share: Split | None = None) -> RowRules:
         packing = "none" if self.config.data.packing == "auto" else self.config.data.packing

@@ -69,10 +69,10 @@ class Manifest:
 
     def _build(self, folder: Path) -> dict[str, Any]:
         writer = CacheWriter(folder, self.files)
-        writer.add_files(self.reading, self._encode_chunk, _CHUNK_RECORDS)
+        writer.add_files(self.reading, self.encode_chunk, _CHUNK_RECORDS)
         return writer.metadata()
 
-    def _encode_chunk(self, chunk: Chunk) -> TokenDataset:
+    def encode_chunk(self, chunk: Chunk) -> TokenDataset:
         records, origins, stats = map_records(self._check_record, chunk, self.files, self.reading)
         table, hashes, blobs = [], [], []
         for clip, texts in records:

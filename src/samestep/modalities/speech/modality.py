@@ -6,12 +6,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from samestep.data.examples import BadRecord
+from samestep.data.formats import to_example
 from samestep.data.loader import Feed
+from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
+from samestep.data.prompts import TRANSCRIPT_FORMATS, Asked, TemplateUse
+from samestep.data.readers.base import Reading
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
 from samestep.modalities.audio.clips import read_clip
 from samestep.modalities.base import Modality, Question
+from samestep.modalities.media_records import ExtractedMedia
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.modalities.speech.collator import AudioCollator
 from samestep.modalities.speech.dataset import SpecialTokens
@@ -28,6 +34,7 @@ class Speech(Modality):
     datasets_class = SpeechDatasets
     datasets: SpeechDatasets
     model: SpeechModelSpec
+    set_metric_names = ("wer", "cer")
 
     def prepare(self, *, training: bool) -> list[str]:
         if self.config.layout.micro_batch_rows != "auto":
@@ -66,6 +73,16 @@ class Speech(Modality):
         tokenizer: Any = self.model.tokenizer
         decode = partial(tokenizer.decode, skip_special_tokens=True)
         return Sampling(stop_tokens=frozenset({SpecialTokens.of(tokenizer).end}), decode=decode, **settings)
+
+    def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:
+        extracted, front_end = ExtractedMedia.of(record, reading.columns), self.model.front_end
+        if len(media := extracted.listed.get("audio", [])) != 1:
+            raise BadRecord("this model transcribes records of one clip; name its column in data.columns.audio")
+        transcript: Any = to_example(extracted.rest, extracted.columns, TRANSCRIPT_FORMATS)[0]
+        clip = media[0].clip(file)
+        ids = [SpecialTokens.of(self.model.tokenizer).start] * (int(front_end.count(clip.count, clip.rate)) + 1)
+        request = GenerationRequest(ids, inputs=lambda: prompt_inputs(front_end.frames(clip)[0]))
+        return Asked(request, "", transcript.text if needs_answer else None, is_audio=True)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
         return Feed(steps, self._collator)

@@ -1,0 +1,90 @@
+"""A sequence-classification model with one output, as a scorer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from samestep.console import quiet_libraries
+from samestep.data.prompts import Prompt
+from samestep.errors import InputError, first_line, some
+from samestep.models.hub import from_pretrained
+from samestep.models.tokenizer import read_tokenizer
+
+_BATCH_TOKENS = 4096
+
+
+class RewardModel:
+    """It waits in host memory, so that it takes none of the device's memory from training."""
+
+    def __init__(self, name: str, device: torch.device) -> None:
+        self._name, self._device = name, device
+        self._tokenizer: Any = read_tokenizer(name)
+        if self._tokenizer is None:
+            raise InputError(f"the reward model {name} has no tokenizer")
+        dtype = "auto" if device.type == "cuda" else "float32"
+        options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
+        try:
+            with quiet_libraries():
+                self._model, loading = from_pretrained(AutoModelForSequenceClassification, name, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise InputError(f"cannot load the reward model {name}: {first_line(error)}") from None
+        if missing := loading["missing_keys"]:
+            raise InputError(f"{name} is no reward model: it has no weights for {some(sorted(missing))}")
+        if (outputs := self._model.config.num_labels) != 1:
+            raise InputError(f"{name} is no reward model: it has {outputs} outputs, and should have 1")
+        self._text_config = self._model.config.get_text_config()
+        self._padding = self._text_config.pad_token_id
+
+    def encode(self, prompt: Prompt, answer: str) -> list[int]:
+        """A chat is rendered in the reward model's own template."""
+        if isinstance(prompt.content, str):
+            ids = self._tokenizer(prompt.content + answer, verbose=False)["input_ids"]
+        elif not self._tokenizer.chat_template:
+            raise InputError(f"{prompt.origin}: this is a chat, and the reward model {self._name} has no chat template")
+        elif not all(isinstance(message["content"], str) for message in prompt.content):
+            raise InputError(f"{prompt.origin}: the reward model {self._name} cannot be given images or audio")
+        else:
+            messages = [*prompt.content, {"role": "assistant", "content": answer}]
+            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+            ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        positions = getattr(self._text_config, "max_position_embeddings", None) or len(ids)
+        if len(ids) > positions and not getattr(self._text_config, "rope_parameters", None):
+            problem = f"with its answer it has {len(ids)} tokens, and the reward model {self._name} takes {positions}"
+            raise InputError(f"{prompt.origin}: {problem}")
+        return ids
+
+    @torch.no_grad()
+    def __call__(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
+        """Each value is what the model gives for that text alone."""
+        sequences, values = list(map(self.encode, prompts, answers)), [0.0] * len(prompts)
+        try:
+            self._model.to(self._device)
+            for indices in _batches(sequences):
+                rewards = self._forward([sequences[index] for index in indices])
+                for index, reward in zip(indices, rewards, strict=True):
+                    values[index] = reward
+        finally:
+            self._model.to("cpu")
+        return values
+
+    def _forward(self, sequences: list[list[int]]) -> list[float]:
+        padding = self._padding
+        if padding is None:  # transformers reads the last token that is not padding, so no text may have that id
+            used = {sequence[-1] for sequence in sequences if sequence}
+            padding = self._text_config.pad_token_id = min(set(range(len(used) + 1)) - used)
+        lengths, longest = torch.tensor(list(map(len, sequences))), max(1, *map(len, sequences))
+        ids = torch.tensor([sequence + [padding] * (longest - len(sequence)) for sequence in sequences])
+        mask = (torch.arange(longest) < lengths[:, None]).long()
+        output = self._model(input_ids=ids.to(self._device), attention_mask=mask.to(self._device))
+        return output.logits[:, 0].float().tolist()
+
+
+def _batches(sequences: Sequence[Sequence[int]]) -> Iterator[list[int]]:
+    """Indices of sequences of similar length."""
+    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
+    while order:
+        size = max(1, _BATCH_TOKENS // max(1, len(sequences[order[0]])))
+        yield order[:size]
+        del order[:size]
