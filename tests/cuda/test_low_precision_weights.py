@@ -69,7 +69,7 @@ def test_without_settings_65536_tokens_fit_after_a_retry(tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "settings", "card", "name"),
-    [("llama-8b", BF16_ALONE, "H100", "h100"), ("llama-8b", QLORA, "4090", "rtx-4090")],
+    [jobs.slow("llama-8b", BF16_ALONE, "H100", "h100"), ("llama-8b", QLORA, "4090", "rtx-4090")],
 )
 def test_8b_fits_one_card_as_planned(tmp_path, shape, settings, card, name):
     config = config_of(tmp_path, shape, settings | UNCOMPILED | {"train.batch_size": 8})
@@ -83,7 +83,7 @@ def test_8b_fits_one_card_as_planned(tmp_path, shape, settings, card, name):
     [
         ("llama", QLORA | UNCOMPILED, 2),
         ("llama", BF16_ALONE | UNCOMPILED, 2),
-        ("moe", QLORA, 1),
+        jobs.slow("moe", QLORA, 1),
         jobs.slow("llama", QLORA, 2),
     ],
 )

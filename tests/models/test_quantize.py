@@ -42,7 +42,7 @@ def merge(config, to, precision=None):
         ("llama", 2, {"shard": 2, "reshard": True, "recompute": "full"}),
         ("gpt2", 2, {"replicate": 2}),
         ("gpt_oss", 1, {"recompute": "operations"}),
-        ("qwen2_moe", 2, {"shard": 2}),
+        jobs.slow("qwen2_moe", 2, {"shard": 2}),
         jobs.slow("llama", 3, {"shard": 3}),
         jobs.slow("llama", 1, {"offload": True, "swap_activations": True}),
         jobs.slow("deep", 4, {"pipeline": 2, "context": 2, "pipeline_schedule": "zero_bubble"}),
