@@ -97,7 +97,8 @@ def test_rounding_depends_on_the_seed_and_the_step_and_not_on_the_sharding():
     ("family", "ranks", "layout"),
     [
         ("llama", 1, {}),
-        ("llama", 2, {"shard": 2, "reshard": True}),
+        ("llama", 2, {"shard": 2, "reshard": False}),
+        jobs.slow("llama", 2, {"shard": 2, "reshard": True}),
         jobs.slow("llama", 2, {"replicate": 2}),
         jobs.slow("llama", 1, {"offload": True}),
         jobs.slow("deep", 4, {"tensor": 2, "pipeline": 2}),

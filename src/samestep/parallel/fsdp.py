@@ -65,6 +65,7 @@ class DataParallel:
             ignored_params=ignored,
         )
 
+        @_parameters_start_frozen()
         def shard(module: nn.Module, mesh: Any, **options: Any) -> Any:
             placement = partial(_shard_dim, mesh["shard"].size())
             return with_policy(module, mesh=mesh, shard_placement_fn=placement, **options)
@@ -89,13 +90,9 @@ class DataParallel:
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
         for group in self._param_groups():
-            if not policy.fp32_masters:  # FSDP would round each reduced gradient to its weight's dtype
-                group._orig_dtype = torch.float32
-            for param in group.fsdp_params:
-                if not param.sharded_param.is_floating_point():
-                    param.param_dtype = None  # torch 2.11 would cast the bytes of a packed weight
-                elif not policy.fp32_masters:
-                    param.sharded_param.grad_dtype = torch.float32
+            # FSDP chooses its dtypes again at every explicit `unshard`.
+            group._init_mp_dtypes = partial(_choose_dtypes, group, policy.fp32_masters)
+            group._init_mp_dtypes()
         # FSDP may move the shards in its first forward, so run that before anyone keeps a reference.
         with torch.no_grad():
             root.idle(None)
@@ -204,6 +201,28 @@ class DataParallel:
             group.set_requires_gradient_sync(reduce, recurse=False)
             group.set_requires_all_reduce(all_reduce, recurse=False)
             group.set_reshard_after_backward(reduce, recurse=False)
+
+
+def _choose_dtypes(group: Any, fp32_masters: bool) -> None:
+    type(group)._init_mp_dtypes(group)
+    if not fp32_masters:  # FSDP would round each reduced gradient to its weight's dtype
+        group._orig_dtype = torch.float32
+    for param in group.fsdp_params:
+        if not param.sharded_param.is_floating_point():
+            param.param_dtype = None  # torch 2.11 would cast the bytes of a packed weight
+        elif not fp32_masters and param.sharded_param.grad_dtype != torch.float32:
+            param.sharded_param.grad_dtype = torch.float32
+
+
+@contextmanager
+def _parameters_start_frozen() -> Iterator[None]:
+    """torch 2.11's FSDP makes each shard trainable before it copies `requires_grad`, which fails for packed bytes."""
+    constructor = nn.Parameter.__new__
+    defaults, constructor.__defaults__ = constructor.__defaults__, (None, False)
+    try:
+        yield
+    finally:
+        constructor.__defaults__ = defaults
 
 
 def _shard_dim(shards: int, weight: nn.Parameter) -> Shard:
