@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import T5Config, T5ForConditionalGeneration
 
 from samestep import Trainer
 from samestep.errors import InputError, RunError
@@ -203,3 +204,14 @@ def test_transcripts_are_those_that_generate_gives(scored, model_of, tmp_path, f
     (tmp_path / "new.csv").write_text("audio\n" + "\n".join(call["audio"]))
     answer_file(config["output"], str(tmp_path / "new.csv"), tmp_path / "out.jsonl", Config(), Options(6, None))
     assert [json.loads(line)["generated"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == texts
+
+
+def test_an_encoder_decoder_gives_its_prompts_to_the_encoder(scored, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 256}
+    T5ForConditionalGeneration(T5Config(vocab_size=258, eos_token_id=257, **sizes)).save_pretrained(tmp_path / "t5")
+    records = [{"prompt": thing, "completion": color} for thing, color in COLORS.items()]
+    _, prompts = prompts_of(scored(records, model__name=str(tmp_path / "t5"), model__tokenizer="bytes"))
+    assert [prompt.reference for prompt in prompts] == list(COLORS.values())
+    assert prompts[0].request.prompt == [256]
+    assert prompts[0].request.inputs()["input_ids"][0, -3:].tolist() == list(b"sky")
