@@ -319,7 +319,7 @@ class Completion:
     """One sample of a prompt's continuation."""
 
     tokens: list[int]  # with the stop token, or the token that completed a stop string
-    logprobs: list[float]  # of each token, under `kernels.sampling.sampling_logprobs`
+    logprobs: list[float]  # of each token, under `kernels.sampling.sampling_logprobs`, after any repetition penalty
     stopped: bool  # False if it was cut off, at `max_new_tokens` or at the model's last position
 
 
@@ -331,6 +331,8 @@ class Sampling:
     temperature: float = 0.0  # 0 is greedy decoding
     top_p: float = 1.0
     step: int = 0  # each step has other random numbers
+    top_k: int = 0  # 0 keeps all tokens
+    repetition_penalty: float = 1.0  # on the tokens of the prompt and of the answer so far, also in greedy decoding
     stop_tokens: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     #: Tokens that are never drawn, and those that are not drawn first. Whisper's generation config lists such tokens.

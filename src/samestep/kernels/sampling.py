@@ -12,13 +12,22 @@ from torch import Tensor
 _BLOCK = 256
 
 
-def sampling_logprobs(logits: Tensor, temperature: float, top_p: float = 1.0) -> Tensor:
+def penalize_repeats(logits: Tensor, seen: Tensor, penalty: float) -> Tensor:
+    """transformers' repetition penalty, in fp32. `seen` marks the tokens of each row's prompt and answer so far."""
+    logits = logits.float()
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def sampling_logprobs(logits: Tensor, temperature: float, top_p: float = 1.0, top_k: int = 0) -> Tensor:
     """The distribution that `draw` samples from, in fp32. It is differentiable, so that a trainer can reproduce it.
 
-    Top-p keeps each token for which the strictly likelier ones have less than `top_p` of the probability.
+    Top-k keeps each token that has fewer than `top_k` strictly likelier ones. Of those, top-p keeps each token for
+    which the strictly likelier ones have less than `top_p` of the probability.
     Greedy decoding, at temperature 0, reports the model's own distribution.
     """
     logits = logits.float() if temperature in (0, 1) else logits.float() / temperature
+    if temperature and 0 < top_k < logits.shape[-1]:
+        logits = logits.masked_fill(logits < logits.detach().topk(top_k).values[..., -1:], -torch.inf)
     if temperature and top_p < 1:
         ranked = logits.detach().sort(dim=-1, descending=True).values
         kept = (ranked.softmax(dim=-1).cumsum(dim=-1)[..., :-1] < top_p).sum(dim=-1, keepdim=True)
@@ -26,9 +35,11 @@ def sampling_logprobs(logits: Tensor, temperature: float, top_p: float = 1.0) ->
     return logits.log_softmax(dim=-1)
 
 
-def draw(logits: Tensor, keys: Tensor, positions: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, keys: Tensor, positions: Tensor, temperature: float, top_p: float, top_k: int = 0
+) -> tuple[Tensor, Tensor]:
     """A token for each row of `logits`, and its log-probability. `keys` and `positions` are int64, one for each row."""
-    logprobs = sampling_logprobs(logits, temperature, top_p)
+    logprobs = sampling_logprobs(logits, temperature, top_p, top_k)
     if not temperature:
         tokens = logits.argmax(dim=-1)
     else:

@@ -54,6 +54,8 @@ class Modality:
     example_prompt: str | None = None
     #: What `set_metrics` may return.
     set_metric_names: tuple[str, ...] = ()
+    #: Keys of the generation config that were chosen for the base model's task, and do not suit this one.
+    foreign_generation_keys: frozenset[str] = frozenset()
 
     def __init__(self, config: Config, needs: Needs) -> None:
         self.config, self.needs, self.datasets = config, needs, self.datasets_class(config, needs)

@@ -48,12 +48,12 @@ class ModelModalities:
 
 
 def media_of(name: str) -> ModelModalities:
-    return _modalities_of((_read_json(name, "config.json") or {}).get("model_type"))
+    return _modalities_of((read_json(name, "config.json") or {}).get("model_type"))
 
 
 def encoder_decoder_of(name: str) -> Literal["only", "or_decoder"] | None:
     """None unless `name` is an encoder-decoder on text. With "or_decoder", as in BART, its decoder also works alone."""
-    fields = _read_json(name, "config.json") or {}
+    fields = read_json(name, "config.json") or {}
     kind = str(fields.get("model_type"))
     if kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES and not _modalities_of(kind).kinds:
         if kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -65,7 +65,7 @@ def encoder_decoder_of(name: str) -> Literal["only", "or_decoder"] | None:
 
 def is_multilingual(name: str) -> bool:
     """Whether the Whisper model `name` was trained on several languages."""
-    return bool((_read_json(name, "generation_config.json") or {}).get("is_multilingual"))
+    return bool((read_json(name, "generation_config.json") or {}).get("is_multilingual"))
 
 
 def _modalities_of(kind: Any) -> ModelModalities:
@@ -96,7 +96,7 @@ class Architecture:
     ) -> "Architecture":
         name, vocabulary = spec.source.base, vocabulary or Vocabulary()
         tokenizer = vocabulary.tokenizer
-        stored = _read_json(name, "config.json")
+        stored = read_json(name, "config.json")
         if stored is None:
             raise missing_file_error(name, f"{name} has no config.json, so it is not a Hugging Face model")
         fields = {key: value for key, value in stored.items() if key not in _NOT_IN_FINGERPRINT}
@@ -105,9 +105,7 @@ class Architecture:
             FileFormat.from_config(name, fields)  # refuses a quantized format that cannot be read
         fields.pop("quantization_config", None)  # the model is built with plain layers
         # An adapter's own file has the tokens that end a turn in its chat template.
-        generation = _read_json(spec.source.named, "generation_config.json") or _read_json(
-            name, "generation_config.json"
-        )
+        generation = read_json(spec.source.named, "generation_config.json") or read_json(name, "generation_config.json")
         code, auto_class = RemoteCode(), _auto_class(fields.get("model_type"), media, encoder_decoder)
         if spec.trust_remote_code and (auto_map := fields.get("auto_map")):
             code = RemoteCode.load(name, auto_map, auto_class.__name__)
@@ -258,7 +256,7 @@ def _weight_signature(model: Any) -> set[tuple[Any, ...]]:
     return {(name, tensor.shape, tied.get(name)) for name, tensor in model.state_dict().items()}
 
 
-def _read_json(name: str, file: str) -> dict[str, Any] | None:
+def read_json(name: str, file: str) -> dict[str, Any] | None:
     path = find_file(name, file)
     if path is None:
         return None

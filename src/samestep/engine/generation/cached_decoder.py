@@ -73,7 +73,7 @@ class CachedDecoder(Decoder):
 
     def prefill(self, groups: Sequence[Group], draw: Draw) -> Tensor:
         (group,) = groups
-        self._keep([row.sample for row in self._rows if not row.sample.stopped and row.sample.drawn < row.sample.limit])
+        self._keep([row.sample for row in self._rows if not row.sample.is_finished])
         request = group[0].request
         ids = upload([list(request.prompt)], self._device)
         inputs = {

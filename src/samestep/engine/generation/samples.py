@@ -7,7 +7,10 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
-from samestep.types import GenerationRequest
+from samestep.distributed import World
+from samestep.errors import InputError
+from samestep.schedule import derive_seed
+from samestep.types import Completion, GenerationRequest, Sampling
 
 
 @dataclass(eq=False)
@@ -28,6 +31,10 @@ class Sample:
     @property
     def max_length(self) -> int:
         return len(self.request.prompt) + self.limit
+
+    @property
+    def is_finished(self) -> bool:
+        return self.stopped or self.drawn >= self.limit
 
 
 #: Samples of one request, which enter together and share the computation of their prompt.
@@ -69,6 +76,33 @@ class Decoder(Protocol):
 
     def idle(self) -> None:
         """Take part in the collectives of the other ranks' forward pass."""
+
+
+def samples_of(
+    requests: Sequence[GenerationRequest], sampling: Sampling, seed: int, positions: int | None
+) -> list[list[Sample]]:
+    by_request, count = [], 0
+    for request in requests:
+        tokens = len(request.prompt)
+        limit = sampling.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
+        if not tokens:
+            raise InputError("the prompt is empty")
+        if positions and tokens >= positions:
+            raise InputError(f"the prompt has {tokens} tokens, and the model has {positions} positions")
+        limit = min(limit, positions - tokens) if positions else limit
+        numbers = range(request.first_sample, request.first_sample + request.samples)
+        keys = (derive_seed(seed, "sample", int(sampling.step), int(request.row), number) for number in numbers)
+        by_request.append([Sample(request, index, key, limit) for index, key in enumerate(keys, count)])
+        count += request.samples
+    return by_request
+
+
+def gather_completions(by_request: list[list[Sample]], world: World) -> list[list[Completion]]:
+    """Every rank calls it, and gets the results of all ranks."""
+    samples = [sample for of_request in by_request for sample in of_request]
+    local = {s.index: Completion(s.tokens, s.logprobs, s.stopped) for s in samples if s.tokens}
+    results = {index: completion for of_rank in world.all_gather(local) for index, completion in of_rank.items()}
+    return [[results.get(s.index) or Completion([], [], False) for s in of_request] for of_request in by_request]
 
 
 def upload(values: Any, device: torch.device) -> Tensor:

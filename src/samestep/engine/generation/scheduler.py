@@ -8,7 +8,6 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +16,12 @@ from samestep.data.loader import Loader
 from samestep.engine import hardware
 from samestep.engine.generation.cached_decoder import CachedDecoder
 from samestep.engine.generation.packed_decoder import PackedDecoder
-from samestep.engine.generation.samples import Capacity, Decoder, Group, Sample, upload
+from samestep.engine.generation.sampler import Sampler
+from samestep.engine.generation.samples import Capacity, Decoder, Group, Sample, gather_completions, samples_of, upload
 from samestep.engine.generation.uncached_decoder import UncachedDecoder
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError
-from samestep.kernels.sampling import draw
 from samestep.models.architecture import position_limit
-from samestep.schedule import derive_seed
 from samestep.types import Completion, GenerationRequest, Sampling
 
 log = logging.getLogger(__name__)
@@ -36,7 +34,7 @@ _PASSES_PER_READ = {"cuda": 8, "mps": 8, "cpu": 1}
 _WEIGHTS_SHARE = 0.75  # of the free memory, which the gathered weights may take
 _CACHE_SHARE = 0.75  # of what is then left. The rest is for activations
 _COPIES_OF_LOGITS = {False: 4, True: 8}  # in fp32, without and with top-p
-_STOP_STRING_MARGIN = 4  # tokens, since the text of the first few may depend on those before them
+_COPIES_FOR_PENALTY = 3
 
 
 def generate(
@@ -48,37 +46,13 @@ def generate(
     between: Callable[[], None],
 ) -> list[list[Completion]]:
     """See `samestep.types.Generator`. The model is in eval mode, and gradients are off."""
-    by_request = _samples_of(requests, sampling, seed, position_limit(model.network.model.config))
-    samples = [sample for of_request in by_request for sample in of_request]
+    by_request = samples_of(requests, sampling, seed, position_limit(model.network.model.config))
     if to_run := [of_request for of_request in by_request if of_request and of_request[0].limit > 0]:
         longest = max(of_request[0].max_length for of_request in to_run)
         with _decoder_for(model, loader, sampling, longest) as (decoder, in_lockstep):
             groups = _groups_of_this_rank(model, decoder, to_run)
             _Loop(model, decoder, sampling, groups, in_lockstep).run(between)
-        local = [(sample.index, sample.tokens, sample.logprobs, sample.stopped) for sample in samples if sample.tokens]
-        for of_rank in model.world.all_gather(local):
-            for index, *result in of_rank:
-                samples[index].tokens, samples[index].logprobs, samples[index].stopped = result  # type: ignore[assignment]
-    return [[Completion(s.tokens, s.logprobs, s.stopped) for s in of_request] for of_request in by_request]
-
-
-def _samples_of(
-    requests: Sequence[GenerationRequest], sampling: Sampling, seed: int, positions: int | None
-) -> list[list[Sample]]:
-    by_request, count = [], 0
-    for request in requests:
-        tokens = len(request.prompt)
-        limit = sampling.max_new_tokens if request.max_new_tokens is None else request.max_new_tokens
-        if not tokens:
-            raise InputError("the prompt is empty")
-        if positions and tokens >= positions:
-            raise InputError(f"the prompt has {tokens} tokens, and the model has {positions} positions")
-        limit = min(limit, positions - tokens) if positions else limit
-        numbers = range(request.first_sample, request.first_sample + request.samples)
-        keys = (derive_seed(seed, "sample", int(sampling.step), int(request.row), number) for number in numbers)
-        by_request.append([Sample(request, index, key, limit) for index, key in enumerate(keys, count)])
-        count += request.samples
-    return by_request
+    return gather_completions(by_request, model.world)
 
 
 @contextmanager
@@ -97,9 +71,10 @@ def _decoder_for(
             "again for each token, which is much slower. layout.tensor or layout.pipeline would divide them"
         )
     has_top_p = bool(sampling.temperature) and sampling.top_p < 1
+    copies = _COPIES_OF_LOGITS[has_top_p] + _COPIES_FOR_PENALTY * (sampling.repetition_penalty != 1)
     limits = Capacity(
         bytes=(free - needed * keep) * _CACHE_SHARE,
-        sample_bytes=4 * _COPIES_OF_LOGITS[has_top_p] * config.get_text_config(decoder=True).vocab_size,
+        sample_bytes=4 * copies * config.get_text_config(decoder=True).vocab_size,
         samples=_MAX_SAMPLES[world.device.type],
         prompt_tokens=loader.batching.max_tokens // (mesh.context.size if mesh else 1),
     )
@@ -146,14 +121,12 @@ class _Loop:
     def __init__(
         self, model: ParallelModel, decoder: Decoder, sampling: Sampling, waiting: list[Group], in_lockstep: bool
     ) -> None:
-        self._model, self._decoder, self._sampling, self._in_lockstep = model, decoder, sampling, in_lockstep
+        self._model, self._decoder, self._in_lockstep = model, decoder, in_lockstep
         self._device, self._waiting = model.world.device, waiting
         self._running: list[Sample] = []
         self._last_tokens = upload([], self._device)  # of the running samples
         self._unread: list[tuple[list[Sample], Tensor]] = []
-        self._suppressed = upload(sorted(sampling.suppressed), self._device)
-        self._suppressed_first = upload(sorted(sampling.suppressed | sampling.suppressed_first), self._device)
-        self._stop_window = max((len(stop.encode()) for stop in sampling.stop_strings), default=0) + _STOP_STRING_MARGIN
+        self._sampler = Sampler(sampling, self._device)
 
     def run(self, between: Callable[[], None]) -> None:
         passes = 1 if self._decoder.reads_every_token else _PASSES_PER_READ[self._device.type]
@@ -168,21 +141,13 @@ class _Loop:
     def _forward(self) -> None:
         if groups := self._decoder.admit(self._waiting, self._running):
             samples = [sample for group in groups for sample in group]
-            tokens = self._record(samples, self._decoder.prefill(groups, partial(self._draw, samples)))
+            tokens = self._record(samples, self._decoder.prefill(groups, partial(self._sampler.draw, samples)))
             self._running, self._last_tokens = self._running + samples, torch.cat([self._last_tokens, tokens])
         elif samples := self._running:
-            drawn = self._decoder.step(samples, self._last_tokens, partial(self._draw, samples))
+            drawn = self._decoder.step(samples, self._last_tokens, partial(self._sampler.draw, samples))
             self._last_tokens = self._record(samples, drawn)
         elif self._in_lockstep:
             self._decoder.idle()
-
-    def _draw(self, samples: list[Sample], logits: Tensor) -> Tensor:
-        sampling, suppressed = self._sampling, self._suppressed if samples[0].drawn else self._suppressed_first
-        if len(suppressed):
-            logits = logits.index_fill(1, suppressed, -torch.inf)
-        keys, positions = upload([[s.key for s in samples], [s.length for s in samples]], self._device)
-        tokens, logprobs = draw(logits, keys, positions, sampling.temperature, sampling.top_p)
-        return torch.stack([tokens.float(), logprobs])  # fp32 is exact for ids below 2 ** 24
 
     def _record(self, samples: list[Sample], drawn: Tensor | None) -> Tensor:
         """Returns the new tokens, which in a pipeline only the last stage had."""
@@ -196,7 +161,7 @@ class _Loop:
         return drawn[0].long()
 
     def _drop_finished(self) -> None:
-        kept = [index for index, s in enumerate(self._running) if not s.stopped and s.drawn < s.limit]
+        kept = [index for index, sample in enumerate(self._running) if not sample.is_finished]
         if len(kept) < len(self._running):
             self._running = [self._running[index] for index in kept]
             self._last_tokens = self._last_tokens[upload(kept, self._device)]
@@ -208,14 +173,4 @@ class _Loop:
         tokens, logprobs = torch.cat([drawn for _, drawn in self._unread], dim=1).tolist()
         self._unread.clear()
         for sample, token, logprob in zip(samples, map(int, tokens), logprobs, strict=True):
-            if not sample.stopped:
-                sample.tokens.append(token)
-                sample.logprobs.append(logprob)
-                sample.stopped = token in self._sampling.stop_tokens or self._ends_with_stop_string(sample)
-
-    def _ends_with_stop_string(self, sample: Sample) -> bool:
-        if not self._sampling.stop_strings:
-            return False
-        decode: Any = self._sampling.decode
-        end = decode(sample.tokens[-self._stop_window :])
-        return any(stop in end and stop in decode(sample.tokens) for stop in self._sampling.stop_strings)
+            self._sampler.append(sample, token, logprob)

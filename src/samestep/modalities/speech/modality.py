@@ -35,6 +35,7 @@ class Speech(Modality):
     datasets: SpeechDatasets
     model: SpeechModelSpec
     set_metric_names = ("wer", "cer")
+    foreign_generation_keys = frozenset({"repetition_penalty", "no_repeat_ngram_size", "num_beams"})
 
     def prepare(self, *, training: bool) -> list[str]:
         if self.config.layout.micro_batch_rows != "auto":
