@@ -31,11 +31,10 @@ from samestep.data.readers.base import Record, Request
 from samestep.data.source_files import SourceFiles
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, some, why_unwritten
-from samestep.inference import DEFAULT_TEMPERATURE
+from samestep.inference import sampling_for
 from samestep.modalities.media_index import MediaIndex
 from samestep.models.hub import is_folder, pinned
-from samestep.trainer.build import Setup
-from samestep.trainer.loading import load, locate
+from samestep.trainer.loading import Loaded, load, locate
 from samestep.types import Sampling
 
 log = logging.getLogger(__name__)
@@ -87,7 +86,7 @@ def answer_file(run_or_model: str, source: str, output: Path, config: Config, op
         _answer(setup, records, sampling, writer, done, total)
 
 
-def _answer(setup: Setup, records: "_Input", sampling: Sampling, writer: "_Output", done: int, total: int) -> None:
+def _answer(setup: Loaded, records: "_Input", sampling: Sampling, writer: "_Output", done: int, total: int) -> None:
     world, engine = setup.engine.world, setup.engine
     size, began, first, cut_off = _RECORDS_PER_RANK[world.device.type] * world.size, time.monotonic(), done, 0
     start = done - done % size  # The groups stay the same, since rounding depends on a prompt's neighbors.
@@ -117,7 +116,7 @@ def _answer(setup: Setup, records: "_Input", sampling: Sampling, writer: "_Outpu
 
 
 class _Input:
-    def __init__(self, setup: Setup, source: SourceFiles, raw: bool) -> None:
+    def __init__(self, setup: Loaded, source: SourceFiles, raw: bool) -> None:
         self._modality, self._source = setup.modality, source
         self._format = setup.modality.prompt_format(setup.checkpoint)
         self._template: TemplateUse = (
@@ -245,15 +244,10 @@ def _has_media(source: SourceFiles) -> bool:
     return bool(kinds.in_messages or (kinds.in_columns and (not columns or columns.keys() & {"images", "audio"})))
 
 
-def _sampling(setup: Setup, options: Options, has_audio: bool) -> Sampling:
+def _sampling(setup: Loaded, options: Options, has_audio: bool) -> Sampling:
     modality, prompt_format = setup.modality, setup.modality.prompt_format(setup.checkpoint)
-    default = 0.0 if has_audio else DEFAULT_TEMPERATURE
-    return modality.sampling(
-        replace(prompt_format, plain_text=True) if options.raw else prompt_format,
-        max_new_tokens=options.max_new_tokens,
-        temperature=default if options.temperature is None else options.temperature,
-        top_p=getattr(modality.model.architecture.generation, "top_p", None) or 1.0,
-    )
+    prompt_format = replace(prompt_format, plain_text=True) if options.raw else prompt_format
+    return sampling_for(modality, prompt_format, options.max_new_tokens, options.temperature, has_audio)
 
 
 def _identity_of(run_or_model: str, world: World) -> str:

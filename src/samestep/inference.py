@@ -9,12 +9,16 @@ import torch
 
 from samestep.distributed import World, device_kind
 from samestep.errors import InputError
+from samestep.modalities.base import Modality
+from samestep.modalities.generation_config import with_generation_config
+from samestep.modalities.prompt_format import PromptFormat
 from samestep.modalities.text import Text
 from samestep.trainer.loading import load
+from samestep.types import Sampling
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TEMPERATURE = 0.7
+_TEMPERATURE = 0.7
 
 
 def sample(
@@ -46,11 +50,18 @@ def sample(
             raise InputError("--raw is for prompts of text alone; leave it out")
         prompt_format = replace(prompt_format, plain_text=True) if raw else prompt_format
         question = modality.question(setup.engine, prompt_format, prompt, images, audio)
-        if temperature is None:
-            temperature = 0.0 if question.is_audio else DEFAULT_TEMPERATURE
-        top_p = getattr(modality.model.architecture.generation, "top_p", None) or 1.0
-        sampling = modality.sampling(prompt_format, max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p)
+        sampling = sampling_for(modality, prompt_format, max_new_tokens, temperature, question.is_audio)
         ((completion,),) = setup.engine.generate([question.request], sampling)
     if question.is_audio and not completion.stopped:
         log.warning(f"The answer is cut off after {len(completion.tokens)} tokens; see --max-new-tokens")
     return sampling.text(completion, before=question.request.prompt if question.is_echoed else ())
+
+
+def sampling_for(
+    modality: Modality, prompt_format: PromptFormat, max_new_tokens: int, temperature: float | None, has_audio: bool
+) -> Sampling:
+    """How `samestep generate` draws tokens, for one prompt and for a file: by its flags and the generation config."""
+    if temperature is None:
+        temperature = 0.0 if has_audio else _TEMPERATURE
+    sampling = modality.sampling(prompt_format, max_new_tokens=max_new_tokens, temperature=temperature)
+    return with_generation_config(sampling, modality)

@@ -12,7 +12,7 @@ from building import modality_of
 from nullgpu import launch, workloads
 from nullgpu.counters import Counts
 
-SAMPLING = Sampling(temperature=0.7, top_p=0.9)
+SAMPLING = Sampling(temperature=0.7, top_p=0.9, top_k=50, repetition_penalty=1.1)
 
 
 def engine_on_cuda(config):

@@ -163,6 +163,26 @@ def test_every_family_on_every_axis_that_trains_it(folder, axis):
         assert_plain(plain.load(folder / family), *results)
 
 
+def generate_with_penalty(config):
+    with tight():
+        return tokens_of(engine_for(config).generate(groups_of(2), replace(GREEDY, repetition_penalty=1.8)))
+
+
+@pytest.mark.parametrize(("family", "axis"), [("llama", None), ("lfm2", None), jobs.slow("llama", "pipeline")])
+def test_greedy_answers_with_a_repetition_penalty_are_transformers(folder, family, axis):
+    answers, *_ = jobs.on_ranks(2 if axis else 1, generate_with_penalty, config_for(folder, family, AXES.get(axis)))
+    model = plain.load(folder / family)
+
+    def expected(penalty):
+        options = {"do_sample": False, "eos_token_id": sorted(STOPS), "repetition_penalty": penalty}
+        for prompt, limit in zip(PROMPTS, LIMITS, strict=True):
+            ids = torch.tensor([prompt])
+            output = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=limit, **options)
+            yield [output[0, len(prompt) :].tolist()] * 2
+
+    assert answers == list(expected(1.8)) != list(expected(1.0))
+
+
 def test_a_sample_depends_on_the_seed_the_step_the_row_and_its_number_only(folder):
     engine, request = engine_for(config_for(folder, "llama")), GenerationRequest(PROMPTS[1], row=5, samples=7)
     sampling = Sampling(40, temperature=1.0, step=2)  # more tokens than the cache first has room for

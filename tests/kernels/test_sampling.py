@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopPLogitsWarper
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from samestep.kernels.sampling import draw, sampling_logprobs
 
@@ -14,6 +14,13 @@ def test_the_distribution_is_that_of_transformers_temperature_and_top_p(temperat
     logits = torch.randn(16, 700, generator=torch.Generator().manual_seed(0)) * 3
     expected = TopPLogitsWarper(top_p)(None, TemperatureLogitsWarper(temperature)(None, logits)).log_softmax(-1)
     torch.testing.assert_close(sampling_logprobs(logits, temperature, top_p), expected)
+
+
+@pytest.mark.parametrize("top_k", [1, 50, 900])
+def test_top_k_comes_before_top_p_as_in_transformers(top_k):
+    logits = torch.randn(16, 700, generator=torch.Generator().manual_seed(0))
+    expected = TopPLogitsWarper(0.8)(None, TopKLogitsWarper(top_k)(None, logits / 0.7)).log_softmax(-1)
+    torch.testing.assert_close(sampling_logprobs(logits, 0.7, 0.8, top_k), expected)
 
 
 @pytest.mark.parametrize("varied", ["keys", "positions"])

@@ -1,8 +1,11 @@
 """Loading a trained model outside a run, to generate from it."""
 
+import logging
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from samestep.config.schema.model import ModelSource
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.engine import hardware
+from samestep.engine.generation.unmerged import UnmergedGenerator
 from samestep.errors import InputError, RunError, reraise_as
 from samestep.export.base_files import BaseFiles
 from samestep.export.convert import export_checkpoint
@@ -36,12 +40,26 @@ from samestep.models.tokenizer import read_tokenizer
 from samestep.trainer.build import Setup, build
 from samestep.types import Needs
 
+log = logging.getLogger(__name__)
+
 # The keys of `model` that a checkpoint's own config, tokenizer and processor files do not record.
 _MODEL_KEYS = {"lora", "init", "freeze", "keep_trainable", "quantize"}
 _ASSETS = (
     *TOKENIZER_FILES, *PROCESSOR_FILES, "generation_config.json", prompt_format.FILE, speech.CONFIG_FILE,
     speech.WEIGHTS_FILE,
 )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class UnmergedSetup:
+    """The part of a `Setup` that generation needs, for an adapter that stays in peft's own model."""
+
+    modality: Modality
+    engine: UnmergedGenerator
+    checkpoint: None = None
+
+
+Loaded = Setup | UnmergedSetup
 
 
 @contextmanager
@@ -54,7 +72,7 @@ def load(
     may_be_audio: bool = False,
     layout: schema.Layout | None = None,
     trust_remote_code: bool = False,
-) -> Iterator[Setup]:
+) -> Iterator[Loaded]:
     """Place a run's newest checkpoint, a checkpoint, an export, an adapter or a Hub model on `world`'s devices.
 
     Every rank calls it. With `media`, a model that also works on text alone is loaded with its processor and towers.
@@ -75,11 +93,16 @@ def load(
         ):
             name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
         if adapter:
-            name = _merge_adapter(adapter, media, trusted, world, Path(scratch, "merged"))
+            name, adapted = str(Path(scratch, "adapted")), _with_peft(adapter, media, trusted, world)
+            obstacle = _write_merged(adapted, adapter, trusted, world, Path(name))
+            if obstacle:
+                modality = _modality_for(Config(seed=seed, model=_spec(name, trusted)), _uses_processor(name, media))
+                log.warning(f"{obstacle}. So peft generates, one answer at a time on each device, whatever the layout")
+                yield UnmergedSetup(modality, UnmergedGenerator(adapted.to(world.device), world, seed))
+                return
+            del adapted
         stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
-        # With `legacy`, the embeddings keep their stored size whichever tokens the tokenizer has.
-        spec = schema.Model(name=name, trust_remote_code=trusted, **stored).with_source(ModelSource(name, legacy=True))
-        config = Config(seed=seed, model=spec, layout=layout)
+        config = Config(seed=seed, model=_spec(name, trusted, **stored), layout=layout)
         uses_processor = bool(checkpoint.metadata.get("media")) if checkpoint else _uses_processor(name, media)
         has_encoder = checkpoint.metadata.get(ENCODER_DECODER) if checkpoint else encoder_decoder_of(name)
         modality = EncoderDecoder(config, Needs()) if has_encoder else _modality_for(config, uses_processor)
@@ -104,6 +127,11 @@ def locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
     return str(path.absolute() if exported_step(run.model) is None else run.model), None
 
 
+def _spec(name: str, trusted: bool, **keys: Any) -> schema.Model:
+    # With `legacy`, the embeddings keep their stored size whichever tokens the tokenizer has.
+    return schema.Model(name=name, trust_remote_code=trusted, **keys).with_source(ModelSource(name, legacy=True))
+
+
 def _uses_processor(name: str, media: bool) -> bool:
     modalities = media_of(name)
     # Whisper's decoder alone is also a causal language model, which is saved without an encoder or a processor.
@@ -126,8 +154,8 @@ def _modality_for(config: Config, uses_processor: bool) -> Modality:
     return Text(config, Needs())
 
 
-def _merge_adapter(stored: StoredAdapter, media: bool, trusted: bool, world: World, folder: Path) -> str:
-    """Write the base with the adapter merged into it. peft does that, so every kind of adapter that merges works."""
+def _with_peft(stored: StoredAdapter, media: bool, trusted: bool, world: World) -> Any:
+    """The base with its adapter, in the host's memory. peft loads it, so every kind of adapter works."""
     from peft import PeftModel
 
     adapter, base, _ = stored.name, stored.base, stored.weights_file  # peft would unpickle any other file
@@ -146,14 +174,32 @@ def _merge_adapter(stored: StoredAdapter, media: bool, trusted: bool, world: Wor
         if (tokens := len(tokenizer or ())) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(tokens)
         with reraise_as(InputError, f"the adapter {adapter} does not fit its base model", RuntimeError, ValueError):
-            adapted = PeftModel.from_pretrained(model, adapter)
-            if not hasattr(adapted, "merge_and_unload"):
-                kind = adapted.active_peft_config.peft_type.value
-                raise InputError(f"{adapter} is a {kind} adapter, which cannot be merged into its base to generate")
-            merged = adapted.merge_and_unload()
-        merged.generation_config = GenerationConfig()  # save_pretrained refuses settings that published models have
-        merged.save_pretrained(folder)
-    (folder / "generation_config.json").unlink()
-    for source in map(BaseFiles, (base, adapter)):
+            return PeftModel.from_pretrained(model, adapter)
+
+
+def _write_merged(adapted: Any, stored: StoredAdapter, trusted: bool, world: World, folder: Path) -> str | None:
+    """Write the merged model to `folder`. If that is impossible, write all but the weights, and return the reason."""
+    model = adapted.get_base_model()
+    # save_pretrained refuses settings that published models have, and `UnmergedGenerator` applies them itself.
+    generation, model.generation_config = model.generation_config, GenerationConfig()
+    needed = sum(weight.nbytes for weight in model.parameters()) * world.local_size
+    (lacks_room,) = world.all_reduce_max([shutil.disk_usage(folder.parent).free < needed])
+    merged = None
+    with quiet_libraries():
+        if not lacks_room and hasattr(adapted, "merge_and_unload"):
+            with suppress(NotImplementedError, ValueError):  # which is how peft says that a kind does not merge
+                merged = adapted.merge_and_unload()
+        (model.config if merged is None else merged).save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+    for source in map(BaseFiles, (stored.base, stored.name)):
         copy_files(source, matching(source.files, (*_ASSETS, *["*.py"] * trusted)), folder)
-    return str(folder)
+    if merged is not None:
+        return None
+    obstacle = (
+        f"There is no room to merge {stored.name} in {tempfile.gettempdir()}, which TMPDIR sets"
+        if lacks_room and hasattr(adapted, "merge_and_unload")
+        else f"peft cannot merge the {adapted.active_peft_config.peft_type.value} adapter {stored.name} into its base"
+    )
+    if model.config.is_encoder_decoder or speech.Description.of(str(folder)):
+        raise InputError(f"{obstacle}. An encoder-decoder or a speech model generates only when merged")
+    return obstacle
