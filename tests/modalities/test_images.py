@@ -7,6 +7,7 @@ import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -545,3 +546,28 @@ def test_compiled_blocks_give_the_same_gradients(seeing, mixed):
     jobs.fit(config := seeing(mixed[0], "llava", layout__compile=True, **jobs.KEEP_GRADIENTS))
     assert "compiled blocks" in jobs.said(config)
     assert_same_step(config, mixed[1])
+
+
+def _fit_with_batch_norm(config):
+    """Returns this rank's running mean of a BatchNorm that follows the tower's patch embedding."""
+    from transformers.models.clip.modeling_clip import CLIPVisionEmbeddings
+
+    construct, norms = CLIPVisionEmbeddings.__init__, []
+
+    def with_norm(self, config):
+        construct(self, config)
+        self.norm = torch.nn.BatchNorm2d(config.hidden_size)
+        self.patch_embedding.register_forward_hook(lambda module, pixels, output: self.norm(output))
+        norms.append(self.norm)
+
+    with mock.patch.object(CLIPVisionEmbeddings, "__init__", with_norm):
+        Trainer(config).fit(stop_at=2)
+    (trained,) = (norm for norm in norms if norm.num_batches_tracked > 0)
+    return trained.running_mean
+
+
+def test_a_tower_with_batch_norm_trains_in_bf16_and_all_ranks_have_the_same_statistics(seeing, mixed):
+    config = seeing(mixed[0], "llava", model__init="random", train__precision="bf16", train__length=3)
+    first, second = jobs.on_ranks(2, _fit_with_batch_norm, config)
+    assert first.dtype == torch.float32 and first.any() and torch.equal(first, second)
+    assert all(0 < norm < 1e3 for norm in jobs.column(config, "grad_norm"))

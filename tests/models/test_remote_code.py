@@ -65,10 +65,13 @@ def test_a_run_resumes_and_its_export_has_the_code(setup, folder, tmp_path, lora
 
     export = Trainer(config).export(tmp_path / "export", merge=bool(lora))
     (record,) = jobs.evaluate(config | {"data": config["data"] | {"eval": config["data"]["train"]}})
-    answers = {sample(config["output"], "ab", 5, 0, 0)}
-    answers.add(sample(f"{config['output']}/model", "ab", 5, 0, 0, trust_remote_code=True))
-    with pytest.raises(InputError, match="--trust-remote-code"):
-        sample(str(export), "ab", 5, 0, 0)
+    sources = config["output"], f"{config['output']}/model"
+    answers = {sample(source, "ab", 5, 0, 0, trust_remote_code=True) for source in sources}
+    for source in (str(export), config["output"]):
+        with pytest.raises(InputError, match="--trust-remote-code"):
+            sample(source, "ab", 5, 0, 0)
+    refused = jobs.forked_command("export", config["output"], "--to", tmp_path / "refused", status=2)
+    assert "--trust-remote-code" in refused.stderr and not (tmp_path / "refused").exists()
     base_config = json.loads(Path(folder, "config.json").read_text())
     shutil.rmtree(folder)
     assert {file.name: file.read_text() for file in export.glob("*.py")} == own_code.FILES

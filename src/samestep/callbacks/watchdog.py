@@ -55,6 +55,8 @@ def start_seconds(timeout: schema.Timeout) -> float:
 
 
 def is_lost_peer(error: BaseException) -> bool:
+    if isinstance(error, dist.DistNetworkError):  # The job's store has gone with the rank that hosted it.
+        return True
     return isinstance(error, RuntimeError) and any(pattern in str(error) for pattern in _LOST_PEER)
 
 

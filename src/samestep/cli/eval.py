@@ -46,4 +46,5 @@ def _config_of_run(run: str, overrides: list[str]) -> Config:
     except OSError as error:
         cause = "it has no config.yaml" if isinstance(error, FileNotFoundError) else first_line(error)
         raise InputError(f"{run} is not a run folder: {cause}. To evaluate a model, write model.name={run}") from None
-    return load_config(stored | {"output": run, "layout": {}}, overrides, needs=["model.name"])
+    model = stored.get("model", {}) | {"trust_remote_code": False}  # The folder may be another person's.
+    return load_config(stored | {"output": run, "layout": {}, "model": model}, overrides, needs=["model.name"])

@@ -15,6 +15,9 @@ def command(
     best: Annotated[str | None, typer.Option(metavar="NAME", help="The best step under this eval.best rule.")] = None,
     dtype: Annotated[str | None, typer.Option(metavar="D", help="fp32, bf16 or fp16. Default: the run's.")] = None,
     merge: Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into the base weights.")] = False,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the Python files that come with the model.")
+    ] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     if dtype is not None and dtype not in _DTYPES:
@@ -30,6 +33,8 @@ def command(
         checkpoint = RunFolder(run).checkpoint(step, best)
 
         from samestep.export.publish import publish_export
+        from samestep.modalities.model_spec import check_trusted
 
+        check_trusted(checkpoint, trust_remote_code)
         folder = publish_export(checkpoint, storage.place(to), _DTYPES.get(dtype or ""), merge)
     print(f"Exported step {checkpoint.metadata['state']['step']} to {folder}", file=sys.stderr)

@@ -68,7 +68,7 @@ class Engine:
             data = data.split_again() if data.split_again else data
         with phase("optimizer"):
             values = optimizer.step(lr, targets, step)
-            self.model.refresh()
+            self.model.after_update()
         if routing := getattr(self.model.network, "routing", None):
             values |= routing.metrics(self.world.all_reduce_sum)
         device = self.world.device

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from samestep.distributed import World
+from samestep.models.structure import batch_norms
 from samestep.optim.norm import Norm, total_norm
 from samestep.parallel.mesh import ParallelMesh
 from samestep.types import LossFunction, Placement, Runner
@@ -55,6 +58,18 @@ class ParallelModel:
 
     def refresh(self) -> None:
         self.placement.refresh()
+
+    def after_update(self) -> None:
+        """BatchNorm's running statistics follow rank 0's, so that no state belongs to one rank."""
+        self.refresh()
+        for buffer in self._statistics:
+            dist.broadcast(buffer, 0, self.world.group)
+
+    @cached_property
+    def _statistics(self) -> list[Tensor]:
+        if self.mesh is None or self.world.size == 1 or self.mesh.pipeline.size > 1:  # `Replicated` does it itself
+            return []
+        return [buffer for norm in batch_norms(self.network.model) for buffer in norm.buffers()]
 
     def zero_grad(self) -> None:
         for weight in (*self.weights.values(), *self.network.parameters()):

@@ -193,6 +193,15 @@ def saved_architecture(checkpoint: Checkpoint, name: str | None = None) -> Archi
     return Architecture.load(spec, media=media, encoder_decoder=encoder_decoder)
 
 
+def check_trusted(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    """A run folder may be another person's, so its own setting is not enough for a command to run the model's code."""
+    if model_of(checkpoint).trust_remote_code and not trust_remote_code:
+        raise InputError(
+            f"the model of {checkpoint.path} was trained with its own Python code. "
+            "If you have read that code and trust it, pass --trust-remote-code"
+        )
+
+
 def check_base(checkpoint: Checkpoint, checksum: Tensor, spec: Model) -> None:
     if not torch.equal(checkpoint.tensors.read([BASE_CHECKSUM])[BASE_CHECKSUM], checksum):
         raise InputError(

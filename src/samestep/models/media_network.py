@@ -4,6 +4,7 @@ The text decoder runs like any language model's, on packed documents. A tower ru
 its kind of media, so FSDP gathers its weights with the root group, in which every rank takes part.
 """
 
+import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,7 +19,7 @@ from samestep.models import placeholders, towers
 from samestep.models.cost import block_flops
 from samestep.models.kernel_set import Kernels
 from samestep.models.network import Network, block_forward
-from samestep.models.structure import random_settings
+from samestep.models.structure import batch_norms, random_settings
 from samestep.types import Batch
 
 # The models read these as Python numbers.
@@ -48,6 +49,9 @@ class MediaNetwork(Network):
             self.padding_reason = "each row attends to its own clip"
         elif hasattr(model.base_model, "get_rope_index") and not self._is_qwen:
             self.padding_reason = "it computes its own positions"
+
+        for norm in batch_norms(model) if dtype != torch.float32 else ():
+            norm.forward = partial(_batch_norm_in_fp32, norm)
 
         skips_layers = any(key.endswith("layerdrop") for key in self.random_settings())
         self.sharded_blocks = [block for block in self.blocks if not skips_layers and self._always_runs(block)]
@@ -170,3 +174,10 @@ def _with_gradient(embeddings: Tensor, batch: Batch) -> Tensor:
     if embeddings.requires_grad or not torch.is_grad_enabled():
         return embeddings
     return embeddings + embeddings.new_zeros((), requires_grad=True)
+
+
+def _batch_norm_in_fp32(norm: nn.Module, hidden: Tensor) -> Tensor:
+    """The running statistics stay in fp32, and torch's kernel needs the weights in the same dtype."""
+    clone = copy.copy(norm)
+    clone._parameters = {name: None if weight is None else weight.float() for name, weight in norm._parameters.items()}  # type: ignore[misc]
+    return type(norm).forward(clone, hidden)

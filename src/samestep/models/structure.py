@@ -104,6 +104,10 @@ def adopt_tables(model: nn.Module, model_in_run_precision: nn.Module) -> None:
             set_tensor(model, name, buffer)
 
 
+def batch_norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+
+
 def random_settings(model: Any, towers: bool = False) -> list[str]:
     """Names the settings that make training mode differ from evaluation mode, such as dropout."""
     configs = [model.config.get_text_config()]
@@ -122,6 +126,6 @@ def random_settings(model: Any, towers: bool = False) -> list[str]:
         active.append("apply_spec_augment")
     if not active and any(isinstance(module, nn.Dropout) and module.p for module in model.modules()):
         active.append("dropout")
-    if any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules()):
+    if batch_norms(model):
         active.append("BatchNorm")
     return list(dict.fromkeys(active))

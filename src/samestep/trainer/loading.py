@@ -28,7 +28,7 @@ from samestep.export.plan import named_class
 from samestep.modalities import prompt_format
 from samestep.modalities.base import Modality
 from samestep.modalities.encoder_decoder import EncoderDecoder
-from samestep.modalities.model_spec import BASE_CHECKSUM, ENCODER_DECODER, model_of, saved_architecture
+from samestep.modalities.model_spec import BASE_CHECKSUM, ENCODER_DECODER, check_trusted, model_of, saved_architecture
 from samestep.modalities.speech import export as speech
 from samestep.modalities.text import Text
 from samestep.models.architecture import Architecture, encoder_decoder_of, media_of
@@ -76,13 +76,14 @@ def load(
     """Place a run's newest checkpoint, a checkpoint, an export, an adapter or a Hub model on `world`'s devices.
 
     Every rank calls it. With `media`, a model that also works on text alone is loaded with its processor and towers.
-    `may_be_audio` does the same, but only for a model that takes audio. A run that trusted its model's code still does.
+    `may_be_audio` does the same, but only for a model that takes audio.
     """
     layout = layout or schema.Layout()
     with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
         name, checkpoint = locate(run_or_model, world)
         adapter = None if checkpoint else StoredAdapter.find(name)
-        trusted = trust_remote_code or bool(checkpoint and model_of(checkpoint).trust_remote_code)
+        if checkpoint:
+            check_trusted(checkpoint, trust_remote_code)
         kinds = media_of(adapter.base if adapter else name).kinds
         media = (media and bool(kinds)) or (may_be_audio and "audio" in kinds)
         # These checkpoints lack a part of the model, or name its weights in their own way. An export completes them.
@@ -93,16 +94,18 @@ def load(
         ):
             name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
         if adapter:
-            name, adapted = str(Path(scratch, "adapted")), _with_peft(adapter, media, trusted, world)
-            obstacle = _write_merged(adapted, adapter, trusted, world, Path(name))
+            name, adapted = str(Path(scratch, "adapted")), _with_peft(adapter, media, trust_remote_code, world)
+            obstacle = _write_merged(adapted, adapter, trust_remote_code, world, Path(name))
             if obstacle:
-                modality = _modality_for(Config(seed=seed, model=_spec(name, trusted)), _uses_processor(name, media))
+                modality = _modality_for(
+                    Config(seed=seed, model=_spec(name, trust_remote_code)), _uses_processor(name, media)
+                )
                 log.warning(f"{obstacle}. So peft generates, one answer at a time on each device, whatever the layout")
                 yield UnmergedSetup(modality, UnmergedGenerator(adapted.to(world.device), world, seed))
                 return
             del adapted
         stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
-        config = Config(seed=seed, model=_spec(name, trusted, **stored), layout=layout)
+        config = Config(seed=seed, model=_spec(name, trust_remote_code, **stored), layout=layout)
         uses_processor = bool(checkpoint.metadata.get("media")) if checkpoint else _uses_processor(name, media)
         has_encoder = checkpoint.metadata.get(ENCODER_DECODER) if checkpoint else encoder_decoder_of(name)
         modality = EncoderDecoder(config, Needs()) if has_encoder else _modality_for(config, uses_processor)
