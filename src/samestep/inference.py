@@ -12,7 +12,7 @@ from samestep.errors import InputError
 from samestep.modalities.base import Modality
 from samestep.modalities.generation_config import with_generation_config
 from samestep.modalities.prompt_format import PromptFormat
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.trainer.loading import load
 from samestep.types import Sampling
 
@@ -46,7 +46,7 @@ def sample(
         modality, prompt_format = setup.modality, setup.modality.prompt_format(setup.checkpoint)
         if modality.model.tokenizer is None:
             raise InputError(f"{run_or_model} has no tokenizer, so it cannot be given text")
-        if raw and not isinstance(modality, Text):
+        if raw and not isinstance(modality, TextModality):
             raise InputError("--raw is for prompts of text alone; leave it out")
         prompt_format = replace(prompt_format, plain_text=True) if raw else prompt_format
         question = modality.question(setup.engine, prompt_format, prompt, images, audio)

@@ -22,7 +22,7 @@ from samestep.inference import sample
 from samestep.modalities.images import decode
 from samestep.modalities.places import BadMedia
 from samestep.modalities.processor.encoding import aligned
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.models import media_network
 from samestep.planner.cluster import Cluster
 from samestep.planner.report import Plan
@@ -399,7 +399,7 @@ def test_a_causal_model_stays_one_until_a_record_has_an_image(seeing, setup, mix
     words = [{"text": "a"}] * 300
 
     def is_language(config):
-        return type(building.modality_of(config)) is Text
+        return type(building.modality_of(config)) is TextModality
 
     assert is_language(seeing(words, "gemma3"))
     assert not is_language(seeing([*words, asking()], "gemma3"))

@@ -14,7 +14,7 @@ from samestep.modalities.base import Modality
 from samestep.modalities.encoder_decoder import EncoderDecoder
 from samestep.modalities.media_index import MediaIndex, kinds_in_first_records
 from samestep.modalities.media_records import NAME_THE_COLUMN, ROLES
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.models.architecture import ModelModalities, encoder_decoder_of, media_of
 from samestep.types import Needs
 
@@ -40,7 +40,7 @@ def modality_for(config: Config, needs: Needs) -> Modality:
         return Speech(config, needs)
     if name and _trains_encoder(config, needs):
         return EncoderDecoder(config, needs)
-    return Text(config, needs)
+    return TextModality(config, needs)
 
 
 def _trains_encoder(config: Config, needs: Needs) -> bool:

@@ -27,7 +27,7 @@ from samestep.data.steps import StepRows
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
 from samestep.modalities.model_spec import ENCODER_DECODER, ModelSpec
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.models.architecture import Architecture
 from samestep.models.encoder_decoder_network import EncoderDecoderNetwork, run_teacher_forced
 from samestep.types import Batch, GenerationRequest, Needs
@@ -129,7 +129,7 @@ class _EncoderDecoderDatasets(Datasets):
         super()._check(rows)
 
 
-class EncoderDecoder(Text):
+class EncoderDecoder(TextModality):
     datasets_class = _EncoderDecoderDatasets
     model: EncoderDecoderSpec
     when = _WHEN

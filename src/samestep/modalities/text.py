@@ -15,7 +15,7 @@ from samestep.types import Generator
 log = logging.getLogger(__name__)
 
 
-class Text(Modality):
+class TextModality(Modality):
     _trains = False
 
     def prepare(self, *, training: bool) -> list[str]:

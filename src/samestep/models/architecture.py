@@ -282,10 +282,12 @@ def _to_config(name: str, fields: dict[str, Any], auto_class: Any, code: RemoteC
             raise untrusted_code_error(name)
         raise InputError(f"{name}: transformers knows no model_type {kind!r}")
     if auto_class is AutoModelForCausalLM and not code.model_class and config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        own_way = "; it trains through its processor, which bestrq does not cover"
+        own_way = "; it trains through its processor, so it cannot be pretrained on audio codes"
         if not _modalities_of(kind).kinds:
             is_encoder_decoder = config_class in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-            own_way = "; plan, bestrq and a Trainer's own parts do not cover encoder-decoders" * is_encoder_decoder
+            own_way = (
+                "; plan, audio pretraining and a Trainer's own parts do not cover encoder-decoders" * is_encoder_decoder
+            )
         raise InputError(f"{name} is a {kind}, which is not a causal language model{own_way}")
     try:
         with quiet_libraries():

@@ -25,7 +25,7 @@ from samestep.modalities.base import Modality
 from samestep.modalities.custom import Custom, UserComponents
 from samestep.modalities.detect import modality_for
 from samestep.modalities.model_source import with_model_source
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.modalities.untrained_tokens import warn_of_untrained_tokens
 from samestep.models.cost import Cost, cost_if_known
 from samestep.objectives import registry
@@ -245,7 +245,9 @@ def _place_with_fsdp(
         tokens, rows = modality.micro_batch_limits()
         layout, candidates = replace(layout, micro_batch_tokens=tokens, micro_batch_rows=rows, padded=True), None
     # Beside audio, equal token ids do not mean equal inputs.
-    prefixes = training and isinstance(modality, Text) and has_shared_prefixes(datasets.train, config.train.batch_size)
+    prefixes = (
+        training and isinstance(modality, TextModality) and has_shared_prefixes(datasets.train, config.train.batch_size)
+    )
     fp32_masters = config.train.weight_dtype == "fp32" or not training
     model = parallelize(network, world, requested, layout, dtype, prefixes, fp32_masters)
     spec.load(model.tensors(), checkpoint, world)

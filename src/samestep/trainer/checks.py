@@ -12,7 +12,7 @@ from samestep.engine.layout import Layout
 from samestep.errors import InputError, some
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import BLOCK_KEYS
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
 from samestep.optim.kinds import OPTIMIZERS
@@ -43,7 +43,9 @@ def check_config(modality: Modality) -> None:
     if config.eval.scores and not predicts_tokens:
         cause = when if modality.needs.head == "module" else f"with objective.kind = {config.objective.kind}"
         raise InputError(f"eval.scores does not apply {cause}; leave it out")
-    if config.eval.tasks and not (predicts_tokens and isinstance(modality, Text) and "model_parallel" in supports):
+    if config.eval.tasks and not (
+        predicts_tokens and isinstance(modality, TextModality) and "model_parallel" in supports
+    ):
         raise InputError("eval.tasks is for a causal language model that trains on text; leave it out")
     if "model_parallel" in supports:
         return

@@ -30,7 +30,7 @@ from samestep.modalities.base import Modality
 from samestep.modalities.encoder_decoder import EncoderDecoder
 from samestep.modalities.model_spec import BASE_CHECKSUM, ENCODER_DECODER, check_trusted, model_of, saved_architecture
 from samestep.modalities.speech import export as speech
-from samestep.modalities.text import Text
+from samestep.modalities.text import TextModality
 from samestep.models.architecture import Architecture, encoder_decoder_of, media_of
 from samestep.models.hub import from_pretrained
 from samestep.models.processor import has_processor
@@ -154,7 +154,7 @@ def _modality_for(config: Config, uses_processor: bool) -> Modality:
         from samestep.modalities.processor.modality import Media
 
         return Media(config, Needs())
-    return Text(config, Needs())
+    return TextModality(config, Needs())
 
 
 def _with_peft(stored: StoredAdapter, media: bool, trusted: bool, world: World) -> Any:
