@@ -97,7 +97,7 @@ def test_mlflow_keeps_tracking_when_its_experiment_is_deleted_before_or_during_a
     client.delete_experiment(client.create_experiment("project"))
     tracker = MLflow(tmp_path)
     tracker.load()
-    tracker.open(base.Run("id", "run", "project", 1, {}))
+    tracker.open(base.TrackedRun("id", "run", "project", 1, {}))
     for step, name in [(1, "project-2"), (2, "project-3")]:
         tracker.write(step, {"train/loss": 1.0}, "")
         experiment = client.get_experiment_by_name(name).experiment_id

@@ -451,6 +451,6 @@ def _mean_as_sum(model, batch):
 )
 def test_verify_finds_a_loss_that_depends_on_the_micro_batch(tmp_path, ranks, parts, agrees):
     verdict = jobs.on_ranks(ranks, _verdict, settings(tmp_path / "run"), parts)[0]
-    assert verdict.agrees == agrees
+    assert verdict.agrees == bool(verdict) == agrees
     assert {"body.weight", "rare.weight", "gain"} <= verdict.differences.keys()
     assert not (tmp_path / "run").exists()

@@ -109,3 +109,18 @@ def test_a_plugin_gets_the_references_log_probabilities_and_verify_covers_it(set
     assert verdict.agrees
     (first, _), (second, _) = verdict.losses
     assert first == pytest.approx(0.25, abs=1e-4) and second != pytest.approx(first, rel=1e-3)
+
+
+def test_a_count_may_be_a_number_and_a_metric_must_be_a_pair(setup, hinge):
+    class Plain(hinge):
+        def count(self, batch):
+            return batch.documents // 2
+
+        def __call__(self, batch, head):
+            loss = head.logprobs().square().sum()
+            return loss, {"size": loss.detach()} if self.margin else {}
+
+    samestep.register.objective("plain", Plain, options={"margin": 0.0})
+    assert Trainer(setup(PAIRS, objective__kind="plain")).verify()
+    with pytest.raises(InputError, match="metric size should be a pair"):
+        jobs.fit(setup(PAIRS, objective__kind="plain", objective__margin=1))

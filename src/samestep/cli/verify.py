@@ -22,16 +22,12 @@ def command(
         first = rank_and_world_size()[0] == 0
         with messages(is_rank0=first):
             verdict = verify(config, steps)
-        worst = max(verdict.differences, key=verdict.differences.__getitem__)
-        summary = (
-            f"the worst gradient is off by {verdict.differences[worst]:.1e} ({worst}), and {WITHIN:.0e} is allowed"
-        )
         if first:
             for name, difference in verdict.differences.items():
                 print(f"{difference:8.1e}  {name}" + "  DIFFERS" * (difference > WITHIN))
             for step, (ours, plain) in enumerate(verdict.losses, start=1):
                 print(f"step {step}: loss {ours:.7f}, and {plain:.7f} in plain PyTorch")
             if verdict.agrees:
-                print(f"This layout takes the same step as plain PyTorch: {summary}.")
+                print(verdict.summary)
         if not verdict.agrees:
-            raise RunError(f"this layout and plain PyTorch disagree: {summary}")
+            raise RunError(verdict.summary)

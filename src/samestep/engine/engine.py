@@ -1,7 +1,7 @@
 """One optimizer step, and one evaluation. The same code runs every modality and objective on every layout."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -150,7 +150,9 @@ class Engine:
     def _prepare(self, data: StepData, objective: Objective) -> tuple[list[Any], list[Tensor]]:
         """The micro-batches on the device, and their counts."""
         batches = [batch.to(self.world.device) for batch in objective.prepare(data, self).batches]
-        return batches, [objective.count(batch) for batch in batches] if objective.needs.counts_first else []
+        counts = map(objective.count, batches if objective.needs.counts_first else ())
+        device = self.world.device
+        return batches, [n if isinstance(n, Tensor) else torch.full((), float(n), device=device) for n in counts]
 
     def _sum_over_step(self, counts: Sequence[Tensor], *numbers: int) -> Tensor:
         """The sum of `counts`, followed by `numbers`, each summed over all ranks in one collective."""
@@ -163,11 +165,18 @@ class Engine:
     ) -> None:
         for index, (batch, result) in enumerate(zip(batches, results, strict=True)):
             loss, metrics = result or objective(batch, ZeroHead(batch))
+            _check_metrics(metrics)
             metrics = {"loss": (loss, counts[index]), **metrics} if counts else metrics
             if not self.model.reports_metrics:
                 metrics = {name: tuple(map(_zero_like, pair)) for name, pair in metrics.items()}
             if metrics:
                 sums.add(metrics)
+
+
+def _check_metrics(metrics: Mapping[str, Any]) -> None:
+    for name, pair in metrics.items():
+        if isinstance(pair, Tensor) and not pair.ndim:
+            raise InputError(f"the objective's metric {name} should be a pair of tensors, (sum, count), and not a mean")
 
 
 def _zero_like(tensor: Tensor | None) -> Tensor | None:

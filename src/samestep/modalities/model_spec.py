@@ -108,7 +108,8 @@ class ModelSpec:
         architecture, spec = self.base or (self.architecture, self.config.model)
         self.packings = choose_packings(model, spec, architecture, not self.config.obstacle_to_4bit)
         if self._adapter and not spec.quantize and find_file(self._adapter.name, SETTINGS_FILE):
-            log.warning(f"{self._adapter.name} was trained on a 4-bit base; set model.quantize=nf4 to use the same one")
+            advice = "set model.quantize=nf4 'model.lora={}' to use the same one"
+            log.warning(f"{self._adapter.name} was trained on a 4-bit base; {advice}")
         return model if training else model.requires_grad_(False)
 
     def unplaced(self) -> Any:

@@ -117,7 +117,7 @@ class StoredAdapter:
     def _cannot_continue(self, reason: str) -> InputError:
         return InputError(
             f"cannot go on training the adapter {self.name}: {reason}. "
-            "Merge it into its base model with peft, and set model.name to the result"
+            "Merge it into its base model with peft or `samestep export --merge`, and set model.name to the result"
         )
 
 

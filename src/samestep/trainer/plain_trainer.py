@@ -73,7 +73,7 @@ class PlainTrainer:
 
     def _backward(self, units: Sequence[Sequence[Any]], batch_of: Callable[..., Batch]) -> float:
         batches = [batch_of(unit) for unit in units]
-        count = sum(self._objective.count(batch).item() for batch in batches) or 1
+        count = sum(float(self._objective.count(batch)) for batch in batches) or 1
         tokens, total = sum(batch.tokens for batch in batches), 0.0
         for unit, batch in zip(units, batches, strict=True):
             alone = [batch] if len(unit) == 1 else [batch_of([document]) for document in unit]

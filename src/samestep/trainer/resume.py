@@ -165,17 +165,25 @@ def _pending(saved: Mapping[str, Any]) -> Pending | None:
 
 def changed_evaluation_sets(start: Start, config: Config, fingerprints: Mapping[str, str]) -> list[str]:
     """The sets whose coming results cannot be compared with those from before the checkpoint."""
-    state = start.state
-    if start.checkpoint is None or ((state.last_step or state.finish_asked) and state.evaluation_due != "eval"):
+    if start.checkpoint is None:
         return []
-    if saved := start.callbacks.get(BestRules.__name__):
-        return [name for name, value in fingerprints.items() if saved["fingerprints"].get(name) != value]
 
     def settings(config: Config) -> list[Any]:  # Version 0.1.0 stored no fingerprints of these sets.
         return [config.data.eval, config.data.seq_len, config.eval.max_rows, config.eval.train_rows, config.objective]
 
-    previous = Config.model_validate(start.checkpoint.metadata["config"])
-    return list(fingerprints) if settings(previous) != settings(config) else []
+    if saved := start.callbacks.get(BestRules.__name__):
+        changed = [name for name, value in fingerprints.items() if saved["fingerprints"].get(name) != value]
+    else:
+        previous = Config.model_validate(start.checkpoint.metadata["config"])
+        changed = list(fingerprints) if settings(previous) != settings(config) else []
+    state = start.state
+    if changed and (state.last_step or state.finish_asked) and state.evaluation_due != "eval":
+        log.warning(
+            f"The evaluation set {some(changed)} has changed since this run finished. Its best steps and its export "
+            "are still those of the old data. `samestep eval` evaluates the newest checkpoint on the new data"
+        )
+        return []
+    return changed
 
 
 def load_optimizer(start: Start, tensors: Mapping[str, Tensor], precision: str) -> None:

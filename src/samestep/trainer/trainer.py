@@ -117,9 +117,11 @@ class Trainer:
         return self._world().on_rank0(write)
 
     def verify(self, steps: int = 2) -> Verdict:
-        """Run a few steps on this layout and in plain PyTorch, and compare every parameter's gradient."""
+        """Compare the gradients of a few steps with those of plain PyTorch. The result is true if they agree."""
         with self._call_scope():
-            return verify(self.config, steps, self._components)
+            verdict = verify(self.config, steps, self._components)
+            log.log(logging.INFO if verdict else logging.WARNING, verdict.summary)
+            return verdict
 
     @contextmanager
     def _call_scope(self) -> Iterator[Messages]:

@@ -53,6 +53,17 @@ class Verdict:
         same_losses = all(abs(ours - plain) <= WITHIN * abs(plain) for ours, plain in self.losses)
         return same_losses and all(difference <= WITHIN for difference in self.differences.values())
 
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    @property
+    def summary(self) -> str:
+        worst = max(self.differences, key=self.differences.__getitem__)
+        sizes = f"the worst gradient is off by {self.differences[worst]:.1e} ({worst}), and {WITHIN:.0e} is allowed"
+        if self.agrees:
+            return f"This layout takes the same step as plain PyTorch: {sizes}."
+        return f"this layout and plain PyTorch disagree: {sizes}. A loss that returns a mean for a sum is one cause"
+
     def add(self, gradients: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> None:
         largest, zero = max(float(tensor.abs().max()) for tensor in reference.values()), torch.zeros(())
         for name in [*reference, *(gradients.keys() - reference.keys())]:
