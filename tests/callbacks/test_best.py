@@ -100,6 +100,9 @@ def test_a_rule_starts_afresh_when_its_old_values_cannot_be_compared_with_new_on
     exported = dict(plain.load(Path(config["output"], "model")).named_parameters())
     jobs.assert_identical(exported, jobs.stored(config, "model/", step=state.best["b"]["step"]))
 
+    write("a.jsonl", HELD_OUT[:1])  # A finished run compares nothing any more, and keeps its results.
+    assert jobs.fit(config).best == state.best
+
 
 def test_a_finished_run_says_that_its_best_step_is_from_other_data(setup, write):
     config = setup(
@@ -109,9 +112,6 @@ def test_a_finished_run_says_that_its_best_step_is_from_other_data(setup, write)
     assert jobs.fit(config).best == best and "has changed since" not in jobs.said(config)
     write("a.jsonl", HELD_OUT[:3])
     assert jobs.fit(config).best == best and "has changed since this run finished" in jobs.said(config)
-
-    write("a.jsonl", HELD_OUT[:1])  # A finished run compares nothing any more, and keeps its results.
-    assert jobs.fit(config).best == state.best
 
 
 @pytest.mark.parametrize(("offset", "last_step"), [(0, 3), (1, 5)])
