@@ -11,7 +11,7 @@ import samestep
 from samestep.cli import data, eval, export, generate, init, plan, report, train, verify
 from samestep.errors import Interrupted, SamestepError
 
-_RANK0_HEAD_START_SECONDS = 5
+_RANK0_HEAD_START_SECONDS = 20  # Exiting after importing torch takes several seconds on a busy machine.
 
 app = typer.Typer(
     help="Pretrain and fine-tune language models, with the same step on any layout.",
