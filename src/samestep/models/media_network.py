@@ -50,6 +50,9 @@ class MediaNetwork(Network):
         elif hasattr(model.base_model, "get_rope_index") and not self._is_qwen:
             self.padding_reason = "it computes its own positions"
 
+        for module in model.modules() if self._is_qwen else ():
+            if type(module) is nn.Conv3d:
+                module.forward = partial(_embed_patches, module)
         for norm in batch_norms(model) if dtype != torch.float32 else ():
             norm.forward = partial(_batch_norm_in_fp32, norm)
 
@@ -174,6 +177,13 @@ def _with_gradient(embeddings: Tensor, batch: Batch) -> Tensor:
     if embeddings.requires_grad or not torch.is_grad_enabled():
         return embeddings
     return embeddings + embeddings.new_zeros((), requires_grad=True)
+
+
+def _embed_patches(conv: nn.Conv3d, patches: Tensor) -> Tensor:
+    """Qwen's kernel covers an entire patch, so this is one matrix product. Without cuDNN, Conv3d loops over patches."""
+    if patches.shape[2:] != conv.kernel_size or any(conv.padding) or conv.groups > 1:
+        return nn.Conv3d.forward(conv, patches)
+    return nn.functional.linear(patches.flatten(1), conv.weight.flatten(1), conv.bias)[..., None, None, None]
 
 
 def _batch_norm_in_fp32(norm: nn.Module, hidden: Tensor) -> Tensor:
