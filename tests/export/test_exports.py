@@ -221,7 +221,8 @@ def test_an_adapter_loads_onto_its_base_and_its_merge_replaces_it(setup, publish
     assert_same_files(adapter, base, "tokenizer_config.json")  # which takes over what config.json implied
     assert_replaces(merged := export(config, tmp_path / "merged", merge=True), base, wanted)
     if family in MULTIMODAL:
-        ours, whole, before = (sample(str(folder), "hi", 16, 0.7, 0) for folder in (adapter, merged, base))
+        # One seed gives every model the same noise, so a low temperature is needed for the adapter to show.
+        ours, whole, before = (sample(str(folder), "hi", 48, 0.1, 0) for folder in (adapter, merged, base))
         assert ours == whole != before
 
 
