@@ -58,7 +58,8 @@ def run(config, prompt=None, parts=dict):
     resumed.export(Path(config["output"]).with_name("export"), merge="lora" in config.get("model", {}))
     generated = None
     if prompt and rank_and_world_size()[0] == 0:
-        generated = sample(config["output"], max_new_tokens=3, temperature=0, seed=0, **prompt)
+        trusted = config["model"].get("trust_remote_code", False)
+        generated = sample(config["output"], 3, temperature=0, seed=0, trust_remote_code=trusted, **prompt)
     unexpected = [message for message in said.messages if "answer is cut off" not in message]  # every token reads as 0
     return Outcome(counter.steps, unexpected, first.step, generated)
 
