@@ -59,7 +59,9 @@ def run(config, prompt=None, parts=dict):
     generated = None
     if prompt and rank_and_world_size()[0] == 0:
         trusted = config["model"].get("trust_remote_code", False)
-        generated = sample(config["output"], 3, temperature=0, seed=0, trust_remote_code=trusted, **prompt)
+        generated = sample(
+            config["output"], max_new_tokens=3, temperature=0, seed=0, trust_remote_code=trusted, **prompt
+        )
     unexpected = [message for message in said.messages if "answer is cut off" not in message]  # every token reads as 0
     return Outcome(counter.steps, unexpected, first.step, generated)
 
