@@ -52,7 +52,7 @@ class MediaNetwork(Network):
 
         for module in model.modules() if self._is_qwen else ():
             if type(module) is nn.Conv3d:
-                module.forward = partial(_embed_patches, module)
+                module.forward = partial(_embed_patches, module)  # type: ignore[method-assign]
         for norm in batch_norms(model) if dtype != torch.float32 else ():
             norm.forward = partial(_batch_norm_in_fp32, norm)
 
