@@ -34,7 +34,7 @@ def _steps_within(gib, config):
     return workloads.count_steps(config, 2)
 
 
-def peak_gib(config, card, ranks=1, gib=None):
+def peak_gib(config, card, ranks=1, gib=None, waits=0):
     """Also checks that the second step is steady."""
     steps = [steps[-1] for steps in launch.run(_steps_within, gib, config, card=card, ranks=ranks)]
     step, said = max(steps, key=lambda step: step.peak_allocated), jobs.said(config)
@@ -42,7 +42,7 @@ def peak_gib(config, card, ranks=1, gib=None):
     print(f"allocated {step.peak_allocated / GIB:.2f} GiB, reserved {step.peak_reserved / GIB:.2f} GiB")
     assert not re.search("not to fit|Out of memory|Not using|Not compiling", said)
     assert step.counts.compiled_graphs == 0
-    assert (step.counts.waits, step.counts.pageable_copies) == (0, 0)
+    assert step.counts.waits <= waits and step.counts.pageable_copies == 0
     return step.peak_allocated / GIB
 
 
@@ -89,3 +89,10 @@ def test_8b_fits_one_card_as_planned(tmp_path, shape, settings, card, name):
 )
 def test_steady_steps_neither_wait_nor_recompile(tmp_path, shape, settings, ranks):
     peak_gib(config_of(tmp_path, shape, settings | {"data.packing": "none", "data.seq_len": 512}), "H100", ranks)
+
+
+@pytest.mark.slow
+def test_qlora_of_70b_fits_four_24_gib_cards(tmp_path):
+    """The allocator has reserved nearly the entire card, and a step waits for the device 8 times."""
+    config = config_of(tmp_path, "llama-70b", QLORA | UNCOMPILED | {"train.batch_size": 4})
+    assert peak_gib(config, "4090", ranks=4, waits=8) < 20
