@@ -52,7 +52,7 @@ class Engine:
     ) -> MetricSums:
         """Nothing in here waits for the device."""
         module = self.model.network.model
-        if module.training != self.dropout:  # otherwise, parts that a user has put in eval mode stay so
+        if module.training != self.dropout:  # only then, so that submodules which a user set to eval mode keep it
             module.train(self.dropout)
         while True:
             try:

@@ -60,14 +60,14 @@ class ParallelModel:
         self.placement.refresh()
 
     def after_update(self) -> None:
-        """BatchNorm's running statistics follow rank 0's, so that no state belongs to one rank."""
+        """Refresh the weights, and broadcast BatchNorm's running statistics so that every rank has rank 0's."""
         self.refresh()
         for buffer in self._statistics:
             dist.broadcast(buffer, 0, self.world.group)
 
     @cached_property
     def _statistics(self) -> list[Tensor]:
-        if self.mesh is None or self.world.size == 1 or self.mesh.pipeline.size > 1:  # `Replicated` does it itself
+        if self.mesh is None or self.world.size == 1 or self.mesh.pipeline.size > 1:  # `Replicated` syncs its own
             return []
         return [buffer for norm in batch_norms(self.network.model) for buffer in norm.buffers()]
 
