@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from samestep.config import schema
 from samestep.config.registry import REGISTERED, RegisteredObjective
+from samestep.config.schema.objective import RESERVED_KINDS
 from samestep.errors import InputError
 
 if TYPE_CHECKING:
@@ -51,11 +52,12 @@ def objective(name: str, make: Callable[..., Objective], *, options: Mapping[str
     """For `objective.kind`. Evaluations report the same objective.
 
     `options` maps its own keys in the `objective` section to their defaults, and `make` gets them as keywords.
-    To declare `needs`, let `make` be a class that has them as an attribute.
+    To declare `needs`, let `make` be a class that has them as an attribute. It takes the place of a built-in objective
+    of the same name, except `lm`, `dpo` and `bestrq`.
     """
     if taken := [key for key in options or {} if key == "kind" or key in dir(schema.Objective)]:
         raise InputError(f"the objective {name} cannot have an option called {taken[0]}")
-    _add("objective", name, RegisteredObjective(make, dict(options or {})), _kinds(schema.Objective))
+    _add("objective", name, RegisteredObjective(make, dict(options or {})), RESERVED_KINDS)
 
 
 def optimizer(name: str, make: Callable[..., torch.optim.Optimizer]) -> None:

@@ -187,6 +187,8 @@ class Objective(Protocol):
     """Turns a head into sums. It never takes a mean, because only the engine knows the count of the entire step."""
 
     needs: Needs = Needs()
+    #: The metrics that the progress line shows beside the loss, each with its format, such as ".0%".
+    progress_metrics: Mapping[str, str] = {}
 
     def prepare(self, step: StepData, engine: Any) -> StepData:
         """Called on every rank before a step or a part of an evaluation, with the current weights."""

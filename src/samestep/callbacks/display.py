@@ -1,6 +1,7 @@
 """Shows the run's progress: as a bar on a terminal or in a notebook, and otherwise as log lines."""
 
 import logging
+from collections.abc import Mapping
 
 from samestep.callbacks.bars import make_bar
 from samestep.callbacks.base import Callback, Requests, State
@@ -15,7 +16,9 @@ _LABELS = {"accuracy": "token accuracy"}  # which would otherwise be read as the
 
 
 class Display(Callback):
-    def __init__(self) -> None:
+    def __init__(self, metrics: Mapping[str, str]) -> None:
+        """`metrics` are the objective's `progress_metrics`."""
+        self._metrics = metrics
         self.last_step: Record | None = None
         self._bar, self._summary = make_bar(), ""
         self._warned_of_skipping = False
@@ -30,7 +33,7 @@ class Display(Callback):
         if record["kind"] == "train":
             self.last_step = record
             if self._bar.is_drawn:
-                self._summary = _summarize(record)
+                self._summary = _summarize(record, self._metrics)
                 self.on_start(state)
             if record.get("skipped") and not self._warned_of_skipping:
                 self._warned_of_skipping = True
@@ -41,7 +44,8 @@ class Display(Callback):
         step = f"step {record['step']}/{state.total_steps}"
         if record["kind"] == "train":
             skipped = f"  {state.skipped_steps} skipped" if state.skipped_steps else ""
-            log.info("%s  %s%s", step, _summarize(record), skipped, extra={"file_only": self._bar.is_drawn})
+            summary = _summarize(record, self._metrics)
+            log.info("%s  %s%s", step, summary, skipped, extra={"file_only": self._bar.is_drawn})
         elif record["kind"] == "eval":
             values = {_LABELS.get(name, name): record[name] for name in record if name not in _HIDDEN_FIELDS}
             metrics = (
@@ -58,11 +62,11 @@ class Display(Callback):
         self._bar.close()
 
 
-def _summarize(record: Record) -> str:
+def _summarize(record: Record, metrics: Mapping[str, str]) -> str:
     unit = "tokens" if record["tokens"] else "rows"
     parts = [f"loss {_format(record['loss'], '.4f')}", f"{_format(record[f'{unit}_per_s'], ',.0f')} {unit}/s"]
-    if record.get("reward_accuracy") is not None:
-        parts.insert(1, f"reward accuracy {record['reward_accuracy']:.0%}")
+    shown = (name for name in metrics if record.get(name) is not None)
+    parts[1:1] = (f"{name.replace('_', ' ')} {record[name]:{metrics[name]}}" for name in shown)
     if record["mfu"] is not None:
         parts.append(f"MFU {record['mfu']:.0%}")
     if record["time_left_s"] is not None:

@@ -22,6 +22,7 @@ class DPO(Objective):
 
     # The model has to start equal to its reference, so there is no dropout. The learning rate is TRL's default, 1e-6.
     needs = Needs(pairs=True, reference=True, dropout=False, lr_scale=1 / 20)
+    progress_metrics = {"reward_accuracy": ".0%"}
 
     def count(self, batch: Batch) -> Tensor:
         return batch.target_weights.new_full((), batch.documents // 2)

@@ -12,13 +12,19 @@ from samestep.objectives.dpo import DPO
 from samestep.objectives.lm import BestRQ, LanguageModeling
 from samestep.types import Batch, Head, Metrics, Needs, Objective
 
-_BUILT_IN: dict[str, Any] = {"lm": LanguageModeling, "bestrq": BestRQ, "dpo": DPO}
+# Making one has to be cheap, because `needs_of` does. `needs` may be a `cached_property` that reads the settings.
+_BUILT_IN: dict[str, Any] = {
+    "lm": LanguageModeling,
+    "bestrq": BestRQ,
+    "dpo": DPO,
+}
 
 
 def needs_of(settings: schema.Objective) -> Needs:
-    """Known without making the objective, which may be slow for a registered one."""
-    registered = REGISTERED["objective"].get(settings.kind)
-    needs = getattr(registered.make if registered else _BUILT_IN[settings.kind], "needs", None)
+    """Known without making a registered objective, which may be slow."""
+    if not (registered := REGISTERED["objective"].get(settings.kind)):
+        return _BUILT_IN[settings.kind](settings).needs
+    needs = getattr(registered.make, "needs", None)
     return needs if isinstance(needs, Needs) else Needs()
 
 
@@ -42,6 +48,7 @@ class WrappedObjective(Objective):
 
     def __init__(self, objective: Any, needs: Needs) -> None:
         self._objective, self.needs = objective, needs
+        self.progress_metrics = getattr(objective, "progress_metrics", {})
 
     def count(self, batch: Batch) -> Tensor:
         return self._objective.count(batch)

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from samestep.config.schema.audio import Audio
-from samestep.config.schema.objective import Objective, keys_of
+from samestep.config.schema.objective import without_unused_keys
 from samestep.report.settings import public
 from samestep.storage import Place
 from samestep.version import installed_version
@@ -76,11 +76,7 @@ def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
-    objective, defaults = recipe["objective"], Objective().model_dump()
-    for key in defaults.keys() - {"kind", *keys_of(objective["kind"])}:
-        if objective.get(key, defaults[key]) == defaults[key]:  # or it is an option of a registered objective
-            objective.pop(key, None)
-    return recipe
+    return recipe | {"objective": without_unused_keys(recipe["objective"])}
 
 
 def _without_folders(value: Any, key: str = "") -> Any:

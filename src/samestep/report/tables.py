@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from samestep.config import Config
+from samestep.config.schema.objective import DEFAULTS, without_unused_keys
 from samestep.report.records import MAX_EVENTS
 from samestep.report.run import RunData
 from samestep.report.settings import flat, public
@@ -77,8 +78,7 @@ def _details(record: dict[str, Any]) -> str:
 
 def settings(runs: Sequence[RunData]) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
     """Returns the keys that differ between the runs, and the rest. Keys newer than a run get their defaults."""
-    defaults = flat(Config().model_dump(mode="json"))
-    configs = [defaults | flat(run.config) if run.config else {} for run in runs]
+    configs = [_with_defaults(run.config) if run.config else {} for run in runs]
     order = {section: number for number, section in enumerate(Config.model_fields)}
     keys = sorted(
         dict.fromkeys(key for config in configs for key in config), key=lambda k: order.get(k.split(".")[0], 99)
@@ -93,6 +93,12 @@ def settings(runs: Sequence[RunData]) -> tuple[dict[str, list[str]], dict[str, l
         else:
             same[key] = [_shown(known[0], key)]
     return differing, same
+
+
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(objective := config.get("objective", {}), dict):
+        config = config | {"objective": without_unused_keys(DEFAULTS | objective)}
+    return flat(Config().model_dump(mode="json", exclude={"objective"})) | flat(config)
 
 
 def _shown(value: Any, key: str) -> str:

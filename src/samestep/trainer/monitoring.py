@@ -44,7 +44,7 @@ class Monitoring:
         self.recorder = Recorder(world, self._timers, work, skipped)
         self._check_steps()
 
-        self.display, self.metrics_file = Display(), MetricsFile(folder)
+        self.display, self.metrics_file = Display(setup.objective.progress_metrics), MetricsFile(folder)
         self._tensorboard, local_folder = TensorBoard(folder.tensorboard), folder.persistent_local_path
         settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
         name, repeats_steps = config.log.name or folder.name, start.is_ours and not (start.chosen or start.changes)

@@ -1,34 +1,79 @@
-"""The `objective` section. Each built-in objective declares its keys in a class of its own."""
+"""The `objective` section. Each built-in objective declares its keys in a class of its own, which `_KINDS` lists."""
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, create_model, model_validator
+from pydantic import ConfigDict, PlainSerializer, SkipValidation, create_model, model_serializer, model_validator
 
 from samestep.config.registry import REGISTERED, or_registered
 from samestep.config.schema.fields import Amount, Positive, Section
 
 
-class _LanguageModeling(Section):
+class _Keys(Section):
+    """The keys of one kind. Another kind may have the same key, with a type and a default of its own."""
+
+    #: The objective's metrics for which higher is better.
+    maximized: ClassVar[tuple[str, ...]] = ()
+
+
+class _LanguageModeling(_Keys):
+    maximized = ("accuracy",)
+
     average: Literal["token", "document"] = "token"
     normalize: Literal["sum", "count"] = "sum"
 
 
-class _DPO(Section):
+class _DPO(_Keys):
+    maximized = ("reward_accuracy", "reward_margin", "reward_chosen")
+
     beta: Positive = 0.1
     rejected_beta: Positive | None = None
     positive_penalty: Amount = 0.0
     sft_weight: Amount = 0.0
 
 
-_KEYS: dict[str, type[Section]] = {"lm": _LanguageModeling, "dpo": _DPO, "bestrq": _LanguageModeling}
+# New kinds go at the end, because the first kind that has a key gives it the default in `DEFAULTS`.
+_KINDS: dict[str, type[_Keys]] = {
+    "lm": _LanguageModeling,
+    "dpo": _DPO,
+    "bestrq": _LanguageModeling,
+}
+
+#: The names that were built in before any could be registered. Any other name means a registered objective if there
+#: is one, so that a new built-in objective breaks nobody's program.
+RESERVED_KINDS = ("lm", "dpo", "bestrq")
+_FIRST_KEYS = ("average", "normalize", "beta", "rejected_beta", "positive_penalty", "sft_weight")
+MAXIMIZED = tuple(dict.fromkeys(metric for keys in _KINDS.values() for metric in keys.maximized))
 
 
-class _Kind(Section):
-    kind: Annotated[Literal["lm", "dpo", "bestrq"], or_registered("objective")] = "lm"
+def _all_fields() -> dict[str, Any]:
+    """Every key with all its types, for the JSON Schema. A value is validated by the class of its kind."""
+    types: dict[str, Any] = {}
+    defaults: dict[str, Any] = {}
+    for key, field in (entry for keys in _KINDS.values() for entry in keys.model_fields.items()):
+        types[key] = types[key] | field.rebuild_annotation() if key in types else field.rebuild_annotation()
+        defaults.setdefault(key, field.default)
+    kind: Any = Literal[tuple(_KINDS)]
+    by_value = PlainSerializer(lambda value: value)  # a registered option may have a key's name and another type
+    fields = {key: (Annotated[types[key], SkipValidation, by_value], default) for key, default in defaults.items()}
+    return {"kind": (Annotated[kind, or_registered("objective")], "lm"), **fields}
 
 
-class Objective(_DPO, _LanguageModeling, _Kind):
-    """It has the keys of all built-in objectives, as stored configs do, and the options of a registered one."""
+if TYPE_CHECKING:
+
+    class _AllKeys(Section):
+        kind: str = "lm"
+
+        def __getattr__(self, key: str) -> Any: ...
+else:
+    _AllKeys = create_model("_AllKeys", __base__=Section, **_all_fields())
+
+#: What each key is under a kind that does not have it. It may be given with this value, as older stored configs do.
+DEFAULTS = {key: field.default for key, field in _AllKeys.model_fields.items()}
+
+
+class Objective(_AllKeys):
+    """The keys of every built-in objective, and the options of a registered one."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -40,27 +85,43 @@ class Objective(_DPO, _LanguageModeling, _Kind):
 
     @model_validator(mode="before")
     @classmethod
-    def _check_further_keys(cls, given: Any) -> Any:
-        """Refuse unknown keys. A registered objective's options get their defaults, and must have those types."""
-        if not isinstance(given, dict):
-            return given
-        registered = REGISTERED["objective"].get(kind) if isinstance(kind := given.get("kind"), str) else None
-        defaults = registered.options if registered else {}
-        fields: Any = {key: (Any if value is None else type(value), value) for key, value in defaults.items()}
-        further = {key: value for key, value in given.items() if key in defaults or key not in cls.model_fields}
-        if not fields and not further:
-            return given
-        return given | dict(create_model("Options", __base__=Section, **fields).model_validate(further))
+    def _validate_by_kind(cls, given: Any) -> Any:
+        kind = given.get("kind", "lm") if isinstance(given, dict) else None
+        if not isinstance(kind, str) or not (keys := _class_of(kind)):
+            return given  # which fails for its type, or for its kind
+        foreign = {key for key in given if key in DEFAULTS and key not in keys.model_fields}
+        own = keys.model_validate({key: value for key, value in given.items() if key not in foreign})
+        for key in (key for key in given if key in foreign - {"kind"} and given[key] != DEFAULTS[key]):
+            kinds = " or ".join(name for name in _KINDS if key in keys_of(name) and name != kind)
+            raise ValueError(
+                f"{key} is for the kind {kinds}, and this is {kind}" if kinds else f"{key} is no option of your {kind}"
+            )
+        return {"kind": kind, **dict(own)}
 
-    @model_validator(mode="after")
-    def _nothing_is_ignored(self) -> Self:
-        for key, field in type(self).model_fields.items():
-            if key not in ("kind", *self.options) and getattr(self, key) != field.default:
-                kinds = " or ".join(kind for kind in _KEYS if key in keys_of(kind))
-                raise ValueError(f"{key} is for the kind {kinds}, and this is {self.kind}")
-        return self
+    @model_serializer(mode="wrap")
+    def _serialize_own_keys(self, serialize: Any) -> Any:
+        """Without other kinds' keys, whose values would replace the defaults when someone changes the kind."""
+        unused = DEFAULTS.keys() - {"kind", *self.options}
+        values = {key: value for key, value in serialize(self).items() if key not in unused}
+        if self.kind in REGISTERED["objective"]:  # so that `exclude_defaults` gives what it gave before the key existed
+            values |= {key: value for key, value in self.options.items() if key not in _FIRST_KEYS}
+        return values
+
+
+def _class_of(kind: str) -> type[Section] | None:
+    """The options of a registered objective must have the types of their defaults."""
+    if not (registered := REGISTERED["objective"].get(kind)):
+        return _KINDS.get(kind)
+    fields: Any = {key: (Any if value is None else type(value), value) for key, value in registered.options.items()}
+    return create_model("Options", __base__=Section, **fields)
 
 
 def keys_of(kind: str) -> list[str]:
     """The keys of a built-in objective. Any other kind has none of them."""
-    return list(_KEYS[kind].model_fields) if kind in _KEYS else []
+    return list(_KINDS[kind].model_fields) if kind in _KINDS else []
+
+
+def without_unused_keys(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored section without the keys of other kinds. One that is not at its default is a registered option."""
+    unused = DEFAULTS.keys() - {"kind", *keys_of(stored["kind"])}
+    return {key: value for key, value in stored.items() if key not in unused or value != DEFAULTS[key]}

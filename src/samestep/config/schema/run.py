@@ -19,6 +19,7 @@ from samestep.config.schema.fields import (
     WallTimeOrAuto,
     as_list,
 )
+from samestep.config.schema.objective import MAXIMIZED
 from samestep.config.schema.scoring import Scorers, Tasks
 from samestep.errors import did_you_mean
 
@@ -59,7 +60,7 @@ class Resume(Section):
 
 #: The built-in metrics for which lower is better, and those for which higher is.
 MINIMIZED = ("loss", "perplexity", "gap", "wer", "cer", "cut_off")
-_MAXIMIZED = ("accuracy", "reward_accuracy", "reward_margin", "reward_chosen", "weighted_score")
+_MAXIMIZED = (*MAXIMIZED, "weighted_score")
 
 
 class Best(Section):
