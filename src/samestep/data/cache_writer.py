@@ -5,6 +5,7 @@ weights   float32  each token's loss weight; absent if all are 1
 lengths   int64    each record's number of tokens
 origins   int64    each record's file number and line
 hashes    uint64   each record's hash, which decides whether it is held out
+blobs     uint8    each record's annotation, with its size in `blob_sizes`; absent if the format has none
 
 A modality may add arrays of its own. A preference pair is two consecutive records: chosen, then rejected.
 """
@@ -68,6 +69,9 @@ class CacheWriter:
             weights = np.ones(len(chunk.tokens), np.float32) if chunk.weights is None else chunk.weights[:]
             self._append("weights", weights)
         self._append("tokens", chunk.tokens, store_tokens)
+        if len(chunk.annotations):
+            self._digests.setdefault("blobs", hashlib.sha256())
+            chunk.extra |= blob_arrays(chunk.annotations)
         for name, values in {"lengths": chunk.lengths, "origins": chunk.origins, **chunk.extra}.items():
             self._append(name, values[:])
         np.add.at(self._tokens_per_file, chunk.origins[:, 0], chunk.lengths[:])
@@ -100,10 +104,13 @@ def blob_arrays(blobs: Sequence[bytes]) -> dict[str, np.ndarray]:
     return {"blobs": np.frombuffer(b"".join(blobs), np.uint8), "blob_sizes": np.array([*map(len, blobs)], np.int64)}
 
 
-class Blobs:
+class Blobs(Sequence[bytes]):
     def __init__(self, entry: CacheEntry) -> None:
         self._content = entry.array("blobs", np.uint8)
         self._offsets = np.append(0, entry.array("blob_sizes", np.int64)[:].cumsum())
 
-    def __getitem__(self, index: int) -> bytes:
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
         return self._content[self._offsets[index] : self._offsets[index + 1]].tobytes()

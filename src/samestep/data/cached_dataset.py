@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from samestep.data import tokenizing
 from samestep.data.cache import CacheEntry
-from samestep.data.cache_writer import CacheWriter, hash_array
+from samestep.data.cache_writer import Blobs, CacheWriter, hash_array
 from samestep.data.encoder import Encoder
 from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
@@ -37,8 +36,9 @@ class CachedDataset(TokenDataset):
         is_token_file = [file.kind in TOKEN_KINDS for file in files]
         if any(is_token_file) != all(is_token_file):
             raise InputError(f"{files[0]} and the files with it mix token ids and records; list them as two sources")
-        if reading.pairs and any(is_token_file):
-            raise InputError(f"this objective needs preference pairs, and {files[0]} holds bare token ids")
+        if (reading.pairs or reading.scored) and any(is_token_file):
+            needed = "preference pairs" if reading.pairs else "labels"
+            raise InputError(f"this objective needs {needed}, and {files[0]} holds bare token ids")
         token_files = TokenFiles(files, reading) if any(is_token_file) else None
         snapshot = Snapshot([part for file in files for part in (file, index_of(file)) if part])
 
@@ -54,8 +54,11 @@ class CachedDataset(TokenDataset):
                 writer.add_files(reading, lambda chunk: _with_hashes(tokenize(chunk)), tokenizing.CHUNK_RECORDS)
             return writer.metadata()
 
-        entry = snapshot.cached("tokens", [_FORMAT, asdict(reading), encoder.fingerprint, *registered_formats()], build)
+        entry = snapshot.cached(
+            "tokens", [_FORMAT, reading.cache_key, encoder.fingerprint, *registered_formats()], build
+        )
         self._open(entry, files, reading.pairs)
+        self.scored, self.annotations = reading.scored, Blobs(entry)
         if token_files:
             self.tokens, token_files.checksums = token_files, entry.array("checksums", "<u4")
 

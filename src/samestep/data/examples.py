@@ -23,6 +23,7 @@ class Tokens:
 class Text:
     text: str
     trained_from: int | None = None  # the index of the first character after the prompt
+    second: str | None = None  # a classifier's second text, such as a hypothesis after its premise
 
 
 @dataclass(frozen=True)
@@ -43,3 +44,11 @@ Example = Tokens | Text | Chat
 class Pair:
     chosen: Example
     rejected: Example
+
+
+@dataclass(frozen=True)
+class Annotated:
+    """An example or a pair with values that reach the objective, such as a label. See `Document.annotation`."""
+
+    example: Example | Pair
+    values: dict[str, Any]  # JSON values

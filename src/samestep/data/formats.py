@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from samestep.config.registry import REGISTERED
-from samestep.data.examples import BadRecord, Example, Pair, Text, Tokens
+from samestep.data.examples import Annotated, BadRecord, Example, Pair, Text, Tokens
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, from_json
 from samestep.errors import brief
 
@@ -30,15 +30,15 @@ class Format:
     name: str
     required: tuple[str, ...]
     optional: tuple[str, ...]
-    read: Callable[[Fields], Example | Pair]
+    read: Callable[[Fields], Example | Pair | Annotated]
 
     @cached_property
     def columns(self) -> set[str]:
         return {*self.required, *self.optional}
 
 
-#: The example, its format, and the record's columns that the format does not use.
-ParsedRecord = tuple[Example | Pair, Format, set[str]]
+#: What the format's `read` returns, the format, and the record's columns that it does not use.
+ParsedRecord = tuple[Any, Format, set[str]]
 
 
 @lru_cache(1024)

@@ -43,7 +43,7 @@ def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> li
         return sum(document.length * (1 + config.pair_cost * document.length / 2) for document in documents)
 
     # A lone token, cut off at the edge of a row, predicts nothing and is predicted by nothing.
-    rows = [[document for document in row if document.length > 1] for row in rows]
+    rows = [[document for document in row if document.length > 1 or config.keep_rows_together] for row in rows]
     finest = rows if config.keep_rows_together else [[document] for row in rows for document in row]
     if config.format != "packed":
         shares = _balance(finest, ranks, cost, math.inf) or []

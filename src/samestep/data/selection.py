@@ -66,6 +66,8 @@ def select(
 
 
 def _count_targets(dataset: TokenDataset, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    if dataset.scored:
+        return np.minimum(lengths, 1)
     if dataset.weights is None or not len(starts):
         return np.maximum(lengths - 1, 0)
     ends = starts + lengths

@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import PurePosixPath
 
 from samestep.config import schema
-from samestep.data.examples import BadRecord, Chat, Example, Pair
+from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair
 from samestep.data.locations import TOKEN_KINDS, File, dataset_files, dataset_originals, find_files
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Reading, Request
@@ -52,6 +52,7 @@ class SourceFiles:
                     for record in islice(records, _PEEKED_RECORDS):
                         with suppress(BadRecord):
                             example = read_as(record.value, reading)[0]
+                            example = example.example if isinstance(example, Annotated) else example
                             yield example.chosen if isinstance(example, Pair) else example
 
 

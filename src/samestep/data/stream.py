@@ -78,13 +78,16 @@ class Stream:
         first = self._tokenize(next(self._chunks(_Cursor(), in_order=True), []), [])
         self._rules = replace(rules, packing=rules.packing_of(first))
         self.rows = Rows(first, self._rules)
-        self.rows.longest_row = self.rows.longest_document = rules.seq_len  # later blocks may reach it
+        self.rows.longest_document = rules.seq_len  # later blocks may reach it
+        self.rows.longest_row = rules.seq_len * (2 if first.pairs else 1)
         sizes = [info["size"] for info in self._infos]
         # Options that a run does not use are left out, so that adding one changes no stored run's fingerprint.
         options = filter(None, [files[-1].max_records, dict(tokenizer.reading.chat_template_kwargs)])
         identity = repr([sizes, tokenizer.encoder.fingerprint, self._rules, block_records, seed, *options]).encode()
         weights = b"" if first.weights is None else first.weights[:].tobytes()
-        self.fingerprint = hashlib.sha256(identity + first.tokens.tobytes() + weights).hexdigest()
+        self.fingerprint = hashlib.sha256(
+            identity + b"".join([first.tokens.tobytes(), weights, *first.annotations])
+        ).hexdigest()
         self._start = self._end = _Cursor()  # of the current block
         self._block: _Block | None = None
         self._watched = cycle(number for number, file in enumerate(files) if not file.is_remote)

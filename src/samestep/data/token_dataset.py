@@ -1,8 +1,10 @@
 """Tokenized records, in memory or mapped from disk."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,8 +55,10 @@ class TokenDataset:
     stats: DatasetStats
     files: Sequence[File] = ()
     pairs: bool = False  # whether records alternate between a chosen answer and its rejected one
+    scored: bool = False  # see `Reading.scored`
     siblings: np.ndarray | None = None  # per record, the last record that was made from the same chat
     extra: dict[str, np.ndarray] = field(default_factory=dict)  # further arrays for the cache writer
+    annotations: Sequence[bytes] = ()  # each record's `Annotated.values` as JSON, if its format has any
 
     @classmethod
     def of(cls, records: Sequence[Tokens], origins: Any, stats: DatasetStats, **extra: np.ndarray) -> "TokenDataset":
@@ -70,6 +74,14 @@ class TokenDataset:
             file, line = origins[lengths.cumsum().searchsorted(tokens.argmax(), side="right")].tolist()
             stats.largest_id = (int(tokens.max()), file, line)
         return cls(tokens, weights, lengths, origins, stats, extra=extra)
+
+    def records_at(self, tokens: Any) -> Any:
+        """The number of the record that holds a token, or of each of an array of tokens."""
+        return self._ends.searchsorted(tokens, side="right")
+
+    @cached_property
+    def _ends(self) -> np.ndarray:
+        return self.lengths[:].cumsum()
 
     def bad_record(self, record: int, cause: str) -> InputError:
         file, line = self.origins[record].tolist()
@@ -88,6 +100,12 @@ class Document(NamedTuple):
     length: int
     dataset: TokenDataset
     source: int = 0
+
+    @property
+    def annotation(self) -> dict[str, Any]:
+        """The values that its record has beside the tokens, such as a label."""
+        stored = self.dataset.annotations
+        return json.loads(stored[self.dataset.records_at(self.start)]) if len(stored) else {}
 
     def read(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the token ids and loss weights. The first weight is 0, since nothing predicts the first token."""

@@ -1,5 +1,6 @@
 """Encodes records in chunks, on every core."""
 
+import json
 import multiprocessing
 import os
 import signal
@@ -19,7 +20,7 @@ import numpy as np
 
 from samestep.data import pairs
 from samestep.data.encoder import Encoder
-from samestep.data.examples import BadRecord, Chat, Example, Pair, Text
+from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Text
 from samestep.data.formats import ParsedRecord, to_example
 from samestep.data.locations import File
 from samestep.data.readers.base import Reading, Record
@@ -64,9 +65,11 @@ class RecordTokenizer:
     def __call__(self, chunk: Chunk) -> TokenDataset:
         """A pair becomes two records, and with `train_on: each_turn` a chat becomes one record per answer."""
         reading, chunk_pairs, group_sizes = self.reading, list[Pair](), list[int]()
+        annotations: list[bytes] = []
 
         def render(record: Any, file: File, stats: DatasetStats) -> list[Any]:
             example, record_format, unused = read_as(record, reading)
+            example, values = (example.example, example.values) if isinstance(example, Annotated) else (example, None)
             sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
             if isinstance(example, Chat) and reading.train_on == "each_turn":
                 sides = list(each_turn(example))
@@ -77,6 +80,8 @@ class RecordTokenizer:
             stats.unused_columns.update(unused)
             stats.remarks.update(remarks.keys())  # once per record, even if a remark concerns both sides
             group_sizes.append(len(sides))
+            if values is not None:
+                annotations.extend([json.dumps(values).encode()] * len(sides))
             if isinstance(example, Pair):
                 stats.remarks.update(pairs.remarks(example))
                 chunk_pairs.append(example)
@@ -87,6 +92,7 @@ class RecordTokenizer:
         for index, pair in enumerate(chunk_pairs):
             encoded[2 * index : 2 * index + 2] = pairs.aligned(pair, *encoded[2 * index : 2 * index + 2])
         dataset = TokenDataset.of(encoded, origins, stats)
+        dataset.pairs, dataset.scored, dataset.annotations = reading.pairs, reading.scored, annotations
         if reading.train_on == "each_turn":
             dataset.siblings = np.repeat(np.cumsum(group_sizes, dtype=np.int64) - 1, group_sizes)
         return dataset

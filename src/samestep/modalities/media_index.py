@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -50,7 +50,7 @@ class MediaIndex:
     def __init__(self, source: SourceFiles) -> None:
         self._source, self._snapshot = source, Snapshot(source.files)
         self._paths = [file.path for file in source.files]  # part of each key, since relative media paths start there
-        key = [_FORMAT, self._paths, asdict(replace(source.reading, pairs=False))]
+        key = [_FORMAT, self._paths, replace(source.reading, pairs=False).cache_key]
         self._entry = self._snapshot.cached("media-lists", key, self._build)
         self.kinds = MediaKinds(*map(frozenset, self._entry.metadata))
 
@@ -67,7 +67,7 @@ class MediaIndex:
                 )
             return metadata
 
-        return self._snapshot.cached(kind, [self._paths, asdict(self._source.reading), versions, key], checked_build)
+        return self._snapshot.cached(kind, [self._paths, self._source.reading.cache_key, versions, key], checked_build)
 
     def _versions(self) -> str:
         """A hash that changes whenever one of the local media files is written, created or removed."""

@@ -23,7 +23,7 @@ def _as_source(value: object) -> object:
 Role = Literal[
     "text", "input_ids", "labels", "weights", "messages", "conversations", "tools", "system",
     "instruction", "input", "output", "history", "prompt", "completion", "chosen", "rejected",
-    "audio", "offset", "duration", "images", "chat_template_kwargs",
+    "audio", "offset", "duration", "images", "chat_template_kwargs", "label", "text_pair", "margin",
 ]  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """The arguments and results that all readers share."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from samestep.data.locations import File
@@ -29,6 +29,14 @@ class Reading:
     stream: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     pairs: bool = False  # whether each record is a preference pair
+    scored: bool = False  # whether a document is scored as a whole, so that no token is a target
+
+    @property
+    def cache_key(self) -> dict[str, Any]:
+        """The fields after `pairs` count only where they are set, so that older cache entries stay valid."""
+        fields = list(asdict(self).items())
+        newer = [name for name, _ in fields].index("pairs") + 1
+        return dict(fields[:newer]) | {name: value for name, value in fields[newer:] if value}
 
 
 class Record(NamedTuple):

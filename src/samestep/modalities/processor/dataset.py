@@ -54,7 +54,7 @@ class MediaDataset(CachedDataset):
         self._open(entry, source.files, source.reading.pairs)
         self.input_settings = [encoder.processor.fingerprint]
         self.kinds = entry.array("kinds", np.uint8)[:]
-        self._ends, self._blobs = self.lengths[:].cumsum(), Blobs(entry)
+        self._blobs = Blobs(entry)
 
     def record_of(self, document: Document) -> int:
         return int(self._ends.searchsorted(document.start, side="right"))
