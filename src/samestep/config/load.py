@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from samestep.config.problems import describe
 from samestep.config.registry import REGISTERED, import_plugin
 from samestep.config.schema import Config
 from samestep.config.syntax import LimitError, check_limits, read_file, read_override
+from samestep.config.translate import trainer_of
 from samestep.errors import InputError, did_you_mean, reraise_as
 
 log = logging.getLogger(__name__)
@@ -39,9 +41,12 @@ def load_config(
     if isinstance(source, Config):
         source = source.model_dump()
     if isinstance(source, str | os.PathLike):
-        raw = _resolve_paths(read_file(Path(source)), (), Path(source).absolute().parent)
+        raw = resolve_paths(read_file(Path(source)), (), Path(source).absolute().parent)
+        if trainer := trainer_of(raw):
+            command = f"samestep init config.yaml --from {shlex.quote(str(source))}"
+            raise InputError(f"{source} is a config of {trainer}; translate it with: {command}")
     else:
-        raw = _resolve_paths(_within_limits(source or {}), (), Path.cwd())
+        raw = resolve_paths(_within_limits(source or {}), (), Path.cwd())
     _apply_overrides(raw, overrides)
     _within_limits(raw)
     plugins = raw.get("plugins")
@@ -108,7 +113,7 @@ def _apply_overrides(raw: dict[str, Any], overrides: Sequence[str]) -> None:
             section = section[part]
             if not isinstance(section, dict):
                 raise InputError(f"{override}: {'.'.join(parts[:depth])} is a value, and has no keys to set")
-        section[parts[-1]] = _resolve_paths(value, key, Path.cwd())
+        section[parts[-1]] = resolve_paths(value, key, Path.cwd())
 
 
 def _is_missing(raw: Any, key: str) -> bool:
@@ -119,12 +124,12 @@ def _is_missing(raw: Any, key: str) -> bool:
     return raw is None
 
 
-def _resolve_paths(value: Any, key: tuple[str, ...], folder: Path) -> Any:
+def resolve_paths(value: Any, key: tuple[str, ...], folder: Path) -> Any:
     """Copy `value`, the config's entry at `key`, with its relative paths resolved against `folder`."""
     if isinstance(value, Mapping):
-        return {name: _resolve_paths(item, (*key, name), folder) for name, item in value.items()}
+        return {name: resolve_paths(item, (*key, name), folder) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_resolve_paths(item, key, folder) for item in value]
+        return [resolve_paths(item, key, folder) for item in value]
     if value is None and len(key) == 1 and key[0] not in ("output", "seed"):
         return [] if key == ("plugins",) else {}  # a section whose keys are all commented out
     if isinstance(value, os.PathLike) or (key in (("output",), ("resume", "run")) and type(value) is int):

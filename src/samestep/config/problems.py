@@ -8,22 +8,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from samestep.config.schema import Config, Section
+from samestep.config.translate import keys as foreign_keys
 from samestep.errors import brief, did_you_mean
-
-# Option names from other trainers, which a spelling suggestion would not find.
-_OTHER_TRAINERS_KEYS = {
-    "learning_rate": "optimizer.lr",
-    "max_grad_norm": "optimizer.clip",
-    "max_steps": "train.length",
-    "steps": "train.length",
-    "epochs": "train.length",
-    "num_train_epochs": "train.length",
-    "max_length": "data.seq_len",
-    "output_dir": "output",
-    "gradient_checkpointing": "layout.recompute",
-    "gradient_accumulation_steps": "train.batch_size",
-    "per_device_train_batch_size": "train.batch_size",
-}
 
 Key = tuple[str | int, ...]
 
@@ -97,15 +83,20 @@ def _fields_under(key: Key) -> list[str]:
 
 def _suggest_key(key: Key) -> str:
     word, parent = str(key[-1]), "".join(f"{part}." for part in key[:-1])
-    if len(key) > 2:
+    ours = foreign_keys.our_key(word)
+    if len(key) > 2 and not (ours or "").startswith(parent):
         return did_you_mean(word, _fields_under(key[:-1]))
-    if word in _OTHER_TRAINERS_KEYS:
-        return f"; did you mean {_OTHER_TRAINERS_KEYS[word]}?"
+    if ours:
+        return f"; did you mean {ours}?"
     if word in _keys() and not parent:
         return f"; in a file, {word} is written as nested keys"
     elsewhere = [known for known in _keys() if known.endswith(f".{word}")]
     if elsewhere:
         return f"; did you mean {' or '.join(elsewhere)}?"
+    if reason := foreign_keys.why_needless(word):
+        return f"; it is not needed, because {reason}"
+    if advice := foreign_keys.advice_for(word):
+        return f"; {advice}"
     siblings = [known.removeprefix(parent) for known in _keys() if known.rpartition(".")[0] == parent[:-1]]
     hint = did_you_mean(word, siblings).replace("mean ", f"mean {parent}")
     return hint or f"; the keys here are {', '.join(siblings)}"
