@@ -13,7 +13,7 @@ import yaml
 
 from samestep import InputError, storage
 from samestep.cli import report
-from samestep.report import records, tables
+from samestep.report import comparison, records, tables
 from samestep.report.curves import MAX_BUCKETS, Curve
 from samestep.report.run import read_runs
 
@@ -146,7 +146,8 @@ def test_a_real_run_in_a_browser(setup, write, tmp_path, browser):
     assert drawn[1] == ["run: eval", [3, 6], pytest.approx(jobs.column(config, "loss", "eval"), rel=1e-6)]
     assert drawn[2][:2] == ["live: training", [1, 2, 3, 4]]
     assert {"run: web", "live: code"} <= set(pages.texts(browser, ".legendtext"))
-    assert pages.texts(browser, "#runs td:nth-child(2)") == ["finished", "not finished"]
+    states = zip(*(pages.texts(browser, f"#runs td:nth-child({column})") for column in (1, 2)), strict=True)
+    assert dict(states) == {"run": "finished", "live": "not finished"}
     assert pages.texts(browser, "#differences td:first-child") == ["output", "seed"]
     assert {"restart", "control", "optimizer.lr: 0.005"} <= set(pages.texts(browser, "#events td"))
     assert {"data", "forward", "backward", "optimizer"} <= set(pages.texts(browser, ".bars .legendtext"))
@@ -157,6 +158,37 @@ def test_a_real_run_in_a_browser(setup, write, tmp_path, browser):
     pages.until(browser, "[...document.querySelectorAll('.plot')].every(plot => plot.querySelector('.trace'))")
     assert not browser.find_elements("css selector", ".modebar-btn")
     assert (pages.requests(browser), browser.get_log("browser")) == ([page.as_uri()], [])
+
+
+def sweep(write, tmp_path):
+    """Runs that differ in the learning rate. One has no evaluation yet."""
+    results = {"a": (1e-3, 2.0, 0.9), "b": (2e-5, 1.5, 0.5), "c": (3e-4, None, None), "d": (1e-4, 3.0, 0.7)}
+    for name, (lr, loss, accuracy) in results.items():
+        write(f"{name}/config.yaml", yaml.dump({"output": name, "seed": 3, "optimizer": {"lr": lr}}))
+        held_out = [{"kind": "eval", "step": 1, "set": "eval", "loss": loss, "accuracy": accuracy}] if loss else []
+        write(f"{name}/metrics.jsonl", [train(1, loss=lr), *held_out])
+    return [str(tmp_path / name) for name in results]
+
+
+@pytest.mark.parametrize(("sort", "order"), [(None, "badc"), ("accuracy", "adbc"), ("train_loss", "bdca")])
+def test_a_sweep_shows_the_keys_that_differ_with_the_best_run_first(sort, order, write, tmp_path):
+    runs = read_runs(sweep(write, tmp_path))
+    rows = comparison.rows(runs, sort)
+    assert "".join(row.run.name for row in rows) == order
+    cells = {name: cell.text for name, cell in rows[order.index("a")].cells.items()}
+    assert cells["optimizer.lr"] == "0.001" and cells["Held-out accuracy"] == "0.9"
+    assert not cells.keys() & {"seed", "output"}
+    with pytest.raises(InputError, match="did you mean accuracy"):
+        comparison.rows(runs, "acuracy")
+
+
+def test_a_click_sorts_the_runs_by_number(write, tmp_path, browser):
+    report.command(sweep(write, tmp_path), str(page := tmp_path / "page.html"))
+    pages.show(browser, page)
+    buttons = {button.text: button for button in browser.find_elements("css selector", "#runs button")}
+    for column, order in [("optimizer.lr", "bdca"), ("optimizer.lr", "acdb"), ("Held-out accuracy", "bdac")]:
+        buttons[column].click()
+        assert "".join(pages.texts(browser, "#runs td:first-child")) == order
 
 
 def test_names_and_samples_stay_text_and_credentials_stay_out(write, tmp_path, browser):

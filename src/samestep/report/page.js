@@ -1,4 +1,4 @@
-// Draws the charts of page.html one at a time, so that the page stays responsive.
+// Draws the charts of page.html one at a time, so that the page stays responsive, and sorts its table of runs.
 (() => {
   const charts = JSON.parse(document.getElementById("chart-data").textContent);
   const shade = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
@@ -42,6 +42,20 @@
     document.body.ariaBusy = "false";
   }
 
+  // Sorts the runs by a column, in the other direction on a second click. Empty cells stay last.
+  function sortBy(header) {
+    const sign = header.ariaSort === "ascending" ? -1 : 1;
+    const [, ...rows] = header.closest("table").rows;
+    const compare = (a, b) =>
+      !a.textContent - !b.textContent ||
+      sign * (a.dataset.number - b.dataset.number || a.textContent.localeCompare(b.textContent, "en", { numeric: true }));
+    rows.sort((a, b) => compare(a.cells[header.cellIndex], b.cells[header.cellIndex]));
+    header.closest("tbody").append(...rows);
+    for (const other of header.parentElement.cells) other.ariaSort = null;
+    header.ariaSort = sign > 0 ? "ascending" : "descending";
+  }
+
+  for (const header of document.querySelectorAll("#runs th")) header.addEventListener("click", () => sortBy(header));
   const more = document.getElementById("more");
   more?.addEventListener("toggle", () => drawAll(more.querySelectorAll(".plot")), { once: true });
   drawAll([...document.querySelectorAll(".plot")].filter((element) => !more?.contains(element)));

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from jinja2 import Environment, StrictUndefined
 
 from samestep.errors import InputError
-from samestep.report import charts, tables
+from samestep.report import charts, comparison, tables
 from samestep.report.run import RunData
 from samestep.version import installed_version
 
@@ -22,7 +22,7 @@ def plotly_script() -> str:
     return get_plotlyjs()
 
 
-def render(runs: Sequence[RunData], library: str) -> str:
+def render(runs: Sequence[RunData], library: str, sort: str | None = None) -> str:
     sections = charts.curves(runs)
     timed = {run.name: run.seconds for run in runs if run.seconds}
     shares = {name: {phase: s / sum(items.values()) for phase, s in items.items()} for name, items in timed.items()}
@@ -33,6 +33,7 @@ def render(runs: Sequence[RunData], library: str) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     text = environment.from_string(files.joinpath("page.html").read_text(encoding="utf-8")).render(
         runs=runs,
+        rows=comparison.rows(runs, sort),
         sections=sections,
         timed=timed,
         shares=shares,

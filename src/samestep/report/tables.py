@@ -19,21 +19,6 @@ class Event(NamedTuple):
     details: str
 
 
-def summary(run: RunData) -> dict[str, str]:
-    records = run.records
-    seen, loss = records.curves.get(("tokens_seen", None)), records.curves.get(("loss", None))
-    held_out = [(name, curve.last) for (metric, name), curve in records.curves.items() if metric == "loss" and name]
-    return {
-        "State": "finished" if run.finished else "not finished",
-        "Steps": f"{records.step:,}",
-        "Skipped": f"{len(records.skipped):,}",
-        "Tokens": f"{int(seen.last or 0) if seen else records.tokens:,}",
-        "Last loss": f"{loss.last:.4g}" if loss else "",
-        "Last held-out loss": ", ".join(f"{name} {value:.4g}" for name, value in held_out),
-        "Time": span(sum(run.seconds.values())) if run.seconds else "",
-    }
-
-
 def span(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.3g} s" if seconds >= 0.01 else f"{seconds:.2f} s"
