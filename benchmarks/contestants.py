@@ -43,15 +43,8 @@ class Stopwatch:
         self._counted = _counts()
 
     def step_ended(self) -> None:
-        import torch
-
         counts = asdict(_counts() - self._counted) if null_gpu.ACTIVE else {}
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-            peak = torch.cuda.max_memory_allocated()
-            torch.cuda.reset_peak_memory_stats()
-        else:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = peak_bytes()
         self._ended += 1
         self._counted = _counts()  # so that the wait above is not counted
         self._report(ended=time.time(), peak_bytes=peak, counts=counts)
@@ -66,6 +59,18 @@ class Stopwatch:
 
     def _report(self, **metadata: Any) -> None:
         os.write(self._channel, f"{json.dumps(metadata)}\n".encode())
+
+
+def peak_bytes() -> int:
+    """Waits for a GPU, and returns its peak since the last call. On a CPU it is the peak of the entire process."""
+    import torch
+
+    if not torch.cuda.is_available():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
 
 
 def _counts() -> Any:
@@ -100,11 +105,17 @@ def samestep_config(entry: Entry, precision: str | None = None, **layout: Any) -
 
 
 def run_samestep(entry: Entry, watch: Stopwatch, equal_micro_batch: bool = False, **options: Any) -> None:
+    if equal_micro_batch:
+        options |= {"micro_batch_tokens": entry.rows * entry.workload.seq_len, "recompute": "none"}
+    fit_samestep(samestep_config(entry, **options), watch)
+
+
+def fit_samestep(config: dict[str, Any], watch: Any) -> None:
     import samestep
 
     class Watch(samestep.Callback):
         def on_start(self, state: Any) -> None:
-            log = "".join(file.read_text() for file in entry.output.glob("*.log"))
+            log = "".join(file.read_text() for file in config["output"].glob("*.log"))
             self.kernels = log.partition("Kernels: ")[2].partition("\n")[0]
 
         def on_step_end(self, state: Any, requests: Any) -> None:
@@ -114,9 +125,7 @@ def run_samestep(entry: Entry, watch: Stopwatch, equal_micro_batch: bool = False
             if record["kind"] == "train":
                 watch.logged(record["loss"], record["grad_norm"], self.kernels)
 
-    if equal_micro_batch:
-        options |= {"micro_batch_tokens": entry.rows * entry.workload.seq_len, "recompute": "none"}
-    samestep.Trainer(samestep_config(entry, **options), callbacks=[Watch()]).fit()
+    samestep.Trainer(config, callbacks=[Watch()]).fit()
 
 
 def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: Any) -> None:
@@ -148,9 +157,9 @@ def run_trainer(entry: Entry, watch: Stopwatch, tuned: bool = False, **options: 
 
     if tuned:
         options |= {"dataloader_num_workers": 2, "logging_nan_inf_filter": False}
-    arguments = transformers.TrainingArguments(**_arguments(entry), remove_unused_columns=False, **options)
+    arguments = transformers.TrainingArguments(**trainer_arguments(entry), remove_unused_columns=False, **options)
     rows, model = read_rows(entry.workload, entry.folder), _model(entry, attention)
-    transformers.Trainer(model, arguments, collate, rows, callbacks=[_callback(watch)]).train()
+    transformers.Trainer(model, arguments, collate, rows, callbacks=[trainer_callback(watch)]).train()
 
 
 def run_trl(entry: Entry, watch: Stopwatch) -> None:
@@ -162,7 +171,7 @@ def run_trl(entry: Entry, watch: Stopwatch) -> None:
     import trl
 
     arguments = trl.SFTConfig(
-        **_arguments(entry),
+        **trainer_arguments(entry),
         gradient_checkpointing=False,
         max_length=None,
         padding_free=entry.rows > 1,
@@ -174,7 +183,7 @@ def run_trl(entry: Entry, watch: Stopwatch) -> None:
     chats = datasets.Dataset.from_list([chat for (chat,) in read_rows(entry.workload, entry.folder)])
     model = _model(entry, _best_attention())
     trl.SFTTrainer(
-        model, arguments, train_dataset=chats, processing_class=tokenizer, callbacks=[_callback(watch)]
+        model, arguments, train_dataset=chats, processing_class=tokenizer, callbacks=[trainer_callback(watch)]
     ).train()
 
 
@@ -232,7 +241,7 @@ def _model(entry: Entry, attention: str) -> Any:
     return peft.get_peft_model(model, adapters)
 
 
-def _arguments(entry: Entry) -> dict[str, Any]:
+def trainer_arguments(entry: Entry) -> dict[str, Any]:
     import torch
 
     return {
@@ -255,7 +264,7 @@ def _arguments(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _callback(watch: Stopwatch) -> Any:
+def trainer_callback(watch: Any) -> Any:
     import transformers
 
     class Watch(transformers.TrainerCallback):

@@ -1,0 +1,63 @@
+"""The workloads of post_training.py."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    #: Reads the folder of data files, and returns records in a format that both trainers take.
+    records: Callable[[Path], list[dict[str, Any]]]
+    batch_size: int  # records per step
+    config: dict[str, Options]  # samestep's keys by section, beside those that all workloads share
+    #: Makes TRL's trainer from the model's name, the arguments of its config, the dataset and the stopwatch.
+    trl: Callable[[str, Options, Any, Any], Any]
+    trl_settings: dict[str, Options]  # by contestant. "trl" is its defaults
+    seq_len: int = 1024
+    target: float = 1.5  # our speed over that of TRL's fastest setting
+
+
+def micro_batches(rows: int, count: int) -> Options:
+    """TRL takes a step in `count` micro-batches, without activation checkpointing."""
+    return {"per_device_train_batch_size": rows, "gradient_accumulation_steps": count, "gradient_checkpointing": False}
+
+
+def polite_pairs(folder: Path) -> list[dict[str, Any]]:
+    """Chats from instruction-data-with-preference.json of LLMs-from-scratch."""
+    return [
+        {
+            "prompt": [{"role": "user", "content": f"{record['instruction']}\n\n{record['input']}".strip()}],
+            **{side: [{"role": "assistant", "content": record[side]}] for side in ("chosen", "rejected")},
+        }
+        for record in json.loads((folder / "preference_chosen_rejected.json").read_text(encoding="utf-8"))
+    ]
+
+
+def trl_dpo(model: str, options: Options, dataset: Any, watch: Any) -> Any:
+    import trl
+
+    watch.count_ahead(trl.DPOTrainer, "_precompute_ref_logps")
+    arguments = trl.DPOConfig(**options, model_init_kwargs={"dtype": "float32"})
+    return trl.DPOTrainer(model, args=arguments, train_dataset=dataset)
+
+
+_PRECOMPUTED = {"precompute_ref_log_probs": True}
+
+WORKLOADS = {
+    "dpo": Workload(
+        polite_pairs,
+        8,
+        {"objective": {"kind": "dpo"}},
+        trl_dpo,
+        {
+            "trl": {},
+            "trl-8": micro_batches(8, 1) | _PRECOMPUTED,
+            "trl-2": micro_batches(2, 4) | _PRECOMPUTED,
+        },
+    ),
+}
