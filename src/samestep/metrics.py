@@ -19,6 +19,7 @@ Key = TypeVar("Key")
 MEASURED = frozenset({
     "step_s", "time_left_s", "tokens_per_s", "tokens_per_s_per_device", "rows_per_s", "tflops_per_device", "mfu",
     "data_share", "model_share", "peak_memory_gib", "allocator_retries", "gpu_temperature_c", "gpu_power_w",
+    "sampling_s", "scoring_s", "training_s",
 })  # fmt: skip
 #: The fields that also depend on which rank got which documents.
 BY_RANK = frozenset({"loss_worst_rank", "accuracy_worst_rank"})

@@ -15,8 +15,8 @@ import torch
 T = TypeVar("T")
 
 IN_THE_MODEL = ("forward", "backward", "optimizer")
-PHASES = ("data", *IN_THE_MODEL, "waiting", "callbacks", "evaluation", "checkpoint", "other")
-_WITHOUT_SUBPHASES = ("evaluation", "checkpoint")
+PHASES = ("data", "sampling", "scoring", *IN_THE_MODEL, "waiting", "callbacks", "evaluation", "checkpoint", "other")
+_WITHOUT_SUBPHASES = ("sampling", "scoring", "evaluation", "checkpoint")
 
 
 class Timestamp:

@@ -74,6 +74,8 @@ class Batch:
     #: What a modality or an objective adds. The first two axes of `per_token` are those of `input_ids`.
     per_token: Mapping[str, Tensor] = field(default_factory=dict)
     per_document: Mapping[str, Tensor] = field(default_factory=dict)
+    #: A value for each target, such as its log-probability under the sampler.
+    per_target: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
     #: The arguments of the model's forward beside the token ids, such as the pixels from a processor.
     model_inputs: Mapping[str, Tensor] = field(default_factory=dict)
     #: With `model_inputs`, the batch that `to` copied. Its values can be read without waiting for the device.
@@ -99,7 +101,7 @@ class Batch:
         """The same batch with `change` applied to every tensor."""
         names = [entry.name for entry in fields(self) if entry.type == "Tensor"]
         changed: dict[str, Any] = {name: change(getattr(self, name)) for name in names}
-        for name in ("per_token", "per_document", "model_inputs"):
+        for name in ("per_token", "per_document", "per_target", "model_inputs"):
             changed[name] = {key: change(tensor) for key, tensor in getattr(self, name).items()}
         if part := self.part:
             places, targets, positions = map(change, (part.places, part.targets, part.target_positions))
@@ -119,6 +121,7 @@ class Batch:
         for name in ("input_ids", "position_ids", "attention_mask"):
             local[name] = getattr(self, name)[:, part.places[part.rank]]
         local["per_token"] = {key: tensor[:, part.places[part.rank]] for key, tensor in self.per_token.items()}
+        local["per_target"] = {key: tensor[part.targets] for key, tensor in self.per_target.items()}
         for name in ("target_ids", "target_weights", "target_documents"):
             local[name] = getattr(self, name)[part.targets]
         return replace(self, **local)
@@ -136,6 +139,32 @@ class StepData:
     micro_batches: int = 1  # on the rank that has the most
     #: Splits the step again with the micro-batch size that is now in force. None if its rows were not kept.
     split_again: Callable[[], StepData] | None = None
+    #: On the host, the documents of all ranks that are known to have no loss. They add to the count, and do not run.
+    only_counted: Batch | None = None
+    metrics: Record = field(default_factory=dict)  # further fields of the step's record, the same on every rank
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One of the model's answers to a prompt, for an objective to train on. See `Needs.samples`."""
+
+    tokens: list[int]  # all that follow the prompt
+    weights: list[float]  # of each token; 0 for one that was not sampled, and is only context
+    logprobs: list[float]  # of each token under the sampler, at its temperature and before top-p
+    stopped: bool  # False if it was cut off
+    text: str
+    reward: float | None = None  # the weighted sum of `scores`, or None if no scorer applies
+    scores: Mapping[str, float | None] = field(default_factory=dict)
+    #: They become those of `Batch`. `per_target` has a value for each token whose weight is above 0.
+    per_document: Mapping[str, float] = field(default_factory=dict)
+    per_target: Mapping[str, list[float]] = field(default_factory=dict)
+    #: "count" promises a loss and a gradient of 0, so that it need not run. "none" leaves it out of the count too.
+    use: Literal["train", "count", "none"] = "train"
+
+    @property
+    def sampler_logprobs(self) -> list[float]:
+        """Those of its targets."""
+        return [logprob for logprob, weight in zip(self.logprobs, self.weights, strict=True) if weight]
 
 
 class MediaSample(Protocol):
@@ -162,6 +191,10 @@ class Head(Protocol):
         """Each target's log-probability. It costs one more product with the output layer than `cross_entropy`."""
         return self.logprobs_and_hits()[0]
 
+    def at_temperature(self, temperature: float) -> Head:
+        """The head whose logits are this one's, divided by `temperature`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -181,6 +214,16 @@ class Needs:
     head: Literal["lm", "module"] = "lm"
     #: If False, `count` is not called, and the objective reports its (sum, count) as the metric "loss".
     counts_first: bool = True
+    #: If above 0, records are prompts, and the documents are this many of the model's own answers to each of them.
+    #: `batch.per_target["sampler"]` holds their `Rollout.logprobs`.
+    samples: int = 0
+    #: The samples are scored by `objective.rewards`, and an evaluation reports their rewards.
+    rewards: bool = False
+    #: The prompts of this many steps are sampled together. After the first of those steps, `batch.per_target["old"]`
+    #: holds the log-probabilities under the weights that sampled.
+    steps_per_round: int = 1
+    #: `batch.per_target["reference"]` holds the samples' log-probabilities under the run's initial weights.
+    reference_policy: bool = False
 
 
 class Objective(Protocol):
@@ -193,6 +236,17 @@ class Objective(Protocol):
     def prepare(self, step: StepData, engine: Any) -> StepData:
         """Called on every rank before a step or a part of an evaluation, with the current weights."""
         return step
+
+    def with_sampling(self, sampling: Sampling, precision: str) -> Objective:
+        """With `Needs.samples`, the objective to use for samples that are drawn in this way."""
+        return self
+
+    def prepare_rollouts(self, groups: Sequence[Sequence[Rollout]]) -> tuple[list[list[Rollout]], Record]:
+        """With `Needs.samples`, every rank gets each prompt's rollouts. Returns them, and fields for the step's record.
+
+        This is where they get their `per_document` values and their `use`.
+        """
+        return [list(group) for group in groups], {}
 
     def count(self, batch: Batch) -> Tensor:
         """This micro-batch's share of the number that the step's summed loss is divided by."""
@@ -342,6 +396,8 @@ class Sampling:
     suppressed_first: frozenset[int] = frozenset()
     #: Turns ids into text, without special tokens. `stop_strings` and `text` need it.
     decode: Callable[[list[int]], str] | None = None
+    #: Report log-probabilities under the model's logits at `temperature` alone, as a trainer computes them.
+    raw_logprobs: bool = False
 
     def text(self, completion: Completion, before: Sequence[int] = ()) -> str:
         """The answer, without what ended it, after the text of the tokens `before` it."""

@@ -110,7 +110,7 @@ def test_the_time_is_saved_over_all_starts_and_the_straggler_is_named(setup, wri
     assert first["straggler"] is None and first["phases"]["waiting"]["max_s"] == 0
     assert (second["straggler"]["rank"], second["straggler"]["phase"]) == (1, "forward")
     assert second["straggler"]["behind_s"] == pytest.approx(2 * 86400, rel=0.01)
-    assert all(second["phases"][name]["min_s"] > 0 for name in PHASES)
+    assert all(second["phases"][name]["min_s"] > 0 for name in PHASES if name not in ("sampling", "scoring"))
     assert saved["seconds"] == {n: first["phases"][n]["mean_s"] + second["phases"][n]["mean_s"] for n in PHASES}
     assert saved["format"] == 1 and [rank["rank"] for rank in saved["ranks"]] == [0, 1, 2]
     assert "Rank 1 on " in jobs.said(config) and "mostly in forward" in jobs.said(config)

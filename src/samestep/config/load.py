@@ -23,7 +23,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _SOURCES = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "stages", "train")}
 _PATHS = {("output",), ("resume", "run"), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
-_SCORERS = {("eval", "scores")}
+_SCORERS = {("eval", "scores"), ("objective", "rewards")}
 _PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer"), *((*key, "dataset") for key in _SOURCES)}
 _BUILT_IN = {(("model", "tokenizer"), "bytes"), (("model", "chat_template"), "chatml")}
 _EXAMPLES = {

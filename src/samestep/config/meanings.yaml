@@ -76,6 +76,26 @@ objective.beta: DPO's β. Higher values stay closer to the reference
 objective.rejected_beta: β for rejected answers. Defaults to `beta`
 objective.positive_penalty: DPO-Positive's λ, which penalizes making the chosen answer less likely
 objective.sft_weight: Weight of the chosen answer's language modeling loss
+objective.rewards: GRPO's [scorers](grpo.md#rewards). A sample's reward is their weighted sum
+objective.rewards[].scorer: A built-in scorer, `FILE.py:FUNCTION` or `MODULE:FUNCTION`
+objective.rewards[].model: A reward model
+objective.rewards[].weight: Its weight in the reward
+objective.rewards[].name: Its name in records
+objective.group_size: GRPO's samples for each prompt. `train.batch_size` counts prompts
+objective.scale_by_std: Divides advantages by their group's standard deviation
+objective.clip_low: The importance ratio is clipped at 1 minus this
+objective.clip_high: And at 1 plus this. Defaults to `clip_low`
+objective.ratio: An importance ratio for each `token`, or their geometric mean over a `sequence`, as in GSPO
+objective.steps_per_round: Samples for this many steps at once. Each step updates on its own prompts
+objective.kl_weight: Weight of the KL divergence from the initial model
+objective.drop_cut_off: Leaves cut-off answers out of the loss. Their rewards stay in the baseline
+objective.drop_no_signal: Leaves groups of equal rewards out of the token count and the KL term
+objective.sampler_correction: Weights each token by its probability in training over that in sampling. `auto` is true except in fp32
+objective.correction_cap: The largest such weight
+
+sampling.max_new_tokens: The longest answer that is sampled for training
+sampling.temperature: Divides the logits, in sampling and in GRPO's loss
+sampling.top_p: Samples from the likeliest tokens that have this much probability
 
 train.length: The run's length. `auto` is one epoch, or all stages
 train.batch_size: The global batch size, in rows

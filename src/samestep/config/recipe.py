@@ -2,19 +2,24 @@
 
 from typing import Any
 
+from samestep.config.registry import REGISTERED
 from samestep.config.schema import READING, Config, Section
 
 
 def recipe(config: Config) -> dict[str, Any]:
     """The recipe by dotted key. The data, tokenizer and template are omitted, as their fingerprint covers them."""
     flat: dict[str, Any] = {"seed": config.seed}
-    for section in ("model", "data", "objective", "train", "optimizer", "schedule"):
+    for section in ("model", "data", "objective", "sampling", "train", "optimizer", "schedule"):
         flat.update({f"{section}.{key}": _to_json(value) for key, value in getattr(config, section)})
     fingerprinted = ("model.tokenizer", "model.chat_template", "data.train", *(f"data.{key}" for key in READING))
     for key in (*fingerprinted, "train.max_skipped_steps"):
         del flat[key]
     flat |= {f"data.audio.{key}": value for key, value in flat.pop("data.audio").items() if key != "normalise_text"}
     flat["optimizer.momentum"] = config.optimizer.momentum_in_use
+    if flat.get("objective.rewards") and config.objective.kind not in REGISTERED["objective"]:
+        flat["objective.rewards"] = {
+            scorer.field: scorer.weight for scorer in config.objective.rewards
+        }  # files may move
     stages = config.data.training_stages
     flat["data.stages"] = [stage.length and stage.length.written for stage in stages]
     flat["data.train (its weights)"] = [[source.weight for source in stage.train] for stage in stages]

@@ -17,9 +17,12 @@ def announce(name: str, rows: Rows, is_stream: bool = False) -> None:
     kind = f"rows of up to {rows.seq_len}, packing {rows.packing}"
     if rows.dataset.pairs:
         kind = f"pairs of up to {rows.seq_len} tokens a side"
+    if rows.dataset.prompts:
+        kind = f"prompts of up to {rows.longest_document} tokens"
+    targets = "" if rows.dataset.prompts else f", {counts.target_tokens:,} targets"
     log.info(
         f"Data, {name}: {'a stream, which begins with ' if is_stream else ''}{counts.records:,} records "
-        f"({', '.join(stats.shapes)}), {counts.tokens:,} tokens, {counts.target_tokens:,} targets; "
+        f"({', '.join(stats.shapes)}), {counts.tokens:,} tokens{targets}; "
         f"{len(rows):,} {kind}"
     )
     if limit := rows.dataset.files and rows.dataset.files[-1].max_records:
@@ -90,6 +93,8 @@ def why_empty(rows: Rows) -> str:
             f"the fractions in data.eval and data.test leave it none of the {len(dataset.lengths)} records; a text "
             "file is one record, unless data.text_unit is paragraph or line"
         )
+    if counts.dropped_overlong and dataset.prompts:
+        return f"every prompt of {files} is longer than data.seq_len = {rows.seq_len}; raise it"
     if counts.dropped_overlong:
         return f"no record of {files} has a target left within data.seq_len = {rows.seq_len}; raise it"
     return f"no record of {files} has a token to train on"

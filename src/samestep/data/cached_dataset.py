@@ -36,8 +36,8 @@ class CachedDataset(TokenDataset):
         is_token_file = [file.kind in TOKEN_KINDS for file in files]
         if any(is_token_file) != all(is_token_file):
             raise InputError(f"{files[0]} and the files with it mix token ids and records; list them as two sources")
-        if (reading.pairs or reading.scored) and any(is_token_file):
-            needed = "preference pairs" if reading.pairs else "labels"
+        if (reading.pairs or reading.scored or reading.prompts) and any(is_token_file):
+            needed = "preference pairs" if reading.pairs else "labels" if reading.scored else "prompts"
             raise InputError(f"this objective needs {needed}, and {files[0]} holds bare token ids")
         token_files = TokenFiles(files, reading) if any(is_token_file) else None
         snapshot = Snapshot([part for file in files for part in (file, index_of(file)) if part])
@@ -59,6 +59,7 @@ class CachedDataset(TokenDataset):
         )
         self._open(entry, files, reading.pairs)
         self.scored, self.annotations = reading.scored, Blobs(entry)
+        self.prompts = reading if reading.prompts else None
         if token_files:
             self.tokens, token_files.checksums = token_files, entry.array("checksums", "<u4")
 

@@ -84,6 +84,12 @@ class Loader:
                 step = self._step(feed, split._replace(rows=rows), batches)
                 yield step.split_again() if split.batching != self.batching and step.split_again else step
 
+    def step(self, feed: Feed, rows: StepRows) -> StepData:
+        """One step of these rows, collated on this thread."""
+        split = self._split(feed, rows)
+        with preserved_rng():
+            return self._step(feed, split, self._checked(feed, self._load(feed, split)))
+
     def batch(self, documents: Sequence[tuple[np.ndarray, np.ndarray]]) -> Batch:
         """A micro-batch of documents that are given as (token ids, target weights)."""
         return self.finish(self.collate(documents))
@@ -146,13 +152,8 @@ class Loader:
 
     def _step(self, feed: Feed, split: _Split, batches: list[Any]) -> StepData:
         rows, documents = split.rows, [job.documents for job in split.jobs]
-        again = partial(self._split_again, feed, rows) if rows.rows else None
+        again = partial(self.step, feed, rows) if rows.rows else None
         return StepData(batches, rows.progress, rows.counts, rows.attended_pairs, documents, split.most_jobs, again)
-
-    def _split_again(self, feed: Feed, rows: StepRows) -> StepData:
-        split = self._split(feed, rows)
-        with preserved_rng():
-            return self._step(feed, split, self._checked(feed, self._load(feed, split)))
 
 
 def _collate(

@@ -1,7 +1,7 @@
 """Records as prompts to answer: the model gets what precedes a record's last answer, and that answer is held back."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -12,13 +12,13 @@ from samestep.data.examples import BadRecord, Chat, Example, Pair, Text, Tokens
 from samestep.data.formats import FORMATS, Fields, Format, alpaca_prompt, messages_if_any
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text
 from samestep.data.readers.base import Reading
-from samestep.data.tokenizing import with_template_kwargs
 from samestep.types import GenerationRequest
 
 Messages = list[dict[str, Any]]
 #: Which prompts are put in the chat template. With "always", a text becomes a user's message.
 TemplateUse = Literal["chats", "always", "never"]
 ANSWER_ROLES = ("output", "completion", "chosen", "rejected")
+_REFERENCE_COLUMNS = ("reference", "answer", "solution")
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Prompt:
     columns: Mapping[str, Any]  # the record as it is in its file
     origin: str  # its file and line
     is_audio: bool = False
+    #: Returns what a processor takes: the prompt's text, its images and its clips. None if it has no media.
+    media: Callable[[], tuple[str, list[Any], list[Any]]] | None = None
+
+    @property
+    def media_kind(self) -> int:
+        """Prompts of one kind can go through a processor together."""
+        return bool(self.media) + self.is_audio
 
     @property
     def text(self) -> str:
@@ -46,6 +53,7 @@ class Asked(NamedTuple):
     content: str | Messages
     reference: str | None
     is_audio: bool = False
+    media: Callable[[], tuple[str, list[Any], list[Any]]] | None = None
 
 
 class HeldBack(NamedTuple):
@@ -80,6 +88,12 @@ def hold_back(example: Example | Pair, tokenizer: Any, needs_answer: bool) -> He
     return HeldBack(example, None)
 
 
+def reference_in(columns: Mapping[str, Any]) -> str | None:
+    """The answer of a record whose format has none, from a column that is named for it."""
+    value = next((columns[name] for name in _REFERENCE_COLUMNS if columns.get(name) is not None), None)
+    return value if value is None or isinstance(value, str) else json.dumps(value, default=str)
+
+
 def in_form(prompt: Example, template: TemplateUse, reading: Reading) -> Example:
     """The prompt as a chat if the chat template is to render it, and otherwise as a text."""
     if isinstance(prompt, Chat) and template == "never":
@@ -87,6 +101,13 @@ def in_form(prompt: Example, template: TemplateUse, reading: Reading) -> Example
     if isinstance(prompt, Text) and template == "always":
         prompt = Chat([{"role": "user", "content": prompt.text}], [0.0])
     return with_template_kwargs(prompt, reading)
+
+
+def with_template_kwargs(example: Example, reading: Reading) -> Example:
+    """Add the source's `chat_template_kwargs` to a chat. The record's own take precedence."""
+    if not isinstance(example, Chat) or not reading.chat_template_kwargs:
+        return example
+    return replace(example, template_kwargs={**reading.chat_template_kwargs, **example.template_kwargs})
 
 
 def formats_for(reading: Reading) -> tuple[Format, ...]:

@@ -36,10 +36,11 @@ def select(
     if limit is not None and (too_long := full_lengths > limit).any():
         if overlong == "error":
             first = int(too_long.argmax())
+            others = "" if dataset.prompts else "cut or " if dataset.pairs else "cut, split or "
             raise dataset.bad_record(
                 int(records[first]),
                 f"{full_lengths[first]:,} tokens are more than data.seq_len = {limit}; "
-                f"raise it, or set data.overlong to cut{'' if dataset.pairs else ', split'} or drop",
+                f"raise it, or set data.overlong to {others}drop",
             )
         pieces = {"cut": np.ones_like(full_lengths), "split": -(-full_lengths // limit), "drop": 1 - too_long}[overlong]
         owners = np.repeat(owners, pieces)
@@ -55,7 +56,7 @@ def select(
         records=len(kept),
         examples=len(starts) // sides,
         tokens=int(lengths.sum()),
-        target_tokens=int(targets[useful].sum()),
+        target_tokens=0 if dataset.prompts else int(targets[useful].sum()),
         cut=int((too_long & kept).sum()) * (overlong == "cut"),
         dropped=int((~kept).sum()),
         split=int((too_long & kept).sum()) * (overlong == "split"),
@@ -66,7 +67,7 @@ def select(
 
 
 def _count_targets(dataset: TokenDataset, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    if dataset.scored:
+    if dataset.scored or dataset.prompts:
         return np.minimum(lengths, 1)
     if dataset.weights is None or not len(starts):
         return np.maximum(lengths - 1, 0)

@@ -11,6 +11,7 @@ from samestep.data.cached_dataset import CachedDataset
 from samestep.data.permutation import permute
 from samestep.data.rows import RowRules, Rows
 from samestep.data.token_dataset import Document
+from samestep.errors import InputError
 from samestep.schedule import derive_seed
 
 _SCAN_ROWS = 1 << 18
@@ -55,6 +56,8 @@ class IndexedSource(Source):
 
     def tokens(self, first: int, count: int) -> int:
         rows, size = self.rows, len(self.rows)
+        if rows.dataset.prompts:
+            raise InputError("the answers' lengths are not known in advance, so give lengths in steps, rows or epochs")
         head = min(count, -first % size)
         epochs, tail = divmod(count - head, size)
         total = epochs * rows.counts.tokens

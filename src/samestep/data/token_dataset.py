@@ -12,6 +12,7 @@ import numpy as np
 from samestep.data.checked_array import Array
 from samestep.data.examples import Tokens
 from samestep.data.locations import File
+from samestep.data.readers.base import Reading
 from samestep.errors import InputError
 
 _MAX_NAMED_BAD_RECORDS = 3
@@ -56,6 +57,7 @@ class TokenDataset:
     files: Sequence[File] = ()
     pairs: bool = False  # whether records alternate between a chosen answer and its rejected one
     scored: bool = False  # see `Reading.scored`
+    prompts: Reading | None = None  # how the records were read, if they are prompts
     siblings: np.ndarray | None = None  # per record, the last record that was made from the same chat
     extra: dict[str, np.ndarray] = field(default_factory=dict)  # further arrays for the cache writer
     annotations: Sequence[bytes] = ()  # each record's `Annotated.values` as JSON, if its format has any

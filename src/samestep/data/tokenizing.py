@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -20,9 +20,11 @@ import numpy as np
 
 from samestep.data import pairs
 from samestep.data.encoder import Encoder
-from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Text
+from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Text, Tokens
 from samestep.data.formats import ParsedRecord, to_example
 from samestep.data.locations import File
+from samestep.data.prompt_records import encode_prompt_record, prompt_dataset
+from samestep.data.prompts import formats_for, hold_back, with_template_kwargs
 from samestep.data.readers.base import Reading, Record
 from samestep.data.template import each_turn
 from samestep.data.token_dataset import DatasetStats, TokenDataset
@@ -64,6 +66,8 @@ class RecordTokenizer:
 
     def __call__(self, chunk: Chunk) -> TokenDataset:
         """A pair becomes two records, and with `train_on: each_turn` a chat becomes one record per answer."""
+        if self.reading.prompts:
+            return prompt_dataset(*map_records(self._prompt, chunk, self.files, self.reading), self.reading)
         reading, chunk_pairs, group_sizes = self.reading, list[Pair](), list[int]()
         annotations: list[bytes] = []
 
@@ -97,6 +101,14 @@ class RecordTokenizer:
             dataset.siblings = np.repeat(np.cumsum(group_sizes, dtype=np.int64) - 1, group_sizes)
         return dataset
 
+    def _prompt(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Tokens, bytes]]:
+        example, record_format, _ = read_as(record, self.reading)
+        prompt = hold_back(example, self.encoder.tokenizer, needs_answer=False).prompt
+        encoded = encode_prompt_record(self.encoder.encode_prompt(with_template_kwargs(prompt, self.reading)), record)
+        stats.shapes[record_format.name] += 1
+        stats.forms[_form(prompt)] += 1
+        return [encoded]
+
 
 def _form(example: Example) -> str:
     if isinstance(example, Text):
@@ -104,14 +116,9 @@ def _form(example: Example) -> str:
     return "chat" if isinstance(example, Chat) else "ids"
 
 
-def with_template_kwargs(example: Example, reading: Reading) -> Example:
-    """Add the source's `chat_template_kwargs` to a chat. The record's own take precedence."""
-    if not isinstance(example, Chat) or not reading.chat_template_kwargs:
-        return example
-    return replace(example, template_kwargs={**reading.chat_template_kwargs, **example.template_kwargs})
-
-
 def read_as(record: Any, reading: Reading) -> ParsedRecord:
+    if reading.prompts:
+        return to_example(record, reading.columns, formats_for(reading))
     return to_example(record, reading.columns, pairs.FORMATS if reading.pairs else ())
 
 

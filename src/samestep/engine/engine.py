@@ -126,6 +126,9 @@ class Engine:
             else:
                 sizes = sum(len(batch.target_ids) for batch in batches), sum(batch.tokens for batch in batches)
                 total, targets, tokens = self._sum_over_step(counts, *sizes)
+            if unrun := data.only_counted:
+                unrun_count = float(objective.count(unrun))
+                total, targets = total + unrun_count, targets + len(unrun.target_ids)
             scale = scaler.scale_for(total).to(device)
             if routing := getattr(self.model.network, "routing", None):
                 routing.begin(tokens, scale)
@@ -143,6 +146,8 @@ class Engine:
                 torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
         sums = MetricSums(self.model.in_lockstep)
         self._add_metrics(sums, objective, batches, counts, results)
+        if unrun:
+            sums.add({"loss": (total.new_zeros(()), total.new_full((), unrun_count * (self.world.rank == 0)))})
         if getattr(network, "has_media", False):
             sums.add({TOWER_FLOPS: (torch.full((), network.tower_flops, device=device), None)})
         return sums, targets

@@ -47,7 +47,7 @@ class Recorder:
         return self._world.device.type == "cpu" or len(self._pending) >= _MAX_PENDING
 
     def add(self, before: Progress, data: StepData, lr: float, sums: MetricSums) -> None:
-        fields = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts}
+        fields = {"step": before.step + 1, "epoch": before.epoch, "lr": lr, **data.counts, **data.metrics}
         fields["tokens_seen"] = data.progress.tokens
         if self._run.staged:
             fields["stage"] = before.stage
@@ -76,7 +76,8 @@ class Recorder:
             "accuracy_worst_rank": values.get("accuracy", math.nan),
             "step_s": seconds if self._world.rank == 0 else math.nan,  # one clock, so that the steps add up
             "data_share": spent["data"] / seconds,
-            "model_share": sum(spent[name] for name in IN_THE_MODEL) / seconds,
+            "model_share": sum(spent[name] for name in (*IN_THE_MODEL, "sampling")) / seconds,
+            **(_sampling_times(spent) if "answer_tokens" in step.fields else {}),
             **step.gauges,
         }
 
@@ -111,6 +112,11 @@ class Recorder:
             "mfu": tflops / run.peak_tflops,
             "time_left_s": self._mean_step_s * max(0, run.total_steps() - record["step"]),
         }
+
+
+def _sampling_times(spent: Mapping[str, float]) -> dict[str, float]:
+    training = sum(spent[name] for name in IN_THE_MODEL)
+    return {"sampling_s": spent["sampling"], "scoring_s": spent["scoring"], "training_s": training}
 
 
 def _flip_signs(metrics: Mapping[str, float]) -> dict[str, float]:

@@ -15,7 +15,8 @@ from samestep.data.formats import to_example
 from samestep.data.loader import Feed
 from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
-from samestep.data.prompts import Asked, Prompt, TemplateUse, formats_for, hold_back, in_form
+from samestep.data.prompt_records import record_of
+from samestep.data.prompts import Asked, Prompt, TemplateUse, formats_for, hold_back, in_form, reference_in
 from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import Rows
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, evaluation_rows, in_groups, training_steps
@@ -25,7 +26,7 @@ from samestep.modalities.datasets import Datasets
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models.architecture import position_limit
 from samestep.schedule import Timeline
-from samestep.types import TRAIN_SAMPLE, GenerationRequest, Generator, MediaSample, Needs, Progress, Sampling
+from samestep.types import TRAIN_SAMPLE, Batch, GenerationRequest, Generator, MediaSample, Needs, Progress, Sampling
 
 
 class StepSampler(Protocol):
@@ -52,6 +53,8 @@ class Modality:
     when = "with a language model"
     #: What `samestep generate RUN` could be given, to suggest at the end of a run.
     example_prompt: str | None = None
+    #: Whether the model can train on its own answers. See `Needs.samples`.
+    trains_on_samples = False
     #: What `set_metrics` may return.
     set_metric_names: tuple[str, ...] = ()
     #: Keys of the generation config that were chosen for the base model's task, and do not suit this one.
@@ -159,8 +162,10 @@ class Modality:
         """A prompt for each record that has tokens in the set's rows."""
         if self.model.tokenizer is None:
             raise InputError("eval.scores needs a tokenizer; set model.tokenizer")
-        prompts = []
-        for file, record, reading in self.datasets.records_of(chain.from_iterable(self.evaluation_sets(split)[name])):
+        prompts, documents = [], chain.from_iterable(self.evaluation_sets(split)[name])
+        if self.needs.samples:
+            return list(map(self.prompt_of, documents))
+        for file, record, reading in self.datasets.records_of(documents):
             try:
                 prompts.append(self.prompt(file, record, reading, needs_answer=True))
             except BadRecord as error:
@@ -173,7 +178,7 @@ class Modality:
         """The record as a prompt, with its last answer held back. See `hold_back`. Raises `BadRecord`."""
         if isinstance(record.value, BadRecord):
             raise record.value
-        request, content, reference, is_audio = self._ask(file, record.value, reading, needs_answer, template)
+        request, content, reference, *media = self._ask(file, record.value, reading, needs_answer, template)
         if not len(request.prompt):
             raise BadRecord("its prompt is empty")
         if self._position_limit and len(request.prompt) >= self._position_limit:
@@ -183,7 +188,20 @@ class Modality:
         if request.inputs:
             request = replace(request, inputs=partial(_naming_the_record, request.inputs, file, record.line))
         columns = record.value if isinstance(record.value, dict) else {}
-        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), is_audio)
+        reference = reference_in(columns) if reference is None else reference
+        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), *media)
+
+    def prompt_of(self, document: Any) -> Prompt:
+        """The prompt of a row, where the rows are prompts. See `Needs.samples`."""
+        file, record, reading = record_of(document)
+        try:
+            return self.prompt(file, record, reading, needs_answer=False)
+        except BadRecord as error:
+            raise file.bad(record.line, error) from None
+
+    def with_media_of(self, prompts: Sequence[Prompt], batch: Batch, batching: BatchingConfig) -> Batch:
+        """Give their images and clips to the documents of `batch`, which begin with these prompts."""
+        return batch
 
     def completed_requests(self, engine: Generator, requests: list[GenerationRequest]) -> list[GenerationRequest]:
         """The requests of `prompt`, with what only the model can add to them, such as the language of a clip."""
@@ -201,6 +219,10 @@ class Modality:
             decode=partial(tokenizer.decode, skip_special_tokens=True),
             **settings,
         )
+
+    def training_sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
+        """Like `sampling`, for answers that are then trained on."""
+        return self.sampling(prompt_format, **settings)
 
     def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:
         example = to_example(record, reading.columns, formats_for(reading))[0]

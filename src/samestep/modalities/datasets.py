@@ -27,6 +27,7 @@ from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
 from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.prompt_format import PromptFormat
+from samestep.models.architecture import position_limit
 from samestep.schedule import derive_seed
 from samestep.types import Needs
 
@@ -126,11 +127,22 @@ class Datasets:
     @property
     def longest_row(self) -> int:
         """In tokens, over the sets that have been prepared so far."""
-        return max((rows.longest_row for rows in self._prepared), default=self._longest_without_data)
+        return self._with_answer(max((rows.longest_row for rows in self._prepared), default=self._longest_without_data))
 
     @property
     def longest_document(self) -> int:
-        return max((rows.longest_document for rows in self._prepared), default=self._longest_without_data)
+        longest = max((rows.longest_document for rows in self._prepared), default=self._longest_without_data)
+        return self._with_answer(longest)
+
+    @property
+    def answer_tokens(self) -> int:
+        """The most tokens that sampling adds to a prompt."""
+        return self.config.sampling.max_new_tokens if self.needs.samples else 0
+
+    def _with_answer(self, tokens: int) -> int:
+        """An answer ends at the model's last position."""
+        limit = position_limit(self.model.architecture.config) if self.answer_tokens else None
+        return min(tokens + self.answer_tokens, limit) if limit else tokens + self.answer_tokens
 
     def records_of(self, documents: Iterable[Document]) -> Iterator[tuple[File, Record, Reading]]:
         """The records that these documents were made from, as they are in their files. Each is listed once."""
@@ -189,6 +201,9 @@ class Datasets:
             if self.needs.pairs:
                 _check_for_pairs(self.config, files)
                 files = replace(files, reading=replace(files.reading, pairs=True))
+            if self.needs.samples:
+                _check_for_prompts(self.config, files, self.tokenizer)
+                files = replace(files, reading=replace(files.reading, prompts=True))
             self._files[key] = files
         return self._files[key]
 
@@ -209,7 +224,11 @@ class Datasets:
         return self._datasets[key]
 
     def _rules(self, share: Split | None = None) -> RowRules:
-        return RowRules(self.seq_len, self.config.data.packing, self.config.data.overlong, share)
+        data = self.config.data
+        if self.needs.samples:  # a prompt that was cut would be another question, and its answer needs a position
+            seq_len = min(self.seq_len, (position_limit(self.model.architecture.config) or self.seq_len + 1) - 1)
+            return RowRules(seq_len, "none", "error" if data.overlong == "error" else "drop", share)
+        return RowRules(self.seq_len, data.packing, data.overlong, share)
 
     def _rows(self, dataset: CachedDataset, rules: RowRules) -> Rows:
         return Rows(dataset, rules)
@@ -315,6 +334,19 @@ def _check_for_pairs(config: Config, source: SourceFiles) -> None:
         raise InputError(f"data.overlong = split {impossible}; use cut, drop or error")
     if source.reading.train_on == "each_turn":
         raise InputError(f"data.train_on = each_turn {impossible}; use answers")
+
+
+def _check_for_prompts(config: Config, source: SourceFiles, tokenizer: Any | None) -> None:
+    data, kind = config.data, f"objective.kind = {config.objective.kind}"
+    unusable = {
+        "data.packing": data.packing not in ("auto", "none") and data.packing,
+        "data.overlong": data.overlong == "split" and data.overlong,
+        "data.train_on": source.reading.train_on != "answers" and source.reading.train_on,
+    }
+    for key, value in ((key, value) for key, value in unusable.items() if value):
+        raise InputError(f"{key} = {value} is not possible with {kind}, where a row is one prompt; leave it out")
+    if tokenizer is None:
+        raise InputError(f"{kind} samples answers, which needs a tokenizer; set model.tokenizer")
 
 
 def _unweighted(source: schema.Source) -> schema.Source:

@@ -133,6 +133,7 @@ class EncoderDecoder(TextModality):
     datasets_class = _EncoderDecoderDatasets
     model: EncoderDecoderSpec
     when = _WHEN
+    trains_on_samples = False
 
     def micro_batch_limits(self) -> tuple[int, int | None]:
         tokens = self.config.layout.micro_batch_tokens

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 
 class TextModality(Modality):
+    trains_on_samples = True
     _trains = False
 
     def prepare(self, *, training: bool) -> list[str]:

@@ -1,6 +1,6 @@
 """The implementations of `samestep.types.Head`, which turn a model's output into losses and log-probabilities."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ class ChunkedHead(Head):
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
         return chunked_logprobs(*self._operands(), self.rule, compiled=self.compiled, **self.chunking)
 
+    def at_temperature(self, temperature: float) -> Head:
+        cap = None if self.rule.cap is None else self.rule.cap / temperature
+        return replace(self, rule=LogitRule(self.rule.scale / temperature, cap))
+
     def logits_at(self, positions: Tensor) -> Tensor:
         return self.rule(self.layer(self.hidden.flatten(0, -2)[positions]).float())
 
@@ -54,6 +58,9 @@ class FullHead(Head):
         logits, targets = gather_rows(self.logits.flatten(0, -2), self.batch.target_positions), self.batch.target_ids
         return -F.cross_entropy(logits.float(), targets, reduction="none"), logits.argmax(dim=1) == targets
 
+    def at_temperature(self, temperature: float) -> Head:
+        return self if temperature == 1 else replace(self, logits=self.logits.float() / temperature)
+
     def logits_at(self, positions: Tensor) -> Tensor:
         return self.logits.flatten(0, -2)[positions].float()
 
@@ -70,3 +77,6 @@ class ZeroHead(Head):
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
         weights = self.batch.target_weights
         return torch.zeros_like(weights), torch.zeros_like(weights, dtype=torch.bool)
+
+    def at_temperature(self, temperature: float) -> Head:
+        return self

@@ -9,6 +9,7 @@ from samestep.config import schema
 from samestep.config.registry import REGISTERED
 from samestep.errors import InputError
 from samestep.objectives.dpo import DPO
+from samestep.objectives.grpo import GRPO
 from samestep.objectives.lm import BestRQ, LanguageModeling
 from samestep.types import Batch, Head, Metrics, Needs, Objective
 
@@ -17,6 +18,7 @@ _BUILT_IN: dict[str, Any] = {
     "lm": LanguageModeling,
     "bestrq": BestRQ,
     "dpo": DPO,
+    "grpo": GRPO,
 }
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -89,6 +89,9 @@ class _SharedHead(Head):
         logprobs, hits = self._gather(local.detach(), hits)
         zero = (local - local.detach()) / self.copies  # it adds nothing to the value, and carries the gradient
         return logprobs.index_add(0, self.part.targets, zero) if self.part else logprobs + zero, hits
+
+    def at_temperature(self, temperature: float) -> Head:
+        return replace(self, local_head=self.local_head.at_temperature(temperature))
 
     def _gather(self, values: Tensor, hits: Tensor) -> tuple[Tensor, Tensor]:
         if self.part is None:

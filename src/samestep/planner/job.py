@@ -57,8 +57,10 @@ class Job:
         seq_len, compile = config.data.seq_len, config.layout.compile
         if seq_len == "auto":
             seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
-        if needs_of(config.objective).pairs:  # a row is a pair, and a micro-batch holds at least one
-            seq_len, requested = 2 * seq_len, config.layout
+        needs, requested = needs_of(config.objective), config.layout
+        if needs.pairs or needs.samples:  # a micro-batch holds at least one pair, or one prompt with its answer
+            with_answer = seq_len + config.sampling.max_new_tokens
+            seq_len = 2 * seq_len if needs.pairs else min(with_answer, architecture.positions or with_answer)
             if requested.micro_batch_tokens != "auto" and requested.micro_batch_tokens < seq_len:
                 layout = requested.model_copy(update={"micro_batch_tokens": seq_len})
                 config = config.model_copy(update={"layout": layout})
@@ -83,7 +85,7 @@ class Job:
 
     @property
     def step_tokens(self) -> int:
-        return self.config.train.batch_size * self.seq_len
+        return rows_per_step(self.config) * self.seq_len
 
     @property
     def steps(self) -> float | None:
@@ -95,7 +97,7 @@ class Job:
         return float(length.amount / per_step[length.unit])
 
     def workload(self, cost: Cost) -> Workload:
-        return Workload(cost, self.cluster.device.kind, self.cluster.size, self.seq_len, self.config.train.batch_size)
+        return Workload(cost, self.cluster.device.kind, self.cluster.size, self.seq_len, rows_per_step(self.config))
 
     def meta_model(self) -> Any:
         model = self.architecture.meta_model(self.config.seed)
@@ -108,7 +110,7 @@ class Job:
 
     def micro_batches(self, layout: Layout) -> "MicroBatches":
         """One step's micro-batches on the data-parallel rank that gets the most rows."""
-        rows = -(-self.config.train.batch_size // (layout.replicate * layout.shard))
+        rows = -(-rows_per_step(self.config) // (layout.replicate * layout.shard))
         capacity = min(max(1, layout.micro_batch_tokens // self.seq_len), layout.micro_batch_rows or rows)
         count = -(-rows // (capacity * layout.pipeline)) * layout.pipeline
         return MicroBatches(count, -(-rows // count), rows)
@@ -120,6 +122,11 @@ class Job:
     def max_micro_batch_rows(self, layout: Layout) -> int:
         rows = self.micro_batches(layout).total_rows
         return min(rows, layout.micro_batch_rows or rows)
+
+
+def rows_per_step(config: Config) -> int:
+    """Those that the model trains on. Each sample of a prompt is one."""
+    return config.train.batch_size * max(1, needs_of(config.objective).samples)
 
 
 def with_processor_layout(config: Config, architecture: Architecture, longest_row: int) -> Config:

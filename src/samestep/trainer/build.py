@@ -34,9 +34,10 @@ from samestep.parallel.sharded_module import compute_dtype, meta_copy
 from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
 from samestep.planner.cluster import GIB, Cluster
-from samestep.planner.job import Job, Sizes, with_processor_layout
+from samestep.planner.job import Job, Sizes, rows_per_step, with_processor_layout
 from samestep.trainer import checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
+from samestep.trainer.rollouts import Rollouts, load_rewards
 from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
@@ -59,11 +60,12 @@ class Setup:
     autotuner: MemoryAutotuner
     hardware_signature: dict[str, Any] | None  # what the planner chose the layout for
     reference: ReferenceLogprobs | None = None
+    rollouts: Rollouts | None = None
 
     def steps(self, sampler: Any, start: Progress) -> Generator[StepData]:
         if self.reference:  # a control file may have made the run longer
             self.reference.require_for_training(sampler)
-        return self.engine.loader.steps(self.modality.training_feed(sampler, start))
+        return (self.rollouts or self.engine.loader).steps(self.modality.training_feed(sampler, start))
 
     def state_dict(self) -> dict[str, Tensor]:
         """This rank's tensors for a checkpoint, without the optimizer's. Every rank calls it."""
@@ -113,6 +115,7 @@ def build(
     precision = hardware.precision_for(config.train.precision, world.device)
     if training:
         hardware.check_weight_dtype(config.train.weight_dtype, precision)
+    scorers = load_rewards(modality, world, training) if modality.needs.rewards else None
     place = _place_with_fsdp if "fsdp" in modality.model.supports else _place_replicated
     placed = place(modality, world, checkpoint, precision, training)
     model, network = placed.model, placed.model.network
@@ -122,8 +125,9 @@ def build(
         loader.shard = network.sharding.divide
     engine = Engine(model, loader, config.seed, modality.needs.dropout)
     can_recompute = "recompute" in modality.model.supports
-    autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, config.train.batch_size, can_recompute)
+    autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, rows_per_step(config), can_recompute)
     engine.on_oom = autotuner.on_oom
+    rollouts = Rollouts(modality, engine, scorers, checkpoint, training) if modality.needs.samples else None
     prediction = None
     if training and placed.candidates:
         prediction = autotuner.by_trial(placed.candidates, modality.media_sample(_TRIAL_PIXELS))
@@ -140,6 +144,10 @@ def build(
         modality, engine, objective, eval_objective, checkpoint, precision, placed.cost, autotuner,
         placed.hardware_signature,
     )  # fmt: skip
+    if rollouts:
+        setup.rollouts = rollouts
+        setup.objective = objective.with_sampling(rollouts.sampling, precision)
+        setup.eval_objective = eval_objective.with_sampling(rollouts.sampling, precision)
     if modality.needs.reference:
         setup.reference = reference = ReferenceLogprobs(modality, engine, precision, checkpoint, sampler, should_stop)
         setup.objective, setup.eval_objective = reference.added_to(objective, True), reference.added_to(eval_objective)
@@ -199,7 +207,7 @@ def _place_with_fsdp(
 ) -> _Placed:
     """Choose the layout, place the model, load its weights and select its kernels. One device needs no FSDP itself."""
     datasets, spec, dtype = modality.datasets, modality.model, hardware.DTYPES[precision]
-    config = with_processor_layout(_with_room_for_pairs(modality), spec.architecture, datasets.longest_row)
+    config = with_processor_layout(_with_room_for_rows(modality), spec.architecture, datasets.longest_row)
     requested, meta_model = config.layout, spec.build(dtype, training=training)
     media = modality.media_sample(_PROBE_PIXELS)
     if training and not spec.architecture.media:
@@ -209,7 +217,7 @@ def _place_with_fsdp(
     kernel_selection.check_supported(meta_model, config, precision)
     sizes = Sizes.of(meta_model, config, with_plan=requested.tensor != 1, media=spec.architecture.media)
 
-    workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, config.train.batch_size)
+    workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, rows_per_step(config))
     signature = {
         "device": hardware.device_name(world.device),
         "processes": world.size,
@@ -246,7 +254,9 @@ def _place_with_fsdp(
         layout, candidates = replace(layout, micro_batch_tokens=tokens, micro_batch_rows=rows, padded=True), None
     # Beside audio, equal token ids do not mean equal inputs.
     prefixes = (
-        training and isinstance(modality, TextModality) and has_shared_prefixes(datasets.train, config.train.batch_size)
+        training
+        and isinstance(modality, TextModality)
+        and (modality.needs.samples > 1 or has_shared_prefixes(datasets.train, config.train.batch_size))
     )
     fp32_masters = config.train.weight_dtype == "fp32" or not training
     model = parallelize(network, world, requested, layout, dtype, prefixes, fp32_masters)
@@ -258,14 +268,15 @@ def _place_with_fsdp(
     return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
 
 
-def _with_room_for_pairs(modality: Modality) -> Config:
-    """A pair cannot be divided between micro-batches, so a size that fits only one of its sides is raised."""
+def _with_room_for_rows(modality: Modality) -> Config:
+    """A pair cannot be divided between micro-batches, and nor can a prompt and its answer, so the size is raised."""
     config, datasets, limit = modality.config, modality.datasets, modality.config.layout.micro_batch_tokens
-    if not modality.needs.pairs or limit == "auto" or not datasets.longest_document <= limit < datasets.longest_row:
+    if limit == "auto" or limit >= datasets.longest_row:
         return config
-    log.warning(
-        f"A micro-batch holds both sides of a pair, so layout.micro_batch_tokens is raised to {datasets.longest_row}"
-    )
+    if not modality.needs.samples and not (modality.needs.pairs and datasets.longest_document <= limit):
+        return config
+    row = "both sides of a pair" if modality.needs.pairs else "a prompt with its answer"
+    log.warning(f"A micro-batch holds {row}, so layout.micro_batch_tokens is raised to {datasets.longest_row}")
     layout = config.layout.model_copy(update={"micro_batch_tokens": datasets.longest_row})
     return config.model_copy(update={"layout": layout})
 

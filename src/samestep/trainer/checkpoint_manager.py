@@ -76,7 +76,7 @@ class CheckpointManager:
         state.checkpoints += checkpoint and (self.is_recovery or not is_written)
         metadata, files = self._contents({"callbacks": self.callbacks.state_dict()}, self.world)
         weights = self._run.setup.state_dict()
-        tensors = {**weights, **self._run.optimizer.tensors()}
+        tensors = {**weights, **self._training_state()}
         # The snapshot comes first, because a run that resumes from the checkpoint would not write it.
         targets = [Target(self.folder.snapshots, weights.keys())] if snapshot else []
         if checkpoint and not is_written:
@@ -99,7 +99,7 @@ class CheckpointManager:
         self.saver.wait()
         metadata, files = self._contents(overrides | {PENDING: pending}, self.saver.world)
         tensors = {name: buffers.get(name, tensor) for name, tensor in self._run.setup.state_dict().items()}
-        tensors |= self._run.optimizer.tensors()
+        tensors |= self._training_state()
         target = self._new_checkpoint(tensors, is_recovery=True)
         self.saver.start(self.state.step, tensors, metadata, files, [target], background=False)
 
@@ -117,6 +117,11 @@ class CheckpointManager:
                     self.callbacks.call("on_save", target.store.at(state.step).path, state=state)
                 else:
                     log.info("Saved the weights in %s", target.store.at(state.step).path)
+
+    def _training_state(self) -> dict[str, Tensor]:
+        """What a checkpoint has beyond a snapshot's tensors."""
+        rollouts = self._run.setup.rollouts
+        return self._run.optimizer.tensors() | (rollouts.state_dict(self.state.step) if rollouts else {})
 
     def _contents(self, extra: dict[str, Any], world: World) -> tuple[dict[str, Any], dict[str, bytes]]:
         def collect() -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -35,6 +35,13 @@ def check_config(modality: Modality) -> None:
             f"objective.kind = {config.objective.kind} compares with a reference model that scores each clip once, "
             "without augmentation; leave out data.audio.speeds and data.audio.spec_augment"
         )
+    if modality.needs.samples and not modality.trains_on_samples:
+        raise InputError(f"objective.kind = {config.objective.kind} trains on samples, which is not possible {when}")
+    if not modality.needs.samples and config.sampling != schema.Sampling():
+        raise InputError(
+            f"the sampling section is for training on the model's own answers, and this run's objective "
+            f"({config.objective.kind}) samples none; leave it out"
+        )
     if config.layout.blocks and "blocks" not in supports:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:

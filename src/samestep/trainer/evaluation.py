@@ -107,7 +107,7 @@ def fingerprint_sets(modality: Modality) -> dict[str, str]:
     if config.eval.train_rows:
         contents[TRAIN_SAMPLE] = [modality.fingerprints(), config.eval.train_rows]
     # Defaults are left out, so that adding a config key changes no stored fingerprint.
-    keys: dict[str, Any] = {"objective": True, "data": {"audio", "overlong"}}
+    keys: dict[str, Any] = {"objective": True, "sampling": True, "data": {"audio", "overlong"}}
     settings = config.model_dump(mode="json", include=keys, exclude_defaults=True)
     texts = {name: json.dumps([content, settings], sort_keys=True) for name, content in contents.items()}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
@@ -128,5 +128,7 @@ def _evaluate(setup: Setup, feed: Feed, between: Callable[[], None]) -> dict[str
             between()
             yield data
 
+    if setup.rollouts:
+        return setup.rollouts.evaluate(feed, setup.eval_objective, between)
     with closing(setup.engine.loader.steps(feed)) as steps:
         return setup.engine.evaluate(announced(steps), setup.eval_objective)

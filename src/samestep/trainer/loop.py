@@ -79,13 +79,18 @@ class Loop:
     def _take_steps(self, steps: Iterable[StepData]) -> None:
         run, state, callbacks = self._run, self._state, self._callbacks
         for data in timed("data", steps):
-            if callbacks.users_override(*HOOKS_BEFORE_UPDATE):
+            if run.setup.rollouts or callbacks.users_override(*HOOKS_BEFORE_UPDATE):
                 self._recovery.mark(Pending())
             if state.epoch_step == 0:
                 callbacks.call("on_epoch_start")
             callbacks.call("on_step_start")
             before, step, lr = state.progress, state.step + 1, run.live.lr(state.step + 1)
             run.watchdog.before_step(step)
+            if rollouts := run.setup.rollouts:
+                with self._recovery.guard():  # so that a scorer that fails loses no step
+                    rollouts.sample_round()
+                data, shown = rollouts.sampled(data, before, run.setup.objective)
+                callbacks.notes += shown
             run.optimizer.clip = run.live.config.optimizer.clip
             with self._monitoring.step(data):
                 sums = run.setup.engine.train_step(data, run.setup.objective, run.optimizer, step, lr)

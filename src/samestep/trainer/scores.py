@@ -1,7 +1,7 @@
 """`eval.scores`: the model answers each record of an evaluation set, and scorers judge the answers."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
@@ -9,6 +9,7 @@ from samestep.data.prompts import Prompt
 from samestep.distributed import World
 from samestep.modalities.base import Modality
 from samestep.scoring.function import Answer
+from samestep.scoring.records import answer_record, known_mean
 from samestep.scoring.scorers import Scorers
 from samestep.trainer.build import Setup
 from samestep.types import Record
@@ -17,7 +18,6 @@ log = logging.getLogger(__name__)
 
 WEIGHTED = "weighted_score"
 _SHOWN_ANSWERS = 8
-_SHOWN_CHARACTERS = 2000
 
 
 class AnswerScores:
@@ -68,28 +68,11 @@ class AnswerScores:
                 )
         if self._is_weighted:
             scores[WEIGHTED] = self._scorers.weighted(scores)
-        fields = {field: _mean(values) for field, values in scores.items()}
+        fields = {field: known_mean(values) for field, values in scores.items()}
         fields |= {"answers": len(answers), "cut_off": fmean(not completion.stopped for completion in completions)}
         count = min(_SHOWN_ANSWERS, len(answers))
         shown = [
-            _as_record(answers[index]) | {"scores": {field: values[index] for field, values in scores.items()}}
+            answer_record(answers[index]) | {"scores": {field: values[index] for field, values in scores.items()}}
             for index in (number * len(answers) // count for number in range(count))
         ]
         return fields, shown
-
-
-def _mean(values: Sequence[float | None]) -> float | None:
-    known = [value for value in values if value is not None]
-    return fmean(known) if known else None
-
-
-def _as_record(answer: Answer) -> Record:
-    """A long text keeps its beginning and its end."""
-
-    def shortened(text: str | None) -> str | None:
-        half = _SHOWN_CHARACTERS // 2
-        return f"{text[:half]} […] {text[-half:]}" if text and len(text) > _SHOWN_CHARACTERS else text
-
-    prompt = answer.prompt
-    texts = {"prompt": prompt.text, "text": answer.text, "reference": prompt.reference}
-    return {"record": prompt.origin} | {key: shortened(text) for key, text in texts.items()}

@@ -10,6 +10,7 @@ from samestep.config.schema.layout import Layout
 from samestep.config.schema.model import Model
 from samestep.config.schema.objective import Objective
 from samestep.config.schema.run import Best, Checkpoint, Eval, Hooks, Log, Resume, Timeout
+from samestep.config.schema.sampling import Sampling
 from samestep.config.schema.training import Optimizer, Schedule, Train
 
 __all__ = ["READING", "Best", "Config", "Source"]  # the section classes that Config uses are imported from here too
@@ -23,6 +24,7 @@ class Config(Section):
     model: Model = Model()
     data: Data = Data()
     objective: Objective = Objective()
+    sampling: Sampling = Sampling()
     train: Train = Train()
     optimizer: Optimizer = Optimizer()
     schedule: Schedule = Schedule()

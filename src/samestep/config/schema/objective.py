@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, PlainSerializer, SkipValidation, create_model, model_serializer, model_validator
+from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation, create_model, model_serializer, model_validator
 
 from samestep.config.registry import REGISTERED, or_registered
-from samestep.config.schema.fields import Amount, Positive, Section
+from samestep.config.schema.fields import Amount, Auto, Count, NotBool, Positive, Section, Share
+from samestep.config.schema.scoring import Scorers
 
 
 class _Keys(Section):
@@ -32,11 +33,29 @@ class _DPO(_Keys):
     sft_weight: Amount = 0.0
 
 
+class _GRPO(_Keys):
+    maximized = ("reward",)
+
+    rewards: Scorers = []
+    group_size: Annotated[int, Field(ge=2), NotBool] = 8
+    scale_by_std: bool = True
+    clip_low: Share = 0.2
+    clip_high: Positive | None = None
+    ratio: Literal["token", "sequence"] = "token"
+    steps_per_round: Count = 1
+    kl_weight: Amount = 0.0
+    drop_cut_off: bool = False
+    drop_no_signal: bool = False
+    sampler_correction: bool | Auto = "auto"
+    correction_cap: Annotated[float, Field(gt=1, allow_inf_nan=False), NotBool] = 2.0
+
+
 # New kinds go at the end, because the first kind that has a key gives it the default in `DEFAULTS`.
 _KINDS: dict[str, type[_Keys]] = {
     "lm": _LanguageModeling,
     "dpo": _DPO,
     "bestrq": _LanguageModeling,
+    "grpo": _GRPO,
 }
 
 #: The names that were built in before any could be registered. Any other name means a registered objective if there

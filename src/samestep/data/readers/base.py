@@ -30,6 +30,7 @@ class Reading:
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     pairs: bool = False  # whether each record is a preference pair
     scored: bool = False  # whether a document is scored as a whole, so that no token is a target
+    prompts: bool = False  # whether each record is a prompt, less its last answer
 
     @property
     def cache_key(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from samestep.engine.generation.samples import Sample, upload
-from samestep.kernels.sampling import draw, penalize_repeats
+from samestep.kernels.sampling import draw, penalize_repeats, sampling_logprobs
 from samestep.types import Sampling
 
 _STOP_STRING_MARGIN = 4  # tokens, since the text of the first few may depend on those before them
@@ -25,6 +25,7 @@ class Sampler:
     def draw(self, samples: Sequence[Sample], logits: Tensor) -> Tensor:
         """The tokens and their log-probabilities, as two rows. All of `samples` are at their first token, or none."""
         sampling, suppressed = self._sampling, self._suppressed if samples[0].drawn else self._suppressed_first
+        raw = logits
         seen = None if sampling.repetition_penalty == 1 else self._seen_tokens(samples, logits.shape[1])
         if seen is not None:
             logits = penalize_repeats(logits, seen, sampling.repetition_penalty)
@@ -32,6 +33,8 @@ class Sampler:
             logits = logits.index_fill(1, suppressed, -torch.inf)
         keys, positions = upload([[s.key for s in samples], [s.length for s in samples]], self._device)
         tokens, logprobs = draw(logits, keys, positions, sampling.temperature, sampling.top_p, sampling.top_k)
+        if sampling.raw_logprobs and (logits is not raw or sampling.top_p < 1 or sampling.top_k):
+            logprobs = sampling_logprobs(raw, sampling.temperature).gather(1, tokens[:, None])[:, 0]
         if seen is not None:
             self._seen = {sample: mask for sample, mask in self._seen.items() if not sample.is_finished}
             self._seen.update(zip(samples, seen.scatter_(1, tokens[:, None], True), strict=True))

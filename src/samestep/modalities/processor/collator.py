@@ -11,6 +11,8 @@ from torch import Tensor
 
 from samestep.data.examples import BadRecord
 from samestep.data.loader import CollateJob, collate_tokens
+from samestep.data.microbatch import BatchingConfig
+from samestep.data.prompts import Prompt
 from samestep.data.token_dataset import Document
 from samestep.modalities.audio.augment import spec_augment
 from samestep.modalities.processor.dataset import AUDIO, MediaDataset
@@ -56,8 +58,7 @@ class MediaCollator:
         documents = [Document(row.start, row.length, self.datasets[row.dataset_index], row.source) for row in rows]
         batch = collate_tokens(job._replace(documents=documents))
         if not (kind := rows[0].kind if rows else 0):
-            token_types = [] if job.batching.format == "packed" or processor.is_whisper else self._token_types
-            return replace(batch, model_inputs=dict.fromkeys(token_types, torch.zeros_like(batch.input_ids)))
+            return self._without_media(batch, job.batching)
         texts, images, clips = zip(*map(self._decoded, rows), strict=True)
         inputs = processor(texts, images, [samples for row_clips in clips for samples in row_clips])
         if self.audio.spec_augment and rows[0].position is not None and kind & AUDIO:
@@ -71,10 +72,22 @@ class MediaCollator:
                 raise self.datasets[row.dataset_index].bad_record(row.record, cause)
         return with_media(batch, inputs)
 
+    def with_media_of(self, prompts: Sequence[Prompt], batch: Batch, batching: BatchingConfig) -> Batch:
+        """See `Modality.with_media_of`. All of the prompts have media, or none."""
+        decoded = {media: media() for media in dict.fromkeys(prompt.media for prompt in prompts) if media}
+        if not decoded:
+            return self._without_media(batch, batching)
+        texts, images, clips = zip(*(decoded[prompt.media] for prompt in prompts if prompt.media), strict=True)
+        return with_media(batch, self.processor(texts, images, [samples for of_row in clips for samples in of_row]))
+
     def prompt_inputs(self, row: MediaDocument, tokens: int) -> dict[str, Tensor]:
         """The `GenerationRequest.inputs` of a document's first `tokens`."""
         text, images, clips = self._decoded(row)
         return beside_ids(self.processor([text], [images], clips), tokens)
+
+    def _without_media(self, batch: Batch, batching: BatchingConfig) -> Batch:
+        token_types = [] if batching.format == "packed" or self.processor.is_whisper else self._token_types
+        return replace(batch, model_inputs=dict.fromkeys(token_types, torch.zeros_like(batch.input_ids)))
 
     def _decoded(self, row: MediaDocument) -> tuple[str, list[Any], list[np.ndarray]]:
         dataset, speeds = self.datasets[row.dataset_index], self.audio.speeds

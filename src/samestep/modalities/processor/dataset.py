@@ -1,6 +1,6 @@
 """A source with images or audio, encoded by a transformers processor. It adds to the arrays of `data.cache_writer`:
 
-blobs   each record's `ProcessorInput`, or nothing for a record without media
+blobs   each record's `ProcessorInput`, or nothing for a record without media. Of prompts, the record itself
 kinds   uint8, per record: a sum of the flags IMAGE, AUDIO and UNANSWERED
 """
 
@@ -18,13 +18,16 @@ from samestep.data.cached_dataset import CachedDataset, record_hash
 from samestep.data.examples import Pair, Tokens
 from samestep.data.formats import registered_formats
 from samestep.data.locations import TOKEN_KINDS, File
+from samestep.data.prompt_records import encode_prompt_record, prompt_dataset
+from samestep.data.prompts import with_template_kwargs
 from samestep.data.source_files import SourceFiles
 from samestep.data.token_dataset import DatasetStats, Document, TokenDataset
-from samestep.data.tokenizing import Chunk, map_records, with_template_kwargs
+from samestep.data.tokenizing import Chunk, map_records
 from samestep.errors import InputError, some
 from samestep.modalities.media_index import MediaIndex
 from samestep.modalities.media_records import ROLES, ExtractedMedia
 from samestep.modalities.processor.encoding import Encoded, MediaEncoder, ProcessorInput
+from samestep.modalities.processor.prompts import ask
 
 IMAGE, AUDIO = 1, 2
 UNANSWERED = 4  # no answer follows the record's last image or clip
@@ -55,6 +58,8 @@ class MediaDataset(CachedDataset):
         self.input_settings = [encoder.processor.fingerprint]
         self.kinds = entry.array("kinds", np.uint8)[:]
         self._blobs = Blobs(entry)
+        if source.reading.prompts:
+            self.prompts, self.annotations = source.reading, self._blobs
 
     def record_of(self, document: Document) -> int:
         return int(self._ends.searchsorted(document.start, side="right"))
@@ -65,6 +70,8 @@ class MediaDataset(CachedDataset):
 
 def encode_chunk(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> TokenDataset:
     reading = source.reading
+    if reading.prompts:
+        return _encode_prompts(source, encoder, chunk)
 
     def encode(record: Any, file: File, stats: DatasetStats) -> list[Encoded]:
         parsed = ExtractedMedia.of(record, reading.columns).parse(not encoder.processor.is_whisper, reading.pairs)
@@ -89,3 +96,19 @@ def encode_chunk(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> To
         flags.append(IMAGE * ("image" in kinds) + AUDIO * ("audio" in kinds) + UNANSWERED * record.unanswered)
     extra = hash_array(hashes) | blob_arrays(blobs)
     return TokenDataset.of(tokens, origins, stats, kinds=np.array(flags, np.uint8), **extra)
+
+
+def _encode_prompts(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) -> TokenDataset:
+    def encode(record: Any, file: File, stats: DatasetStats) -> list[tuple[tuple[Tokens, bytes], bytes, int]]:
+        asked = ask(encoder, file, record, source.reading, needs_answer=False, template="chats")
+        _, images, clips = asked.media() if asked.media else ("", [], [])
+        encoded = encode_prompt_record(asked.request.prompt, record)
+        digest = record_hash(b"".join(part.tobytes() for part in (encoded[0].ids, *images, *clips))).digest()
+        stats.shapes[" and ".join(["prompt", *["image"] * bool(images), *["audio"] * bool(clips)])] += 1
+        return [(encoded, digest, IMAGE * bool(images) + AUDIO * bool(clips))]
+
+    results, origins, stats = map_records(encode, chunk, source.files, source.reading)
+    encoded, hashes, flags = ([result[index] for result in results] for index in range(3))
+    return prompt_dataset(
+        encoded, origins, stats, source.reading, kinds=np.array(flags, np.uint8), **hash_array(hashes)
+    )

@@ -4,6 +4,7 @@ import copy
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from samestep.data.examples import BadRecord
 from samestep.data.loader import Feed
 from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
-from samestep.data.prompts import Asked, TemplateUse
+from samestep.data.prompts import Asked, Prompt, TemplateUse
 from samestep.data.readers.base import Reading
 from samestep.data.steps import StepRows
 from samestep.errors import InputError
@@ -26,7 +27,7 @@ from samestep.modalities.processor.sample import RandomMedia
 from samestep.modalities.processor.transcripts import error_rates
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models.processor import Processor
-from samestep.types import GenerationRequest, Generator, MediaSample, Sampling
+from samestep.types import Batch, GenerationRequest, Generator, MediaSample, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,10 @@ class Media(Modality):
     datasets: MediaDatasets
     model: ProcessorModelSpec
     when = WHEN
+
+    @property
+    def trains_on_samples(self) -> bool:  # type: ignore[override]
+        return not self.model.processor.is_whisper
 
     def prepare(self, *, training: bool) -> list[str]:
         sets = super().prepare(training=training)
@@ -79,7 +84,11 @@ class Media(Modality):
     def set_metrics(
         self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
     ) -> dict[str, float]:
-        if self.needs.pairs or not any((dataset.kinds & AUDIO).any() for dataset in self.datasets.encoded):
+        if (
+            self.needs.pairs
+            or self.needs.samples
+            or not any((dataset.kinds & AUDIO).any() for dataset in self.datasets.encoded)
+        ):
             return {}
         collator, sampling = self._collator(), self.sampling(self._configured_format)
         documents = (
@@ -114,6 +123,19 @@ class Media(Modality):
             decode=lambda ids: processor.decode(ids).strip(),
             **settings,
         )
+
+    def training_sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
+        """In training, the model would look for the image or the clip of a placeholder in an answer."""
+        sampling, size = self.sampling(prompt_format, **settings), self.model.architecture.text.vocab_size
+        placeholders = {token for token in self.model.processor.placeholders if token < size}
+        return replace(sampling, suppressed=sampling.suppressed | placeholders)
+
+    def with_media_of(self, prompts: Sequence[Prompt], batch: Batch, batching: BatchingConfig) -> Batch:
+        return self._prompt_collator.with_media_of(prompts, batch, batching)
+
+    @cached_property
+    def _prompt_collator(self) -> MediaCollator:
+        return self._collator()
 
     def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:
         return ask(self.datasets.media_encoder, file, record, reading, needs_answer, template)

@@ -85,14 +85,16 @@ def ask(
         return Asked(GenerationRequest(ids), content, reference)
     # Media that follow the answer are no part of the prompt.
     slots = sum(message["content"].count(slot) for message in prompt.messages for slot in SLOTS.values())
-    process = partial(_inputs, processor, encoder.text.render_prompt(prompt), media[:slots], file)
+    text = encoder.text.render_prompt(prompt)
+    process = partial(_inputs, processor, text, media[:slots], file)
     ids = process()["input_ids"][0].tolist()
 
     def inputs() -> dict[str, Tensor]:
         return beside_ids(process(), len(ids))
 
     messages = [message | {"content": _parts(message["content"])} for message in prompt.messages] if slots else None
-    return Asked(GenerationRequest(ids, inputs=inputs), messages or prompt.messages, reference, has_audio)
+    decoded = partial(_decoded, processor, text, media[:slots], file) if slots else None
+    return Asked(GenerationRequest(ids, inputs=inputs), messages or prompt.messages, reference, has_audio, decoded)
 
 
 def _parts(content: str) -> list[dict[str, str]]:
@@ -107,9 +109,13 @@ def _clips(processor: Processor, media: Sequence[Medium], base: File) -> list[Cl
     return clips
 
 
-def _inputs(processor: Processor, text: str, media: Sequence[Medium], base: File) -> dict[str, Tensor]:
+def _decoded(processor: Processor, text: str, media: Sequence[Medium], base: File) -> tuple[str, list[Any], list[Any]]:
     images = [medium.image(base) for medium in media if medium.kind == "image"]
-    samples = [clip.samples(processor.rate) for clip in _clips(processor, media, base)]
+    return text, images, [clip.samples(processor.rate) for clip in _clips(processor, media, base)]
+
+
+def _inputs(processor: Processor, text: str, media: Sequence[Medium], base: File) -> dict[str, Tensor]:
+    _, images, samples = _decoded(processor, text, media, base)
     try:
         return processor([text], [images], samples)
     except ValueError as error:
