@@ -16,11 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from post_training_workloads import WORKLOADS, Workload
-
 import machine
 import workloads
 from contestants import Entry, fit_samestep, peak_bytes, samestep_config, trainer_arguments, trainer_callback
+from post_training_workloads import WORKLOADS, Workload
 
 _CLOCKS = {"seconds": time.perf_counter, "cpu_seconds": time.process_time}
 

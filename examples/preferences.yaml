@@ -8,7 +8,6 @@ data:
   eval: 0.1
 objective:
   kind: dpo
-  beta: 0.1
 train:
   length: 1 epoch
   batch_size: 8 # pairs per step

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -80,6 +81,13 @@ def setup(tmp_path, model_of, write):
         return config
 
     return config
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    """Or one test's layout would compute the reference for the others. Calling it empties it again."""
+    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
+    return lambda: shutil.rmtree(tmp_path / "cache")
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import random
 import re
 import shutil
 import signal
@@ -24,24 +23,15 @@ from samestep.planner.job import Job
 from samestep.trainer import reference_logprobs
 from samestep.trainer import verify as compare
 
-import families
 import jobs
 import plain
-import templates
 from layouts import configure, memory_for, named, processes
+from preferences import TWO_STEPS, answer_logprob, assert_figures, assert_trl_steps, pairs, text_model, trained
 
 SIDES = ("chosen", "rejected")
 OPTIONS = {"beta": 0.3, "rejected_beta": 0.2, "positive_penalty": 2.0, "sft_weight": 0.1}
 COMPUTING = "Computing the reference's"
-
-
-def pairs(count, seed=0):
-    draw = random.Random(seed)
-
-    def ids(most):
-        return [draw.randrange(3, families.VOCABULARY) for _ in range(draw.randint(1, most))]
-
-    return [{"prompt": ids(20), "chosen": ids(25), "rejected": ids(25)} for _ in range(count)]
+pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 PAIRS, HELD = pairs(7), pairs(5, seed=1)
@@ -54,10 +44,7 @@ def dpo(setup, family="llama", layout=None, records=PAIRS, options=None, **setti
 
 def plainly(model, initial, records, beta=0.1, rejected_beta=None, positive_penalty=0, sft_weight=0):
     def scores(model, side):
-        for record in records:
-            ids, start = torch.tensor(record["prompt"] + record[side]), len(record["prompt"])
-            logits = model(input_ids=ids[None], use_cache=False).logits[0, start - 1 : -1]
-            yield -F.cross_entropy(logits, ids[start:], reduction="none").double().sum()
+        return (answer_logprob(model, record["prompt"], record[side]) for record in records)
 
     now, before = ([torch.stack([*scores(each, side)]) for side in SIDES] for each in (model, initial))
     chosen, rejected = beta * (now[0] - before[0].detach()), (rejected_beta or beta) * (now[1] - before[1].detach())
@@ -67,25 +54,6 @@ def plainly(model, initial, records, beta=0.1, rejected_beta=None, positive_pena
     return {
         name: values.mean() for name, values in (figures | {"reward_accuracy": (chosen > rejected).double()}).items()
     }
-
-
-def assert_figures(record, expected):
-    assert {name: record[name] for name in expected} == pytest.approx(
-        {name: value.item() for name, value in expected.items()}, rel=2e-5, abs=2e-6
-    )
-
-
-def trained(config, step=None, folder=None):
-    model = plain.load(folder or config["model"]["name"])
-    assert not model.load_state_dict(jobs.stored(config, "model/", step=step), strict=False).unexpected_keys
-    return model
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    """Or one test's layout would compute the reference for the others. Calling it empties it again."""
-    monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
-    return lambda: shutil.rmtree(tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
@@ -101,11 +69,9 @@ def empty_cache(tmp_path, monkeypatch):
     ids=named,
 )
 def test_every_gradient_is_plain_pytorchs_at_the_start_and_away_from_it(setup, family, layout):
-    # With next to no momentum, each checkpoint holds its own step's gradient.
-    settings = {"train__length": 2, "checkpoint__every": 1, "optimizer__momentum": 1e-30, "optimizer__lr": 0.02}
     # The first pair is outvoted, so that its chosen answer falls and the penalty applies.
     records = [*PAIRS, *[{**PAIRS[0], "chosen": PAIRS[0]["rejected"], "rejected": PAIRS[0]["chosen"]}] * 3]
-    config = dpo(setup, family, layout, records, OPTIONS, **settings)
+    config = dpo(setup, family, layout, records, OPTIONS, **TWO_STEPS, optimizer__lr=0.02)
     jobs.fit(config, processes(layout))
     initial = plain.load(config["model"]["name"])
     documents = [{"input_ids": record["prompt"] + record[side]} for record in records for side in SIDES]
@@ -146,22 +112,13 @@ def test_half_precision_is_near_fp32_also_after_running_out_of_memory(setup, pre
 
 def test_the_loss_and_gradients_are_trls(setup, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    tokenizer, folder = templates.tokenizer_with(templates.CHATML), str(tmp_path / "model")
-    tokenizer.pad_token = tokenizer.eos_token
-    model = families.make("llama")
-    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-    for part in (model, tokenizer):
-        part.save_pretrained(folder)
+    folder, tokenizer = text_model(tmp_path)
     records = [
         {"prompt": "The sky is", "chosen": " blue.", "rejected": " green, I think."},
         {"prompt": "2 + 2 =", "chosen": " 4, of course", "rejected": " 5"},
         {"prompt": "Say hello:", "chosen": " hello", "rejected": " help"},
     ]
-    settings = {"train__length": 2, "checkpoint__every": 1, "optimizer__momentum": 1e-30, "optimizer__lr": 0.1}
-    config = dpo(setup, records=records, model__name=folder, **settings)
-    jobs.fit(config)
-    assert jobs.column(config, "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
-
+    config = dpo(setup, records=records, model__name=folder, **TWO_STEPS, optimizer__lr=0.1)
     arguments = trl.DPOConfig(
         str(tmp_path / "trl"), use_cpu=True, bf16=False, gradient_checkpointing=False, report_to=[]
     )
@@ -170,15 +127,9 @@ def test_the_loss_and_gradients_are_trls(setup, tmp_path):
         train_dataset=datasets.Dataset.from_list(records), processing_class=tokenizer,
     )  # fmt: skip
     batch = theirs.data_collator(list(theirs.train_dataset))
-    for step, record in enumerate(jobs.records(config), start=1):
-        theirs.model.zero_grad()
-        loss = theirs.compute_loss(theirs.model.train(), batch)
-        loss.backward()
-        assert record["loss"] == pytest.approx(loss.item(), rel=2e-5)
-        found = jobs.stored(config, "optimizer/", "/momentum_buffer", step)
-        plain.assert_close(found, {name: weight.grad for name, weight in theirs.model.named_parameters()})
-        theirs.model.load_state_dict(trained(config, step).state_dict())
-    assert record["loss"] < 0.65
+    assert_trl_steps(config, theirs.model, lambda model: theirs.compute_loss(model, batch))
+    first, second = jobs.column(config, "loss")
+    assert first == pytest.approx(math.log(2), abs=1e-6) and second < 0.65
 
 
 def test_dropout_leaves_the_start_at_ln_2_and_a_resume_is_exact(setup, write):

@@ -72,10 +72,12 @@ SOURCE.weight: The sampling weight in a [mixture](mixing.md#mixtures)
 objective.kind: Next-token prediction, [DPO](preferences.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
 objective.average: Whether tokens or documents are weighted equally
 objective.normalize: Divides the loss by the `sum` of target weights or the `count` of targets
-objective.beta: DPO's β. Higher values stay closer to the reference
+objective.loss: DPO's own, or [IPO, SimPO or ORPO](preferences.md#ipo-simpo-and-orpo)
+objective.beta: The loss's β. Higher values stay closer to the reference. SimPO's default is 2
 objective.rejected_beta: β for rejected answers. Defaults to `beta`
 objective.positive_penalty: DPO-Positive's λ, which penalizes making the chosen answer less likely
 objective.sft_weight: Weight of the chosen answer's language modeling loss
+objective.margin: SimPO's target margin γ, by default 0.5
 objective.rewards: GRPO's [scorers](grpo.md#rewards). A sample's reward is their weighted sum
 objective.rewards[].scorer: A built-in scorer, `FILE.py:FUNCTION` or `MODULE:FUNCTION`
 objective.rewards[].model: A reward model
@@ -107,7 +109,7 @@ train.weight_dtype: "`bf16` keeps [no fp32 master weights](optimizers.md#weights
 train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if its last few were skipped. `null` is no limit
 
 optimizer.kind: The [optimizer](optimizers.md#optimizers)
-optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO divides these by 20. Adafactor has [other defaults](optimizers.md#optimizers)
+optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO and KTO divide these by 20, and ORPO by 2.5. Adafactor has [other defaults](optimizers.md#optimizers)
 optimizer.lr_at_targets: Scales each step's learning rate by `sqrt(target_tokens / this value)`
 optimizer.betas: Adam's betas
 optimizer.eps: Adam's epsilon

@@ -1,7 +1,7 @@
 """The `objective` section. Each built-in objective declares its keys in a class of its own, which `_KINDS` lists."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation, create_model, model_serializer, model_validator
 
@@ -27,10 +27,32 @@ class _LanguageModeling(_Keys):
 class _DPO(_Keys):
     maximized = ("reward_accuracy", "reward_margin", "reward_chosen")
 
+    loss: Literal["sigmoid", "ipo", "simpo", "orpo"] = "sigmoid"
     beta: Positive = 0.1
     rejected_beta: Positive | None = None
     positive_penalty: Amount = 0.0
     sft_weight: Amount = 0.0
+    margin: Amount | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _simpo_defaults(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if given.get("loss") != "simpo":
+            return given
+        return {"beta": 2.0} | given | ({"margin": 0.5} if given.get("margin") is None else {})
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        losses_of = {
+            "rejected_beta": ["sigmoid"],
+            "positive_penalty": ["sigmoid"],
+            "sft_weight": ["sigmoid", "ipo", "simpo"],  # ORPO has that term already
+            "margin": ["simpo"],
+        }
+        for key, losses in losses_of.items():
+            if self.loss not in losses and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is for the loss {' or '.join(losses)}, and this is {self.loss}")
+        return self
 
 
 class _GRPO(_Keys):
