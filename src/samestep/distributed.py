@@ -15,13 +15,12 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from samestep.config.schema.run import START_SECONDS
 from samestep.errors import InputError, RunError, SamestepError, some
 from samestep.timers import phase
 
 T = TypeVar("T")
 
-# This is long because ranks wait while one of them prepares data, downloads a model or exports.
-START_SECONDS = 7200
 _MARGIN_SECONDS = 120  # Added to torch's timeouts, so that the watchdog fires first and names the rank at fault.
 
 #: The dtypes that MPS lacks, and their replacements.

@@ -24,6 +24,10 @@ class LostPeer(RunError):
     """Another rank is gone. Its own error, or the launcher, has the cause."""
 
 
+class Hang(RunError):
+    """A user's function did not return in time. Threads that it started may still be running."""
+
+
 class Interrupted(RunError):
     """A signal stopped the run, after a checkpoint was saved."""
 

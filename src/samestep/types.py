@@ -155,6 +155,9 @@ class Rollout:
     text: str
     reward: float | None = None  # the weighted sum of `scores`, or None if no scorer applies
     scores: Mapping[str, float | None] = field(default_factory=dict)
+    #: What the scorers logged: about all the answers that they got with this one, and about this one.
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
     #: They become those of `Batch`. `per_target` has a value for each token whose weight is above 0.
     per_document: Mapping[str, float] = field(default_factory=dict)
     per_target: Mapping[str, list[float]] = field(default_factory=dict)

@@ -140,6 +140,32 @@ def test_a_scorer_that_raises_is_named_with_its_record_and_no_step_is_lost(score
     jobs.assert_identical(jobs.stored(config), jobs.stored(without))
 
 
+STUCK = """
+import os, time
+from concurrent.futures import ThreadPoolExecutor
+def with_threads(thing, **columns):
+    pool = ThreadPoolExecutor()
+    return list(pool.map(lambda name: time.sleep(600) if name == "coal" else 1, thing))
+def retrying(thing, **columns):
+    while True:
+        try:
+            time.sleep(600)
+        except:
+            pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("with_threads", "held.jsonl, line 4, "), jobs.slow("retrying", "cannot be interrupted (at ")],
+)
+def test_the_command_saves_and_exits_when_a_scorer_hangs(scored, write, name, message):
+    config = scored(eval__scores=f"{write('stuck.py', STUCK)}:{name}", train__length=3, eval__every=2)
+    ended = jobs.forked_command("train", write("config.json", json.dumps(config)), "timeout.scorer_s=2", status=1)
+    assert f"error: the scorer {name}" in ended.stderr and message in ended.stderr
+    assert jobs.saved_steps(config) == [2]
+
+
 def test_mistakes_are_found_before_the_first_step(scored, write, tmp_path):
     mistakes = {
         "eval has no spi; did you mean spy": {"eval__best": {"a": {"metric": "spi", "mode": "max"}}},

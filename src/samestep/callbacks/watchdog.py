@@ -26,13 +26,14 @@ from torch.distributed.elastic.multiprocessing.errors import get_error_handler
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import schema
-from samestep.distributed import START_SECONDS, World
+from samestep.config.schema.run import SCORER_FACTOR, START_SECONDS, STEP_SECONDS
+from samestep.distributed import World
 from samestep.errors import LostPeer, RunError, SamestepError, first_line, some
 from samestep.storage import Place
 
 log = logging.getLogger(__name__)
 
-_STEP_SECONDS, _SLOWEST_STEP_FACTOR = 600, 10
+_SLOWEST_STEP_FACTOR = 10
 _SLOW_STEPS = 2  # After each start and stage change, these steps may compile and open connections.
 _TICK_SECONDS = 1.0
 _ANSWER_SECONDS = 5.0
@@ -118,7 +119,8 @@ class Watchdog(Callback):
             return configured
         if self._world.size == 1:
             return float("inf")
-        return max(START_SECONDS if self._slow else _STEP_SECONDS, _SLOWEST_STEP_FACTOR * self._slowest)
+        scoring = 0 if self._timeout.scorer_s == "auto" else SCORER_FACTOR * self._timeout.scorer_s
+        return max(START_SECONDS if self._slow else STEP_SECONDS, _SLOWEST_STEP_FACTOR * self._slowest, scoring)
 
     def _count_idle_time(self) -> None:
         # Ticks are counted in place of wall time, so that a suspended job does not look hung when it wakes.

@@ -9,7 +9,7 @@ import typer
 
 import samestep
 from samestep.cli import data, eval, export, generate, init, plan, report, train, verify
-from samestep.errors import Interrupted, SamestepError
+from samestep.errors import Hang, Interrupted, SamestepError
 
 _RANK0_HEAD_START_SECONDS = 20  # Exiting after importing torch takes several seconds on a busy machine.
 
@@ -49,5 +49,8 @@ def main() -> None:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             # All ranks usually have the same error. Let local rank 0 print it; the launcher then ends the others.
             time.sleep(_RANK0_HEAD_START_SECONDS)
-        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
+        print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, Hang):  # Python would wait for the function's threads.
+            sys.stdout.flush()
+            os._exit(error.status)
         sys.exit(error.status)

@@ -208,6 +208,7 @@ resume.without: Resets the optimizer state or the data position
 
 timeout.start_s: The limit for startup, the first two steps of a start or stage, saves, evaluation batches and export. `auto` is 7200
 timeout.step_s: The limit for other steps. `auto` is the larger of 600 and ten times the slowest step. Single processes default to no limits
+timeout.scorer_s: The limit for one call of a scoring function. `auto` is 200 in a step and 2400 in an evaluation, or a third of the limit that is set above
 
 hooks.checkpoint: A [program](live-control.md#hook-programs) to run after each checkpoint
 hooks.epoch: A program to run after each epoch, which then gets a checkpoint

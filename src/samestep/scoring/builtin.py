@@ -1,14 +1,16 @@
 """The built-in scorers. Each gives 1 or 0, or None if the record has no reference that it could compare with."""
 
 import json
+import logging
 import re
-import threading
 from collections.abc import Callable
 from decimal import Decimal
+from typing import Any
 
 _NUMBER = re.compile(r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 _MARKS_ITS_MATH = re.compile(r"\$|\\boxed|\\\(|\\\[|####|(?<![\\a-zA-Z{])[a-zA-Z]{3}")
-_MATH_SECONDS = 5
+_PLAIN_NAME = re.compile(r"\w+|\w+_\{\w+\}")
+MATH_SECONDS = 10
 
 
 def exact_match(answer: str, reference: str) -> bool:
@@ -25,17 +27,27 @@ def number(answer: str, reference: str) -> bool | None:
 
 
 def math(answer: str, reference: str) -> bool | None:
+    """The caller limits its time. math-verify's own limits work only on the main thread, and it warns without them."""
     from math_verify import parse, verify
 
-    # math-verify's time limit is a signal, which only the main thread may set.
-    seconds = _MATH_SECONDS if threading.current_thread() is threading.main_thread() else None
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
 
     def expressions(text: str) -> list[object]:
         """math-verify finds LaTeX only between delimiters, which a bare expression lacks."""
-        return parse(text if _MARKS_ITS_MATH.search(text) else f"${text}$", parsing_timeout=seconds)
+        found = parse(text if _MARKS_ITS_MATH.search(text) else f"${text}$", parsing_timeout=None)
+        return [expression for expression in found if not _could_run_as_code(expression)]
 
     expected = expressions(reference)
-    return verify(expected, expressions(answer), timeout_seconds=seconds) if expected else None
+    return verify(expected, expressions(answer), timeout_seconds=None) if expected else None
+
+
+def _could_run_as_code(expression: Any) -> bool:
+    r"""SymPy writes Python code to evaluate a series, with its symbols' names, and `\text{...}` names a symbol."""
+    from sympy import Product, Sum, Symbol
+
+    if isinstance(expression, str) or not expression.has(Sum, Product):
+        return False
+    return not all(_PLAIN_NAME.fullmatch(symbol.name) for symbol in expression.atoms(Symbol))
 
 
 def valid_json(answer: str, reference: str) -> bool:

@@ -1,6 +1,6 @@
 """Answers and their scores as the fields of records."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 
 from samestep.scoring.function import Answer
@@ -14,8 +14,8 @@ def known_mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def answer_record(answer: Answer) -> Record:
-    """A long text keeps its beginning and its end."""
+def answer_record(answer: Answer, notes: Mapping[str, str]) -> Record:
+    """`notes` are from scorers. A long text keeps its beginning and its end."""
 
     def shortened(text: str | None) -> str | None:
         half = _SHOWN_CHARACTERS // 2
@@ -23,4 +23,5 @@ def answer_record(answer: Answer) -> Record:
 
     prompt = answer.prompt
     texts = {"prompt": prompt.text, "text": answer.text, "reference": prompt.reference}
-    return {"record": prompt.origin} | {key: shortened(text) for key, text in texts.items()}
+    record: Record = {"record": prompt.origin} | {key: shortened(text) for key, text in texts.items()}
+    return record | ({"notes": {name: shortened(note) for name, note in notes.items()}} if notes else {})

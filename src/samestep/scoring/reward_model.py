@@ -1,18 +1,20 @@
 """A sequence-classification model with one output, as a scorer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from samestep.console import quiet_libraries
-from samestep.data.prompts import Prompt
-from samestep.errors import InputError, first_line, some
+from samestep.distributed import World
+from samestep.errors import InputError, first_line, reraise_as, some
 from samestep.models.hub import from_pretrained
 from samestep.models.tokenizer import read_tokenizer
+from samestep.scoring.function import Answer
 
 _BATCH_TOKENS = 4096
+_Ids = tuple[int, ...]
 
 
 class RewardModel:
@@ -37,17 +39,19 @@ class RewardModel:
         self._text_config = self._model.config.get_text_config()
         self._padding = self._text_config.pad_token_id
 
-    def encode(self, prompt: Prompt, answer: str) -> list[int]:
+    def encode(self, answer: Answer) -> list[int]:
         """A chat is rendered in the reward model's own template."""
+        prompt = answer.prompt
         if isinstance(prompt.content, str):
-            ids = self._tokenizer(prompt.content + answer, verbose=False)["input_ids"]
+            ids = self._tokenizer(prompt.content + answer.text, verbose=False)["input_ids"]
         elif not self._tokenizer.chat_template:
             raise InputError(f"{prompt.origin}: this is a chat, and the reward model {self._name} has no chat template")
         elif not all(isinstance(message["content"], str) for message in prompt.content):
             raise InputError(f"{prompt.origin}: the reward model {self._name} cannot be given images or audio")
         else:
-            messages = [*prompt.content, {"role": "assistant", "content": answer}]
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False)
+            problem = f"{prompt.origin}: the chat template of the reward model {self._name} refuses it"
+            with reraise_as(InputError, problem, Exception):  # A template is a program, and may fail in any way.
+                text = self._tokenizer.apply_chat_template([*prompt.content, *answer.completion], tokenize=False)
             ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         positions = getattr(self._text_config, "max_position_embeddings", None) or len(ids)
         if len(ids) > positions and not getattr(self._text_config, "rope_parameters", None):
@@ -55,36 +59,43 @@ class RewardModel:
             raise InputError(f"{prompt.origin}: {problem}")
         return ids
 
+    def __call__(self, answers: Sequence[Answer], world: World) -> list[float]:
+        """Every rank passes the same answers. Each value is what the model gives for that text alone.
+
+        The batches are the same on any number of ranks, and equal texts run once, so rounding tells neither apart.
+        """
+        sequences = [tuple(self.encode(answer)) for answer in answers]
+        batches = list(_batches(dict.fromkeys(sequences)))
+        by_rank = world.all_gather(self._score(batches[world.rank :: world.size]))
+        values = {}
+        for number, batch in enumerate(batches):
+            values.update(zip(batch, by_rank[number % world.size][number // world.size], strict=True))
+        return [values[sequence] for sequence in sequences]
+
     @torch.no_grad()
-    def __call__(self, prompts: Sequence[Prompt], answers: Sequence[str]) -> list[float]:
-        """Each value is what the model gives for that text alone."""
-        sequences, values = list(map(self.encode, prompts, answers)), [0.0] * len(prompts)
+    def _score(self, batches: Sequence[list[_Ids]]) -> list[list[float]]:
         try:
             self._model.to(self._device)
-            for indices in _batches(sequences):
-                rewards = self._forward([sequences[index] for index in indices])
-                for index, reward in zip(indices, rewards, strict=True):
-                    values[index] = reward
+            return list(map(self._forward, batches))
         finally:
             self._model.to("cpu")
-        return values
 
-    def _forward(self, sequences: list[list[int]]) -> list[float]:
+    def _forward(self, sequences: list[_Ids]) -> list[float]:
         padding = self._padding
         if padding is None:  # transformers reads the last token that is not padding, so no text may have that id
             used = {sequence[-1] for sequence in sequences if sequence}
             padding = self._text_config.pad_token_id = min(set(range(len(used) + 1)) - used)
         lengths, longest = torch.tensor(list(map(len, sequences))), max(1, *map(len, sequences))
-        ids = torch.tensor([sequence + [padding] * (longest - len(sequence)) for sequence in sequences])
+        ids = torch.tensor([sequence + (padding,) * (longest - len(sequence)) for sequence in sequences])
         mask = (torch.arange(longest) < lengths[:, None]).long()
         output = self._model(input_ids=ids.to(self._device), attention_mask=mask.to(self._device))
         return output.logits[:, 0].float().tolist()
 
 
-def _batches(sequences: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-    """Indices of sequences of similar length."""
-    order = sorted(range(len(sequences)), key=lambda index: -len(sequences[index]))
-    while order:
-        size = max(1, _BATCH_TOKENS // max(1, len(sequences[order[0]])))
-        yield order[:size]
-        del order[:size]
+def _batches(sequences: Iterable[_Ids]) -> Iterator[list[_Ids]]:
+    """Sequences of similar length."""
+    waiting = sorted(sequences, key=len, reverse=True)
+    while waiting:
+        size = max(1, _BATCH_TOKENS // max(1, len(waiting[0])))
+        yield waiting[:size]
+        del waiting[:size]

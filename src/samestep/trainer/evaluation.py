@@ -13,6 +13,7 @@ from samestep.distributed import World
 from samestep.errors import InputError, did_you_mean, some
 from samestep.metrics import strict
 from samestep.modalities.base import Modality
+from samestep.scoring.scorers import Position
 from samestep.trainer.build import Setup
 from samestep.trainer.scores import WEIGHTED, AnswerScores
 from samestep.types import TRAIN_SAMPLE, Record, StepData
@@ -36,12 +37,15 @@ class Evaluator:
         if both := self.task_metrics.keys() & {*sets, TRAIN_SAMPLE}:
             raise InputError(f"eval.tasks and data.eval both have a set called {some(both)}; give yours another name")
 
-    def evaluate(self, setup: Setup, split: str, step: int, between: Callable[[], None]) -> list[Record]:
+    def evaluate(self, setup: Setup, split: str, position: Position, between: Callable[[], None]) -> list[Record]:
         """The records of "eval" or "test". Every rank calls `between` before each group of micro-batches."""
+        step = position.step
+        if setup.rollouts:
+            setup.rollouts.position = position
         settings, sets, others = self._settings, _evaluate_sets(setup, split, between), list[Record]()
         for name in sets if self._scores else ():
             assert self._scores is not None
-            fields, answers = self._scores.evaluate(setup, split, name, between)
+            fields, answers = self._scores.evaluate(setup, split, name, between, position)
             self._check_score_names(list(sets[name]))
             sets[name] |= fields
             others += [{"kind": "answer", "step": step, "set": name, **answer} for answer in answers]

@@ -16,6 +16,7 @@ from samestep.callbacks.stopping import Divergence, Pause
 from samestep.checkpoint.saver import Saver
 from samestep.config.recipe import recipe
 from samestep.errors import first_line
+from samestep.scoring.scorers import Position
 from samestep.timers import phase, timed
 from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
 from samestep.trainer.context import RunContext
@@ -87,6 +88,7 @@ class Loop:
             before, step, lr = state.progress, state.step + 1, run.live.lr(state.step + 1)
             run.watchdog.before_step(step)
             if rollouts := run.setup.rollouts:
+                rollouts.position = Position(state.step, state.total_steps, state.epoch, in_step=True)
                 with self._recovery.guard():  # so that a scorer that fails loses no step
                     rollouts.sample_round()
                 data, shown = rollouts.sampled(data, before, run.setup.objective)
@@ -147,11 +149,12 @@ class Loop:
 
     def _run_evaluations(self, requests: Requests) -> Requests:
         state = self._state
+        position = Position(state.step, state.total_steps, state.epoch)
         while state.evaluation_due:
             try:
                 with phase("evaluation"):
                     records = self._evaluator.evaluate(
-                        self._run.setup, state.evaluation_due, state.step, self._during_evaluation
+                        self._run.setup, state.evaluation_due, position, self._during_evaluation
                     )
             except _EvaluationInterrupted:
                 log.info(f"The evaluation of step {state.step} was interrupted. It runs again when the run resumes")

@@ -28,6 +28,7 @@ from samestep.engine.recorder import Recorder
 from samestep.errors import InputError, first_line, reraise_as
 from samestep.trainer.checkpoint_manager import CheckpointManager
 from samestep.trainer.resume import Pending
+from samestep.user_calls import before_forced_exit
 
 log = logging.getLogger(__name__)
 
@@ -66,9 +67,11 @@ class Recovery:
             name = self._world.on_rank0(lambda: uuid.uuid4().hex)
             self._store = dist.PrefixStore(f"samestep/failed/{name}", dist.group.WORLD.get_group_store())
             self._listener.start()
+        before_forced_exit.append(self._save_if_guarded)
         return self
 
     def __exit__(self, *error: object) -> None:
+        before_forced_exit.remove(self._save_if_guarded)
         self._closed.set()
 
     def mark(self, pending: Pending) -> None:
@@ -131,6 +134,10 @@ class Recovery:
     def _has_unsaved_steps(self) -> bool:
         saved_steps = self._first_step, self._checkpoints.saved_step
         return self._mark is not None and self._mark.step == self._state.step not in saved_steps
+
+    def _save_if_guarded(self) -> None:
+        if self._current_guard is not None:
+            self._save_after_failure()
 
     def _save_after_failure(self) -> None:
         if not self._has_unsaved_steps():

@@ -12,7 +12,7 @@ import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, starmap
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from samestep.engine.engine import Engine
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
 from samestep.scoring.function import Answer
-from samestep.scoring.scorers import Scorers
+from samestep.scoring.scorers import Position, Scorers
 from samestep.timers import phase
 from samestep.trainer.reference_policy import ReferencePolicy
 from samestep.trainer.rollout_batches import Groups, RolloutBatches, RolloutDocument
@@ -47,7 +47,8 @@ _SHOWN_EVERY_STEPS = 10
 
 def load_rewards(modality: Modality, world: World, training: bool) -> Scorers:
     """Load the scorers, and refuse one that cannot take the first prompts."""
-    scorers = Scorers(modality.config.objective.rewards)
+    config = modality.config
+    scorers = Scorers(config.objective.rewards, config.timeout, config.seed)
     if not scorers.specs:
         raise InputError("objective.rewards is missing; set it like objective.rewards=[number] or [FILE.py:FUNCTION]")
     scorers.load_models(world)
@@ -74,6 +75,7 @@ class Rollouts:
         #: By step, each prompt's origin and its rollouts, which have been sampled and not yet trained on.
         self._round: dict[int, list[tuple[list[int], list[Rollout]]]] = self._stored_round(continued)
         self._warned: set[str] = set()
+        self.position = Position()  # what the scorers are told. It is set before each step and evaluation
 
     @cached_property
     def sampling(self) -> Sampling:
@@ -176,7 +178,7 @@ class Rollouts:
         if self._scorers is None:
             return groups
         answers = [Answer(p, r.text, r.tokens) for p, group in zip(prompts, groups, strict=True) for r in group]
-        scores = self._scorers.score(answers, self._world)
+        scores = self._scorers.score(answers, self._world, self.position)
         for name, values in scores.items():
             if None in values and name not in self._warned:
                 self._warned.add(name)
@@ -184,12 +186,13 @@ class Rollouts:
                     f"{name} gives no reward to {values.count(None):,} of {len(values):,} answers, such as one to "
                     f"{answers[values.index(None)].prompt.origin}. An answer with no reward at all has no advantage"
                 )
-        scored = (
-            replace(rollout, reward=reward, scores=dict(zip(scores, values, strict=True)))
-            for rollout, reward, *values in zip(
-                chain.from_iterable(groups), self._scorers.weighted(scores), *scores.values(), strict=True
-            )
-        )
+        rewards = self._scorers.weighted(scores)
+
+        def with_scores(index: int, rollout: Rollout) -> Rollout:
+            values, notes = {name: scores[name][index] for name in scores}, scores.notes_on(index)
+            return replace(rollout, reward=rewards[index], scores=values, metrics=scores.metrics, notes=notes)
+
+        scored = starmap(with_scores, enumerate(chain.from_iterable(groups)))
         return [list(islice(scored, len(group))) for group in groups]
 
     def _with_batches(self, data: StepData, groups: Groups) -> StepData:

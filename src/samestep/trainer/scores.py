@@ -10,7 +10,7 @@ from samestep.distributed import World
 from samestep.modalities.base import Modality
 from samestep.scoring.function import Answer
 from samestep.scoring.records import answer_record, known_mean
-from samestep.scoring.scorers import Scorers
+from samestep.scoring.scorers import Position, Scorers
 from samestep.trainer.build import Setup
 from samestep.types import Record
 
@@ -24,8 +24,9 @@ class AnswerScores:
     """Every rank makes every call."""
 
     def __init__(self, modality: Modality, world: World) -> None:
-        self._modality, self._world, self._settings = modality, world, modality.config.eval
-        self._scorers = Scorers(self._settings.scores)
+        config = modality.config
+        self._modality, self._world, self._settings = modality, world, config.eval
+        self._scorers = Scorers(self._settings.scores, config.timeout, config.seed)
         self._scorers.load_models(world)
         self._is_weighted = any(spec.weight != 1 for spec in self._settings.scores)
         self._prompts: dict[tuple[str, str], list[Prompt]] = {}
@@ -48,7 +49,7 @@ class AnswerScores:
         return self._prompts[split, name]
 
     def evaluate(
-        self, setup: Setup, split: str, name: str, between: Callable[[], None]
+        self, setup: Setup, split: str, name: str, between: Callable[[], None], position: Position
     ) -> tuple[dict[str, float | None], list[Record]]:
         """The set's fields, and a few of its answers. Those are to the same records each time."""
         prompts, modality = self.prompts(split, name), self._modality
@@ -58,7 +59,7 @@ class AnswerScores:
         sampling = modality.sampling(prompt_format, max_new_tokens=self._settings.max_new_tokens)
         completions = [first for (first,) in setup.engine.generate([p.request for p in prompts], sampling, between)]
         answers = [Answer(p, sampling.text(c), c.tokens) for p, c in zip(prompts, completions, strict=True)]
-        scores = self._scorers.score(answers, self._world)
+        scores = self._scorers.score(answers, self._world, position)
         for field, values in scores.items():
             if None in values and (name, field) not in self._warned:
                 self._warned.add((name, field))
@@ -69,10 +70,12 @@ class AnswerScores:
         if self._is_weighted:
             scores[WEIGHTED] = self._scorers.weighted(scores)
         fields = {field: known_mean(values) for field, values in scores.items()}
+        fields |= scores.metrics
         fields |= {"answers": len(answers), "cut_off": fmean(not completion.stopped for completion in completions)}
         count = min(_SHOWN_ANSWERS, len(answers))
         shown = [
-            answer_record(answers[index]) | {"scores": {field: values[index] for field, values in scores.items()}}
+            answer_record(answers[index], scores.notes_on(index))
+            | {"scores": {field: values[index] for field, values in scores.items()}}
             for index in (number * len(answers) // count for number in range(count))
         ]
         return fields, shown

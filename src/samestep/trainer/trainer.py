@@ -21,6 +21,7 @@ from samestep.distributed import World, rank_and_world_size
 from samestep.engine import hardware
 from samestep.errors import InputError
 from samestep.export.publish import publish_export
+from samestep.scoring.scorers import Position
 from samestep.storage import Place
 from samestep.trainer import arguments
 from samestep.trainer.build import build, choose_modality
@@ -96,7 +97,9 @@ class Trainer:
                 step = checkpoint.metadata["state"]["step"] if checkpoint else 0
                 beat = partial(watchdog.beat, "evaluating", slow=True)
                 return [
-                    record for record in evaluator.evaluate(setup, "eval", step, beat) if record["kind"] != "answer"
+                    record
+                    for record in evaluator.evaluate(setup, "eval", Position(step, max(step, 1)), beat)
+                    if record["kind"] != "answer"
                 ]
 
     def save(self) -> Place:

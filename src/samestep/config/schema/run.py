@@ -140,6 +140,29 @@ class Hooks(Section):
     timeout_s: Positive | None = 3600.0
 
 
+# The first is long because ranks wait while one of them prepares data, downloads a model or exports.
+START_SECONDS, STEP_SECONDS = 7200, 600
+#: A job's automatic time limits are at least this many times a scorer's.
+SCORER_FACTOR = 3
+
+
 class Timeout(Section):
     start_s: Positive | Auto = "auto"
     step_s: Positive | Auto = "auto"
+    scorer_s: Positive | Auto = "auto"
+
+    def scorer_seconds(self, *, in_step: bool) -> float:
+        """The limit for a scorer. By default it leaves time to find the record and to save before the job's limit."""
+        if self.scorer_s != "auto":
+            return self.scorer_s
+        limits = [START_SECONDS if self.start_s == "auto" else self.start_s]
+        if in_step:
+            limits.append(STEP_SECONDS if self.step_s == "auto" else self.step_s)
+        return min(limits) / SCORER_FACTOR
+
+    @model_validator(mode="after")
+    def _scorers_end_first(self) -> Self:
+        for key in ("start_s", "step_s"):
+            if "auto" not in (self.scorer_s, limit := getattr(self, key)) and 2 * float(self.scorer_s) > limit:
+                raise ValueError(f"scorer_s should be half of {key} at most, or the job ends without a checkpoint")
+        return self
