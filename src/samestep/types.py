@@ -198,6 +198,10 @@ class Head(Protocol):
         """The head whose logits are this one's, divided by `temperature`."""
         raise NotImplementedError
 
+    def scores(self) -> Tensor:
+        """The outputs of a score head in fp32, with the shape (documents, outputs). See `Needs.head`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -214,7 +218,10 @@ class Needs:
     #: What is predicted: the next token, or the quantized code of the next audio frame.
     labels: Literal["tokens", "audio_codes"] = "tokens"
     #: With "module", the objective gets the model in place of a `Head`, and runs it itself.
-    head: Literal["lm", "module"] = "lm"
+    #: With "score", the model is a sequence classifier, and `Head.scores` has its outputs. A pair's documents have one
+    #: output, and `per_document["margin"]`, which is NaN where the record has none. Other documents have
+    #: `per_document["label"]`, as `data.labels.Labels.tensor` describes it.
+    head: Literal["lm", "module", "score"] = "lm"
     #: If False, `count` is not called, and the objective reports its (sum, count) as the metric "loss".
     counts_first: bool = True
     #: If above 0, records are prompts, and the documents are this many of the model's own answers to each of them.
@@ -227,6 +234,11 @@ class Needs:
     steps_per_round: int = 1
     #: `batch.per_target["reference"]` holds the samples' log-probabilities under the run's initial weights.
     reference_policy: bool = False
+
+    @property
+    def whole_rows(self) -> bool:
+        """Whether a row stays in one micro-batch, with all its documents however short they are."""
+        return self.pairs or self.head == "score"
 
 
 class Objective(Protocol):

@@ -47,7 +47,8 @@ class Display(Callback):
             summary = _summarize(record, self._metrics)
             log.info("%s  %s%s", step, summary, skipped, extra={"file_only": self._bar.is_drawn})
         elif record["kind"] == "eval":
-            values = {_LABELS.get(name, name): record[name] for name in record if name not in _HIDDEN_FIELDS}
+            labels = _LABELS if "target_tokens" in record else {}
+            values = {labels.get(name, name): record[name] for name in record if name not in _HIDDEN_FIELDS}
             metrics = (
                 f"{label} {_format(value, ',' if label == 'answers' else '.4f')}" for label, value in values.items()
             )

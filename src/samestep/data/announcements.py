@@ -38,17 +38,21 @@ def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
     forms = Counter[str]()
     for name, dataset in datasets.items():
         forms += dataset.stats.forms
-        if count := dataset.stats.forms["completion"]:
-            roles = "instruction: prompt" if dataset.pairs else "instruction: prompt, output: completion"
-            log.warning(
-                f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
-                f"chat template. To train on them as chats, give the prompt the role instruction, like "
-                f"data.columns={{{roles}}}"
-            )
+        warn_of_plain_prompts(name, dataset)
     if forms["chat"]:
         log.info("Chats are trained on in the chat template, and prompts for generation get it too")
     elif forms["text"] or forms["completion"]:
         log.info("The data is plain text, so prompts for generation get no chat template either")
+
+
+def warn_of_plain_prompts(name: str, dataset: TokenDataset) -> None:
+    if count := dataset.stats.forms["completion"]:
+        roles = "instruction: prompt" if dataset.pairs else "instruction: prompt, output: completion"
+        log.warning(
+            f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
+            f"chat template. To train on them as chats, give the prompt the role instruction, like "
+            f"data.columns={{{roles}}}"
+        )
 
 
 def warn_of_read_problems(name: str, rows: Rows) -> None:

@@ -64,7 +64,7 @@ class Encoder:
                 spans = [(0 if train_on == "all" else example.trained_from, len(text), 1.0)]
         if spans is not None and not self.tokenizer.is_fast:
             raise BadRecord("telling prompt from answer needs a fast tokenizer (a tokenizer.json)")
-        _refuse_surrogates(text)
+        refuse_surrogates(text)
         rendered = Rendered(text, spans, complete=isinstance(example, Chat))
         is_long = self.tokenizer.is_fast and len(text) > long_text.WINDOW_CHARACTERS
         return replace(rendered, tokens=self._encode_long(rendered)) if is_long else rendered
@@ -72,7 +72,7 @@ class Encoder:
     def render_prompt(self, example: Chat | Text) -> str:
         """The text for the model to continue."""
         text = self._template.prompt_for(example) if isinstance(example, Chat) else example.text
-        _refuse_surrogates(text)
+        refuse_surrogates(text)
         return text
 
     def encode_prompt(self, example: Example) -> list[int]:
@@ -138,7 +138,7 @@ class Encoder:
         return Tokens(np.concatenate([ids[first:last], stop]), weights)
 
 
-def _refuse_surrogates(text: str) -> None:
+def refuse_surrogates(text: str) -> None:
     if not text.isascii() and (surrogate := _SURROGATE.search(text)):
         raise BadRecord(f"the text has an unpaired surrogate, {surrogate[0]!r}")
 

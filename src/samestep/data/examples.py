@@ -17,6 +17,7 @@ class BadRecord(Exception):
 class Tokens:
     ids: np.ndarray
     weights: np.ndarray | None = None  # each token's loss weight; None if all are 1
+    token_types: np.ndarray | None = None  # for a classifier, which of a document's texts each token is from
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ class Format:
     required: tuple[str, ...]
     optional: tuple[str, ...]
     read: Callable[[Fields], Example | Pair | Annotated]
+    #: On the first of a list of formats, the message for a record that has none of them. `{}` stands for its columns.
+    advice: str = ""
 
     @cached_property
     def columns(self) -> set[str]:
@@ -50,7 +52,12 @@ def column_key(column: object) -> str:
 def has_known_format(names: Iterable[str], columns: Mapping[str, str]) -> bool:
     names = list(names)
     fields = _by_role(dict.fromkeys(names), columns)
-    return bool(_registered_for(names, columns) or _matching_formats(fields, columns, FORMATS) or _is_pair(fields))
+    return bool(
+        _registered_for(names, columns)
+        or _matching_formats(fields, columns, FORMATS)
+        or _is_pair(fields)
+        or {"text", "label"} <= fields.keys()
+    )
 
 
 def to_example(record: Any, columns: Mapping[str, str], formats: Sequence[Format] = ()) -> ParsedRecord:
@@ -95,7 +102,7 @@ def _read_built_in(record: dict[str, Any], columns: Mapping[str, str], formats: 
     if not columns and formats is FORMATS:
         _refuse_lookalikes(fields)
     if not (matching := _matching_formats(fields, columns, formats)):
-        raise BadRecord(_why_no_format(record, fields, columns, for_pairs="chosen" in formats[-1].required))
+        raise BadRecord(_why_no_format(record, fields, columns, formats))
     # A table that mixes formats has nulls in the other formats' columns.
     record_format = next((s for s in matching if all(fields[name] is not None for name in s.required)), matching[0])
     return record_format.read(fields), record_format, fields.keys() - record_format.columns
@@ -146,12 +153,16 @@ def _matching_formats(fields: Fields, columns: Mapping[str, str], formats: Seque
     return list(filter(matches, formats))
 
 
-def _why_no_format(record: Mapping[str, Any], fields: Fields, columns: Mapping[str, str], for_pairs: bool) -> str:
+def _why_no_format(
+    record: Mapping[str, Any], fields: Fields, columns: Mapping[str, str], formats: Sequence[Format]
+) -> str:
     listed = ", ".join(map(str, record)) or "(none)"
     for role, column in columns.items():
         if role not in fields:
             return f"no column {column!r} for the role {role}; the columns are {listed}"
-    if for_pairs:
+    if formats[0].advice:
+        return formats[0].advice.replace("{}", listed)
+    if "chosen" in formats[-1].required:
         return (
             f"this objective needs preference pairs, and the columns are {listed}; name the roles in "
             "data.columns, like `columns: {prompt: question, chosen: better, rejected: worse}`"

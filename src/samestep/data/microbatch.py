@@ -8,6 +8,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from samestep.types import BatchFormat
@@ -33,6 +34,8 @@ class BatchingConfig:
     pair_cost: float = 0.0  # attention's work for a pair of tokens, relative to all other work for one token
     token_multiple: int = 1  # a packed micro-batch is padded to a multiple of this with dummy documents
     longest_document: int = 2  # which are at most this long
+    #: What running one more padded micro-batch costs, in tokens. If it is known, the split minimizes the total cost.
+    overhead_tokens: int | None = None
 
 
 def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> list[list[MicroBatch]]:
@@ -47,8 +50,7 @@ def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> li
     finest = rows if config.keep_rows_together else [[document] for row in rows for document in row]
     if config.format != "packed":
         shares = _balance(finest, ranks, cost, math.inf) or []
-        by_rank = [_group(sorted(share, key=_longest, reverse=True), config, _is_little_padding) for share in shares]
-        return _with_dummies(by_rank, config)
+        return _with_dummies([_padded(sorted(share, key=_longest, reverse=True), config) for share in shares], config)
     count = max(1, -(-sum(map(_tokens, rows)) // (ranks * config.max_tokens * multiple))) * multiple
     while True:
         # Single documents balance best. Entire rows fill a micro-batch exactly where documents would not fit.
@@ -87,6 +89,25 @@ def _tokens(documents: _Unit) -> int:
 
 def _longest(documents: _Unit) -> int:
     return max(document.length for document in documents)
+
+
+def _padded(units: Sequence[_Unit], config: BatchingConfig) -> list[MicroBatch]:
+    """`units` are sorted with the longest first."""
+    if config.overhead_tokens is None:
+        return _group(units, config, _is_little_padding)
+    widths, documents = list(map(_longest, units)), [0, *accumulate(map(len, units))]
+    cuts = [index for index in range(len(units)) if not index or widths[index] < widths[index - 1]]
+    cheapest: dict[int, tuple[int, list[int]]] = {0: (0, [0])}  # the cost of the units before a cut, and their cuts
+
+    def cost(start: int, end: int) -> int:
+        tokens = widths[start] * (documents[end] - documents[start])
+        return cheapest[start][0] + tokens + (config.overhead_tokens or 0) * -(-tokens // config.max_tokens)
+
+    for end in [*cuts, len(units)][1:]:
+        total, start = min((cost(start, end), start) for start in cheapest)
+        cheapest[end] = total, [*cheapest[start][1], end]
+    parts = (units[start:end] for start, end in pairwise(cheapest[len(units)][1]))
+    return [batch for part in parts for batch in _group(part, config, lambda batch, unit: True)]
 
 
 def _is_little_padding(batch: list[_Unit], unit: _Unit) -> bool:

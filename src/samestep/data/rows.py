@@ -83,6 +83,10 @@ class Rows:
         for index in np.argsort(self._starts[:]).tolist() if self.packing == "whole" else range(len(self._starts)):
             yield Document(int(self._starts[index]), int(self._bounds[index + 1] - self._bounds[index]), self.dataset)
 
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """The start and the length of every example."""
+        return self._starts[:], np.diff(self._bounds[:])
+
     def rows_until(self, token: int) -> int:
         """The number of unshuffled rows after which every example that starts before `token` has been seen."""
         earlier = np.flatnonzero(self._starts[:] < token) if self.packing == "whole" else None

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from samestep.data.rows import Rows
 from samestep.data.sampler import Sampler
+from samestep.data.scored import token_types
 from samestep.data.selection import Counts
 from samestep.data.token_dataset import Document
 
@@ -20,9 +21,20 @@ _SHOWN_SEGMENTS, _LONG_RUN = 8, 16
 
 def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
     for rows in (rows for source in sampler.sources for rows in source.in_file_order()):
-        read = map(Document.read, rows.examples())
-        tokens = ({"input_ids": ids.tolist(), "weights": weights.tolist()} for ids, weights in read)
-        yield from ({"chosen": chosen, "rejected": next(tokens)} for chosen in tokens) if rows.dataset.pairs else tokens
+        documents = rows.examples()
+        for document in documents:
+            tokens = _as_record(document)
+            if rows.dataset.pairs:
+                tokens = {"chosen": tokens, "rejected": _as_record(next(documents))}
+            yield tokens | document.annotation
+
+
+def _as_record(document: Document) -> dict[str, Any]:
+    ids, weights = document.read()
+    if not document.dataset.scored:
+        return {"input_ids": ids.tolist(), "weights": weights.tolist()}
+    types = token_types(document)
+    return {"input_ids": ids.tolist()} | ({} if types is None else {"token_type_ids": types.tolist()})
 
 
 def counts(sampler: Sampler) -> dict[str, int]:
@@ -57,7 +69,9 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         sides = [", chosen", ", rejected"] if rows.dataset.pairs else [""]
         titles = [f"{number}{side}" for number in range(1, _SHOWN_EXAMPLES + 1) for side in sides]
         for title, document in zip(titles, rows.examples(), strict=False):
-            out.print(f"\nExample {title}, {document.length:,} tokens; «these» are trained on:")
+            values = "".join(f", {name} {value!r}" for name, value in document.annotation.items())
+            marks = "" if rows.dataset.scored else "; «these» are trained on"
+            out.print(f"\nExample {title}, {document.length:,} tokens{values}{marks}:")
             out.print(_with_targets_marked(document, tokenizer))
         out.print()
 
@@ -70,6 +84,7 @@ def _with_skipped(rows: Rows) -> Counts:
 def _with_targets_marked(document: Document, tokenizer: Any | None) -> Text:
     """Decode a document with its targets marked. Long segments are shortened, so that the answer stays visible."""
     text, (ids, weights) = Text(), document.read()
+    weights *= not document.dataset.scored
     segments = np.split(np.arange(len(ids)), 1 + np.flatnonzero(np.diff(weights > 0)))
     for indices in segments[:_SHOWN_SEGMENTS]:
         trained = bool(weights[indices[0]])

@@ -56,6 +56,10 @@ class ChatTemplate:
             )
         return text, spans, remarks
 
+    def text(self, chat: Chat) -> str:
+        """Render a chat as transformers' `apply_chat_template` does."""
+        return self._finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools)
+
     def prompt(self, content: str, kwargs: Mapping[str, Any] | None = None) -> str:
         """Render a user's message, followed by the generation prompt."""
         return self.prompt_for(Chat([{"role": "user", "content": content}], [0.0], None, dict(kwargs or {})))

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from samestep.data import pairs
+from samestep.data import pairs, scored
 from samestep.data.encoder import Encoder
 from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Text, Tokens
 from samestep.data.formats import ParsedRecord, to_example
@@ -93,7 +93,7 @@ class RecordTokenizer:
 
         rendered, origins, stats = map_records(render, chunk, self.files, reading)
         encoded = self.encoder.encode(rendered)
-        for index, pair in enumerate(chunk_pairs):
+        for index, pair in enumerate(() if reading.scored else chunk_pairs):
             encoded[2 * index : 2 * index + 2] = pairs.aligned(pair, *encoded[2 * index : 2 * index + 2])
         dataset = TokenDataset.of(encoded, origins, stats)
         dataset.pairs, dataset.scored, dataset.annotations = reading.pairs, reading.scored, annotations
@@ -119,6 +119,8 @@ def _form(example: Example) -> str:
 def read_as(record: Any, reading: Reading) -> ParsedRecord:
     if reading.prompts:
         return to_example(record, reading.columns, formats_for(reading))
+    if reading.scored:
+        return to_example(record, reading.columns, scored.PAIR_FORMATS if reading.pairs else scored.FORMATS)
     return to_example(record, reading.columns, pairs.FORMATS if reading.pairs else ())
 
 

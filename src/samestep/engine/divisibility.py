@@ -8,6 +8,7 @@ from typing import Any
 
 from samestep.config import schema
 from samestep.errors import InputError
+from samestep.models.classifier import is_classifier
 from samestep.models.cost import setting
 from samestep.models.hybrid import HybridLayers
 from samestep.models.lora import dora_weights
@@ -73,7 +74,9 @@ class Divisible:
             heads=heads,
             key_heads=setting(model, "num_key_value_heads") or heads,
             experts=math.gcd(*(experts.num_experts for experts in experts_in(model))),
-            plan=read_plan(model, layers, requested.tensor_plan) if layers and with_plan else None,
+            plan=read_plan(model, layers, requested.tensor_plan, is_classifier(model))
+            if layers and with_plan
+            else None,
             no_packing=no_packing,
             no_pipeline="its blocks share keys and values" if getattr(config, "num_kv_shared_layers", 0) else None,
             is_quantized=bool(packings_in(model)),

@@ -169,7 +169,7 @@ class Engine:
         self, sums: MetricSums, objective: Objective, batches: list[Any], counts: list[Tensor], results: list[Any]
     ) -> None:
         for index, (batch, result) in enumerate(zip(batches, results, strict=True)):
-            loss, metrics = result or objective(batch, ZeroHead(batch))
+            loss, metrics = result or objective(batch, ZeroHead(batch, self.model.network.score_outputs))
             _check_metrics(metrics)
             metrics = {"loss": (loss, counts[index]), **metrics} if counts else metrics
             if not self.model.reports_metrics:

@@ -119,13 +119,13 @@ def select_kernels(
     return kernels
 
 
-def describe(kernels: Kernels) -> str:
+def describe(kernels: Kernels, has_logits: bool = True) -> str:
     packed = f"no padding, {_ATTENTION_NAMES[kernels.attention].removeprefix('variable-length ')}"
     formats = {"packed": packed, "padded": "padded rows", "single": "one document at a time"}
     parts = {
         formats[kernels.batch_format]: True,
         " and ".join(map(hybrid.PACKAGES.__getitem__, kernels.fused_mixing)): kernels.fused_mixing,
-        "chunked loss" if kernels.logit_rule else "full logits": True,
+        "chunked loss" if kernels.logit_rule else "full logits": has_logits,
         "grouped experts in Triton" if kernels.triton_experts else "grouped experts": kernels.grouped_experts,
         "compiled blocks": kernels.compile,
         f"{kernels.layers} layers": kernels.layers != "plain",
@@ -178,7 +178,7 @@ def _passing_kernels(
         ) from error
     rule, obstacle = None, network.padding_reason or known_obstacle(network.model)
     try:
-        rule = probe.logit_rule()
+        rule = None if network.score_outputs else probe.logit_rule()
     except Exception as error:
         log.warning("Computing full logits for this model, which takes more memory: %s", first_line(error))
 

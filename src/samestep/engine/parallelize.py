@@ -25,6 +25,7 @@ from samestep.engine.layout import Layout
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.prefixes import prefix_sharing
 from samestep.errors import InputError
+from samestep.models.classifier import is_classifier
 from samestep.models.cost import Cost, block_flops
 from samestep.models.eager_network import EagerNetwork
 from samestep.models.network import Kernels, Network
@@ -87,7 +88,8 @@ def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_r
     ranks = (mesh.dp_rank, mesh.dp_size) if mesh else (world.rank, world.size)
     batching = BatchingConfig("padded", layout.micro_batch_tokens, layout.micro_batch_rows, *ranks, keep_rows_together)
     if not model.in_lockstep or cost is None:
-        return replace(batching, equal_counts=isinstance(model.placement, ShardedModule))
+        overhead = getattr(network, "overhead_tokens", None)
+        return replace(batching, equal_counts=isinstance(model.placement, ShardedModule), overhead_tokens=overhead)
     return replace(
         batching,
         format=network.kernels.batch_format,
@@ -194,7 +196,7 @@ def _shard_sequences(
     if mesh.tensor.size > 1:
         assert divisible.plan is not None
         tensor = TensorParallel(model, model.get_submodule(divisible.layers), divisible.plan, mesh.tensor, sharder)
-        vocabulary = VocabParallel(model, mesh.tensor, sharder)
+        vocabulary = VocabParallel(model, mesh.tensor, sharder, shards_head=not is_classifier(model))
         if requested.tensor_plan:
             notes.append("your own tensor_plan, which only `samestep verify` can check")
     if mesh.context.size > 1:

@@ -19,7 +19,7 @@ from samestep.export.base_files import BaseFiles, files_in, read_json
 from samestep.export.check import check_export
 from samestep.export.files import PROCESSOR_FILES, TOKENIZER_FILES, matching
 from samestep.export.plan import ExportPlan, plan_export
-from samestep.modalities.model_spec import model_of, saved_architecture
+from samestep.modalities.model_spec import SCORE_HEAD, model_of, saved_architecture
 from samestep.models.tokenizer import tokenizer_source
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class ExportBase:
         export_files.drop_missing_code(folder)
 
     def check(self, folder: Path) -> None:
-        if self._model is not None:
+        if self._model is not None and SCORE_HEAD not in self._metadata:  # which is not meant to replace its base
             with _skip_on_error(f"its comparison with {self._name}"):
                 uses_base_tokenizer = self._spec.tokenizer in (None, self._spec.name, self._name)
                 check_export(self._model, folder, tensors=self._is_pretrained, tokenizer=uses_base_tokenizer)

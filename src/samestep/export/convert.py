@@ -26,9 +26,9 @@ from samestep.export.plan import ExportPlan, custom_meta_model, multimodal_model
 from samestep.export.weights import write_weights
 from samestep.kernels.four_bit import Packing, as_quantized, unpack
 from samestep.modalities import prompt_format
-from samestep.modalities.model_spec import BASE_CHECKSUM, check_base, model_of, saved_architecture
+from samestep.modalities.model_spec import BASE_CHECKSUM, SCORE_HEAD, check_base, model_of, saved_architecture
 from samestep.modalities.speech import export as speech
-from samestep.models import custom_adapter, lora
+from samestep.models import classifier, custom_adapter, lora
 from samestep.models.architecture import media_of
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.models.pretrained import with_new_tokens
@@ -41,6 +41,7 @@ log = logging.getLogger(__name__)
 _REPLACED = (
     "config.json", "model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json",
     lora.CONFIG_FILE, lora.WEIGHTS_FILE, speech.CONFIG_FILE, speech.WEIGHTS_FILE, prompt_format.FILE, SETTINGS_FILE,
+    classifier.ADAPTER_CONFIG_FILE,
 )  # fmt: skip
 # The Hub's `pipeline_tag` for each of transformers' MODEL_FOR_*_MAPPING_NAMES.
 _TASKS = {
@@ -169,6 +170,10 @@ def _write_adapter(
         renamed = {name_in_multimodal(name, meta_model, multimodal): tensor for name, tensor in trained.items()}
         lora.write_adapter(multimodal, spec.source.base, spec.lora, renamed, folder, name_class=True)
         log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
+    if classifier.is_classifier(meta_model):
+        write_config(ExportPlan(type(meta_model).__name__, meta_model.config), None, {}, folder)
+        shutil.copyfile(folder / "config.json", folder / classifier.ADAPTER_CONFIG_FILE)
+        log.info(f"The adapter's labels are in {classifier.ADAPTER_CONFIG_FILE}: load it with that config, or merge")
     (folder / "config.json").unlink()  # with it, transformers would look for the base model in this folder
     if spec.quantize:
         write_settings(spec.source.base, folder)
@@ -244,6 +249,8 @@ def _task(checkpoint: Checkpoint, plan: ExportPlan | None) -> str | None:
     if checkpoint.metadata.get("own_model"):
         mappings = {kind: getattr(modeling_auto, f"MODEL_FOR_{kind}_MAPPING_NAMES") for kind in _TASKS}
         return next((_TASKS[kind] for kind, names in mappings.items() if plan.class_name in names.values()), None)
+    if SCORE_HEAD in checkpoint.metadata:
+        return "text-classification"
     saved = str(checkpoint.model_files.absolute())
     if described := speech.Description.of(saved):
         return "automatic-speech-recognition" if described.special_tokens else None

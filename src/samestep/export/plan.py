@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, some
 from samestep.export.base_files import BaseFiles, read_config
+from samestep.models.classifier import is_classifier
 from samestep.models.conversion import Converter
 from samestep.models.structure import stored_tensors
 
@@ -51,6 +52,8 @@ def plan_export(meta_model: Any, config: Any, base: BaseFiles | None, pretrained
         return ExportPlan(trained_class, meta_model.config)
     elif base.config.is_encoder_decoder and not meta_model.config.is_encoder_decoder:  # only its decoder
         return ExportPlan(trained_class, meta_model.config, base)
+    elif is_classifier(meta_model) and named is None:
+        return ExportPlan(trained_class, meta_model.config, base, has_processor=True)
     elif named is not None and named.__name__ != trained_class and not {named.__name__, trained_class} <= causal:
         return ExportPlan(trained_class, meta_model.config, base, has_processor=True)  # another head
     else:

@@ -12,6 +12,7 @@ from samestep.config import Config, Duration
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.examples import BadRecord, Chat, Text
 from samestep.data.formats import to_example
+from samestep.data.labels import Labels
 from samestep.data.loader import Feed
 from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
@@ -70,6 +71,11 @@ class Modality:
         _ = self.model.architecture, (training or self.config.eval.train_rows) and datasets.train, datasets.eval
         _ = training and datasets.test
         return self._checked_names(list(datasets.eval))
+
+    @property
+    def labels(self) -> Labels | None:
+        """A classifier's labels, if the records have any."""
+        return None
 
     def fingerprints(self) -> dict[str, str]:
         """Hashes of the data and the model, which the config only points to. A resumed run must have the same."""

@@ -7,6 +7,7 @@ A weight that is held in 4 bits is quantized by the rank that produces it, one b
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,21 +43,28 @@ def load_base(
         magnitudes = _magnitudes(dora_weights or {}, packings or {}, tensors)
         return _quantized(packings or {}, wanted, tensors) | magnitudes
 
-    if spec.init != "random":
-        stored = StoredWeights(architecture.as_stored().meta_model(seed), spec.source.base)
-        return _load_stored(targets, stored, world, checksum, prepared)
-    meta_model = architecture.meta_model(seed)
-    on_meta = dict(meta_model.named_parameters())
+    if spec.init == "random":
+        meta_model = architecture.meta_model(seed)
+        _draw(targets, meta_model, list(dict(meta_model.named_parameters())), seed, world, prepared)
+        return 0
+    meta_model = architecture.as_stored().meta_model(seed)
+    stored = StoredWeights(meta_model, spec.source.base)
+    _draw(targets, meta_model, stored.new, seed, world, prepared)
+    return _load_stored(targets, stored, world, checksum, prepared)
 
-    def draw(unit: str, names: Sequence[str]) -> dict[str, Tensor]:
-        return prepared(draw_unit(meta_model, unit, names, seed))
+
+def _draw(
+    targets: Mapping[str, Tensor], meta_model: Any, names: Sequence[str], seed: int, world: World,
+    prepared: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+) -> None:  # fmt: skip
+    def draw(unit: str, members: Sequence[str]) -> dict[str, Tensor]:
+        return prepared(draw_unit(meta_model, unit, members, seed))
 
     tasks = [
-        LoadTask(sum(on_meta[name].numel() for name in names), partial(draw, unit, names))
-        for unit, names in units(meta_model, on_meta).items()
+        LoadTask(sum(meta_model.get_parameter(name).numel() for name in members), partial(draw, unit, members))
+        for unit, members in units(meta_model, names).items()
     ]
     fill_together(targets, tasks, world)
-    return 0
 
 
 def _magnitudes(

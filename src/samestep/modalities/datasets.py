@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -88,7 +88,7 @@ class Datasets:
         sampler = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
         timeline = sampler.timeline
         if getattr(self.tokenizer, "chat_template", None):
-            announcements.announce_template_use({source.name: source.rows.dataset for source in sources})
+            self._announce_template_use(sources)
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):
             log.warning("train.batch_ramp is longer than the run, so train.batch_size is never reached")
         return sampler
@@ -240,19 +240,21 @@ class Datasets:
             indexed = IndexedSource(name, self._dataset(spec, "train"), self._rules(share), seed, data.shuffle)
             self._admit(name, [indexed.rows])
             return indexed
-
-        def inspect(block: Rows) -> None:
-            self._check_vocabulary(block.dataset)
-            announcements.warn_of_read_problems(f"{name}, next block", block)
-            announcements.warn_of_dropped_tokens(f"{name}, next block", block)
-
-        record_tokenizer = self._record_tokenizer(spec, "train")
+        record_tokenizer, inspect = self._record_tokenizer(spec, "train"), partial(self._inspect_block, name)
         stream = Stream(
             name, record_tokenizer, self._rules(), data.stream_block, seed if data.shuffle else None, inspect
         )
         announcements.announce(name, stream.rows, is_stream=True)
         self._check(stream.rows)
         return stream
+
+    def _inspect_block(self, name: str, block: Rows) -> None:
+        self._check_vocabulary(block.dataset)
+        announcements.warn_of_read_problems(f"{name}, next block", block)
+        announcements.warn_of_dropped_tokens(f"{name}, next block", block)
+
+    def _announce_template_use(self, sources: Sequence[Source]) -> None:
+        announcements.announce_template_use({source.name: source.rows.dataset for source in sources})
 
     def _share_of(self, key: str) -> float:
         value = getattr(self.config.data, key)

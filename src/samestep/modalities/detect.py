@@ -14,6 +14,7 @@ from samestep.modalities.base import Modality
 from samestep.modalities.encoder_decoder import EncoderDecoder
 from samestep.modalities.media_index import MediaIndex, kinds_in_first_records
 from samestep.modalities.media_records import NAME_THE_COLUMN, ROLES
+from samestep.modalities.scored.modality import Scored
 from samestep.modalities.text import TextModality
 from samestep.models.architecture import ModelModalities, encoder_decoder_of, media_of
 from samestep.types import Needs
@@ -24,6 +25,8 @@ _GLANCED_RECORDS = 100
 
 
 def modality_for(config: Config, needs: Needs) -> Modality:
+    if needs.head == "score":
+        return Scored(config, needs)
     name = config.model.name and config.model.source.base
     supported = media_of(name) if name and needs.labels == "tokens" else ModelModalities()
     if _needs_processor(config, supported):
@@ -59,6 +62,8 @@ def _trains_encoder(config: Config, needs: Needs) -> bool:
 
 def plans_with_processor(config: Config, needs: Needs) -> bool:
     """As `modality_for` would decide, but without downloading any data."""
+    if needs.head == "score":
+        return False
     supported = media_of(config.model.source.base) if needs.labels == "tokens" else ModelModalities()
     return supported.kinds == {"audio"} or _needs_processor(config, supported, local=True)
 

@@ -40,6 +40,8 @@ BASE_CHECKSUM = "base/checksum"
 SOURCE = "model_source"
 #: The key that is true if the run trained both halves of an encoder-decoder on text.
 ENCODER_DECODER = "encoder_decoder"
+#: The key that holds the problem type and the names of the outputs, if the model has a score head.
+SCORE_HEAD = "score_head"
 
 
 class ModelSpec:
@@ -191,6 +193,8 @@ def saved_architecture(checkpoint: Checkpoint, name: str | None = None) -> Archi
     if name is not None:
         spec = Model(name=name, init="random", trust_remote_code=spec.trust_remote_code)
     media, encoder_decoder = (bool(checkpoint.metadata.get(key)) for key in ("media", ENCODER_DECODER))
+    if head := checkpoint.metadata.get(SCORE_HEAD):
+        return Architecture.load(spec, classifier=True).with_labels(**head)
     return Architecture.load(spec, media=media, encoder_decoder=encoder_decoder)
 
 

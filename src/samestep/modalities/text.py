@@ -20,13 +20,8 @@ class TextModality(Modality):
     _trains = False
 
     def prepare(self, *, training: bool) -> list[str]:
-        config, datasets = self.config, self.datasets
-        if config.layout.micro_batch_rows != "auto" or config.layout.loader_workers:
-            raise InputError(
-                "layout.micro_batch_rows and layout.loader_workers are for a model, a loss or a collate of your own; "
-                "here, layout.micro_batch_tokens sets the size of micro-batches"
-            )
-        sets, tokenizer = super().prepare(training=training), self.model.tokenizer
+        self._check_layout_keys()
+        datasets, sets, tokenizer = self.datasets, super().prepare(training=training), self.model.tokenizer
         self._trains, self.example_prompt = training, None if tokenizer is None else '"Hello"'
         self._prompts(datasets.prompt_format if training else self._configured_format)
         if training and (several := [stop for stop in datasets.stops if not single_tokens(tokenizer, [stop])]):
@@ -53,6 +48,13 @@ class TextModality(Modality):
     def prompt_format(self, checkpoint: Checkpoint | None) -> PromptFormat:
         """An evaluation outside a run reads no training data, so it takes the format that is stored with the model."""
         return self.datasets.prompt_format if self._trains else super().prompt_format(checkpoint)
+
+    def _check_layout_keys(self) -> None:
+        if self.config.layout.micro_batch_rows != "auto" or self.config.layout.loader_workers:
+            raise InputError(
+                "layout.micro_batch_rows and layout.loader_workers are for a model, a loss or a collate of your own; "
+                "here, layout.micro_batch_tokens sets the size of micro-batches"
+            )
 
     def _prompts(self, prompt_format: PromptFormat) -> list[list[int]]:
         texts, tokenizer, room = self.config.eval.prompts, self.model.tokenizer, self.datasets.max_positions

@@ -28,6 +28,8 @@ _NEARLY_EQUAL = 0.1
 def warn_of_untrained_tokens(modality: Modality) -> None:
     spec, model_spec = modality.config.model, modality.model
     may_be_frozen = spec.init == "pretrained" and (spec.lora or spec.freeze) and modality.needs.labels == "tokens"
+    if modality.needs.head == "score":  # which predicts no token
+        return
     if not may_be_frozen or model_spec.module is not None or model_spec.has_new_tokens:
         return
     if not (tokens := _added_tokens_in_use(modality)):

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,9 +14,11 @@ from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
     AutoModelForSpeechSeq2Seq,
     GenerationConfig,
 )
@@ -25,6 +28,7 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line, reraise_as, some
+from samestep.models.classifier import describes_classifier, reads_last_token, use_score_layer_as_output
 from samestep.models.hub import find_file, missing_file_error, untrusted_code_error
 from samestep.models.pretrained import stores_different
 from samestep.models.quantized_files import FileFormat
@@ -89,10 +93,17 @@ class Architecture:
     encoder_decoder: bool = False  # whether this is both halves of an encoder-decoder on text
     #: transformers always builds T5 with a tied output layer, and unties it only on loading one such as Flan-T5's.
     unties_head: bool = False
+    classifier: bool = False  # whether the model has a score head in place of an LM head
+    keeps_head: bool = False  # whether that head's output layer is the one in the weights files
 
     @classmethod
     def load(
-        cls, spec: Model, vocabulary: Vocabulary | None = None, media: bool = False, encoder_decoder: bool = False
+        cls,
+        spec: Model,
+        vocabulary: Vocabulary | None = None,
+        media: bool = False,
+        encoder_decoder: bool = False,
+        classifier: bool = False,
     ) -> "Architecture":
         name, vocabulary = spec.source.base, vocabulary or Vocabulary()
         tokenizer = vocabulary.tokenizer
@@ -106,7 +117,7 @@ class Architecture:
         fields.pop("quantization_config", None)  # the model is built with plain layers
         # An adapter's own file has the tokens that end a turn in its chat template.
         generation = read_json(spec.source.named, "generation_config.json") or read_json(name, "generation_config.json")
-        code, auto_class = RemoteCode(), _auto_class(fields.get("model_type"), media, encoder_decoder)
+        code, auto_class = RemoteCode(), _auto_class(fields.get("model_type"), media, encoder_decoder, classifier)
         if spec.trust_remote_code and (auto_map := fields.get("auto_map")):
             code = RemoteCode.load(name, auto_map, auto_class.__name__)
         config = _to_config(name, fields, auto_class, code)
@@ -134,7 +145,16 @@ class Architecture:
             fields.get("tie_word_embeddings") is False
             or (spec.init == "pretrained" and stores_different(name, "shared.weight", "lm_head.weight"))
         )
-        return cls(config, settings, fingerprint, added, media, code, encoder_decoder, unties_head)
+        return cls(config, settings, fingerprint, added, media, code, encoder_decoder, unties_head, classifier)
+
+    def with_labels(self, problem_type: str, names: Sequence[str]) -> "Architecture":
+        """Returns a classifier with an output for each name. A stored output layer is kept if it has those outputs."""
+        config = copy.deepcopy(self.config)
+        stored = [name for _, name in sorted(config.id2label.items())]
+        keeps_head = describes_classifier(vars(config)) and (stored == list(names) or len(stored) == len(names) == 1)
+        config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+        config.problem_type = problem_type
+        return replace(self, config=config, keeps_head=keeps_head)
 
     def stopping_at(self, tokens: list[int]) -> "Architecture":
         """Returns a copy whose generation also stops at `tokens`."""
@@ -166,7 +186,7 @@ class Architecture:
 
     @property
     def auto_class(self) -> Any:
-        return _auto_class(self.config.model_type, self.media, self.encoder_decoder)
+        return _auto_class(self.config.model_type, self.media, self.encoder_decoder, self.classifier)
 
     def meta_model(self, seed: int = 0, dtype: torch.dtype = torch.float32) -> Any:
         """Builds the model with its parameters on the meta device.
@@ -195,6 +215,10 @@ class Architecture:
                     head = model.get_output_embeddings()
                     head.weight = nn.Parameter(torch.empty_like(head.weight))
                     model.all_tied_weights_keys.pop("lm_head.weight", None)
+                if self.classifier:
+                    model.keeps_head = self.keeps_head
+                    if reads_last_token(config.to_dict()):
+                        use_score_layer_as_output(model)
                 return _replace_modules(model)
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
             raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None
@@ -211,7 +235,9 @@ class Architecture:
             (folder / file).write_bytes(content)
 
 
-def _auto_class(model_type: Any, media: bool, encoder_decoder: bool) -> Any:
+def _auto_class(model_type: Any, media: bool, encoder_decoder: bool, classifier: bool) -> Any:
+    if classifier:
+        return AutoModelForSequenceClassification
     if not media:
         return AutoModelForSeq2SeqLM if encoder_decoder else AutoModelForCausalLM
     return AutoModelForSpeechSeq2Seq if model_type == "whisper" else AutoModelForMultimodalLM
@@ -281,6 +307,9 @@ def _to_config(name: str, fields: dict[str, Any], auto_class: Any, code: RemoteC
         if "AutoConfig" in (fields.get("auto_map") or {}):
             raise untrusted_code_error(name)
         raise InputError(f"{name}: transformers knows no model_type {kind!r}")
+    has_classifier = code.model_class or config_class in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    if auto_class is AutoModelForSequenceClassification and not has_classifier:
+        raise InputError(f"{name} is a {kind}, for which transformers has no sequence classification model")
     if auto_class is AutoModelForCausalLM and not code.model_class and config_class not in MODEL_FOR_CAUSAL_LM_MAPPING:
         own_way = "; it trains through its processor, so it cannot be pretrained on audio codes"
         if not _modalities_of(kind).kinds:

@@ -19,6 +19,8 @@ class EagerNetwork(nn.Module):
     """Has the interface of `models.network.Network`. Its head is the model itself, which the objective runs."""
 
     has_media = True
+    #: See `BatchingConfig.overhead_tokens`.
+    overhead_tokens: int | None = None
 
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype, blocks: Sequence[nn.Module] = ()) -> None:
         """`blocks` are the units of activation checkpointing and compilation."""

@@ -66,10 +66,29 @@ class FullHead(Head):
 
 
 @dataclass(frozen=True)
+class ScoreHead(Head):
+    """A classifier's outputs. In its micro-batches each document has one target, at its last token."""
+
+    values: Tensor  # (targets, outputs)
+
+    def scores(self) -> Tensor:
+        return self.values
+
+    def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The loss as if no label applied. It serves the trial micro-batches, which have no labels."""
+        losses = F.softplus(self.values).mean(dim=1)
+        return (losses * weights).sum(), losses.detach(), torch.zeros_like(losses, dtype=torch.bool)
+
+
+@dataclass(frozen=True)
 class ZeroHead(Head):
     """Answers with zeros, so that a pipeline stage without the output layer learns which metrics there are."""
 
     batch: Batch
+    outputs: int = 0  # of a score head
+
+    def scores(self) -> Tensor:
+        return self.batch.target_weights.new_zeros(self.batch.documents, self.outputs)
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return weights.new_zeros(()), *self.logprobs_and_hits()

@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 from samestep.config.schema.model import Lora
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, did_you_mean, reraise_as, some
+from samestep.models.classifier import head_modules, head_parameters, is_classifier
 from samestep.models.hub import split_revision
 from samestep.models.structure import aliases
 from samestep.schedule import derive_seed
@@ -44,6 +45,7 @@ def targets(model: Any, spec: Lora) -> list[str]:
     """Returns the paths of the layers that `spec.targets` names."""
     tied = aliases(model)
     shared = {*tied, *tied.values()}  # merging into one of these would change the other
+    head = head_parameters(model)
     linear = [
         path
         for path, module in model.named_modules()
@@ -51,6 +53,7 @@ def targets(model: Any, spec: Lora) -> list[str]:
         and module is not model.get_output_embeddings()
         and "Router" not in type(module).__name__  # some subclass Linear, and return more than its product
         and f"{path}.weight" not in shared
+        and f"{path}.weight" not in head
     ]
     chosen = set()
     for target in spec.targets:
@@ -139,7 +142,7 @@ def write_adapter(
     # Short names would also match in the causal LM class, where peft finds none of the weights and only warns.
     config.target_modules = sorted(layers if name_class else _short_names(base, layers))
     config.base_model_name_or_path, config.revision = split_revision(base_name)
-    config.inference_mode = True
+    config.inference_mode, config.modules_to_save = True, head_modules(base) or None
     config.save_pretrained(str(folder))
     # transformers' own adapter loader unties weights, so a tied one goes under each of its names.
     named = {**trained, **{other: trained[first].clone() for other, first in aliases(base).items() if first in trained}}
@@ -158,6 +161,7 @@ def _peft_config(model: Any, spec: Lora, layers: list[str]) -> Any:
 
     alpha: Any = int(spec.alpha) if spec.alpha.is_integer() else spec.alpha  # peft declares an int, and takes either
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    task = "SEQ_CLS" if is_classifier(model) else task
     return LoraConfig(
         task_type=None if model.config.model_type == "whisper" and model.config.is_encoder_decoder else task,
         r=spec.rank,

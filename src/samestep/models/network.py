@@ -2,19 +2,22 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate, count
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.kernels.attention import AttentionMask
+from samestep.kernels.gather import gather_rows
 from samestep.models import packed
 from samestep.models.activations import ActivationPolicy
-from samestep.models.heads import ChunkedHead, FullHead
+from samestep.models.classifier import is_classifier
+from samestep.models.heads import ChunkedHead, FullHead, ScoreHead
 from samestep.models.hybrid import HybridLayers
 from samestep.models.kernel_set import Kernels, KernelSwitch
 from samestep.models.routing import Routing
@@ -53,8 +56,10 @@ class Network(nn.Module):
         self._batch: Batch | None = None
         self._positions = count()  # counts the blocks that one forward pass has run
         head = model.get_output_embeddings()
+        #: The number of outputs of a score head, or 0 for an LM head.
+        self.score_outputs: int = head.out_features if is_classifier(model) else 0
         #: The width of the output layer if it can be fused with the loss, else 0. Only the last stage keeps the layer.
-        self.vocabulary: int = head.out_features if type(head) is nn.Linear else 0
+        self.vocabulary: int = head.out_features if type(head) is nn.Linear and not self.score_outputs else 0
         accepted = inspect.signature(model.forward).parameters
         self._takes_positions = "position_ids" in accepted
         self._options = {"use_cache": False} | {key: False for key in ("output_router_logits",) if key in accepted}
@@ -130,6 +135,8 @@ class Network(nn.Module):
             if self.hybrid:
                 is_packed, fused = self.kernels.batch_format == "packed", self.kernels.fused_mixing
                 inputs |= stack.enter_context(self.hybrid.forward_options(batch, is_packed, fused))
+            if self.score_outputs:
+                return self._score_head(local, inputs)
             if self.kernels.logit_rule is None:
                 return FullHead(local, self.model(**inputs).logits)
             layer = self.model.get_output_embeddings()
@@ -139,6 +146,14 @@ class Network(nn.Module):
         compiled = self.kernels.compile and torch.is_grad_enabled()
         chunking = self.sharding.chunking(hidden.device, compiled) | self.loss_options
         return ChunkedHead(local, hidden, layer, self.kernels.logit_rule, expected_gradient, compiled, chunking)
+
+    def _score_head(self, batch: Batch, inputs: dict[str, Any]) -> ScoreHead:
+        """The forward pass ends before the model's own pooling, which would look for the last token by the pad id."""
+        layer = self.model.get_output_embeddings()
+        with intercepted(layer, _end_forward) as seen, suppress(_ForwardEnded):
+            self.model(**inputs)
+        hidden = gather_rows(seen[0].flatten(0, -2), batch.target_positions).float()
+        return ScoreHead(F.linear(hidden, layer.weight.float(), None if layer.bias is None else layer.bias.float()))
 
     def _inputs(self, batch: Batch, stack: ExitStack) -> dict[str, Any]:
         """The arguments of the model's forward, for this rank's tokens. `stack` closes after that forward."""
@@ -169,6 +184,14 @@ class Network(nn.Module):
         if self.routing and self._batch:
             return self.routing.add_balancing_loss(block, output, self._batch, self.kernels.batch_format, self.sharding)
         return output
+
+
+class _ForwardEnded(Exception):
+    """Raised where the rest of the model's forward is not needed."""
+
+
+def _end_forward(hidden: Tensor) -> Tensor:
+    raise _ForwardEnded
 
 
 def block_forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

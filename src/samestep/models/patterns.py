@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from samestep.errors import InputError, did_you_mean
+from samestep.models.classifier import head_modules
 from samestep.models.structure import blocks, decoder_blocks, plain_name
 
 _LAYERS = re.compile(r"layers? (\d+)(?:-(\d+))?|last (\d+) layers?")
@@ -38,7 +39,7 @@ def _shorthand(model: Any, pattern: str, key: str) -> list[Any] | None:
     if pattern == "embeddings":  # token embeddings, and learned position embeddings
         return [model.get_input_embeddings(), *(m for m in model.modules() if isinstance(m, nn.Embedding))]
     if pattern == "head":
-        return [model.get_output_embeddings()]
+        return list(map(model.get_submodule, head_modules(model))) or [model.get_output_embeddings()]
     if pattern in _TOWERS and hasattr(model, "get_encoder"):
         tower = model.get_encoder(None if model.config.is_encoder_decoder and pattern == "audio" else _TOWERS[pattern])
         return None if tower in (model, model.base_model) else [tower]

@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from samestep.errors import InputError, first_line, some
 from samestep.kernels.four_bit import BLOCK_SIZES
+from samestep.models import classifier
 from samestep.models.conversion import Converter
 from samestep.models.hub import find_file, missing_file_error
 from samestep.models.quantized_files import FileFormat
@@ -52,9 +53,14 @@ class StoredWeights:
         self._unused: set[str] = set()
         #: The tensors that need no conversion, so that a slice of them can be read on its own.
         self.sliceable: set[str] = set()
+        head = classifier.head_parameters(meta_model)
+        replaced = [] if not head or meta_model.keeps_head else [f"{classifier.output_layer(meta_model)}."]
+        self._body = f"{meta_model.base_model_prefix}." if head else ""
         for key, (target, only_renamed) in self._converter.names_in_model(list(self._parts)).items():
             if (target := self._tied.get(target, target)) not in self.expected:
                 self._unused.add(target)
+                continue
+            if target.startswith(tuple(replaced)):
                 continue
             is_plain = only_renamed and self._format.kind is None
             if is_plain and target not in self._keys and entries[key][1] == self.expected[target].shape != ():
@@ -62,6 +68,8 @@ class StoredWeights:
             else:
                 self.sliceable.discard(target)
             self._keys.setdefault(target, []).append(key)
+        #: The weights of a score head that the files lack, or have for other labels. They start at random.
+        self.new = [name for name in head if name not in self._keys]
         #: If a stored tensor is split into several of the model's, only the first of their names is listed.
         self.units = list(units(meta_model, filter(self._keys.__contains__, self.expected)).values())
 
@@ -94,12 +102,14 @@ class StoredWeights:
         return {name: kind for name in aligned if len(kinds[name]) == 1 and (kind := kinds[name].pop())}
 
     def check_complete(self, loaded: Set[str]) -> None:
-        missing = self.expected.keys() - loaded
+        missing = self.expected.keys() - loaded - set(self.new)
         if required := self._converter.without_ignorable(missing, set())[0] or sorted(missing & self._parameters):
             raise InputError(
                 f"{self._name} has no weights for {some(required)}; set model.init=random to start without any"
             )
-        if unused := self._converter.without_ignorable(set(), self._unused)[1]:
+        # A classifier is meant to leave out the stored model's own head.
+        in_body = {name for name in self._unused if name.startswith(self._body)}
+        if unused := self._converter.without_ignorable(set(), in_body)[1]:
             log.warning("%s holds weights that this model has no place for: %s", self._name, some(unused))
 
     def _weight(self, name: str, key: str, parts: Mapping[str, Any]) -> Any:

@@ -8,6 +8,7 @@ from samestep.config.schema import Model
 from samestep.config.schema.model import Lora
 from samestep.errors import InputError, some
 from samestep.models import lora
+from samestep.models.classifier import head_parameters
 from samestep.models.patterns import matching
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.structure import aliases, plain_name
@@ -36,6 +37,11 @@ def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
             raise InputError("model.freeze leaves no parameter to train")
         return
 
+    if (head := set(head_parameters(model))) & frozen:
+        raise InputError(
+            f"model.freeze names {some(sorted(head & frozen))}, and under LoRA the score head has to train"
+        )
+    kept |= head
     fully_trained = kept | (embeddings - frozen)
     layers = [layer for layer in lora.targets(model, spec.lora) if f"{layer}.weight" not in frozen | fully_trained]
     if adapter := spec.source.adapter and StoredAdapter(spec.source.adapter):
@@ -54,6 +60,8 @@ def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:
     notes = [f"{'DoRA' if spec.lora.dora else 'LoRA'}: rank {spec.lora.rank} on {len(layers)} layers"]
     if fully_trained - kept:
         notes.append("the embeddings and the output layer train in full, to learn the new tokens")
+    elif head:
+        notes.append("the score head trains in full")
     if any(weight.ndim == 3 and "experts" in name and name not in fully_trained for name, weight in parameters.items()):
         notes.append("the routed experts get no adapters")
     if "all-linear" in spec.lora.targets and model.config.model_type in lora.WITHOUT_OUT_PROJ:

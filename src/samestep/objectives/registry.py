@@ -8,9 +8,11 @@ from torch import Tensor
 from samestep.config import schema
 from samestep.config.registry import REGISTERED
 from samestep.errors import InputError
+from samestep.objectives.classify import Classify
 from samestep.objectives.dpo import DPO
 from samestep.objectives.grpo import GRPO
 from samestep.objectives.lm import BestRQ, LanguageModeling
+from samestep.objectives.reward import Reward
 from samestep.types import Batch, Head, Metrics, Needs, Objective
 
 # Making one has to be cheap, because `needs_of` does. `needs` may be a `cached_property` that reads the settings.
@@ -19,6 +21,8 @@ _BUILT_IN: dict[str, Any] = {
     "bestrq": BestRQ,
     "dpo": DPO,
     "grpo": GRPO,
+    "classify": Classify,
+    "reward": Reward,
 }
 
 

@@ -93,6 +93,14 @@ class _SharedHead(Head):
     def at_temperature(self, temperature: float) -> Head:
         return replace(self, local_head=self.local_head.at_temperature(temperature))
 
+    def scores(self) -> Tensor:
+        local = self.local_head.scores()
+        zero = (local - local.detach()) / self.copies
+        if self.part is None:
+            return local.detach() + zero
+        full = local.new_zeros(self.targets, local.shape[1]).index_copy_(0, self.part.targets, local.detach())
+        return self.group.all_reduce_(full).index_add(0, self.part.targets, zero)
+
     def _gather(self, values: Tensor, hits: Tensor) -> tuple[Tensor, Tensor]:
         if self.part is None:
             return values, hits

@@ -45,7 +45,7 @@ def is_attention(module: nn.Module) -> bool:
     return type(module).__name__.endswith("Attention")
 
 
-def read_plan(model: Any, layers: str, user_plan: Mapping[str, str] | None) -> TensorPlan:
+def read_plan(model: Any, layers: str, user_plan: Mapping[str, str] | None, has_scores: bool = False) -> TensorPlan:
     """`layers` names the list of blocks. A pattern matches the end of a module's name, and `*` matches one part."""
     config = model.config.get_text_config()
     modules = {name: module for name, module in model.named_modules() if name.startswith(f"{layers}.")}
@@ -96,4 +96,6 @@ def read_plan(model: Any, layers: str, user_plan: Mapping[str, str] | None) -> T
         return TensorPlan(styles, sizes, "the model's embedding or output layer is not a plain one")
     if not styles:
         obstacle = obstacle or f"a {config.model_type} has no tensor plan of its own; write a layout.tensor_plan"
-    return TensorPlan(styles, sizes, obstacle, head.out_features, cuts_heads)
+    return TensorPlan(
+        styles, sizes, obstacle, embedding.num_embeddings if has_scores else head.out_features, cuts_heads
+    )

@@ -17,18 +17,20 @@ from samestep.parallel.sharding import WeightSharder
 
 
 class VocabParallel:
-    def __init__(self, model: Any, group: Group, sharder: WeightSharder) -> None:
+    def __init__(self, model: Any, group: Group, sharder: WeightSharder, shards_head: bool = True) -> None:
+        """A score head has too few outputs to shard, so every rank holds and computes all of it."""
         self._group = group
         self._embedding, self._head = embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         self._local_ids, self._size = group.chunk_range(embedding.num_embeddings), head.out_features
         self._first, self._max_shard = group.chunk_range(self._size).start, -(-self._size // group.size)
         self._compiled: list[Callable[..., Any]] = []
-        for weight in (embedding.weight, head.weight, head.bias):
-            if weight is not None:
-                sharder.shard(weight, 0, group)
+        for weight in (embedding.weight, *(head.parameters() if shards_head else ())):
+            sharder.shard(weight, 0, group)
         if (padding := embedding.padding_idx) is not None:
             embedding.padding_idx = padding - self._local_ids.start if padding in self._local_ids else None
-        embedding.forward, head.forward = self._embed, self._all_logits
+        embedding.forward = self._embed
+        if shards_head:
+            head.forward = self._all_logits
 
     def chunking(self, device: torch.device, compiled: bool) -> dict[str, Any]:
         """Returns the arguments that make `chunked_cross_entropy` work on this rank's logits alone."""

@@ -27,9 +27,11 @@ def use_fake_kernels(network: Network, job: Job, layout: Layout, head_trains: bo
         library = "fake_lean" if job.on_gpus else "lean"
     attention = "flex" if job.on_gpus else "per_document"  # on fake tensors, flex stands for any fused kernel
     rule = LogitRule(cap=getattr(job.architecture.text, "final_logit_softcapping", None))
-    network.use(Kernels("packed", attention, rule, network.has_experts, layers=library))
+    network.use(
+        Kernels("packed", attention, None if network.score_outputs else rule, network.has_experts, layers=library)
+    )
 
-    if job.on_gpus:
+    if job.on_gpus and not network.score_outputs:
         vocabulary = -(-network.vocabulary // layout.tensor)
         network.loss_options["chunk_rows"] = rows_per_chunk("cuda", vocabulary, head_trains or layout.tensor > 1)
         network.loss_options["add_product"] = lambda *_, first: None  # cuBLAS adds in place, with no temporary

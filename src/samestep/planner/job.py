@@ -16,6 +16,7 @@ from samestep.engine.hardware import DTYPES, check_weight_dtype
 from samestep.engine.layout import Layout, Workload
 from samestep.errors import InputError
 from samestep.modalities.datasets import DEFAULT_SEQ_LEN
+from samestep.modalities.scored.model_spec import architecture_without_data
 from samestep.modalities.speech.model_spec import add_speech_layers
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
@@ -49,7 +50,8 @@ class Job:
     @classmethod
     def of(cls, config: Config, cluster: Cluster, media: bool = False) -> "Job":
         """Reads the model's config.json, and nothing else. With `media`, the model is loaded with its towers."""
-        architecture, device = Architecture.load(config.model, media=media), cluster.device
+        has_scores, device = needs_of(config.objective).head == "score", cluster.device
+        architecture = architecture_without_data(config) if has_scores else Architecture.load(config.model, media=media)
         precision = device.precisions[0] if config.train.precision == "auto" else config.train.precision
         if precision not in device.precisions:
             raise InputError(f"train.precision is {precision}, which the {device.name} lacks; use auto")

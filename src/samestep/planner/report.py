@@ -36,7 +36,7 @@ class Plan:
         job = Job.of(config.model_copy(update={"layout": search.with_auto_axes(config.layout)}), cluster, media)
         # A plan reads the data only if these keys are set, because their patterns may match the speech layers.
         look = bool(config.model.freeze or config.model.keep_trainable or config.optimizer.groups)
-        if not media:
+        if not media and not job.architecture.classifier:
             job = replace(job, has_audio=is_speech(config, needs_of(config.objective), look=look, download=False))
         _check_untraced_options(job)
         model = job.meta_model()

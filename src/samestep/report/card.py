@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 NAME, BESIDE = "README.md", "README.samestep.md"
 _RECIPE = ("seed", "model", "data", "objective", "train", "optimizer", "schedule")
+_SHOWN_LABELS = 100
 _PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
@@ -122,6 +123,9 @@ def _lines(
         yield f"| Started from the adapter | {_code(_without_folders(resolved['adapter'], 'name'))} |"
     if started := metadata["config"].get("resume", {}).get("run"):
         yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"
+    if head := metadata.get("score_head"):
+        names = [*map(_code, head["names"][:_SHOWN_LABELS]), *["and more"] * (len(head["names"]) > _SHOWN_LABELS)]
+        yield f"| Outputs | {head['problem_type']}: {', '.join(names)} |"
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
     yield f"| Trained on | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
     yield f"| Precision | {metadata['precision']} |"
@@ -135,7 +139,7 @@ def _lines(
         yield "| Set | Step | Metric | Value |\n| --- | --- | --- | --- |"
     for record in records:
         training = record["kind"] == "train"
-        for metric in ("loss", "accuracy") if training else record:
+        for metric in ("loss", "accuracy", "reward_accuracy") if training else record:
             if metric != "step" and isinstance(value := record.get(metric), int | float):
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
                 where = "training" if training else _code(_without_folders(record.get("set")))

@@ -47,6 +47,7 @@ class Records:
         self.events: deque[Record] = deque(maxlen=MAX_EVENTS)
         self.samples: defaultdict[str, Answers] = defaultdict(Answers)
         self.answers: dict[str, list[Record]] = {}  # by set, those of its newest evaluation
+        self.confusions: dict[str, Record] = {}  # by set, the newest record of them
         self.skipped: list[int] = []
         self.step = self.tokens = self.all_events = self.unreadable = 0
 
@@ -76,6 +77,8 @@ class Records:
                 self.samples[str(record.get("prompt"))].add(record)
             elif record["kind"] == "answer":
                 self._add_answer(record)
+            elif record["kind"] == "confusions":
+                self.confusions[str(record.get("set"))] = record
             else:
                 self.events.append(record)
                 self.all_events += 1

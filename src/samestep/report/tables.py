@@ -32,6 +32,13 @@ def scores(answer: dict[str, Any]) -> str:
     )
 
 
+def confusions(record: dict[str, Any]) -> list[list[str]]:
+    """Returns the label, the prediction and the count of each. A missed or a surplus label has nothing opposite."""
+    entries = record["confusions"] if isinstance(record.get("confusions"), list) else []
+    rows = ([entry.get(key) for key in ("label", "predicted", "count")] for entry in entries if isinstance(entry, dict))
+    return [["(none)" if value is None else str(value) for value in row] for row in rows]
+
+
 def events(run: RunData) -> list[Event]:
     """Returns the newest events in step order. Consecutive skipped steps form one event."""
     result = [Event(record["step"], record["kind"], _details(record)) for record in run.records.events]

@@ -1,15 +1,18 @@
 """A sequence-classification model with one output, as a scorer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from samestep.console import quiet_libraries
 from samestep.distributed import World
 from samestep.errors import InputError, first_line, reraise_as, some
-from samestep.models.hub import from_pretrained
+from samestep.models.classifier import ADAPTER_CONFIG_FILE
+from samestep.models.hub import find_file, from_pretrained
+from samestep.models.quantize import SETTINGS_FILE, round_base
+from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.tokenizer import read_tokenizer
 from samestep.scoring.function import Answer
 
@@ -26,13 +29,12 @@ class RewardModel:
         if self._tokenizer is None:
             raise InputError(f"the reward model {name} has no tokenizer")
         dtype = "auto" if device.type == "cuda" else "float32"
-        options: dict[str, Any] = {"dtype": dtype, "output_loading_info": True}
         try:
             with quiet_libraries():
-                self._model, loading = from_pretrained(AutoModelForSequenceClassification, name, **options)
+                self._model, missing = _load(name, dtype)
         except (OSError, ValueError, RuntimeError) as error:
             raise InputError(f"cannot load the reward model {name}: {first_line(error)}") from None
-        if missing := loading["missing_keys"]:
+        if missing:
             raise InputError(f"{name} is no reward model: it has no weights for {some(sorted(missing))}")
         if (outputs := self._model.config.num_labels) != 1:
             raise InputError(f"{name} is no reward model: it has {outputs} outputs, and should have 1")
@@ -99,3 +101,21 @@ def _batches(sequences: Iterable[_Ids]) -> Iterator[list[_Ids]]:
         size = max(1, _BATCH_TOKENS // max(1, len(waiting[0])))
         yield waiting[:size]
         del waiting[:size]
+
+
+def _load(name: str, dtype: str) -> tuple[Any, Collection[str]]:
+    """The model, and the weights that its files lack. An adapter that a run exported is put on its base model."""
+    if (config_file := find_file(name, ADAPTER_CONFIG_FILE)) is None:
+        model, loading = from_pretrained(
+            AutoModelForSequenceClassification, name, dtype=dtype, output_loading_info=True
+        )
+        return model, loading["missing_keys"]
+    from peft import PeftModel  # a slow import
+
+    base, config = StoredAdapter(name).base, AutoConfig.from_pretrained(config_file, trust_remote_code=False)
+    # The adapter has the score head, and the embeddings if they have grown.
+    options = {"dtype": dtype, "config": config, "ignore_mismatched_sizes": True}
+    model = from_pretrained(AutoModelForSequenceClassification, base, **options)
+    if find_file(name, SETTINGS_FILE):
+        round_base(model, base)
+    return PeftModel.from_pretrained(model, name).eval(), ()

@@ -120,7 +120,7 @@ def build(
     placed = place(modality, world, checkpoint, precision, training)
     model, network = placed.model, placed.model.network
 
-    loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.pairs))
+    loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.whole_rows))
     if model.in_lockstep:
         loader.shard = network.sharding.divide
     engine = Engine(model, loader, config.seed, modality.needs.dropout)
@@ -308,7 +308,7 @@ def _announce(placed: _Placed, packings: Mapping[str, Packing], layout: Layout, 
         log.info(f"Base: {packed:,} frozen parameters are held in {kinds}, and take {packed_bytes / GIB:.2f} GiB")
     if model.in_lockstep:
         log.info(f"Layout: {'; '.join([str(layout), *model.notes])}")
-        log.info(f"Kernels: {kernel_selection.describe(model.network.kernels)}")
+        log.info(f"Kernels: {kernel_selection.describe(model.network.kernels, not model.network.score_outputs)}")
     else:
         blocks = len(getattr(model.network, "blocks", ()))
         options = f", {blocks} blocks, recompute {layout.recompute}, compile {str(layout.compile).lower()}"

@@ -15,6 +15,7 @@ from samestep.metrics import strict
 from samestep.modalities.base import Modality
 from samestep.scoring.scorers import Position
 from samestep.trainer.build import Setup
+from samestep.trainer.predictions import CONFUSIONS, Predictions
 from samestep.trainer.scores import WEIGHTED, AnswerScores
 from samestep.types import TRAIN_SAMPLE, Record, StepData
 
@@ -53,6 +54,9 @@ class Evaluator:
             (sample,) = _evaluate_sets(setup, "train", between).values()
             sets = {name: values | {"gap": values["loss"] - sample["loss"]} for name, values in sets.items()}
             sets[TRAIN_SAMPLE] = sample
+        for name, values in sets.items():
+            if (confusions := values.pop(CONFUSIONS, None)) is not None:
+                others.append({"kind": CONFUSIONS, "step": step, "set": name, CONFUSIONS: confusions})
         if split == "eval" and self._tasks:
             sets |= self._tasks.evaluate(setup, between)
         if split == "eval" and settings.prompts:
@@ -135,4 +139,7 @@ def _evaluate(setup: Setup, feed: Feed, between: Callable[[], None]) -> dict[str
     if setup.rollouts:
         return setup.rollouts.evaluate(feed, setup.eval_objective, between)
     with closing(setup.engine.loader.steps(feed)) as steps:
-        return setup.engine.evaluate(announced(steps), setup.eval_objective)
+        if (labels := setup.modality.labels) is None:
+            return setup.engine.evaluate(announced(steps), setup.eval_objective)
+        predictions = Predictions(setup.eval_objective, labels, setup.engine)
+        return setup.engine.evaluate(announced(steps), predictions) | predictions.summary()

@@ -28,10 +28,18 @@ from samestep.export.plan import named_class
 from samestep.modalities import prompt_format
 from samestep.modalities.base import Modality
 from samestep.modalities.encoder_decoder import EncoderDecoder
-from samestep.modalities.model_spec import BASE_CHECKSUM, ENCODER_DECODER, check_trusted, model_of, saved_architecture
+from samestep.modalities.model_spec import (
+    BASE_CHECKSUM,
+    ENCODER_DECODER,
+    SCORE_HEAD,
+    check_trusted,
+    model_of,
+    saved_architecture,
+)
 from samestep.modalities.speech import export as speech
 from samestep.modalities.text import TextModality
-from samestep.models.architecture import Architecture, encoder_decoder_of, media_of
+from samestep.models.architecture import Architecture, encoder_decoder_of, media_of, read_json
+from samestep.models.classifier import describes_classifier
 from samestep.models.hub import from_pretrained
 from samestep.models.processor import has_processor
 from samestep.models.quantize import SETTINGS_FILE, round_base
@@ -82,6 +90,11 @@ def load(
     with tempfile.TemporaryDirectory() as scratch, hardware.process_settings(world.device, layout):
         name, checkpoint = locate(run_or_model, world)
         adapter = None if checkpoint else StoredAdapter.find(name)
+        if (adapter.config.get("task_type") == "SEQ_CLS") if adapter else _is_classifier(name, checkpoint):
+            raise InputError(
+                f"{run_or_model} is a classifier or a reward model, which generates no text; "
+                "load it with transformers' pipeline('text-classification')"
+            )
         if checkpoint:
             check_trusted(checkpoint, trust_remote_code)
         kinds = media_of(adapter.base if adapter else name).kinds
@@ -128,6 +141,12 @@ def locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
     if remote:
         raise InputError(f"{run_or_model} is not a run folder with a checkpoint")
     return str(path.absolute() if exported_step(run.model) is None else run.model), None
+
+
+def _is_classifier(name: str, checkpoint: Checkpoint | None) -> bool:
+    return (
+        SCORE_HEAD in checkpoint.metadata if checkpoint else describes_classifier(read_json(name, "config.json") or {})
+    )
 
 
 def _spec(name: str, trusted: bool, **keys: Any) -> schema.Model:

@@ -14,10 +14,10 @@ from samestep.data.loader import CollateJob
 from samestep.data.microbatch import BatchingConfig
 from samestep.distributed import World
 from samestep.modalities.base import Modality
-from samestep.models.heads import FullHead
+from samestep.models.heads import FullHead, ScoreHead
 from samestep.models.structure import stored_tensors
 from samestep.parallel.single import SingleDevice
-from samestep.types import Batch, Objective, StepData
+from samestep.types import Batch, Head, Objective, StepData
 
 _CPU = torch.device("cpu")
 
@@ -50,7 +50,7 @@ class PlainTrainer:
             return collate(CollateJob(documents, BatchingConfig("padded", 0)))
 
         needs = self._objective.needs
-        units = rows if needs.pairs else [[document] for row in rows for document in row if document.length != 1]
+        units = rows if needs.whole_rows else [[document] for row in rows for document in row if document.length != 1]
         loss = self._module_backward(units, batch_of) if needs.head == "module" else self._backward(units, batch_of)
         gradients = {}
         with torch.no_grad():
@@ -87,15 +87,17 @@ class PlainTrainer:
             (loss + balancing / tokens).backward()
         return total
 
-    def _head(self, model: Any, batch: Batch, documents: Sequence[Batch]) -> tuple[FullHead, Tensor | float]:
+    def _head(self, model: Any, batch: Batch, documents: Sequence[Batch]) -> tuple[Head, Tensor | float]:
         """The head of `batch`, from running each of its documents alone; and the balancing loss times their tokens."""
-        logits, balancing = [], torch.zeros(())
+        logits, balancing, has_scores = [], torch.zeros(()), self._objective.needs.head == "score"
         for document in documents:
             options = {"output_router_logits": True} if self._balancing else {}
             output = self._spec.plain_forward(model, document, **options)
-            logits.append(output.logits[0, document.target_positions])
+            logits.append(output.logits if has_scores else output.logits[0, document.target_positions])
             if self._balancing:
                 balancing = balancing + self._balancing * document.tokens * self._imbalance(output.router_logits)
+        if has_scores:
+            return ScoreHead(torch.cat(logits)), balancing
         targets_only = replace(batch, target_positions=torch.arange(len(batch.target_ids)))
         return FullHead(targets_only, torch.cat(logits)[None]), balancing
 

@@ -27,6 +27,7 @@ from samestep.trainer import arguments
 from samestep.trainer.build import build, choose_modality
 from samestep.trainer.evaluation import Evaluator
 from samestep.trainer.loop import Limits
+from samestep.trainer.predictions import CONFUSIONS
 from samestep.trainer.run import Run
 from samestep.trainer.verify import Verdict, verify
 from samestep.types import Record
@@ -99,7 +100,7 @@ class Trainer:
                 return [
                     record
                     for record in evaluator.evaluate(setup, "eval", Position(step, max(step, 1)), beat)
-                    if record["kind"] != "answer"
+                    if record["kind"] not in ("answer", CONFUSIONS)
                 ]
 
     def save(self) -> Place:

@@ -31,7 +31,7 @@ from samestep.parallel.mesh import ParallelDims
 from samestep.trainer import optimization
 from samestep.trainer.build import build, choose_modality, objectives_for
 from samestep.trainer.plain_trainer import PlainTrainer
-from samestep.types import Progress
+from samestep.types import Needs, Progress
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
             raise InputError(f"verify needs training data {modality.when}; set data.train")
         log.info("There is no data.train, so this uses random tokens")
         seq_len, vocabulary = modality.datasets.seq_len, modality.model.architecture.text.vocab_size
-        _write_tokens(folder / "tokens.jsonl", rows * steps, min(seq_len, 256), vocabulary, modality.needs.pairs)
+        _write_tokens(folder / "tokens.jsonl", rows * steps, min(seq_len, 256), vocabulary, modality.needs)
         settings["data"] = {"train": str(folder / "tokens.jsonl"), "seq_len": seq_len}
     log.info(f"Comparing {steps} steps of {rows} rows in fp32, with plain gradient descent")
     settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32"}
@@ -195,7 +195,7 @@ def _smaller_config(text: Any, tensor: int, stages: int) -> dict[str, int]:
     return smaller
 
 
-def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, pairs: bool) -> None:
+def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, needs: Needs) -> None:
     draw = np.random.default_rng(0)
 
     def document(length: int) -> dict[str, Any]:
@@ -203,6 +203,8 @@ def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, pairs: 
         return {"input_ids": ids, "weights": [0, *draw.integers(0, 2, length - 2).tolist(), 1]}
 
     with file.open("w") as stream:
-        for length in draw.integers(2, longest + 1, count):
-            record = {"chosen": document(length), "rejected": document(length)} if pairs else document(length)
+        for number, length in enumerate(draw.integers(2, longest + 1, count)):
+            record = {"chosen": document(length), "rejected": document(length)} if needs.pairs else document(length)
+            if needs.head == "score" and not needs.pairs:
+                record = {"input_ids": record["input_ids"], "label": number % 2}
             stream.write(json.dumps(record) + "\n")

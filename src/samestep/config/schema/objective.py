@@ -3,11 +3,32 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import ConfigDict, Field, PlainSerializer, SkipValidation, create_model, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SkipValidation,
+    create_model,
+    model_serializer,
+    model_validator,
+)
 
 from samestep.config.registry import REGISTERED, or_registered
-from samestep.config.schema.fields import Amount, Auto, Count, NotBool, Positive, Section, Share
+from samestep.config.schema.fields import Amount, Auto, Count, Name, NotBool, Positive, Section, Share
 from samestep.config.schema.scoring import Scorers
+
+
+def _as_name(value: object) -> object:
+    """YAML reads the labels 1 and true as a number and a boolean."""
+    return str(value).lower() if isinstance(value, int) else value
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("has a name twice")
+    return names
 
 
 class _Keys(Section):
@@ -72,12 +93,27 @@ class _GRPO(_Keys):
     correction_cap: Annotated[float, Field(gt=1, allow_inf_nan=False), NotBool] = 2.0
 
 
+class _Classify(_Keys):
+    maximized = ("accuracy", "f1", "pearson")
+
+    problem_type: Literal["auto", "single_label_classification", "multi_label_classification", "regression"] = "auto"
+    labels: Annotated[list[Annotated[Name, BeforeValidator(_as_name)]], AfterValidator(_distinct)] = []
+
+
+class _Reward(_Keys):
+    maximized = ("reward_accuracy", "reward_margin")
+
+    margin: Amount = 0.0
+
+
 # New kinds go at the end, because the first kind that has a key gives it the default in `DEFAULTS`.
 _KINDS: dict[str, type[_Keys]] = {
     "lm": _LanguageModeling,
     "dpo": _DPO,
     "bestrq": _LanguageModeling,
     "grpo": _GRPO,
+    "classify": _Classify,
+    "reward": _Reward,
 }
 
 #: The names that were built in before any could be registered. Any other name means a registered objective if there

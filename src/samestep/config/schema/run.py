@@ -59,7 +59,7 @@ class Resume(Section):
 
 
 #: The built-in metrics for which lower is better, and those for which higher is.
-MINIMIZED = ("loss", "perplexity", "gap", "wer", "cer", "cut_off")
+MINIMIZED = ("loss", "perplexity", "gap", "wer", "cer", "mae", "cut_off")
 _MAXIMIZED = (*MAXIMIZED, "weighted_score")
 
 
