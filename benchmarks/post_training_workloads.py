@@ -46,6 +46,13 @@ def trl_dpo(model: str, options: Options, dataset: Any, watch: Any) -> Any:
     return trl.DPOTrainer(model, args=arguments, train_dataset=dataset)
 
 
+def trl_reward(model: str, options: Options, dataset: Any, watch: Any) -> Any:
+    import trl
+
+    arguments = trl.RewardConfig(**options, model_init_kwargs={"dtype": "float32"})
+    return trl.RewardTrainer(model, args=arguments, train_dataset=dataset)
+
+
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
 
 WORKLOADS = {
@@ -59,5 +66,13 @@ WORKLOADS = {
             "trl-8": micro_batches(8, 1) | _PRECOMPUTED,
             "trl-2": micro_batches(2, 4) | _PRECOMPUTED,
         },
+    ),
+    # Each trainer draws its own new score head, so the losses differ.
+    "reward": Workload(
+        polite_pairs,
+        8,
+        {"objective": {"kind": "reward"}},
+        trl_reward,
+        {"trl": {}, "trl-8": micro_batches(8, 1), "trl-2": micro_batches(2, 4), "trl-1": micro_batches(1, 8)},
     ),
 }

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
 
+from samestep.console import quiet_libraries
 from samestep.metrics import widest_float
 from samestep.models.classifier import output_layer
 from samestep.models.eager_network import EagerNetwork
@@ -19,12 +21,16 @@ from samestep.types import Batch
 TOKEN_TYPES = "token_type_ids"
 # On a CPU a micro-batch costs a pass over all gradients. On a GPU it costs the launches of its kernels, an estimate.
 _CPU_OVERHEAD_TOKENS, _GPU_OVERHEAD_TOKENS = 64, 4096
+_ALWAYS_MASKED = "samestep_always_masked"
 
 
 class EncoderNetwork(EagerNetwork):
     def __init__(self, model: Any, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(model, device, dtype, list(blocks(model).values()))
         self.overhead_tokens = _CPU_OVERHEAD_TOKENS if device.type == "cpu" else _GPU_OVERHEAD_TOKENS
+        if model.config._attn_implementation == "sdpa":
+            with quiet_libraries():
+                model.set_attn_implementation(_ALWAYS_MASKED)
         layer = model.get_submodule(output_layer(model))
         layer.forward = partial(_forward_in_full_precision, layer)
 
@@ -46,3 +52,12 @@ def _forward_in_full_precision(layer: nn.Linear, hidden: Tensor) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
         bias = None if layer.bias is None else layer.bias.to(dtype)
         return F.linear(hidden.to(dtype), layer.weight.to(dtype), bias).float()
+
+
+def _mask(**arguments: Any) -> Any:
+    """transformers would leave out the mask of a micro-batch without padding, and wait for the device to find out."""
+    return AttentionMaskInterface()["sdpa"](**arguments | {"allow_is_bidirectional_skip": False})
+
+
+AttentionInterface.register(_ALWAYS_MASKED, AttentionInterface()["sdpa"])
+AttentionMaskInterface.register(_ALWAYS_MASKED, _mask)
