@@ -188,7 +188,7 @@ class Head(Protocol):
 
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
         """Each target's log-probability, with a gradient, and whether the target was the most likely token."""
-        raise NotImplementedError
+        raise _not_offered(self, "log-probabilities")
 
     def logprobs(self) -> Tensor:
         """Each target's log-probability. It costs one more product with the output layer than `cross_entropy`."""
@@ -196,11 +196,15 @@ class Head(Protocol):
 
     def at_temperature(self, temperature: float) -> Head:
         """The head whose logits are this one's, divided by `temperature`."""
-        raise NotImplementedError
+        raise _not_offered(self, "logits")
 
     def scores(self) -> Tensor:
         """The outputs of a score head in fp32, with the shape (documents, outputs). See `Needs.head`."""
-        raise NotImplementedError
+        raise _not_offered(self, "scores")
+
+
+def _not_offered(head: Head, what: str) -> NotImplementedError:
+    return NotImplementedError(f"a {type(head).__name__} has no {what}; see the objective's Needs.head")
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,8 @@ from transformers import AutoTokenizer
 
 from samestep.config import load_config
 from samestep.data.prompts import Prompt
+from samestep.distributed import World
+from samestep.scoring.function import Answer
 from samestep.scoring.reward_model import RewardModel
 from samestep.trainer.verify import verify
 from samestep.types import GenerationRequest
@@ -127,14 +129,16 @@ def test_the_export_is_a_scorer_with_the_runs_rewards(reward, write, family, are
     config = reward(records, family, data__eval=write("held.jsonl", records), train__length=2, optimizer__lr=0.05)
     config["model"] |= model
     if family == "llama" and not model:  # a chat then ends with the pad token
-        template = "{% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }}{% endfor %}"
+        config["data"]["chat_template_kwargs"] = {"greeting": "w7"}
+        template = "{{ greeting }} {% for m in messages %}{{ m.role }} {{ m.content }} {{ eos_token }}{% endfor %}"
         config["model"]["chat_template"] = write("template.jinja", template)
     jobs.fit(config)
     scorer = RewardModel(str(Path(config["output"], "model")), torch.device("cpu"))
     prompts = [Prompt(GenerationRequest([]), record["prompt"], None, {}, "") for record in records]
     (found,) = jobs.records(config, "eval")
     for side in SIDES:
-        rewards = scorer(prompts, [record[side].strip() if are_chats else record[side] for record in TEXTS])
+        texts = [record[side].strip() if are_chats else record[side] for record in TEXTS]
+        rewards = scorer([Answer(*pair, []) for pair in zip(prompts, texts, strict=True)], World(torch.device("cpu")))
         assert sum(rewards) / len(rewards) == pytest.approx(found[f"reward_{side}"], rel=2e-5, abs=2e-6)
     assert found["loss"] < jobs.column(config, "loss")[0]
 

@@ -83,7 +83,7 @@ class Rows:
         for index in np.argsort(self._starts[:]).tolist() if self.packing == "whole" else range(len(self._starts)):
             yield Document(int(self._starts[index]), int(self._bounds[index + 1] - self._bounds[index]), self.dataset)
 
-    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+    def example_spans(self) -> tuple[np.ndarray, np.ndarray]:
         """The start and the length of every example."""
         return self._starts[:], np.diff(self._bounds[:])
 

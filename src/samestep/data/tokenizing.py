@@ -74,7 +74,7 @@ class RecordTokenizer:
         def render(record: Any, file: File, stats: DatasetStats) -> list[Any]:
             example, record_format, unused = read_as(record, reading)
             example, values = (example.example, example.values) if isinstance(example, Annotated) else (example, None)
-            sides = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
+            sides: list[Any] = [example.chosen, example.rejected] if isinstance(example, Pair) else [example]
             if isinstance(example, Chat) and reading.train_on == "each_turn":
                 sides = list(each_turn(example))
             sides, remarks = [with_template_kwargs(side, reading) for side in sides], Counter[str]()

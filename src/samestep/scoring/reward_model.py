@@ -52,8 +52,9 @@ class RewardModel:
             raise InputError(f"{prompt.origin}: the reward model {self._name} cannot be given images or audio")
         else:
             problem = f"{prompt.origin}: the chat template of the reward model {self._name} refuses it"
+            options = getattr(self._model.config, "chat_template_kwargs", {}) | {"tokenize": False}
             with reraise_as(InputError, problem, Exception):  # A template is a program, and may fail in any way.
-                text = self._tokenizer.apply_chat_template([*prompt.content, *answer.completion], tokenize=False)
+                text = self._tokenizer.apply_chat_template([*prompt.content, *answer.completion], **options)
             ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         positions = getattr(self._text_config, "max_position_embeddings", None) or len(ids)
         if len(ids) > positions and not getattr(self._text_config, "rope_parameters", None):

@@ -48,7 +48,7 @@ class Predictions(WrappedObjective):
         labels, predictions = map(np.concatenate, zip(*ranks, strict=True))
         if self._labels.problem_type == REGRESSION:
             return {"pearson": fmean(map(_correlation, labels.T, predictions.T))}
-        outcomes = read_or_assume(lambda: self._outcomes(labels, predictions), Counter)()
+        outcomes = self._outcomes(*(read_or_assume(read, np.zeros_like(read)) for read in (labels, predictions)))
         wrong = sorted((pair for pair in outcomes if pair[0] != pair[1]), key=lambda pair: (-outcomes[pair], str(pair)))
         confusions = [{"label": pair[0], "predicted": pair[1], "count": outcomes[pair]} for pair in wrong]
         return {"f1": macro_f1(outcomes), CONFUSIONS: confusions[:_MAX_CONFUSIONS]}

@@ -73,10 +73,11 @@ class ScoredDatasets(Datasets):
     @cached_property
     def last_tokens(self) -> set[int]:
         """The tokens that the documents end with. Of a stream, those of its first block."""
-        ends = (
-            (rows.dataset.tokens, starts + lengths - 1) for rows in self._prepared for starts, lengths in [rows.spans()]
-        )
-        return {token for tokens, positions in ends for token in np.unique(tokens[positions]).tolist()}
+        tokens: set[int] = set()
+        for rows in self._prepared:
+            starts, lengths = rows.example_spans()
+            tokens.update(np.unique(rows.dataset.tokens[starts + lengths - 1]).tolist())
+        return tokens
 
     def _files_of(self, source: schema.Source, split: str) -> SourceFiles:
         files = super()._files_of(source, split)
@@ -213,7 +214,7 @@ class LabeledDatasets(ScoredDatasets):
 
 def _distinct_labels(rows: Rows) -> list[tuple[Any, int, int]]:
     """Each label as the records write it, the first record that has it, and the number of those that do."""
-    records = rows.dataset.records_at(rows.spans()[0]).tolist()
+    records = rows.dataset.records_at(rows.example_spans()[0]).tolist()
     stored = [rows.dataset.annotations[record] for record in records]
     first = dict(zip(reversed(stored), reversed(records), strict=True))
     return [(json.loads(label)["label"], first[label], count) for label, count in Counter(stored).items()]
@@ -228,8 +229,10 @@ def _agree(stored: Labels, found: Labels) -> bool:
 
 def _labels_of_run(config: Config) -> Labels | None:
     """Loading the checkpoint reports any damage."""
-    checkpoints = RunFolder(config.output).checkpoints if config.output else None
-    for step in reversed(checkpoints.steps()) if checkpoints else ():
+    if config.output is None:
+        return None
+    checkpoints = RunFolder(config.output).checkpoints
+    for step in reversed(checkpoints.steps()):
         with suppress(RunError, KeyError):
             stored = checkpoints.at(step).metadata[SCORE_HEAD]
             return Labels(stored["problem_type"], tuple(stored["names"]))

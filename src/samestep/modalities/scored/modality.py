@@ -5,12 +5,13 @@ a micro-batch's targets among ranks divides the documents' scores too.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from samestep.config import Config
 from samestep.config.schema.audio import Audio
@@ -19,6 +20,7 @@ from samestep.data.labels import Labels
 from samestep.data.loader import CollateJob, Feed
 from samestep.data.scored import token_types
 from samestep.data.steps import StepRows
+from samestep.data.token_dataset import Document
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
 from samestep.modalities.scored.datasets import LabeledDatasets, PairDatasets, ScoredDatasets
@@ -56,7 +58,7 @@ class Scored(TextModality):
         return Modality.prepare(self, training=training)
 
     def save_assets(self, folder: Path) -> None:
-        self.model.save(folder, self.datasets.last_tokens)
+        self.model.save(folder, self.datasets.last_tokens, self.datasets.prompt_format.chat_template_kwargs)
 
     def micro_batch_limits(self) -> tuple[int, int | None]:
         tokens = self.config.layout.micro_batch_tokens
@@ -78,11 +80,15 @@ class Scored(TextModality):
             values = {"label": self.datasets.labels.tensor(list(map(self.datasets.label_of, documents)))}
         else:
             values = {"margin": torch.tensor([document.annotation.get("margin", math.nan) for document in documents])}
-        per_token = {}
-        for row, types in enumerate(() if self.model.is_decoder else map(token_types, documents)):
-            if types is not None:
-                per_token.setdefault(TOKEN_TYPES, torch.zeros_like(batch.input_ids))[row, : len(types)] = (
-                    torch.from_numpy(types)
-                )
+        per_token = {} if self.model.is_decoder else _token_types(documents, batch)
         # `collate` gives the position before a target, where a language model would predict it.
         return replace(batch, target_positions=batch.target_positions + 1, per_document=values, per_token=per_token)
+
+
+def _token_types(documents: Sequence[Document], batch: Batch) -> dict[str, Tensor]:
+    """Empty if no document has a second text, since the model's default is then right."""
+    padded = torch.zeros_like(batch.input_ids)
+    for row, types in zip(padded, map(token_types, documents), strict=False):
+        if types is not None:
+            row[: len(types)] = torch.from_numpy(types)
+    return {TOKEN_TYPES: padded} if padded.any() else {}

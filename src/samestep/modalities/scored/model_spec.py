@@ -112,9 +112,11 @@ class ScoredModelSpec(ModelSpec):
             log.info(f"The score head is new, since {name} is no classifier")
         super().load(tensors, checkpoint, world)
 
-    def save(self, folder: Path, last_tokens: set[int]) -> None:
+    def save(self, folder: Path, last_tokens: set[int], chat_template_kwargs: Mapping[str, Any]) -> None:
         """transformers reads a decoder at the last token that is not padding, so none of `last_tokens` may be that."""
         config, tokenizer = copy.deepcopy(self.architecture.config), copy.deepcopy(self.tokenizer)
+        if chat_template_kwargs:  # for a scorer, which has to render chats in the same way
+            config.chat_template_kwargs = dict(chat_template_kwargs)
         if self.is_decoder:
             padding = config.get_text_config().pad_token_id = self._padding_id(last_tokens)
             if tokenizer is not None:
