@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 
 from samestep import Callback, Trainer
 from samestep.cli import main
-from samestep.metrics import BY_RANK, MEASURED
+from samestep.metrics import BY_RANK, EVAL_SECONDS, MEASURED
 
 # Forked from a server that has the imports, a rank starts in a fraction of a second.
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -164,7 +164,7 @@ def fit(config, ranks=1, callbacks=(), **options):
 
 
 def _evaluate(config):
-    return Trainer(config).evaluate()
+    return list(map(_without_duration, Trainer(config).evaluate()))
 
 
 def evaluate(config, ranks=1):
@@ -191,10 +191,15 @@ def _printing_to(file, words):
     command_line(*words)
 
 
-def records(config, kind="train"):
+def _without_duration(record):
+    return {name: value for name, value in record.items() if name != EVAL_SECONDS}
+
+
+def records(config, kind="train", timed=False):
+    """Without `timed`, evaluations lack their duration, so that they can be compared."""
     lines = Path(config["output"], "metrics.jsonl").read_text().splitlines()
     parsed = [json.loads(line, parse_constant=lambda word: 1 / 0) for line in lines]
-    return [record for record in parsed if record["kind"] == kind]
+    return [record if timed else _without_duration(record) for record in parsed if record["kind"] == kind]
 
 
 def results(config, any_layout=False):

@@ -36,11 +36,16 @@ class Messages(logging.Handler):
         self._file: Path | None = None
         self._pending_lines: list[str] = []
         self._library_warnings: dict[str, None] = {}  # an ordered set
+        self._said_once: set[str] = set()
         self._mentioned_log_file = False
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         text = ("warning: " if warning else "") + record.getMessage()
+        if getattr(record, "once", False):
+            if text in self._said_once:
+                return
+            self._said_once.add(text)
         if not getattr(record, "file_only", False):
             live = is_live()
             style = "yellow" if live and warning else None

@@ -48,6 +48,11 @@ def brief(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
+def counted(number: int, noun: str) -> str:
+    """Such as "1 step" and "2 steps"."""
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def first_line(error: BaseException) -> str:
     """The first line of a library's error message, without the advice that follows it."""
     lines = [line.strip() for line in str(error).strip().splitlines()] or [type(error).__name__]

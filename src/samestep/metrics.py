@@ -15,11 +15,12 @@ from samestep.types import Metrics, Record
 
 Key = TypeVar("Key")
 
-#: A step's fields that come from the clock or the hardware. All others repeat exactly on the same layout.
+EVAL_SECONDS = "eval_s"
+#: The fields of records that come from the clock or the hardware. All others repeat exactly on the same layout.
 MEASURED = frozenset({
     "step_s", "time_left_s", "tokens_per_s", "tokens_per_s_per_device", "rows_per_s", "tflops_per_device", "mfu",
     "data_share", "model_share", "peak_memory_gib", "allocator_retries", "gpu_temperature_c", "gpu_power_w",
-    "sampling_s", "scoring_s", "training_s",
+    "sampling_s", "scoring_s", "training_s", EVAL_SECONDS,
 })  # fmt: skip
 #: The fields that also depend on which rank got which documents.
 BY_RANK = frozenset({"loss_worst_rank", "accuracy_worst_rank"})

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import pairwise
 
-from samestep.config import Duration
+from samestep.config import Duration, Length
 from samestep.config.registry import REGISTERED
 from samestep.config.schema import Schedule
 from samestep.errors import InputError
@@ -39,6 +39,20 @@ class EpochInfo:
     position_after: Callable[[int, int], int]  # (position, n) -> the first position that is n tokens further on
     whole_epochs: bool = True  # no step spans two epochs, so an epoch's last one may be short
     breaks: tuple[int, ...] = ()  # without whole_epochs, the positions at which a step must end
+    dropped_rows: int = 0  # that `train.drop_last` leaves out of each epoch. No position or `epoch_rows` counts them
+
+    def without_short_step(self, batch_size: int) -> "EpochInfo":
+        if not self.whole_epochs or self.epoch_rows is None:
+            raise InputError(
+                "train.drop_last does not apply to weighted mixtures, stages or data of unknown size, "
+                "whose steps run on into the next epoch; leave it out"
+            )
+        if self.epoch_rows < batch_size:
+            raise InputError(
+                f"train.drop_last leaves no step: an epoch has {self.epoch_rows} rows, and a step {batch_size}"
+            )
+        dropped = self.epoch_rows % batch_size
+        return replace(self, epoch_rows=self.epoch_rows - dropped, dropped_rows=dropped)
 
 
 @dataclass(frozen=True)
@@ -60,6 +74,14 @@ class Timeline:
     origin: Progress  # step 0, or the progress at which a resume changed the recipe
     ramp: Ramp | None = None
 
+    @classmethod
+    def of(cls, length: Length, batch_size: int, epochs: EpochInfo, origin: Progress, ramp: Ramp | None) -> "Timeline":
+        """Of several lengths, it has the one that ends first."""
+        timelines = [cls(duration, batch_size, epochs, origin, ramp) for duration in length.alternatives]
+        if len(timelines) == 1:  # whose end may be unknown, or slow to find
+            return timelines[0]
+        return min(timelines, key=lambda timeline: (timeline.total_steps, timeline.total_rows))
+
     @cached_property
     def total_steps(self) -> int:
         return self.steps(self.length)
@@ -75,6 +97,11 @@ class Timeline:
         if self.epoch_info.epoch_rows is None:
             raise InputError("a stream's size is not known, so give train.length in steps, rows or tokens, not epochs")
         return self.epoch_info.epoch_rows
+
+    def is_last_epoch(self, epoch: int) -> bool:
+        """Whether no step begins after this epoch, which counts from 0. False if the data's size is unknown."""
+        rows = self.epoch_info.epoch_rows
+        return rows is not None and self.step_at((epoch + 1) * rows) >= self.total_steps
 
     def next_rows(self, progress: Progress) -> int:
         end = self._next_step_end(progress.step, progress.rows)
@@ -110,11 +137,14 @@ class Timeline:
             return min(self.origin.step, self._from_step_zero.step_at(self._position(duration, Progress())))
         return self.step_at(position)
 
-    def steps_before_last(self, duration: Duration) -> int:
-        """How many steps come before the run's last `duration`. Negative if the run is shorter than that."""
+    def steps_before_last(self, duration: Duration, last_step: int) -> int:
+        """How many steps come before the `duration` that ends with `last_step`. Negative if it is longer than that."""
         if duration.unit in ("steps", "percent"):
-            return self.total_steps - self.steps(duration)
-        end = self.total_rows
+            return last_step - self.steps(duration)
+        if last_step == self.total_steps:
+            end = self.total_rows
+        else:
+            end = (self if last_step >= self.origin.step else self._from_step_zero).rows_after(last_step)
         if duration.unit == "tokens":
             tokens = int(duration.amount)
             begin = bisect_right(range(end), end, key=lambda at: self.epoch_info.position_after(at, tokens)) - 1
@@ -183,15 +213,21 @@ def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callab
     """The learning rate as a function of the step, which counts from 1.
 
     The decay is evaluated at the start of a step. The first step after the warm-up therefore has the peak learning
-    rate, and the last step's is above the floor.
+    rate, and the decay's last step has one above the floor.
     """
-    warmup, total = timeline.steps(schedule.warmup), timeline.total_steps
-    stable_until = warmup if schedule.decay is None else timeline.steps_before_last(schedule.decay)
+    warmup = timeline.steps(schedule.warmup)
+    total = timeline.total_steps if schedule.decay_end is None else timeline.steps(schedule.decay_end)
+    if schedule.decay_end and total <= warmup:
+        log.warning("schedule.decay_end is not after the warm-up, so the learning rate falls to its floor in one step")
+    if max(total, warmup) < timeline.total_steps and not schedule.floor:
+        log.warning(f"schedule.floor is 0, so the steps after {max(total, warmup)} (schedule.decay_end) learn nothing")
+    stable_until = warmup if schedule.decay is None else timeline.steps_before_last(schedule.decay, total)
     if stable_until < warmup:
-        log.warning("schedule.decay is longer than the run after its warm-up, and is cut to that")
+        span = "the time from the warm-up to schedule.decay_end" if schedule.decay_end else "the run after its warm-up"
+        log.warning(f"schedule.decay is longer than {span}, and is cut to that")
         stable_until = warmup
     curve = DECAY_CURVES.get(schedule.kind) or REGISTERED["schedule"][schedule.kind]
-    cycle_of = _cycles(schedule.restart_every, timeline)
+    cycle_of = _cycles(schedule.restart_every, timeline, total)
     if schedule.restart_every and cycle_of(total)[0] <= stable_until:
         log.warning("No multiple of schedule.restart_every falls within the decay, so the learning rate never restarts")
 
@@ -200,6 +236,8 @@ def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callab
             return peak * step / warmup
         if step <= stable_until:
             return peak
+        if step > total:
+            return peak * schedule.floor
         begin, end = cycle_of(step)
         begin, end = max(begin, stable_until), min(end, total)
         factor = curve((step - 1 - begin) / (end - begin))
@@ -208,10 +246,10 @@ def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callab
     return rate
 
 
-def _cycles(every: Duration | None, timeline: Timeline) -> Callable[[int], tuple[int, int]]:
+def _cycles(every: Duration | None, timeline: Timeline, last_step: int) -> Callable[[int], tuple[int, int]]:
     """A function from a step to its restart cycle: the last step before the cycle, and the cycle's last step."""
     if every is None:
-        return lambda step: (0, timeline.total_steps)
+        return lambda step: (0, last_step)
 
     @lru_cache(maxsize=256)
     def end_of(cycle: int) -> int:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import EarlyStoppingCallback
 
-from samestep import InputError, Trainer
+from samestep import Callback, InputError, Trainer
 from samestep.callbacks.base import Requests, State
 from samestep.callbacks.best import BestRules
 from samestep.config import load_config
@@ -145,3 +145,24 @@ def test_rules_that_cannot_work_are_refused_before_training(setup, write):
     ]:
         with pytest.raises(InputError, match=message):
             load_config(config, [override])
+
+
+@pytest.mark.usefixtures("no_recovery")
+def test_a_rule_on_the_training_loss_needs_no_held_out_data_and_survives_a_kill(setup):
+    class Dies(Callback):
+        def on_step_start(self, state):
+            if state.step == 5:
+                raise ZeroDivisionError
+
+    # Only the first two means are far enough apart.
+    rules = {"every": 3, "best": {"fit": {"metric": "train_loss", "threshold": 0.01, "patience": 1}}}
+    schedule = {"kind": "linear", "decay_end": 3}
+    config = setup(TRAIN, train__length=20, eval=rules | {"export_best": "fit"}, checkpoint__every=4, schedule=schedule)
+    with pytest.raises(ZeroDivisionError):
+        jobs.fit(config, callbacks=[Dies()])
+    state = jobs.fit(config, 2)
+    assert (state.step, state.stopped_early, state.best["fit"]["step"]) == (9, True, 6)
+    assert state.best["fit"]["value"] == sum(jobs.column(config, "loss")[3:6]) / 3
+    assert "The export is step 6" in jobs.said(config) and jobs.records(config, "eval") == []
+    with pytest.raises(InputError, match="it takes no sets"):
+        load_config({"eval": {"best": {"fit": {"metric": "train_loss", "sets": "a"}}}})

@@ -4,7 +4,9 @@ import json
 import sys
 import threading
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -12,10 +14,12 @@ from tensorboard.plugins.hparams import metadata
 from tensorboard.summary.writer import event_file_writer
 
 from samestep import Callback, InputError
+from samestep.callbacks.histograms import histograms
 from samestep.callbacks.trackers import base
 from samestep.callbacks.trackers.base import hyperparameters
 from samestep.callbacks.trackers.mlflow import MLflow
 from samestep.callbacks.trackers.tensorboard import TensorBoard
+from samestep.distributed import World
 
 import jobs
 import plain
@@ -43,9 +47,10 @@ class Crash(Callback):
             raise ZeroDivisionError
 
 
-def run_in_two_starts(setup, tracker):
+def run_in_two_starts(setup, tracker, **log):
     """The first dies a step after its checkpoint."""
-    config = setup(DOCUMENTS, train__length=4, checkpoint__every=2, log__every=1, log__to=tracker)
+    config = setup(DOCUMENTS, train__length=4, checkpoint__every=2, log__every=1, log__to=tracker, log__note="a try")
+    config["log"] |= log
     with pytest.raises(ZeroDivisionError):
         jobs.fit(config, callbacks=[Crash()])
     config["checkpoint"]["every"] = 50
@@ -62,6 +67,27 @@ def test_tensorboard_has_each_step_once_and_the_hyperparameters(setup):
     content = events.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
     found = metadata.parse_session_start_info_plugin_data(content).hparams
     assert (found["optimizer.lr"].number_value, found["layout.recompute"].string_value) == (0.01, "none")
+    assert (found["model_config.model_type"].string_value, found["log.note"].string_value) == ("llama", "a try")
+    assert events.Tensors("note/text_summary")[-1].tensor_proto.string_val == [b"a try"]
+
+
+@pytest.mark.usefixtures("no_recovery")
+def test_the_means_between_logs_survive_a_kill_and_another_number_of_processes(setup):
+    class Dies(Callback):
+        def on_step_start(self, state):
+            if state.step == 7:
+                raise ZeroDivisionError
+
+    config = setup(DOCUMENTS, train__length=11, checkpoint__every=6, log__every=4, log__to="tensorboard")
+    with pytest.raises(ZeroDivisionError):
+        jobs.fit(config, callbacks=[Dies()])
+    jobs.fit(config, 2)
+    events = EventAccumulator(f"{config['output']}/tensorboard").Reload()
+    for name in ("loss", "grad_norm"):
+        values = jobs.column(config, name)
+        expected = [(last, pytest.approx(fmean(values[first:last]))) for first, last in [(0, 4), (4, 8), (8, 11)]]
+        assert [(event.step, event.value) for event in events.Scalars(f"train_mean/{name}")] == expected
+    assert not {"train_mean/lr", "train_mean/tokens_seen"} & {*events.Tags()["scalars"]}
 
 
 @pytest.mark.usefixtures("no_recovery")
@@ -74,6 +100,7 @@ def test_mlflow_resumes_the_same_run_and_has_each_step_once(setup):
     assert [(metric.step, metric.value) for metric in history] == list(losses.items())
     assert (run.info.status, run.info.run_name, run.data.params["optimizer.lr"]) == ("FINISHED", "run", "0.01")
     assert (run.data.params["checkpoint.every"], run.data.tags["checkpoint.every from step 3"]) == ("2", "50")
+    assert (run.data.params["model_config.model_type"], run.data.tags["mlflow.note.content"]) == ("llama", "a try")
 
 
 def test_mlflow_gets_the_steps_of_a_run_that_goes_back_and_trains_them_differently(setup):
@@ -133,7 +160,7 @@ def test_wandb_resumes_the_same_run_and_has_each_step_once(setup, monkeypatch):
     monkeypatch.setattr(wandb.Run, "finish", watched)
     monkeypatch.setattr(sys, "argv", ["train.py", "--token=hunter2"])
     try:
-        config, losses = run_in_two_starts(setup, "wandb")
+        config, losses = run_in_two_starts(setup, "wandb", histograms_every=3)
     finally:
         wandb.teardown()
     files = sorted(Path(config["output"], "wandb").glob("offline-run-*/*.wandb"), key=lambda f: f.stat().st_mtime_ns)
@@ -143,10 +170,15 @@ def test_wandb_resumes_the_same_run_and_has_each_step_once(setup, monkeypatch):
         return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
     rows = [values(record.history.item) for record in records if record.HasField("history")]
+    with_histograms = rows.pop(2)
     assert [(row["step"], row["train/loss"]) for row in rows] == [(step, losses[step]) for step in (1, 2, 3, 4)]
+    counts, edges = (with_histograms[f"gradients/model.norm.weight.{part}"] for part in ("values", "bins"))
+    width = len(jobs.stored(config)["model/model.norm.weight"])
+    assert (with_histograms["step"], sum(counts), len(counts), len(edges)) == (3, width, 64, 65)
     first, second = (record.run for record in records if record.HasField("run"))
     assert (first.run_id, first.project, first.display_name) == (second.run_id, "samestep", "run")
     assert values(first.config.update)["optimizer.lr"] == 0.01
+    assert (values(first.config.update)["model_config.hidden_size"], first.notes) == (width, "a try")
     assert [record.exit.exit_code for record in records if record.HasField("exit")] == [1, 0]
     assert limits == [540, 540]  # or a server that is down would keep the process from ending
     assert not any(b"hunter2" in file.read_bytes() for file in files)
@@ -230,6 +262,14 @@ def test_histograms_match_those_of_the_full_tensors_on_any_layout(setup, model_o
         assert found.sum_squares == pytest.approx(values.double().square().sum().item())
         at_most = (values[:, None] <= torch.tensor(found.bucket_limit)).sum(dim=0)
         assert torch.tensor(found.bucket).cumsum(0).tolist() == at_most.tolist()
+
+
+def test_bins_of_equal_width_follow_numpys():
+    tensors = {"normal": torch.randn(100_000, generator=torch.Generator().manual_seed(0)), "ones": torch.ones(7)}
+    for name, histogram in histograms(tensors, World(torch.device("cpu"))).items():
+        (counts, edges), expected = histogram.in_bins(64), np.histogram(tensors[name].double().numpy(), 64)
+        assert edges == pytest.approx(expected[1]) and counts.sum() == len(tensors[name])
+        assert np.abs(counts.cumsum() - expected[0].cumsum()).max() <= 0.002 * len(tensors[name])
 
 
 def test_histograms_need_tensorboard(setup):

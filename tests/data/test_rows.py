@@ -196,6 +196,28 @@ def test_a_duration_ends_at_the_first_step_that_reaches_it(dataset_of, packing):
         assert all(sorted(seen[end - size : end]) == every_row for end in epoch_ends)
 
 
+@pytest.mark.parametrize("packing", ["concat", "none"])
+def test_dropping_the_last_step_leaves_the_full_steps_as_they_were(dataset_of, packing):
+    def walk(sampler, progress):
+        while progress.step < sampler.timeline.total_steps:
+            rows, progress = sampler.step(progress, sampler.timeline.next_rows(progress))
+            yield [[document[:4] for document in row] for row in rows], progress
+
+    draw = random.Random(packing)
+    for trial in range(12):
+        datasets = [dataset_of([draw.randint(5, 9) for _ in range(draw.randint(8, 20))]) for _ in range(trial % 3 + 1)]
+        sources = [IndexedSource("", dataset, RowRules(9, packing), trial, shuffle=True) for dataset in datasets]
+        arguments = sources, [Stage(list(range(len(sources))), None)], Duration.parse("3 epochs"), draw.randint(1, 5)
+        dropping = Sampler(*arguments, drop_last=True)
+        steps = list(walk(dropping, Progress()))
+        full = [rows for rows, _ in walk(Sampler(*arguments), Progress()) if len(rows) == arguments[3]]
+        assert [rows for rows, _ in steps] == full
+        assert (steps[-1][1].epoch, steps[-1][1].rows) == (3, len(full) * arguments[3])
+        at = draw.randrange(len(steps))
+        assert list(walk(dropping.resumed_at(steps[at][1]), steps[at][1])) == steps[at + 1 :]
+        assert dropping.until(Duration.parse(f"{steps[at][1].tokens} tokens")).timeline.total_steps == at + 1
+
+
 @pytest.mark.parametrize(
     ("kind", "decay"),
     [

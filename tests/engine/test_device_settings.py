@@ -9,7 +9,7 @@ from transformers.utils.import_utils import enable_tf32
 
 from samestep.data.custom_batch import CustomBatch, collate_items
 from samestep.distributed import World
-from samestep.engine.hardware import without_tf32
+from samestep.engine.hardware import tf32
 from samestep.errors import InputError
 from samestep.parallel.replicated import Replicated
 
@@ -43,8 +43,11 @@ def tf32_state():
 def check_tf32(how):
     TF32_SETTINGS[how]()
     before = tf32_state()
-    with without_tf32():
+    with tf32(False):
         assert tf32_state() == ["highest", False, False, "ieee", "ieee", "ieee"]
+    assert tf32_state() == before
+    with tf32(True):
+        assert tf32_state() == ["high", True, True, "tf32", "tf32", "tf32"]
     assert tf32_state() == before
     if how == "transformers on":
         enable_tf32(False)
@@ -52,7 +55,7 @@ def check_tf32(how):
 
 
 @pytest.mark.parametrize("how", TF32_SETTINGS)
-def test_tf32_is_off_during_a_run_and_as_the_caller_had_it_afterwards(how):
+def test_tf32_is_as_asked_during_a_run_and_as_the_caller_had_it_afterwards(how):
     with jobs.Job(1, check_tf32, how) as job:
         assert job.statuses() == [0], job.said()
 

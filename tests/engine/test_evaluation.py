@@ -26,6 +26,8 @@ def test_each_row_counts_once(setup, write, family, ranks):
     (record,) = jobs.evaluate(config, ranks)
     figures = expected(config["model"]["name"], HELD_OUT)
     assert [record.pop(key) for key in ("kind", "step", "set")] == ["eval", 0, "eval"]
+    alone = [expected(config["model"]["name"], [document])["loss"] for document in HELD_OUT]
+    figures["loss_per_document"] = sum(alone) / len(alone)
     assert record == pytest.approx(figures, rel=2e-5)
 
 

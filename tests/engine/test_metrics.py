@@ -112,7 +112,8 @@ def test_a_custom_module_has_the_same_fields_and_a_callback_may_fill_them(setup)
     Trainer(config, model=torch.nn.Linear(3, 1), callbacks=[Perplexity()], **parts).fit()
     (record,) = jobs.records(config)
     assert jobs.records(language)[0].keys() - record.keys() == {"accuracy", "target_tokens"}
-    assert record.keys() >= MEASURED and record["rows_per_s"] == pytest.approx(4 / record["step_s"])
+    assert record.keys() >= MEASURED - {"eval_s", "sampling_s", "scoring_s", "training_s"}
+    assert record["rows_per_s"] == pytest.approx(4 / record["step_s"])
     assert (record["loss_worst_rank"], record["perplexity"]) == (record["loss"], 7)
     assert [record[name] for name in ("loss_per_token", "tflops_per_device", "mfu")] == [None] * 3
 

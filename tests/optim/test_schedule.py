@@ -29,6 +29,36 @@ def test_warm_up_stable_and_decay(decay):
     assert rates(kind="linear", warmup=2, decay=decay, floor=0.2) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(
+    ("decay", "end"), [(4, 8), ("40%", "80%"), ("8 rows", "2 epochs"), ("80 tokens", "160 tokens")]
+)
+def test_a_decay_that_ends_before_the_run_stays_at_the_floor(decay, end):
+    expected = [0.5, 1, 1, 1, 1, 0.8, 0.6, 0.4, 0.2, 0.2]
+    assert rates(kind="linear", warmup=2, decay=decay, decay_end=end, floor=0.2) == pytest.approx(expected)
+
+
+def test_the_decays_end_may_be_anywhere_and_says_when_steps_are_wasted(caplog):
+    assert rates(kind="linear", decay_end=20) == pytest.approx([1 - step / 20 for step in range(10)])
+    assert rates(kind="linear", restart_every=2, decay_end=4, floor=0.5) == [1, 0.75, 1, 0.75, *[0.5] * 6]
+    assert not caplog.text
+    assert rates(kind="linear", decay_end=4) == [1, 0.75, 0.5, 0.25, *[0] * 6]
+    assert "the steps after 4 (schedule.decay_end) learn nothing" in caplog.text
+    assert rates(warmup=2, decay_end=2, floor=0.1) == [0.5, 1, *[0.1] * 8]
+    assert "schedule.decay_end is not after the warm-up" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lengths", "steps", "rows"),
+    [(["2 epochs", 10], 8, 16), (["3 epochs", 10], 10, 20), ([5, "9 rows"], 5, 9), (["1 epoch", "55 tokens", 9], 3, 6)],
+)
+def test_a_run_ends_at_the_first_of_several_lengths(lengths, steps, rows):
+    config = load_config({"train": {"length": lengths}})
+    timeline = Timeline.of(config.train.length, 2, TEN_TOKENS_A_ROW, Progress(), None)
+    assert (timeline.total_steps, timeline.total_rows) == (steps, rows)
+    assert Config.model_validate(config.model_dump(mode="json")) == config
+    assert differences(recipe(Config()), recipe(config)) == {"train.length": ["auto", lengths]}
+
+
 @pytest.mark.parametrize("every", [4, "40%", "8 rows", "80 tokens", "1 epoch"])
 def test_cosine_restarts(every):
     cycles = [1, 0.75, 0.25], [1, 0.853553, 0.5, 0.146447], [1, 0.5]

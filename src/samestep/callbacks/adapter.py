@@ -15,8 +15,10 @@ from transformers.training_args import TrainingArguments
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.best import mode_of
 from samestep.config import Config, Duration, schema
+from samestep.config.schema.run import TRAIN_LOSS
 from samestep.distributed import World
 from samestep.errors import RunError
+from samestep.metrics import EVAL_SECONDS
 from samestep.schedule import Timeline
 from samestep.storage import Place
 from samestep.types import Record
@@ -47,7 +49,7 @@ class TransformersCallbacks(Callback):
         self._callbacks, self._epoch_rows, self._sets = callbacks, timeline.epoch_info.epoch_rows, sets
         unavailable = dict.fromkeys(("optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
         self._hook_kwargs = unavailable | dict(hook_kwargs)
-        self._rule = rule = next(iter(config.eval.best.values()), schema.Best())
+        self._rule = rule = next((r for r in config.eval.best.values() if r.metric != TRAIN_LOSS), schema.Best())
         self._metric = self._metric_name(rule.sets[0], rule.metric) if len(rule.sets) == 1 else f"eval_{rule.metric}"
 
         self._best_is_stale = any(name in changed_sets for name in rule.sets or sets)
@@ -114,6 +116,9 @@ class TransformersCallbacks(Callback):
         self.state.log_history.append(logs | {"step": record["step"]})
         self._call("on_log", state, logs=logs)
 
+    def on_evaluation_batch(self, state: State, set_name: str, micro_batches: Sequence[Any]) -> None:
+        self._call("on_prediction_step", state)
+
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
         metrics, sets = self._metrics(records), self._rule.sets or self._sets
         values = [record.get(self._rule.metric) for record in records if record["set"] in sets]
@@ -157,7 +162,7 @@ class TransformersCallbacks(Callback):
 
     def _metrics(self, records: Sequence[Record]) -> dict[str, Any]:
         return {
-            self._metric_name(record["set"], name): value
+            self._metric_name(record["set"], "runtime" if name == EVAL_SECONDS else name): value
             for record in records
             for name, value in record.items()
             if name not in ("kind", "step", "set")

@@ -17,11 +17,20 @@ from samestep.timers import phase
 from samestep.types import Progress, Record
 
 #: A callback's metric may replace these fields of a record.
-_REPLACEABLE = {*MEASURED, *BY_RANK, *AVERAGES, "tokens_seen", "skipped_steps"} - {"tokens_per_s", "rows_per_s", "mfu"}
+_REPLACEABLE = {
+    *MEASURED, *BY_RANK, *AVERAGES, "tokens_seen", "skipped_steps", "accuracy_gap", "perplexity_gap",
+} - {"tokens_per_s", "rows_per_s", "mfu"}  # fmt: skip
 
 HOOKS_BEFORE_UPDATE = "on_epoch_start", "on_step_start", "on_before_update"
 HOOKS_AFTER_UPDATE = "on_step_end", "add_metrics", "on_metrics", "on_log", "on_epoch_end"
-_HOOKS_IN_LOOP = (*HOOKS_BEFORE_UPDATE, *HOOKS_AFTER_UPDATE, "on_evaluate", "on_save", "state_dict")
+_HOOKS_IN_LOOP = (
+    *HOOKS_BEFORE_UPDATE,
+    *HOOKS_AFTER_UPDATE,
+    "on_evaluation_batch",
+    "on_evaluate",
+    "on_save",
+    "state_dict",
+)
 
 
 @dataclass
@@ -43,9 +52,12 @@ class State:
     evaluation_due: str | None = None  # "eval" or "test", until that evaluation has completed
     epoch_step: int = 0  # steps done in the current epoch
     end_of_epoch: bool = False  # whether the last step ended one
+    last_epoch: bool = False  # whether the step under way, or just done, is in the run's last epoch. Never for a stream
+    lr: float | None = None  # of the last step
     epoch_loss: float | None = None  # the mean loss so far of the last step's epoch
     epoch_losses: list[int] = field(default_factory=lambda: [0, 0], repr=False)  # [that epoch, steps in the mean]
     evaluations: int = 0
+    recent_losses: list[float] = field(default_factory=lambda: [0.0, 0], repr=False)  # [sum, count] since eval.every
     finish_asked: bool = False
     steered: dict[str, Any] = field(default_factory=dict)  # the config keys that control files have changed
     # These depend on the layout, or on where the run paused.
@@ -69,20 +81,22 @@ class State:
         """JSON values."""
         return asdict(self) | {"last_step": self.last_step, "finished": self.finished}
 
-    def advance(self, progress: Progress, micro_batches: int) -> None:
+    def advance(self, progress: Progress, micro_batches: int, lr: float | None = None) -> None:
+        self.lr = lr
         self.end_of_epoch = progress.epoch > self.epoch
         self.epoch_step = 0 if self.end_of_epoch else self.epoch_step + 1
         self.micro_step += micro_batches
         vars(self).update(vars(progress))
 
     def count(self, record: Record) -> None:
-        """Add a step's record to the count of skipped steps and to the epoch's mean loss."""
+        """Add a step's record to the count of skipped steps and to the mean losses."""
         self.skipped_steps += record.get("skipped", False)
         if record["epoch"] != self.epoch_losses[0]:
             self.epoch_loss, self.epoch_losses = None, [record["epoch"], 0]
         if record["loss"] is not None:
             mean, steps = self.epoch_loss or 0.0, self.epoch_losses[1] + 1
             self.epoch_loss, self.epoch_losses = mean + (record["loss"] - mean) / steps, [record["epoch"], steps]
+            self.recent_losses = [self.recent_losses[0] + record["loss"], self.recent_losses[1] + 1]
 
 
 @dataclass
@@ -137,6 +151,9 @@ class Callback:
 
     def on_log(self, state: State, record: Record) -> None:
         """The train records that `log.every` selects, and all evaluation records."""
+
+    def on_evaluation_batch(self, state: State, set_name: str, micro_batches: Sequence[Any]) -> None:
+        """After each batch of a set, with this rank's micro-batches of it. Their number depends on the layout."""
 
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
         """After all sets of `data.eval` are evaluated. A requested save or stop applies to this step."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.config import schema
-from samestep.config.schema.run import MINIMIZED
+from samestep.config.schema.run import GAPS, MINIMIZED, TRAIN_LOSS
 from samestep.errors import InputError, did_you_mean, some
 from samestep.types import TRAIN_SAMPLE, Record
 
@@ -16,6 +16,14 @@ log = logging.getLogger(__name__)
 
 def mode_of(rule: schema.Best) -> str:
     return rule.mode if rule.mode != "auto" else "min" if rule.metric.partition("/")[0] in MINIMIZED else "max"
+
+
+def _mean_over_sets(rule: str, metric: str, records: Sequence[Record]) -> float | None:
+    for record in (record for record in records if metric not in record):
+        available = [key for key in record if key not in ("kind", "step", "set")]
+        raise InputError(f"eval.best.{rule}.metric: {record['set']} has no {metric}; it has {some(available, 10)}")
+    values = [record[metric] for record in records]
+    return None if None in values else fmean(values)
 
 
 class BestRules(Callback):
@@ -37,7 +45,7 @@ class BestRules(Callback):
             for unknown in sorted(set(rule.sets) - {*sets, *tasks}):
                 hint = did_you_mean(unknown, [*sets, *tasks]) or f"; it has {some([*sets, *tasks])}"
                 raise InputError(f"eval.best.{name}.sets: data.eval has no set called {unknown}{hint}")
-            rule_sets = sorted(set(rule.sets or sets or tasks))
+            rule_sets = [] if rule.metric == TRAIN_LOSS else sorted(set(rule.sets or sets or tasks))
             self._definitions[name] = {"metric": rule.metric, "mode": mode_of(rule), "sets": rule_sets}
             if relevant := [text for key, text in (settings or {}).items() if key in (rule.metric, *rule_sets)]:
                 self._definitions[name]["settings"] = relevant
@@ -53,7 +61,7 @@ class BestRules(Callback):
                 log.warning(f"The checkpoint of step {step} is gone, so eval.best.{name} starts afresh")
                 del saved[name]
         for name, definition in self._definitions.items():
-            inputs = [*definition["sets"], *[TRAIN_SAMPLE] * (definition["metric"] == "gap")]
+            inputs = [*definition["sets"], *[TRAIN_SAMPLE] * (definition["metric"] in GAPS)]
             if name in saved and (changed := [set_name for set_name in inputs if set_name in changed_sets]):
                 causes[name] = f"starts afresh, because the data or the settings of the set {some(changed)} changed"
             elif name in saved and all(saved[name].get(key) == value for key, value in definition.items()):
@@ -69,14 +77,14 @@ class BestRules(Callback):
 
     def on_evaluate(self, state: State, records: Sequence[Record], requests: Requests) -> None:
         for name, result in state.best.items():
-            metric, selected = result["metric"], [record for record in records if record["set"] in result["sets"]]
-            for record in (record for record in selected if metric not in record):
-                available = [key for key in record if key not in ("kind", "step", "set")]
-                raise InputError(
-                    f"eval.best.{name}.metric: {record['set']} has no {metric}; it has {some(available, 10)}"
-                )
-            values = [record[metric] for record in selected]
-            value, sign = None if None in values else fmean(values), 1 if result["mode"] == "max" else -1
+            if result["metric"] != TRAIN_LOSS:
+                value = _mean_over_sets(name, result["metric"], [r for r in records if r["set"] in result["sets"]])
+            elif state.step:
+                total, steps = state.recent_losses
+                value = total / steps if steps else None
+            else:  # eval.at_start
+                continue
+            sign = 1 if result["mode"] == "max" else -1
             best, threshold = result["value"], self._rules[name].threshold
             if value is not None and (best is None or sign * (value - best) > threshold):
                 result.update(value=value, step=state.step, waited=0)

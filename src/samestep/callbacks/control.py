@@ -82,11 +82,11 @@ class Control(Callback):
             return
         self._world.on_rank0(self._folder.check_not_lost)
         for entry in self._world.on_rank0(lambda: due):
+            log.info(f"control.yaml, after step {state.step}: {_describe(entry)}")
             self._prepare(entry["changes"])()
             for name in ("log", *entry["requests"]):
                 setattr(requests, name, True)
             self._publish({"kind": "control", **entry})
-            log.info(f"control.yaml, after step {state.step}: {_describe(entry)}")
 
     def _poll(self, step: int) -> list[dict[str, Any]]:
         if not isinstance(self._file, Path):

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from samestep.callbacks.bars import make_bar
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.console import clock
+from samestep.metrics import EVAL_SECONDS
 from samestep.storage import Place
 from samestep.types import Record
 
 log = logging.getLogger(__name__)
 
-_HIDDEN_FIELDS = ("kind", "step", "set", "target_tokens")
+_HIDDEN_FIELDS = ("kind", "step", "set", "target_tokens", "loss_per_document", EVAL_SECONDS)
 _LABELS = {"accuracy": "token accuracy"}  # which would otherwise be read as the share of right answers
 
 

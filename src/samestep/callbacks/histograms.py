@@ -8,6 +8,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -30,6 +31,15 @@ class Histogram:
     max: float
     sum: float
     sum_of_squares: float
+
+    def in_bins(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The counts and edges of bins of equal width. A bucket's values are taken to be spread evenly over it."""
+        edges = np.histogram_bin_edges([self.min, self.max], count)
+        if self.min == self.max:
+            return np.histogram([self.min], edges, weights=[sum(self.counts)])
+        below = np.interp(edges, np.clip(self.limits, self.min, self.max), np.cumsum(self.counts)).round()
+        below[0], below[-1] = 0, sum(self.counts)
+        return np.diff(below).astype(np.int64), edges
 
 
 @dataclass

@@ -13,6 +13,7 @@ class Intervals(Callback):
 
     def __init__(self, every: Mapping[str, Duration | None], timeline: Timeline, wall_time: bool) -> None:
         self._wall_time = wall_time
+        self.extra_log: int | None = None  # this start's first step, if it is logged only for being that
         self._last_requested = dict.fromkeys(every, time.monotonic())
         self.change(every, timeline)
 
@@ -35,6 +36,8 @@ class Intervals(Callback):
             if due or (request == "log" and (state.step == self._first_step or state.finished)):
                 setattr(requests, request, True)
                 self._last_requested[request] = now
+                if not (due or state.finished):
+                    self.extra_log = state.step
         self._previous = state.progress
 
 

@@ -21,6 +21,10 @@ class Duration:
     unit: str  # steps, rows, tokens, epochs, percent or seconds
     written: int | str = field(compare=False)
 
+    @property
+    def alternatives(self) -> tuple["Duration", ...]:
+        return (self,)
+
     @classmethod
     def parse(cls, value: object) -> "Duration":
         if isinstance(value, Duration):
@@ -43,6 +47,20 @@ class Duration:
         if unit in _SECONDS:
             amount, unit = amount * _SECONDS[unit], "seconds"
         return cls(amount, unit, int(amount) if unit == "steps" and not word else text)
+
+
+@dataclass(frozen=True)
+class FirstOf:
+    """The length of a run that ends when the first of several durations has passed."""
+
+    alternatives: tuple[Duration, ...]
+
+    @property
+    def written(self) -> list[int | str]:
+        return [duration.written for duration in self.alternatives]
+
+
+Length = Duration | FirstOf
 
 
 def parse_seconds(text: str) -> float:

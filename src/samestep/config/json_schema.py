@@ -105,7 +105,11 @@ class _LenientGenerator(GenerateJsonSchema):
         pattern = rf"^\s*{_any_case(NUMBER)}\s*([kmbtKMBT](\s+|$))?({'|'.join(units)})?\s*$"
         least = 0 if _try_validator(check, 0) else 1
         duration = {"title": "duration", "type": ["integer", "string"], "minimum": least, "pattern": pattern}
-        return {"anyOf": [duration, {"const": "auto"}]} if _try_validator(check, "auto") else duration
+        others: list[Schema] = (
+            [{"type": "array", "items": duration, "minItems": 1}] if _try_validator(check, [1]) else []
+        )
+        others += [{"const": "auto"}] if _try_validator(check, "auto") else []
+        return {"anyOf": [duration, *others]} if others else duration
 
 
 def _try_validator(check: Callable[[object], object], value: object) -> object:

@@ -31,7 +31,8 @@ def read_control(content: bytes) -> tuple[dict[str, Any], list[str]]:
             raise InputError(f"{key} is not a key of a control file{hint}")
         if key in REQUESTS and not isinstance(value, bool):
             raise InputError(f"{key} = {brief(value)}: should be true or false")
-        if not isinstance(value, str | int | float | None):
+        parts = value if key == "train.length" and isinstance(value, list) else [value]
+        if not all(isinstance(part, str | int | float | None) for part in parts):
             raise InputError(f"{key} = {brief(value)}: should be a single value")
     return {key: flat[key] for key in flat if key in KEYS}, [name for name in REQUESTS if flat.get(name)]
 

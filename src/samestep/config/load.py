@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from samestep.config.problems import describe
 from samestep.config.registry import REGISTERED, import_plugin
 from samestep.config.schema import Config
+from samestep.config.schema.run import TRAIN_LOSS
 from samestep.config.syntax import LimitError, check_limits, read_file, read_override
 from samestep.config.translate import trainer_of
 from samestep.errors import InputError, did_you_mean, reraise_as
@@ -74,7 +75,9 @@ def _within_limits(raw: Mapping[str, Any]) -> Mapping[str, Any]:
 def _missing_prerequisites(config: Config, has_eval: bool) -> Iterator[str]:
     """Checks that depend on the caller. They are outside the schema, so a checkpoint's config always validates."""
     settings, has_eval = config.eval, has_eval or config.data.eval is not None
-    alternatives = {"best": settings.tasks, "train_rows": None, "scores": config.data.test}
+    on_training_loss = all(rule.metric == TRAIN_LOSS for rule in settings.best.values())
+    alternatives = {"best": settings.tasks or on_training_loss, "train_rows": None, "scores": config.data.test}
+    alternatives |= dict.fromkeys(("micro_batch_tokens", "micro_batch_rows"), config.data.test)
     for key, alternative in alternatives.items():
         if getattr(settings, key) and not has_eval and not alternative:
             yield f"eval.{key} needs data.eval"

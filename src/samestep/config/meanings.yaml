@@ -11,6 +11,9 @@ model.init: "`random` needs only the model's `config.json`"
 model.overrides: Overrides model config fields, such as `num_hidden_layers`
 model.tokenizer: "A Hub id, a folder, or `bytes` (UTF-8, BOS and EOS: 258 ids). Defaults to the model's"
 model.add_tokens: "[New tokens](models.md#new-tokens), whose embeddings train even under LoRA"
+model.bos_token: Replaces the tokenizer's BOS, where it or the template writes one. It must be in the vocabulary or in `add_tokens`
+model.eos_token: Likewise for EOS. Generation stops at the old and the new one
+model.pad_token: Likewise for the padding token
 model.chat_template: A Jinja file, or `chatml`. Defaults to the tokenizer's
 model.processor: Options for the image or audio [processor](images.md#the-processor)
 model.freeze: "[Patterns](lora.md#freezing) of parameters to freeze"
@@ -101,12 +104,14 @@ sampling.max_new_tokens: The longest answer that is sampled for training
 sampling.temperature: Divides the logits, in sampling and in GRPO's loss
 sampling.top_p: Samples from the likeliest tokens that have this much probability
 
-train.length: The run's length. `auto` is one epoch, or all stages
+train.length: The run's length. With several, the first to pass ends the run. `auto` is one epoch, or all stages
 train.batch_size: The global batch size, in rows
 train.batch_ramp: Enables [batch size ramp-up](optimizers.md#batch-size-ramp-up)
 train.batch_ramp.start: The initial batch size
 train.batch_ramp.length: The ramp's length
-train.precision: "`auto` is bf16 on CUDA (fp16 on older GPUs), otherwise fp32. `fp32` disables TF32"
+train.drop_last: Leaves out the rows of each epoch's short last step. Streams, weighted mixtures and stages have no such step
+train.precision: "`auto` is bf16 on GPUs (fp16 on older ones), and fp32 on a CPU or MPS. `tf32` is fp32 with CUDA's TF32 matrix products, which `fp32` disables"
+train.full_precision_reductions: Makes cuBLAS keep the partial sums of bf16 and fp16 matrix products in fp32
 train.weight_dtype: "`bf16` keeps [no fp32 master weights](optimizers.md#weights-in-bf16-alone), and rounds updates stochastically"
 train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if its last few were skipped. `null` is no limit
 
@@ -127,6 +132,7 @@ optimizer.skip_spikes: The threshold for skipping [gradient spikes](optimizers.m
 schedule.kind: The decay curve. At progress p, `cosine` is `(1 + cos πp) / 2`, `linear` is `1 - p` and `sqrt` is `1 - √p`
 schedule.warmup: Linear warmup. Step s, counted from 1, uses `lr * s / warmup`
 schedule.decay: Length of the final decay. Defaults to everything after warmup
+schedule.decay_end: When the decay ends, counted from the run's start. Later steps stay at the floor
 schedule.restart_every: Restarts the decay at this interval
 schedule.floor: The final learning rate, as a fraction of the peak
 
@@ -147,6 +153,8 @@ layout.blocks: "The [blocks of your own module](python.md#sharding-your-module),
 layout.micro_batch_tokens: Tokens per micro-batch. It must fit the longest row
 layout.micro_batch_rows: Rows per micro-batch for custom modules and models with a processor. `auto` is no limit, or 8 for audio
 layout.loader_workers: Workers per rank for custom datasets, images and audio. 0 is one thread, or for a language model on speech, a thread per core, up to 8
+layout.prefetch_steps: Steps that the loader's thread, or each worker, prepares ahead
+layout.gc_every_steps: The garbage collection interval, the same on all ranks. `null` leaves it to Python
 layout.recompute: "[Activation checkpointing](layouts.md#memory)"
 layout.recompute_every: "`selective` checkpoints every n-th block"
 layout.recompute_blocks: "`selective` instead checkpoints each pipeline stage's first n blocks. With `recompute: auto`, the fewest that fit are used"
@@ -175,6 +183,8 @@ eval.every: The evaluation interval. The last step is always evaluated
 eval.at_start: Also evaluates before the first step
 eval.max_rows: Limits each validation set to a fixed random sample
 eval.train_rows: Also evaluates this many fixed training rows, to show overfitting
+eval.micro_batch_tokens: Replaces `layout.micro_batch_tokens` in evaluation, up to 64 rows
+eval.micro_batch_rows: Replaces `layout.micro_batch_rows` in evaluation
 eval.prompts: Prompts to generate from at each evaluation. Each token costs a full forward pass
 eval.sample_tokens: Maximum new tokens per prompt, and the minimum limit for a [transcript](speech.md#error-rates)
 eval.temperature: The sampling temperature. 0 is greedy
@@ -188,7 +198,7 @@ eval.tasks: "[Tasks of lm-eval](scores.md#lm-eval)"
 eval.tasks[].task: A name or a YAML file
 eval.tasks[].num_fewshot: Replaces the task's own
 eval.best: Named rules for [best checkpoints and early stopping](checkpoints.md#the-best-checkpoint)
-eval.best.NAME.metric: The evaluation metric to track. Custom metrics need a `mode`
+eval.best.NAME.metric: An evaluation metric, or `train_loss`, the mean since the previous evaluation. Custom metrics need a `mode`
 eval.best.NAME.mode: "The better direction. `auto` is `max` for scores, `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
 eval.best.NAME.sets: The sets to average. Defaults to all
 eval.best.NAME.threshold: The minimum improvement that counts
@@ -199,7 +209,9 @@ log.every: The interval for console lines and trackers
 log.to: The experiment [trackers](logging.md#trackers)
 log.project: The Weights & Biases project or MLflow experiment
 log.name: The run's name in trackers. Defaults to its folder's
-log.histograms_every: The interval for TensorBoard histograms of weights and unclipped gradients
+log.note: Your description of the run, for the log and the trackers
+log.model_summary: Prints the model's modules with their parameter counts
+log.histograms_every: The interval for TensorBoard's and W&B's histograms of weights and unclipped gradients
 log.profile_steps: Steps to [profile](logging.md#profiles-and-memory-snapshots)
 log.memory_steps: Steps after which to write a memory snapshot
 log.peak_tflops: Overrides the device's peak rate for MFU

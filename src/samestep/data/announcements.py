@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from samestep.data.rows import Rows
 from samestep.data.token_dataset import TokenDataset
 from samestep.errors import some
+from samestep.schedule import EpochInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +32,12 @@ def announce(name: str, rows: Rows, is_stream: bool = False) -> None:
         log.info(f"Data, {name}: from {some(PurePosixPath(str(file)).name for file in rows.dataset.files)}")
     if stats.unused_columns:
         log.info(f"Data, {name}: columns not used: {some(sorted(stats.unused_columns), 8)}")
+
+
+def announce_dropped_rows(epochs: EpochInfo, shuffled: bool) -> None:
+    which = "" if not epochs.dropped_rows else ", other ones each time" if shuffled else ", always the last ones"
+    total = (epochs.epoch_rows or 0) + epochs.dropped_rows
+    log.info(f"train.drop_last leaves out {epochs.dropped_rows:,} of each epoch's {total:,} rows{which}")
 
 
 def announce_template_use(datasets: dict[str, TokenDataset]) -> None:

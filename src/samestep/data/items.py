@@ -5,7 +5,6 @@ the epoch and the item's index.
 """
 
 import copy
-import hashlib
 import itertools
 import logging
 import math
@@ -15,14 +14,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.config import Config, Duration
+from samestep.config import Config, Duration, Length
 from samestep.data.custom_batch import CustomBatch
+from samestep.data.iterable_reader import IterableReader, content_digest, read_epoch
 from samestep.data.loader import CollateJob
 from samestep.data.permutation import permute
-from samestep.data.randomness import preserved_rng, seed_host
+from samestep.data.randomness import preserved_rng, seed_item
 from samestep.data.steps import StepRows, evaluation_indices
 from samestep.errors import InputError
 from samestep.schedule import EpochInfo, Ramp, Timeline, derive_seed
@@ -30,7 +29,6 @@ from samestep.types import Progress
 
 log = logging.getLogger(__name__)
 
-_END = object()
 _FINGERPRINTED_ITEMS = 16
 _NO_TOKENS = "train_data's tokens are not known beforehand, so give lengths in steps, rows or epochs"
 
@@ -86,9 +84,9 @@ class ItemDataset:
             else:
                 indices = range(0, self.size, self.size // _FINGERPRINTED_ITEMS + 1)
                 with preserved_rng():
-                    _seed(seed, "fingerprint")
+                    seed_item(seed, "fingerprint")
                     items = [self.dataset[index] for index in indices]
-            return hashlib.sha256(b"".join(_content_bytes(items))).hexdigest()
+            return content_digest(items)
 
         digest = sample_digest()
         return f"{self.size} {digest if digest == sample_digest() else ''}"
@@ -100,17 +98,7 @@ class ItemDataset:
 
     def read_epoch(self, epoch: int, seed: int) -> Iterator[Any]:
         """The items of an iterable."""
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
-        _seed(seed, epoch, -1)
-        items = iter(self.dataset)
-        for index in itertools.count():
-            _seed(seed, epoch, index)
-            if (item := next(items, _END)) is _END:
-                if index == 0:
-                    raise InputError(f"{self.name} " + ("has run out before the run's end" if epoch else "is empty"))
-                return
-            yield item
+        return read_epoch(self.name, self.dataset, epoch, seed)
 
     def evaluation_rows(self, max_rows: int | None, seed: int) -> Iterator[list[Item]]:
         """Every item once. With `max_rows`, the same sample each time, or the first items of an iterable."""
@@ -127,14 +115,14 @@ class ItemCollator:
 
     def __call__(self, job: CollateJob) -> CustomBatch:
         items = list(map(self._read, job.documents))
-        _seed(self.seed, "collate", job.step, job.batching.dp_rank, job.number)
+        seed_item(self.seed, "collate", job.step, job.batching.dp_rank, job.number)
         return CustomBatch.of(self.collate(items), len(items))
 
     def _read(self, item: Item) -> Any:
         if not self.items.is_map_style:
             # A collate function may pop keys, and the step is collated again if memory runs out.
             return copy.copy(item.value) if isinstance(item.value, dict | list) else item.value
-        _seed(self.seed, item.epoch, item.value)
+        seed_item(self.seed, item.epoch, item.value)
         return self.items.dataset[item.value]
 
 
@@ -145,12 +133,12 @@ class ItemSampler:
     config: Config
     items: ItemDataset
     origin: Progress  # see Timeline
-    length: Duration | None = None  # in place of the config's
+    length: Length | None = None  # in place of the config's
 
-    def until(self, length: Duration) -> "ItemSampler":
+    def until(self, length: Length) -> "ItemSampler":
         if self.items.is_iterator:
             raise InputError("train_data can be read only once, so the run's length cannot change")
-        if length.unit == "epochs" and self._size is None:
+        if any(each.unit == "epochs" for each in length.alternatives) and self._size is None:
             raise InputError("train_data's size is not known, so give train.length in steps or rows")
         return replace(self, length=length)
 
@@ -163,13 +151,15 @@ class ItemSampler:
         if train.batch_ramp:
             amount, unit = train.batch_ramp.length.amount, train.batch_ramp.length.unit
             if unit == "percent":
-                amount, unit = length.amount * amount / 100, length.unit
+                (run,) = length.alternatives
+                amount, unit = run.amount * amount / 100, run.unit
             if unit == "tokens":
                 raise InputError(_NO_TOKENS)
             ramp_length = math.ceil(amount * (size or 1 if unit == "epochs" else 1))
             ramp = Ramp(train.batch_ramp.start, ramp_length, unit == "steps")
         epochs = EpochInfo(size, _no_tokens, whole_epochs=size is not None)
-        return Timeline(self.length or length, train.batch_size, epochs, self.origin, ramp)
+        epochs = epochs.without_short_step(train.batch_size) if train.drop_last else epochs
+        return Timeline.of(self.length or length, train.batch_size, epochs, self.origin, ramp)
 
     def steps(self, start: Progress) -> Iterator[StepRows]:
         """The loader adds each step's tokens, beginning at those of `start`."""
@@ -178,66 +168,33 @@ class ItemSampler:
             yield StepRows([[item] for item in items], replace(progress, tokens=start.tokens), {"rows": len(items)})
 
     def _indexed(self, size: int, progress: Progress) -> Iterator[tuple[list[Item], Progress]]:
+        epoch_rows = self.timeline.epoch_rows
         while progress.step < self.timeline.total_steps:
-            count, (epoch, first) = self.timeline.next_rows(progress), divmod(progress.rows, size)
+            count, (epoch, first) = self.timeline.next_rows(progress), divmod(progress.rows, epoch_rows)
             indices = np.arange(first, first + count)
             if self.config.data.shuffle:
                 indices = permute(indices, size, derive_seed(self.config.seed, "items", epoch))
-            progress = Progress(progress.step + 1, progress.rows + count, epoch=(progress.rows + count) // size)
+            progress = Progress(progress.step + 1, progress.rows + count, epoch=(progress.rows + count) // epoch_rows)
             yield [Item(index, epoch) for index in indices.tolist()], progress
 
     def _iterated(self, progress: Progress) -> Iterator[tuple[list[Item], Progress]]:
-        epoch_began, rows, epoch = progress.places.get("epoch_began", 0), progress.rows, progress.epoch
-        stream = self._endless(epoch, skip=rows - epoch_began)
+        reader = IterableReader(
+            self.items.name, self.items.dataset, self.config.seed, progress, self.timeline.epoch_info
+        )
         while progress.step < self.timeline.total_steps:
-            items = []
-            for item, ends_epoch in itertools.islice(stream, self.timeline.next_rows(progress)):
-                items.append(Item(item))
-                rows += 1
-                if ends_epoch:
-                    epoch, epoch_began = epoch + 1, rows
-            progress = Progress(progress.step + 1, rows, epoch=epoch, places={"epoch_began": epoch_began})
-            yield items, progress
-
-    def _endless(self, first_epoch: int, skip: int) -> Iterator[tuple[Any, bool]]:
-        """Each item of an iterable, epoch after epoch, and whether it ends its epoch."""
-        size = self._size
-        for epoch in itertools.count(first_epoch):
-            pairs = itertools.pairwise(itertools.chain(self.items.read_epoch(epoch, self.config.seed), [_END]))
-            for count, (item, following) in enumerate(pairs, start=1):
-                if size is not None and (following is _END) != (count == size):
-                    raise InputError(f"{self.items.name} should give {size} items in each epoch, and does not")
-                if count > skip:
-                    yield item, following is _END
-            skip = 0
+            items = reader.take(self.timeline.next_rows(progress))
+            progress = reader.progress(progress.step + 1)
+            yield list(map(Item, items)), progress
 
     @property
     def _size(self) -> int | None:
         train, schedule = self.config.train, self.config.schedule
-        lengths = train.length, train.batch_ramp and train.batch_ramp.length
+        lengths = *getattr(train.length, "alternatives", ()), train.batch_ramp and train.batch_ramp.length
         units = [getattr(length, "unit", None) for length in (*lengths, *dict(schedule).values())]
         if self.items.size is None and ("epochs" in units or hasattr(self.items.dataset, "__len__")):
             return self.items.counted_size
         return self.items.size
 
 
-def _content_bytes(value: Any) -> Iterator[bytes]:
-    """The numbers and text in an item. Other objects are skipped, since their repr may hold an address."""
-    if isinstance(value, torch.Tensor):
-        if value.layout == torch.strided:
-            yield value.detach().cpu().flatten().clone().view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        yield value.tobytes()
-    elif isinstance(value, str | bytes | int | float):
-        yield repr(value).encode()
-    elif isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _content_bytes(part)
-
-
 def _no_tokens(position: int, tokens: int) -> int:
     raise InputError(_NO_TOKENS)
-
-
-def _seed(*position: int | str) -> None:
-    seed_host(derive_seed("item", *position))

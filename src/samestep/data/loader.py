@@ -60,6 +60,7 @@ class _Split(NamedTuple):
 class Loader:
     world: World
     batching: BatchingConfig  # its micro-batch size may fall during a run
+    prefetch_steps: int = 2
     #: Adds this rank's `part` to a packed micro-batch.
     shard: Callable[[Batch], Batch] = lambda batch: batch
     # After the size has fallen, the training thread collates too, and a tokenizer serves one thread at a time.
@@ -114,16 +115,17 @@ class Loader:
             for split in splits():  # a user's items need not be picklable
                 yield split._replace(rows=replace(split.rows, rows=()), jobs=[]), _collate_all(feed.collate, split.jobs)
 
+        depth = self.prefetch_steps
         if not feed.workers:
             loaded = ((split, self._load(feed, split)) for split in splits())
-            yield from loaded if feed.user_dataset else prefetch.in_thread(loaded, self.world.device)
+            yield from loaded if feed.user_dataset else prefetch.in_thread(loaded, self.world.device, depth)
         elif feed.user_dataset == "iterable":
-            with closing(prefetch.in_one_worker(without_rows)) as results:
+            with closing(prefetch.in_one_worker(without_rows, depth)) as results:
                 yield from ((split, self._finish_all(batches)) for split, batches in results)
         else:
             kept, sent = tee(splits())
             work = partial(_collate_all, feed.collate), (split.jobs for split in sent), feed.workers
-            with closing(prefetch.in_workers(*work)) as collated:
+            with closing(prefetch.in_workers(*work, depth)) as collated:
                 yield from zip(kept, map(self._finish_all, collated), strict=True)
 
     def _split(self, feed: Feed, rows: StepRows) -> _Split:

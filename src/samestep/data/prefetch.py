@@ -13,10 +13,8 @@ from torch.utils.data import DataLoader, IterableDataset
 
 T = TypeVar("T")
 
-_STEPS_AHEAD = 2
 
-
-def in_thread(values: Iterator[T], device: torch.device) -> Generator[T]:
+def in_thread(values: Iterator[T], device: torch.device, depth: int) -> Generator[T]:
     """Advance `values` on a background thread."""
 
     def use_device() -> None:
@@ -25,7 +23,7 @@ def in_thread(values: Iterator[T], device: torch.device) -> Generator[T]:
 
     thread = ThreadPoolExecutor(1, "samestep-loader", use_device)
     try:
-        coming = deque(thread.submit(next, values, None) for _ in range(_STEPS_AHEAD))
+        coming = deque(thread.submit(next, values, None) for _ in range(depth))
         while (value := coming.popleft().result()) is not None:
             coming.append(thread.submit(next, values, None))
             yield value
@@ -33,14 +31,14 @@ def in_thread(values: Iterator[T], device: torch.device) -> Generator[T]:
         thread.shutdown(cancel_futures=True)
 
 
-def in_one_worker(make_values: Callable[[], Iterator[T]]) -> Generator[T]:
+def in_one_worker(make_values: Callable[[], Iterator[T]], depth: int) -> Generator[T]:
     """Run an iterator in one forked process."""
-    return _load(_Iterable(make_values), None, 1)
+    return _load(_Iterable(make_values), None, 1, depth)
 
 
-def in_workers(function: Callable[[Any], T], arguments: Iterator[Any], workers: int) -> Generator[T]:
+def in_workers(function: Callable[[Any], T], arguments: Iterator[Any], workers: int, depth: int) -> Generator[T]:
     """Map `function` over `arguments` in worker processes, and keep their order."""
-    return _load(_Mapped(function), arguments, workers)
+    return _load(_Mapped(function), arguments, workers, depth)
 
 
 @dataclass(frozen=True)
@@ -59,11 +57,13 @@ class _Iterable(IterableDataset[Any]):
         return self._make_values()
 
 
-def _load(dataset: Any, sampler: Iterator[Any] | None, workers: int) -> Generator[Any]:
+def _load(dataset: Any, sampler: Iterator[Any] | None, workers: int, depth: int) -> Generator[Any]:
     forks = sys.platform == "linux" or sampler is None
     options: dict[str, Any] = {"collate_fn": _identity, "worker_init_fn": _ignore_stop_signals}
     options["multiprocessing_context"] = "fork" if forks else None
-    loaded: Any = iter(DataLoader(dataset, None, sampler=sampler, num_workers=workers, **options))
+    loaded: Any = iter(
+        DataLoader(dataset, None, sampler=sampler, num_workers=workers, prefetch_factor=depth, **options)
+    )
     try:
         yield from loaded
     finally:

@@ -7,11 +7,18 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
+from samestep.schedule import derive_seed
+
 
 def seed_host(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+def seed_item(*position: int | str) -> None:
+    """Seed the generators for a user's dataset or collate function."""
+    seed_host(derive_seed("item", *position))
 
 
 def seed_all(seed: int, device: torch.device) -> None:

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from samestep.config import Duration
+from samestep.config import Duration, Length
 from samestep.config.schema.training import BatchRamp
 from samestep.data.mixture import taken
 from samestep.data.sources import Source
 from samestep.data.token_dataset import Document
-from samestep.errors import InputError
+from samestep.errors import InputError, counted
 from samestep.schedule import EpochInfo, Ramp, Timeline
 from samestep.types import Progress
 
@@ -48,14 +48,16 @@ class Sampler:
         self,
         sources: Sequence[Source],
         stages: Sequence[Stage],
-        length: Duration | None,
+        length: Length | None,
         batch_size: int,
         ramp: BatchRamp | None = None,
+        drop_last: bool = False,
     ) -> None:
         self.sources, self.stages, self._batch_size = list(sources), list(stages), batch_size
         if length is None and stages[-1].length is None and len(stages) > 1:
             raise InputError("data.stages: give the last stage a length, or set train.length")
-        self._requested_length, self._original = length, self
+        self._requested_length, self._original, self._drop_last = length, self, drop_last
+        self._epoch_info = EpochInfo(None, self.position_after, False)  # until the stages are planned
         self._ramp = None if ramp is None else self._resolve_ramp(ramp)
         end_of_stages = self._plan_stages(Progress())
         if length is not None and (len(stages) > 1 or end_of_stages is not None):
@@ -67,7 +69,7 @@ class Sampler:
         sampler._plan_stages(origin)
         return sampler
 
-    def until(self, length: Duration) -> "Sampler":
+    def until(self, length: Length) -> "Sampler":
         """A copy with another run length. The stage boundaries and the batch ramp do not move."""
         sampler = copy.copy(self)
         sampler.length = length
@@ -75,14 +77,16 @@ class Sampler:
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline(self.length, self._batch_size, self._epoch_info, self._origin, self._ramp)
+        return Timeline.of(self.length, self._batch_size, self._epoch_info, self._origin, self._ramp)
 
     def taken(self, position: int) -> list[int]:
-        """How many of the first `position` rows each source gives."""
-        segment = self._segment_at(position)
+        """How many rows each source has given at `position`, with those that `drop_last` has left out."""
+        return self._taken(self._segment_at(position), self._with_dropped(position))
+
+    def _taken(self, segment: _Segment, rows: int) -> list[int]:
         stage, counts = self.stages[segment.stage], list(segment.taken)
         weights = stage.weights or [Fraction(self.sources[member].size or 1) for member in stage.members]
-        then, now = (taken(weights, row - segment.stage_began) for row in (segment.start, position))
+        then, now = (taken(weights, row - segment.stage_began) for row in (self._with_dropped(segment.start), rows))
         for member, before, after in zip(stage.members, then, now, strict=True):
             counts[member] += after - before
         return counts
@@ -139,9 +143,19 @@ class Sampler:
 
     def _row_ranges(self, position: int, count: int) -> Iterator[tuple[int, int, int]]:
         """Yield (source index, first row, row count) for the `count` rows from `position` on."""
-        for index, (first, end) in enumerate(zip(self.taken(position), self.taken(position + count), strict=True)):
-            if end > first:
-                yield index, first, end - first
+        epochs, stop = self._epoch_info, position + count
+        while position < stop:
+            rows = stop - position
+            if epochs.dropped_rows and epochs.epoch_rows:  # a range must not include the end of an epoch
+                rows = min(rows, epochs.epoch_rows - position % epochs.epoch_rows)
+            ends = self._taken(self._segment_at(position + rows), self._with_dropped(position) + rows)
+            for index, (first, end) in enumerate(zip(self.taken(position), ends, strict=True)):
+                if end > first:
+                    yield index, first, end - first
+            position += rows
+
+    def _with_dropped(self, position: int) -> int:
+        return position + position // (self._epoch_info.epoch_rows or 1) * self._epoch_info.dropped_rows
 
     def _segment_at(self, position: int) -> _Segment:
         return self._segments[bisect_right(self._segments, position, key=lambda segment: segment.start) - 1]
@@ -152,7 +166,7 @@ class Sampler:
         if unit == "percent":
             if self._requested_length is None and self.stages[-1].length is not None:
                 raise InputError("train.batch_ramp.length: a percentage of the run needs a train.length")
-            run = self._requested_length or Duration.parse("1 epoch")
+            (run,) = (self._requested_length or Duration.parse("1 epoch")).alternatives
             amount, unit = run.amount * amount / 100, run.unit
         if unit == "epochs":
             if (rows := _total_rows(self.sources)) is None:
@@ -175,7 +189,8 @@ class Sampler:
             self._segments.append(_Segment(number, end, end, self.taken(end)))
         end_of_stages = None if last.length is None else self._last_segment_end(spent)
         default_length = Duration.parse("1 epoch" if end_of_stages is None else f"{end_of_stages} rows")
-        self.length, rows = self._requested_length or default_length, _total_rows(self.sources)
+        self.length: Length = self._requested_length or default_length
+        rows = _total_rows(self.sources)
         is_by_size = last.weights is None or len(self.sources) == 1
         self._epoch_info = EpochInfo(
             epoch_rows=rows,
@@ -183,6 +198,10 @@ class Sampler:
             breaks=tuple(segment.start for segment in self._segments[1:]),
             position_after=self.position_after,
         )
+        if self._drop_last:
+            if last.length is not None:
+                raise InputError("train.drop_last does not apply to data.stages with lengths; leave it out")
+            self._epoch_info = self._epoch_info.without_short_step(self._batch_size)
         return end_of_stages
 
     def _last_segment_end(self, spent: dict[str, int]) -> int:
@@ -192,7 +211,7 @@ class Sampler:
             raise InputError(f"data.stages.{number}.length is missing; only the last stage may omit it")
         amount, unit = length.amount, length.unit
         if unit == "percent":
-            if run is None or run.unit == "epochs":
+            if not isinstance(run, Duration) or run.unit == "epochs":
                 raise InputError("data.stages: a percentage of the run needs a train.length in steps, tokens or rows")
             amount, unit = Fraction(max(1, round(run.amount * amount / 100))), run.unit
         if unit == "epochs":
@@ -216,7 +235,7 @@ class Sampler:
         rounding = len(self.stages)  # each stage may end up to one step late
         if last_begins >= timeline.total_steps or (end and abs(end - timeline.total_steps) > rounding):
             raise InputError(
-                f"train.length is {timeline.total_steps} steps, and data.stages "
+                f"train.length is {counted(timeline.total_steps, 'step')}, and data.stages "
                 + (f"add up to {end}" if end else f"reach the last stage after {last_begins}")
                 + "; make them agree, or leave out train.length or the last stage's length"
             )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from samestep.data.microbatch import BatchingConfig
 from samestep.data.permutation import permute
 from samestep.data.rows import Rows
 from samestep.data.sampler import Sampler
@@ -56,6 +57,10 @@ def evaluation_rows(parts: Sequence[Rows], max_rows: int | None) -> Iterator[lis
     indices = evaluation_indices(int(firsts[-1]), max_rows)
     owners = firsts.searchsorted(indices, side="right") - 1
     return (parts[owner].documents(index - firsts[owner]) for index, owner in zip(indices, owners, strict=True))
+
+
+def evaluation_batch_rows(batching: BatchingConfig) -> int:
+    return max(EVAL_ROWS_PER_RANK, batching.max_rows or 0) * batching.dp_size
 
 
 def in_groups(rows: Iterable[Sequence[Any]], size: int) -> Iterator[StepRows]:

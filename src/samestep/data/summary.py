@@ -46,7 +46,8 @@ def counts(sampler: Sampler) -> dict[str, int]:
 def show(sampler: Sampler, tokenizer: Any | None) -> None:
     out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     # A run on a stream has no known length if that is given in epochs.
-    has_length = all(source.size for source in sampler.sources) or sampler.length.unit != "epochs"
+    in_epochs = any(length.unit == "epochs" for length in sampler.length.alternatives)
+    has_length = all(source.size for source in sampler.sources) or not in_epochs
     taken = sampler.taken(sampler.timeline.total_rows) if has_length else [0] * len(sampler.sources)
     for source, rows_taken in zip(sampler.sources, taken, strict=True):
         rows = source.rows

@@ -16,7 +16,7 @@ from samestep.distributed import World, local_part
 from samestep.engine.generation import scheduler
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, RunError, first_line
-from samestep.metrics import AVERAGES, TOWER_FLOPS, MetricSums, read
+from samestep.metrics import TOWER_FLOPS, MetricSums, read
 from samestep.models.heads import ZeroHead
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
@@ -83,7 +83,7 @@ class Engine:
                 batches, counts = self._prepare(data, objective)
                 self._add_metrics(sums, objective, batches, counts, self.model.forward(batches, objective))
         (values,), _ = read([sums], self.world)
-        values = {name: value for name, value in values.items() if name not in AVERAGES}  # the loss is always by token
+        values.pop("loss_per_token", None)  # an evaluation's loss is always by token
         return {"loss": math.nan, **objective.derive(values), **values}
 
     def generate(

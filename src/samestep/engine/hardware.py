@@ -20,7 +20,13 @@ from samestep.kernels import cpu_half
 from samestep.kernels.attention import set_flash_version
 
 #: The dtype of activations and of the weights' compute copies. fp8 is used only inside matrix multiplications.
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.bfloat16}
+DTYPES = {
+    "fp32": torch.float32,
+    "tf32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.bfloat16,
+}
 
 # The vendors' dense TFLOP/s: (half precision, fp32 without TF32). The first matching name is used.
 PEAK_TFLOPS = {
@@ -54,6 +60,8 @@ def precision_for(requested: str, device: torch.device) -> str:
         raise InputError(f"train.precision is bf16, which the {device_name(device)} lacks; use fp16")
     if requested == "fp8" and device.type != "cpu" and not _has_fp8(device):
         raise InputError(f"train.precision is fp8, which the {device_name(device)} lacks; use auto")
+    if requested == "tf32" and not (device.type == "cuda" and has_bf16):  # both came with Ampere
+        raise InputError(f"train.precision is tf32, which the {device_name(device)} lacks; use fp32")
     if requested != "auto":
         return requested
     return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
@@ -77,7 +85,7 @@ def precision_advice(requested: str, device: torch.device) -> str | None:
 
 
 def _is_emulated(precision: str, device: torch.device) -> bool:
-    is_half = precision not in ("auto", "fp32")
+    is_half = precision not in ("auto", "fp32", "tf32")
     return device.type == "cpu" and is_half and not cpu_half.has_instructions(DTYPES[precision])
 
 
@@ -103,19 +111,28 @@ def peak_tflops(device: torch.device, precision: str) -> float:
     """NaN for an unknown device. By convention, MFU in fp8 is measured against the peak in bf16."""
     name = device_name(device)
     matches = (peaks for card, peaks in PEAK_TFLOPS.items() if re.search(rf"\b{card}\b", name))  # A100, not A1000
-    return next(matches, (math.nan, math.nan))[precision == "fp32"]
+    return peak_in(precision, *next(matches, (math.nan, math.nan)))
+
+
+def peak_in(precision: str, half: float, fp32: float) -> float:
+    """Tensor cores run TF32 at half the rate of bf16."""
+    return {"fp32": fp32, "tf32": half / 2}.get(precision, half)
 
 
 @contextmanager
-def process_settings(device: torch.device, layout: schema.Layout, precision: str = "auto") -> Iterator[None]:
+def process_settings(
+    device: torch.device, layout: schema.Layout, precision: str = "auto", full_precision_reductions: bool = False
+) -> Iterator[None]:
     """Apply a run's process-wide settings, then restore the caller's settings and random generators."""
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         _set_variable(stack, "TORCHINDUCTOR_CACHE_DIR", _compile_cache())
         stack.callback(set_flash_version, torch.nn.attention.current_flash_attention_impl())
         if device.type == "cuda":
-            stack.enter_context(without_tf32())
+            stack.enter_context(tf32(precision == "tf32"))
             stack.enter_context(cuda_memory.expandable_segments(device, layout))
+        if full_precision_reductions:
+            _reduce_in_fp32(stack)
         if device.type == "cpu":
             stack.enter_context(retain_freed_memory(psutil.virtual_memory().total // 4))
         if _is_emulated(precision, device):
@@ -134,7 +151,7 @@ def process_settings(device: torch.device, layout: schema.Layout, precision: str
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
+def tf32(enabled: bool) -> Iterator[None]:
     """torch has two APIs for TF32, and the older one raises if they disagree. So both are set, and both restored."""
     backends: Any = torch.backends
     cudnn = backends.cudnn
@@ -148,8 +165,8 @@ def without_tf32() -> Iterator[None]:
         convolution = cudnn.allow_tf32
     except RuntimeError:  # it contradicts "ieee"
         convolution = True
-    torch.set_float32_matmul_precision("highest")
-    cudnn.allow_tf32 = False
+    torch.set_float32_matmul_precision("high" if enabled else "highest")
+    cudnn.allow_tf32 = enabled
     try:
         yield
     finally:
@@ -159,6 +176,15 @@ def without_tf32() -> Iterator[None]:
             setting.fp32_precision = "none"
             if setting.fp32_precision != precision:
                 setting.fp32_precision = precision
+
+
+def _reduce_in_fp32(stack: ExitStack) -> None:
+    """Where cuBLAS splits a product's inner dimension, it may otherwise add the parts in half precision."""
+    matmul = torch.backends.cuda.matmul
+    for name in ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction"):
+        may_split = getattr(matmul, f"{name}_split_k")
+        stack.callback(setattr, matmul, name, (getattr(matmul, name), may_split))
+        setattr(matmul, name, (False, may_split))
 
 
 def _use_deterministic_algorithms(stack: ExitStack, debug_mode: str) -> None:

@@ -49,7 +49,8 @@ class Probe:
         network: Network = model.network
         world = model.world
         self._model, self._network, self._world, self._device = model, network, world, world.device
-        self._tolerance = _TOLERANCE[dtype]
+        uses_tf32 = dtype == torch.float32 and world.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+        self._tolerance = _TOLERANCE[torch.float16 if uses_tf32 else dtype]  # TF32 has the digits of fp16
         # The compiler tunes its GPU kernels for the first batch that it sees, so that one has a realistic size.
         self._compile_tokens = min(micro_batch_tokens, 4096) if world.device.type == "cuda" else 0
         self._has_dropout = bool(world.all_reduce_max([bool(network.random_settings())])[0])  # on any stage

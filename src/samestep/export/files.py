@@ -156,6 +156,8 @@ def _write_changes(loaded: Any, trained: Any, saved: Path, draft: Path) -> bool:
             listed = read_json(draft / _VOCABULARY).get("added_tokens", [])
             _update(draft / _VOCABULARY, {"added_tokens": listed + [{"id": n} | token for n, token in added.items()]})
     _update(draft / _SETTINGS, changes)
+    if changes.keys() & {"bos_token", "eos_token"} and (saved / _VOCABULARY).exists():  # which it may add to each text
+        _update(draft / _VOCABULARY, {"post_processor": read_json(saved / _VOCABULARY)["post_processor"]})
 
     if new_template := loaded.chat_template != trained.chat_template:
         for file in matching(files_in(draft), _TEMPLATES):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
 from samestep.checkpoint.store import Checkpoint
-from samestep.config import Config, Duration
+from samestep.config import Config, Length
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.examples import BadRecord, Chat, Text
 from samestep.data.formats import to_example
@@ -20,7 +20,7 @@ from samestep.data.prompt_records import record_of
 from samestep.data.prompts import Asked, Prompt, TemplateUse, formats_for, hold_back, in_form, reference_in
 from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import Rows
-from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, evaluation_rows, in_groups, training_steps
+from samestep.data.steps import StepRows, evaluation_batch_rows, evaluation_rows, in_groups, training_steps
 from samestep.data.template import single_tokens
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
@@ -36,7 +36,7 @@ class StepSampler(Protocol):
     @property
     def timeline(self) -> Timeline: ...
 
-    def until(self, length: Duration) -> Self:
+    def until(self, length: Length) -> Self:
         """The same steps, for a run of another length."""
 
 
@@ -132,7 +132,7 @@ class Modality:
 
     def feed_of(self, rows: Iterable[Sequence[Any]], batching: BatchingConfig) -> Feed:
         """These rows, without augmentation."""
-        return self._feed(lambda: in_groups(rows, EVAL_ROWS_PER_RANK * batching.dp_size))
+        return self._feed(lambda: in_groups(rows, evaluation_batch_rows(batching)))
 
     def set_metrics(
         self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]

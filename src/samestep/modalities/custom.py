@@ -14,11 +14,12 @@ from torch import Tensor, nn
 
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
+from samestep.data.announcements import announce_dropped_rows
 from samestep.data.custom_batch import CustomBatch, collate_items
 from samestep.data.items import ItemCollator, ItemDataset, ItemSampler
 from samestep.data.loader import CollateJob, Feed, collate_tokens
 from samestep.data.microbatch import BatchingConfig
-from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows, in_groups
+from samestep.data.steps import StepRows, evaluation_batch_rows, in_groups
 from samestep.distributed import World
 from samestep.errors import InputError, some
 from samestep.modalities.base import Modality, StepSampler
@@ -107,7 +108,10 @@ class Custom(Modality):
     def prepare(self, *, training: bool) -> list[str]:
         self._check_config()
         if training or self.config.eval.train_rows:
-            _ = self.sampler(Progress()).timeline.total_steps
+            timeline, train = self.sampler(Progress()).timeline, self.components.train
+            _ = timeline.total_steps
+            if train and self.config.train.drop_last:
+                announce_dropped_rows(timeline.epoch_info, self.config.data.shuffle and train.is_map_style)
         _ = self.model.module is None and self.model.architecture
         _ = self.model.module is not None and matching_blocks(self.model.module, self.config.layout.blocks)
         sets = list(self.components.sets or self.datasets.eval)
@@ -153,7 +157,7 @@ class Custom(Modality):
 
         def feed(items: ItemDataset, max_rows: int | None) -> Feed:
             size = config.train.batch_size  # without a limit on rows, a rank's share of it is one micro-batch
-            size = max(size, EVAL_ROWS_PER_RANK * batching.dp_size) if batching.max_rows else size
+            size = max(size, evaluation_batch_rows(batching)) if batching.max_rows else size
             return self._item_feed(items, lambda: in_groups(items.evaluation_rows(max_rows, config.seed), size))
 
         if split == "train" and train is not None:
@@ -186,13 +190,21 @@ class Custom(Modality):
             "model.lora": given.model is not None and config.model.lora,
             "model.quantize": given.model is not None and config.model.quantize,
             "model.add_tokens": given.model is not None and config.model.add_tokens,
+            **{f"model.{key}": given.model is not None for key in config.model.special_tokens},
             "model.overrides": given.model is not None and config.model.overrides,
             "layout.micro_batch_tokens": given.train and config.layout.micro_batch_tokens != "auto",
+            "eval.micro_batch_tokens": given.sets and config.eval.micro_batch_tokens,
             "data.max_records": given.train and config.data.max_records,
             "checkpoint.after = file": given.train and "file" in config.checkpoint.after,
         }
         for key in (key for key, is_set in unused.items() if is_set):
             raise InputError(f"{key} does not apply {self.when}; leave it out")
+        if (
+            given.train
+            and not config.layout.loader_workers
+            and config.layout.prefetch_steps != schema.Layout().prefetch_steps
+        ):
+            raise InputError("train_data is prefetched only by workers; set layout.loader_workers with prefetch_steps")
         if given.collate and not (given.train or given.sets):
             raise InputError("collate is for the items of train_data and eval_data, and neither is given")
         if given.train and given.train.is_iterator and config.eval.train_rows:

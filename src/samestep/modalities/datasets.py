@@ -84,9 +84,12 @@ class Datasets:
             if not weights and len(members) > 1 and any(sources[member].size is None for member in members):
                 raise InputError("a stream's size is not known, so the sources that are mixed with one need weights")
             stages.append(Stage(members, weights or None, stage.length))
-        length = None if config.train.length == "auto" else config.train.length
-        sampler = Sampler(sources, stages, length, config.train.batch_size, config.train.batch_ramp)
+        train = config.train
+        length = None if train.length == "auto" else train.length
+        sampler = Sampler(sources, stages, length, train.batch_size, train.batch_ramp, train.drop_last)
         timeline = sampler.timeline
+        if train.drop_last:
+            announcements.announce_dropped_rows(timeline.epoch_info, config.data.shuffle)
         if getattr(self.tokenizer, "chat_template", None):
             self._announce_template_use(sources)
         if (ramp := timeline.ramp) and ramp.length > (timeline.total_steps if ramp.in_steps else timeline.total_rows):

@@ -83,7 +83,7 @@ class ModelSpec:
     @property
     def has_new_tokens(self) -> bool:
         """Whether the tokenizer has tokens that are new to the model, or the template a stop token that is."""
-        eos = getattr(self.tokenizer, "eos_token_id", None)
+        eos = self.vocabulary.own_eos if self.config.model.eos_token else getattr(self.tokenizer, "eos_token_id", None)
         added = self.vocabulary.added or self.architecture.added_tokens
         return bool(added) or any(token != eos for token in self.vocabulary.stop_tokens[:1])
 

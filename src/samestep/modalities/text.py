@@ -55,6 +55,8 @@ class TextModality(Modality):
                 "layout.micro_batch_rows and layout.loader_workers are for a model, a loss or a collate of your own; "
                 "here, layout.micro_batch_tokens sets the size of micro-batches"
             )
+        if self.config.eval.micro_batch_rows:
+            raise InputError(f"eval.micro_batch_rows does not apply {self.when}; set eval.micro_batch_tokens")
 
     def _prompts(self, prompt_format: PromptFormat) -> list[list[int]]:
         texts, tokenizer, room = self.config.eval.prompts, self.model.tokenizer, self.datasets.max_positions

@@ -95,6 +95,8 @@ class Architecture:
     unties_head: bool = False
     classifier: bool = False  # whether the model has a score head in place of an LM head
     keeps_head: bool = False  # whether that head's output layer is the one in the weights files
+    #: `model.pad_token`. Only the saved config has it, because an embedding does not train the row of its padding.
+    pad_token_id: int | None = None
 
     @classmethod
     def load(
@@ -134,6 +136,9 @@ class Architecture:
         text, added = config.get_text_config(), 0
         if tokenizer is not None and _needs_more_rows(spec, vocabulary, config):
             added, text.vocab_size = len(tokenizer) - text.vocab_size, len(tokenizer)
+        special = {f"{key}_id": getattr(tokenizer, f"{key}_id") for key in spec.special_tokens if tokenizer is not None}
+        if special:
+            generation = _with_special_tokens(config, generation, special)
         if vocabulary.stop_tokens:  # otherwise generation would continue past the end of the turn
             eos_ids = (generation or {}).get("eos_token_id", getattr(text, "eos_token_id", None))
             stops = [*vocabulary.stop_tokens, *(eos_ids if isinstance(eos_ids, list) else [eos_ids])]
@@ -145,7 +150,9 @@ class Architecture:
             fields.get("tie_word_embeddings") is False
             or (spec.init == "pretrained" and stores_different(name, "shared.weight", "lm_head.weight"))
         )
-        return cls(config, settings, fingerprint, added, media, code, encoder_decoder, unties_head, classifier)
+        architecture = cls(config, settings, fingerprint, added, media, code, encoder_decoder, unties_head, classifier)
+        # A classifier's export takes the tokenizer's padding only if no document ends with it.
+        return architecture if classifier else replace(architecture, pad_token_id=special.get("pad_token_id"))
 
     def with_labels(self, problem_type: str, names: Sequence[str]) -> "Architecture":
         """Returns a classifier with an output for each name. A stored output layer is kept if it has those outputs."""
@@ -227,12 +234,29 @@ class Architecture:
         config = copy.deepcopy(self.config)
         if self.unties_head:
             config.tie_word_embeddings = False
+        if self.pad_token_id is not None:
+            config.get_text_config().pad_token_id = self.pad_token_id
         with quiet_libraries():
             config.save_pretrained(folder)
         if self.generation is not None:  # save_pretrained refuses settings that published models do have
             self.generation.to_json_file(folder / "generation_config.json")
         for file, content in self.code.files().items():
             (folder / file).write_bytes(content)
+
+
+def _with_special_tokens(config: Any, generation: dict[str, Any] | None, ids: dict[str, int]) -> dict[str, Any]:
+    """Sets BOS and EOS in `config`. Returns the generation settings, which stop at the model's own EOS too."""
+    text = config.get_text_config()
+    own = {key: getattr(text, key, None) for key in ("bos_token_id", "eos_token_id", "decoder_start_token_id")}
+    own = {key: value for key, value in own.items() if value is not None} | (generation or {})
+    own.pop("_from_model_config", None)
+    for key in ids.keys() - {"pad_token_id"}:
+        setattr(text, key, ids[key])
+    if "eos_token_id" not in ids:
+        return own | ids
+    stops = own.get("eos_token_id")
+    stops = [ids["eos_token_id"], *(stops if isinstance(stops, list) else [stops])]
+    return own | ids | {"eos_token_id": [token for token in dict.fromkeys(stops) if token is not None]}
 
 
 def _auto_class(model_type: Any, media: bool, encoder_decoder: bool, classifier: bool) -> Any:

@@ -18,6 +18,7 @@ from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line
 from samestep.models.hub import find_file, from_pretrained
+from samestep.models.special_tokens import set_special_tokens
 from samestep.models.tokenizer import add_tokens, read_template, tokenizer_source
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
@@ -52,6 +53,9 @@ class Processor:
             processor.set_prefix(prefix)
         processor._set_template(spec.chat_template)
         add_tokens(processor.tokenizer, spec)
+        for key in spec.special_tokens if processor.is_whisper else ():
+            raise InputError(f"model.{key} does not apply to Whisper, whose special tokens are fixed; leave it out")
+        set_special_tokens(processor.tokenizer, spec.special_tokens)
         return processor
 
     @property

@@ -16,6 +16,7 @@ from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, reraise_as
 from samestep.models.hub import find_file, from_pretrained, missing_file_error
+from samestep.models.special_tokens import set_special_tokens
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Vocabulary:
     added: int = 0  # the number of tokens that are new to the model
     has_new_template: bool = False  # whether its chat template is not the model's own
     stop_tokens: tuple[int, ...] = ()  # the tokens that end a turn in the new template
+    own_eos: int | None = None  # the tokenizer's EOS before `model.eos_token`
 
 
 def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
@@ -50,13 +52,14 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
     make = {"bytes": byte_tokenizer, **REGISTERED["tokenizer"]}.get(spec.tokenizer or "")
     tokenizer = make() if make else read_tokenizer(name, spec.trust_remote_code) if name else None
     if tokenizer is None:
-        if spec.tokenizer or spec.chat_template or spec.add_tokens:
+        if spec.tokenizer or spec.chat_template or spec.add_tokens or spec.special_tokens:
             source = name or "the config"
             raise missing_file_error(
                 source, f"{source} has no tokenizer; set model.tokenizer to a model that has, or to bytes"
             )
         return Vocabulary()
     added = _unknown_to_model(tokenizer, spec) + add_tokens(tokenizer, spec)
+    own_eos, has_new_template = tokenizer.eos_token_id, True
     if spec.chat_template == "chatml" or (not spec.chat_template and not tokenizer.chat_template and has_chats()):
         size = len(tokenizer)
         tokenizer.add_tokens([_TURN_START, _TURN_END], special_tokens=True)
@@ -67,8 +70,9 @@ def load_vocabulary(spec: Model, has_chats: Callable[[], bool]) -> Vocabulary:
     elif spec.chat_template:
         tokenizer.chat_template = read_template(Path(spec.chat_template))
     else:
-        return Vocabulary(tokenizer, added)
-    return Vocabulary(tokenizer, added, has_new_template=True)
+        has_new_template = False
+    set_special_tokens(tokenizer, spec.special_tokens)
+    return Vocabulary(tokenizer, added, has_new_template, own_eos=own_eos)
 
 
 def tokenizer_source(spec: Model) -> str | None:

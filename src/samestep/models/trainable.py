@@ -13,7 +13,7 @@ from samestep.models.patterns import matching
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.structure import aliases, plain_name
 
-log = logging.getLogger(__name__)
+log = logging.LoggerAdapter(logging.getLogger(__name__), {"once": True})  # a run builds its model several times
 
 
 def choose_trainable(model: Any, spec: Model, new_tokens: bool) -> None:

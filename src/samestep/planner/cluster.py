@@ -22,13 +22,14 @@ class Device:
     memory_gb_per_s: float
     link_gb_per_s: float  # within a node
     network_gb_per_s: float  # between nodes, in a typical cluster
-    precisions: tuple[str, ...] = ("bf16", "fp16", "fp32", "fp8")  # `auto` takes the first
+    precisions: tuple[str, ...] = ("bf16", "fp16", "fp32", "tf32", "fp8")  # `auto` takes the first
 
     @property
     def kind(self) -> str:
         return self.name if self.name in ("cpu", "mps") else "cuda"
 
 
+_AMPERE = ("bf16", "fp16", "fp32", "tf32")
 #: A detected device gets the first entry whose name matches.
 DEVICES = {
     "h100-pcie": Device("H100 PCIe", 79, *PEAK_TFLOPS["H100 PCIe"], 2000, 64, 25),
@@ -37,8 +38,8 @@ DEVICES = {
     "h100": Device("H100", 79, *PEAK_TFLOPS["H100"], 3350, 450, 50),
     "h200": Device("H200", 139, *PEAK_TFLOPS["H200"], 4800, 450, 50),
     "b200": Device("B200", 178, *PEAK_TFLOPS["B200"], 7700, 900, 50),
-    "a100-40gb": Device("A100-SXM4-40GB", 39, *PEAK_TFLOPS["A100"], 1555, 300, 25, ("bf16", "fp16", "fp32")),
-    "a100": Device("A100", 79, *PEAK_TFLOPS["A100"], 2039, 300, 25, ("bf16", "fp16", "fp32")),
+    "a100-40gb": Device("A100-SXM4-40GB", 39, *PEAK_TFLOPS["A100"], 1555, 300, 25, _AMPERE),
+    "a100": Device("A100", 79, *PEAK_TFLOPS["A100"], 2039, 300, 25, _AMPERE),
     "l40s": Device("L40S", 44, *PEAK_TFLOPS["L40S"], 864, 32, 12.5),
     "rtx-4090": Device("RTX 4090", 23.5, 165, 82.6, 1008, 32, 12.5),
     "v100": Device("V100", 31, *PEAK_TFLOPS["V100"], 900, 150, 12.5, ("fp16", "fp32")),

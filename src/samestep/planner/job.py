@@ -94,9 +94,9 @@ class Job:
         """The length of the run, or None if it depends on the data."""
         length = self.config.train.length
         per_step = {"steps": 1, "rows": self.config.train.batch_size, "tokens": self.step_tokens}
-        if isinstance(length, str) or length.unit not in per_step:
+        if isinstance(length, str) or any(each.unit not in per_step for each in length.alternatives):
             return None
-        return float(length.amount / per_step[length.unit])
+        return float(min(each.amount / per_step[each.unit] for each in length.alternatives))
 
     def workload(self, cost: Cost) -> Workload:
         return Workload(cost, self.cluster.device.kind, self.cluster.size, self.seq_len, rows_per_step(self.config))

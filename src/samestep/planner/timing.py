@@ -8,6 +8,7 @@ The messages of the model axes do not, and sliding windows are ignored.
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from samestep.engine.hardware import peak_in
 from samestep.engine.layout import Layout
 from samestep.planner.job import Job, Sizes
 from samestep.planner.memory import block_activations, checkpointed_share
@@ -70,7 +71,7 @@ def step_time(job: Job, sizes: Sizes, layout: Layout, fit: Fit = Fit()) -> StepT
 def peak_flops(job: Job) -> float:
     """One device's FLOP/s. By convention, MFU in fp8 is measured against the peak in bf16."""
     device = job.cluster.device
-    return 1e12 * (device.fp32_tflops if job.precision == "fp32" else device.half_tflops)
+    return 1e12 * peak_in(job.precision, device.half_tflops, device.fp32_tflops)
 
 
 def _block_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> float:

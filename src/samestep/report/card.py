@@ -140,7 +140,7 @@ def _lines(
     for record in records:
         training = record["kind"] == "train"
         for metric in ("loss", "accuracy", "reward_accuracy") if training else record:
-            if metric != "step" and isinstance(value := record.get(metric), int | float):
+            if metric not in ("step", "eval_s") and isinstance(value := record.get(metric), int | float):
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
                 where = "training" if training else _code(_without_folders(record.get("set")))
                 yield f"| {where} | {record['step']:,} | {_code(metric)} | {shown} |"

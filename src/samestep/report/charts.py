@@ -32,7 +32,7 @@ _SPEED = {
 _MORE = (
     "perplexity", "loss_per_token", "loss_per_document", "loss_worst_rank", "accuracy_worst_rank", "step_s",
     "model_share", "tokens_per_s_per_device", "allocator_retries", "time_left_s", "rows", "tokens", "tokens/",
-    "target_tokens", "tokens_seen", "epoch", "stage", "skipped_steps", "answers", "cut_off",
+    "target_tokens", "tokens_seen", "epoch", "stage", "skipped_steps", "answers", "cut_off", "eval_s",
 )  # fmt: skip
 
 

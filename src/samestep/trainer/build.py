@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 
 # The side of a random image. The probe's reference attention is quadratic, and a trial should be nearly all images.
 _PROBE_PIXELS, _TRIAL_PIXELS = 224, 448
+# The keys of `layout` that may change on resume without the layout being chosen again.
+_UNPLANNED_KEYS = {"prefetch_steps", "gc_every_steps"}
 
 
 @dataclass
@@ -121,6 +123,7 @@ def build(
     model, network = placed.model, placed.model.network
 
     loader = Loader(world, batching_for(model, placed.layout, placed.cost, modality.needs.whole_rows))
+    loader.prefetch_steps = config.layout.prefetch_steps
     if model.in_lockstep:
         loader.shard = network.sharding.divide
     engine = Engine(model, loader, config.seed, modality.needs.dropout)
@@ -156,7 +159,7 @@ def build(
 
 def same_hardware_signature(stored: dict[str, Any] | None, signature: dict[str, Any]) -> bool:
     """A layout key that is newer than the checkpoint counts as having been at its default."""
-    defaults = schema.Layout().model_dump(mode="json")
+    defaults = schema.Layout().model_dump(mode="json", exclude=_UNPLANNED_KEYS)
     return stored is not None and stored | {"asked": defaults | stored.get("asked", {})} == signature
 
 
@@ -221,7 +224,7 @@ def _place_with_fsdp(
     signature = {
         "device": hardware.device_name(world.device),
         "processes": world.size,
-        "asked": requested.model_dump(mode="json"),
+        "asked": requested.model_dump(mode="json", exclude=_UNPLANNED_KEYS),
         "work": [precision, sizes.cost.trainable, workload.longest_row, workload.rows_per_step],
     }
     candidates = None

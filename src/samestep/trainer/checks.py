@@ -21,7 +21,8 @@ from samestep.parallel.mesh import MODEL_AXES
 log = logging.getLogger(__name__)
 
 _KEYS_WITHOUT_FSDP = (
-    "device", "replicate", "shard", "micro_batch_rows", "micro_batch_tokens", "loader_workers", "kernels", *MODEL_AXES,
+    "device", "replicate", "shard", "micro_batch_rows", "micro_batch_tokens", "loader_workers", "prefetch_steps",
+    "gc_every_steps", "kernels", *MODEL_AXES,
 )  # fmt: skip
 
 
@@ -42,6 +43,13 @@ def check_config(modality: Modality) -> None:
             f"the sampling section is for training on the model's own answers, and this run's objective "
             f"({config.objective.kind}) samples none; leave it out"
         )
+    for_fixed_rows = {
+        "eval.micro_batch_tokens": config.eval.micro_batch_tokens,
+        "eval.micro_batch_rows": config.eval.micro_batch_rows,
+        "layout.prefetch_steps": config.layout.prefetch_steps != schema.Layout().prefetch_steps,
+    }
+    for key in (key for key, is_set in for_fixed_rows.items() if is_set and modality.needs.samples):
+        raise InputError(f"{key} does not apply to a run that samples its own answers; leave it out")
     if config.layout.blocks and "blocks" not in supports:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:

@@ -1,17 +1,22 @@
 """Evaluating the model on the held-out sets, and turning the results into records."""
 
+import copy
 import hashlib
 import json
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
+from samestep.config.schema.run import GAPS, MINIMIZED, TRAIN_LOSS
 from samestep.data.loader import Feed
 from samestep.distributed import World
 from samestep.errors import InputError, did_you_mean, some
-from samestep.metrics import strict
+from samestep.metrics import EVAL_SECONDS, strict
 from samestep.modalities.base import Modality
 from samestep.scoring.scorers import Position
 from samestep.trainer.build import Setup
@@ -19,7 +24,14 @@ from samestep.trainer.predictions import CONFUSIONS, Predictions
 from samestep.trainer.scores import WEIGHTED, AnswerScores
 from samestep.types import TRAIN_SAMPLE, Record, StepData
 
-_COMMON_FIELDS = ("kind", "step", "set", "gap", "answers", "cut_off", WEIGHTED)
+_COMMON_FIELDS = ("kind", "step", "set", *GAPS, EVAL_SECONDS, "answers", "cut_off", WEIGHTED)
+
+#: It gets a set's name, and this rank's micro-batches.
+AfterBatch = Callable[[str, Sequence[Any]], None]
+
+
+def _ignore(*arguments: Any) -> None:
+    return None
 
 
 class Evaluator:
@@ -28,6 +40,9 @@ class Evaluator:
     def __init__(self, modality: Modality, world: World, sets: Sequence[str], training: bool) -> None:
         """Loads the scorers and the tasks, and checks the records, so that none of these fails after training."""
         self._modality, self._settings, self.sets = modality, modality.config.eval, list(sets)
+        self._world = world
+        if (tokens := self._settings.micro_batch_tokens) and tokens < (longest := modality.datasets.longest_row):
+            raise InputError(f"eval.micro_batch_tokens = {tokens} should be at least {longest}, the longest row")
         self._scores = AnswerScores(modality, world) if self._settings.scores else None
         if self._scores:
             for split, names in {"eval": sets, "test": modality.datasets.test if training else ()}.items():
@@ -38,27 +53,40 @@ class Evaluator:
         if both := self.task_metrics.keys() & {*sets, TRAIN_SAMPLE}:
             raise InputError(f"eval.tasks and data.eval both have a set called {some(both)}; give yours another name")
 
-    def evaluate(self, setup: Setup, split: str, position: Position, between: Callable[[], None]) -> list[Record]:
+    def evaluate(
+        self,
+        setup: Setup,
+        split: str,
+        position: Position,
+        between: Callable[[], None],
+        after_batch: AfterBatch = _ignore,
+    ) -> list[Record]:
         """The records of "eval" or "test". Every rank calls `between` before each group of micro-batches."""
-        step = position.step
+        settings, step, others = self._settings, position.step, list[Record]()
         if setup.rollouts:
             setup.rollouts.position = position
-        settings, sets, others = self._settings, _evaluate_sets(setup, split, between), list[Record]()
+        sets = _evaluate_sets(setup, split, between, after_batch)
         for name in sets if self._scores else ():
             assert self._scores is not None
+            began = time.monotonic()
             fields, answers = self._scores.evaluate(setup, split, name, between, position)
             self._check_score_names(list(sets[name]))
-            sets[name] |= fields
+            sets[name] |= fields | {EVAL_SECONDS: sets[name].pop(EVAL_SECONDS) + time.monotonic() - began}
             others += [{"kind": "answer", "step": step, "set": name, **answer} for answer in answers]
         if split == "eval" and settings.train_rows:
-            (sample,) = _evaluate_sets(setup, "train", between).values()
-            sets = {name: values | {"gap": values["loss"] - sample["loss"]} for name, values in sets.items()}
+            (sample,) = _evaluate_sets(setup, "train", between, after_batch).values()
+            sets = {name: values | _gaps(values, sample) for name, values in sets.items()}
             sets[TRAIN_SAMPLE] = sample
         for name, values in sets.items():
             if (confusions := values.pop(CONFUSIONS, None)) is not None:
                 others.append({"kind": CONFUSIONS, "step": step, "set": name, CONFUSIONS: confusions})
         if split == "eval" and self._tasks:
-            sets |= self._tasks.evaluate(setup, between)
+            began = time.monotonic()
+            tasks = self._tasks.evaluate(setup, between)  # lm-eval runs them together, so each has the time of all
+            sets |= {name: values | {EVAL_SECONDS: time.monotonic() - began} for name, values in tasks.items()}
+        slowest = self._world.all_reduce_max_float([values[EVAL_SECONDS] for values in sets.values()]) if sets else []
+        for values, seconds in zip(sets.values(), slowest, strict=True):
+            values[EVAL_SECONDS] = seconds
         if split == "eval" and settings.prompts:
             pairs = zip(settings.prompts, setup.modality.samples(setup.engine, setup.checkpoint, between), strict=True)
             others += [{"kind": "sample", "step": step, "prompt": prompt, "text": text} for prompt, text in pairs]
@@ -77,7 +105,11 @@ class Evaluator:
         """
         settings, modality = self._settings, self._modality
         scores = list(self._scores.fingerprints()) if self._scores else []
-        rules = {name: rule for name, rule in settings.best.items() if not callbacks_add_metrics}
+        rules = {
+            name: rule
+            for name, rule in settings.best.items()
+            if not callbacks_add_metrics and rule.metric != TRAIN_LOSS
+        }
         of_sets = ["loss", *scores, *modality.set_metric_names, *["gap"] * bool(settings.train_rows)]
         if modality.needs.head == "module":
             return
@@ -86,6 +118,9 @@ class Evaluator:
             of_objective = list(_evaluate(setup, modality.feed_of(row, setup.engine.loader.batching), lambda: None))
             self._check_score_names([*of_objective, *modality.set_metric_names])
             of_sets = list(dict.fromkeys(of_objective + of_sets))
+            of_sets += [
+                gap for gap, metric in GAPS.items() if settings.train_rows and metric in of_objective and gap != "gap"
+            ]
         for name, rule in rules.items():
             for set_name in rule.sets or self.sets or self.task_metrics:
                 available = self.task_metrics.get(set_name, of_sets)
@@ -121,23 +156,51 @@ def fingerprint_sets(modality: Modality) -> dict[str, str]:
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 
 
-def _evaluate_sets(setup: Setup, split: str, between: Callable[[], None]) -> dict[str, dict[str, Any]]:
-    modality, engine = setup.modality, setup.engine
+def _gaps(values: dict[str, Any], sample: dict[str, Any]) -> dict[str, float]:
+    """Each is positive if the model does better on its training rows."""
     return {
-        name: _evaluate(setup, feed, between)
-        | modality.set_metrics(engine, split, name, engine.loader.batching, between)
-        for name, feed in modality.evaluation_feeds(split, engine.loader.batching).items()
+        gap: values[metric] - sample[metric] if metric in MINIMIZED else sample[metric] - values[metric]
+        for gap, metric in GAPS.items()
+        if metric in values and metric in sample
     }
 
 
-def _evaluate(setup: Setup, feed: Feed, between: Callable[[], None]) -> dict[str, float]:
+def _evaluate_sets(
+    setup: Setup, split: str, between: Callable[[], None], after_batch: AfterBatch
+) -> dict[str, dict[str, Any]]:
+    setup, sets = _with_own_micro_batches(setup), {}
+    modality, engine = setup.modality, setup.engine
+    for name, feed in modality.evaluation_feeds(split, engine.loader.batching).items():
+        began = time.monotonic()
+        values = _evaluate(setup, feed, between, partial(after_batch, name))
+        values |= modality.set_metrics(engine, split, name, engine.loader.batching, between)
+        sets[name] = values | {EVAL_SECONDS: time.monotonic() - began}
+    return sets
+
+
+def _with_own_micro_batches(setup: Setup) -> Setup:
+    """It has another loader, because training's goes on prefetching during an evaluation."""
+    settings, loader, engine = setup.modality.config.eval, setup.engine.loader, copy.copy(setup.engine)
+    tokens, rows = settings.micro_batch_tokens, settings.micro_batch_rows
+    if tokens is None and rows is None:
+        return setup
+    tokens = tokens or max(1, (rows or 0) * setup.modality.datasets.longest_row)
+    batching = replace(loader.batching, max_tokens=tokens, max_rows=rows or loader.batching.max_rows)
+    engine.loader = replace(loader, batching=batching)
+    return replace(setup, engine=engine)
+
+
+def _evaluate(
+    setup: Setup, feed: Feed, between: Callable[[], None], after_batch: Callable[[Sequence[Any]], None] = _ignore
+) -> dict[str, float]:
     def announced(steps: Iterator[StepData]) -> Iterator[StepData]:
         for data in steps:
             between()
             yield data
+            after_batch(data.batches)
 
     if setup.rollouts:
-        return setup.rollouts.evaluate(feed, setup.eval_objective, between)
+        return setup.rollouts.evaluate(feed, setup.eval_objective, between, after_batch)
     with closing(setup.engine.loader.steps(feed)) as steps:
         if (labels := setup.modality.labels) is None:
             return setup.engine.evaluate(announced(steps), setup.eval_objective)

@@ -80,6 +80,7 @@ class Loop:
     def _take_steps(self, steps: Iterable[StepData]) -> None:
         run, state, callbacks = self._run, self._state, self._callbacks
         for data in timed("data", steps):
+            state.last_epoch = run.live.timeline.is_last_epoch(state.epoch)
             if run.setup.rollouts or callbacks.users_override(*HOOKS_BEFORE_UPDATE):
                 self._recovery.mark(Pending())
             if state.epoch_step == 0:
@@ -97,7 +98,7 @@ class Loop:
             with self._monitoring.step(data):
                 sums = run.setup.engine.train_step(data, run.setup.objective, run.optimizer, step, lr)
             self._recorder.add(before, data, lr, sums)
-            state.advance(data.progress, data.micro_batches)
+            state.advance(data.progress, data.micro_batches, lr)
 
             # The built-in callbacks compare each step with the one before, so a resumed run cannot ask them again.
             callbacks.call_built_in("on_step_end", requests := Requests())
@@ -148,13 +149,13 @@ class Loop:
         return not last
 
     def _run_evaluations(self, requests: Requests) -> Requests:
-        state = self._state
+        state, after_batch = self._state, partial(self._callbacks.call, "on_evaluation_batch")
         position = Position(state.step, state.total_steps, state.epoch)
         while state.evaluation_due:
             try:
                 with phase("evaluation"):
                     records = self._evaluator.evaluate(
-                        self._run.setup, state.evaluation_due, position, self._during_evaluation
+                        self._run.setup, state.evaluation_due, position, self._during_evaluation, after_batch
                     )
             except _EvaluationInterrupted:
                 log.info(f"The evaluation of step {state.step} was interrupted. It runs again when the run resumes")
@@ -162,9 +163,13 @@ class Loop:
             self._run.world.on_rank0(self._run.folder.check_not_lost)
             for record in records:
                 self._publish(record, to_log=True)
-            if state.evaluation_due == "eval" and (sets := [record for record in records if record["kind"] == "eval"]):
-                state.evaluations += 1
-                requests = self._callbacks.collect_requests("on_evaluate", sets, earlier=requests)
+            if state.evaluation_due == "eval":
+                if sets := [record for record in records if record["kind"] == "eval"]:
+                    state.evaluations += 1
+                    requests = self._callbacks.collect_requests("on_evaluate", sets, earlier=requests)
+                else:  # A rule on the training loss needs no set.
+                    self._run.best.on_evaluate(state, [], requests := replace(requests))
+                state.recent_losses = [0.0, 0]
             state.evaluation_due = "test" if state.evaluation_due == "eval" and state.finished else None
         return requests
 
@@ -201,7 +206,7 @@ class Loop:
             self._pause,
             *([clock] if run.world.rank == 0 else []),
             run.signals,
-            GarbageCollection(),
+            *([GarbageCollection(gc_every)] if (gc_every := config.layout.gc_every_steps) else []),
             divergence,
         ]
         self._callbacks = callbacks = Callbacks(built_in, user_callbacks, state, run.world)

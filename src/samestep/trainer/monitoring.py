@@ -4,8 +4,9 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
+
+from transformers import PreTrainedConfig
 
 from samestep.callbacks.base import Callback
 from samestep.callbacks.display import Display
@@ -14,7 +15,8 @@ from samestep.callbacks.memory import MemorySnapshots
 from samestep.callbacks.metrics_file import MetricsFile
 from samestep.callbacks.profiles import Profiles
 from samestep.callbacks.time_split import TimeSplit
-from samestep.callbacks.trackers.base import TrackedRun, Tracker, Tracking, hyperparameters
+from samestep.callbacks.trackers.base import TrackedRun, Tracker, Tracking, hyperparameters, redact
+from samestep.callbacks.trackers.means import TrainMeans
 from samestep.callbacks.trackers.mlflow import MLflow
 from samestep.callbacks.trackers.tensorboard import TensorBoard
 from samestep.callbacks.trackers.wandb import WeightsAndBiases
@@ -22,7 +24,7 @@ from samestep.config.recipe import differences
 from samestep.engine import hardware
 from samestep.engine.engine import is_out_of_memory, when_out_of_memory
 from samestep.engine.recorder import Recorder, RunInfo
-from samestep.errors import some
+from samestep.errors import counted, some
 from samestep.timers import Timers
 from samestep.trainer.context import RunContext
 from samestep.types import StepData
@@ -45,21 +47,28 @@ class Monitoring:
         self._check_steps()
 
         self.display, self.metrics_file = Display(setup.objective.progress_metrics), MetricsFile(folder)
-        self._tensorboard, local_folder = TensorBoard(folder.tensorboard), folder.persistent_local_path
-        settings = hyperparameters(config.model_dump(mode="json"), chosen) | {"processes": world.size}
+        tensorboard, local_folder = TensorBoard(folder.tensorboard), folder.persistent_local_path
+        settings = config.model_dump(mode="json") | {"model_config": _model_config(setup.engine.model.network.model)}
+        settings = hyperparameters(settings, chosen) | {"processes": world.size}
+        note = config.log.note and redact(config.log.note)
         name, repeats_steps = config.log.name or folder.name, start.is_ours and not (start.chosen or start.changes)
-        run = TrackedRun(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps)
+        run = TrackedRun(state.run_id, name, config.log.project, state.step + 1, settings, repeats_steps, note)
         remote: dict[str, Tracker] = {
             "wandb": WeightsAndBiases(local_folder),
             "mlflow": MLflow(local_folder / "mlflow"),
         }
         names = config.log.to if world.rank == 0 else []
-        self._trackers = {name: Tracking(remote.get(name, self._tensorboard), run, name in remote) for name in names}
+        means = TrainMeans(lambda step: step == live.intervals.extra_log)
+        self._trackers = [
+            Tracking(remote.get(name, tensorboard), run, name in remote, lambda: means.latest)
+            for name in dict.fromkeys(names)
+        ]
         self._histograms = Histograms(world, setup.state_dict, lambda: optimizer.scaler.scale, self._write_histograms)
         self.time_split = TimeSplit(self._timers, world, folder.timers)
         self._memory = MemorySnapshots(config.log.memory_steps, world, folder.memory, is_out_of_memory)
         self.callbacks: list[Callback] = [
-            *([self.metrics_file, *self._trackers.values(), self.display] if world.rank == 0 else []),
+            *([means] if names else []),
+            *([self.metrics_file, *self._trackers, self.display] if world.rank == 0 else []),
             self._histograms,
             self.time_split,
             self._memory,
@@ -93,8 +102,8 @@ class Monitoring:
         self._memory.on_oom()
 
     def _write_histograms(self, step: int, histograms: dict[str, Histogram]) -> None:
-        if tracking := self._trackers.get("tensorboard"):
-            tracking.use(partial(self._tensorboard.write_histograms, step, histograms))
+        for tracking in self._trackers:
+            tracking.write_histograms(step, histograms)
 
     def _record_restart(self) -> None:
         start = self._start
@@ -119,7 +128,16 @@ class Monitoring:
         settings, state = self._live.config.log, self._start.state
         for key in ("profile_steps", "memory_steps"):
             if too_late := [str(step) for step in getattr(settings, key) if step > state.total_steps]:
-                log.warning(f"log.{key}: the run has {state.total_steps} steps, and so no step {some(too_late)}")
+                log.warning(
+                    f"log.{key}: the run has {counted(state.total_steps, 'step')}, and so no step {some(too_late)}"
+                )
+
+
+def _model_config(module: Any) -> dict[str, Any]:
+    """The fields of a transformers model's config.json, without its tables of labels, which may be long."""
+    config = getattr(module, "config", None)
+    fields = config.to_diff_dict() if isinstance(config, PreTrainedConfig) else {}
+    return {key: value for key, value in fields.items() if key not in ("id2label", "label2id", "dtype")}
 
 
 def _layout(metadata: Mapping[str, Any]) -> dict[str, Any]:

@@ -126,19 +126,27 @@ class Rollouts:
         shown = shown_rollouts(groups, step) if step == 1 or step % _SHOWN_EVERY_STEPS == 0 else []
         return self._with_batches(data, groups), shown
 
-    def evaluate(self, feed: Feed, objective: Objective, between: Callable[[], None]) -> dict[str, Any]:
+    def evaluate(
+        self,
+        feed: Feed,
+        objective: Objective,
+        between: Callable[[], None],
+        after_batch: Callable[[Sequence[Any]], None],
+    ) -> dict[str, Any]:
         """One sample for each prompt, with the same random numbers each time. With rewards, the loss is -reward."""
         rows = [row for step in feed.steps() for row in step.rows]
         groups = self._rollouts(rows, range(len(rows)), 1, 0, between)
         fields = {name: value for name, value in statistics(groups).items() if name != "reward_std"}
         if self._scorers:
+            after_batch([])  # The set is one batch, and scoring it needs no micro-batch.
             return {"loss": float("nan") if fields["reward"] is None else 0 - fields["reward"]} | fields
 
         def steps() -> Iterator[StepData]:
             size = EVAL_ROWS_PER_RANK * self._engine.loader.batching.dp_size
             for first in range(0, len(groups), size):
                 between()
-                yield self.batches.step(groups[first : first + size], StepData([]))
+                yield (data := self.batches.step(groups[first : first + size], StepData([])))
+                after_batch(data.batches)
 
         return self._engine.evaluate(steps(), objective) | fields
 

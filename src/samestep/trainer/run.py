@@ -62,7 +62,10 @@ class Run:
         stack.enter_context(self._releasing(messages))
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
-        stack.enter_context(hardware.process_settings(world.device, self.config.layout, self.config.train.precision))
+        layout, train = self.config.layout, self.config.train
+        stack.enter_context(
+            hardware.process_settings(world.device, layout, train.precision, train.full_precision_reductions)
+        )
         _, commit = split_revision(self.config.model.source.base)
         inputs = modality.fingerprints(), commit
         if world.all_reduce_max([world.on_rank0(lambda: inputs) != inputs])[0]:

@@ -9,7 +9,9 @@ from samestep.callbacks.base import State
 from samestep.callbacks.best import mode_of
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.console import clock
+from samestep.errors import counted
 from samestep.modalities.base import Modality
+from samestep.models.module_table import module_table
 from samestep.report.settings import flat
 from samestep.trainer import optimization
 from samestep.trainer.context import RunContext
@@ -45,6 +47,10 @@ def resolved(run: RunContext, reported: Mapping[str, Any]) -> dict[str, Any]:
 
 def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:
     config, start, state = run.live.config, run.start, run.start.state
+    if config.log.note:
+        log.info(f"Note: {config.log.note}")
+    if config.log.model_summary and run.world.rank == 0:
+        log.info(module_table(run.setup.modality.model.unplaced()))
     if chosen:  # as overrides, ready to be copied
         values = {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in chosen.items()}
         log.info(f"Auto: {' '.join(f'{key}={shlex.quote(value)}' for key, value in values.items())}")
@@ -55,9 +61,10 @@ def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:
         log.warning(f"The warm-up of {warmup} steps is longer than the run, so optimizer.lr is never reached")
     log.info(
         (f"Resuming at step {state.step} of" if start.is_ours or state.step else "Training for")
-        + f" {state.total_steps} steps of {config.train.batch_size} rows: "
+        + f" {counted(state.total_steps, 'step')} of {counted(config.train.batch_size, 'row')}: "
         f"{config.optimizer.kind}, lr {optimization.peak_lr(config):g}, {config.schedule.kind} schedule"
     )
+    run.live.announce_new_length()
 
 
 def time_spent(summary: Mapping[str, Any] | None, last_step: Record | None) -> None:
@@ -77,7 +84,7 @@ def time_spent(summary: Mapping[str, Any] | None, last_step: Record | None) -> N
 
 def finished(modality: Modality, state: State, folder: RunFolder) -> None:
     seen = f"{state.tokens:,} tokens" if state.tokens else f"{state.rows:,} rows"
-    log.info(f"Finished after {state.step} steps and {seen}. The model is in {folder.model}")
+    log.info(f"Finished after {counted(state.step, 'step')} and {seen}. The model is in {folder.model}")
     run, commands = shlex.quote(str(folder.path)), []
     if modality.example_prompt:
         commands.append(f"samestep generate {run} {modality.example_prompt}")

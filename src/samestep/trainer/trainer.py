@@ -90,7 +90,9 @@ class Trainer:
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
-            numerics = hardware.process_settings(world.device, config.layout, config.train.precision)
+            numerics = hardware.process_settings(
+                world.device, config.layout, config.train.precision, config.train.full_precision_reductions
+            )
             with Watchdog(world, config.timeout) as watchdog, numerics:
                 evaluator = Evaluator(modality, world, sets, training=False)
                 setup = build(modality, world, checkpoint, sampler=None)

@@ -21,7 +21,7 @@ from samestep.config import Config
 from samestep.data.randomness import preserved_rng
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware
-from samestep.errors import InputError
+from samestep.errors import InputError, counted
 from samestep.metrics import read
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import UserComponents
@@ -141,7 +141,7 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
         seq_len, vocabulary = modality.datasets.seq_len, modality.model.architecture.text.vocab_size
         _write_tokens(folder / "tokens.jsonl", rows * steps, min(seq_len, 256), vocabulary, modality.needs)
         settings["data"] = {"train": str(folder / "tokens.jsonl"), "seq_len": seq_len}
-    log.info(f"Comparing {steps} steps of {rows} rows in fp32, with plain gradient descent")
+    log.info(f"Comparing {counted(steps, 'step')} of {counted(rows, 'row')} in fp32, with plain gradient descent")
     settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32"}
     settings["optimizer"] = {"kind": "sgd", "weight_decay": 0, "clip": None}
     settings["layout"]["reduce_dtype"] = "fp32"

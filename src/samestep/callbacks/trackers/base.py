@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 from samestep.callbacks.base import Callback, State
+from samestep.callbacks.histograms import Histogram
 from samestep.errors import why_unwritten
 from samestep.storage import Place
 from samestep.storage.remote import is_secret_name, without_secrets
@@ -35,6 +36,7 @@ class TrackedRun:
     settings: Mapping[str, Any]  # see `hyperparameters`
     #: Whether this start resumes the run unchanged, so that it repeats any steps that a killed job has logged.
     repeats_steps: bool = False
+    note: str | None = None
 
 
 class Tracker(Protocol):
@@ -49,6 +51,10 @@ class Tracker(Protocol):
 
     def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
         """A tracker that cannot delete metrics stores `position` with them, for the next start."""
+
+    def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        """A tracker that cannot show them leaves them out."""
+        return None
 
     def last_position(self) -> str | None:
         """The `position` that an earlier start of this run stored last."""
@@ -91,8 +97,11 @@ def redact(text: str) -> str:
 class Tracking(Callback):
     """A `remote` tracker runs on its own thread, so that an unresponsive server delays no step."""
 
-    def __init__(self, tracker: Tracker, run: TrackedRun, remote: bool) -> None:
-        self._tracker, self._run, self._remote = tracker, run, remote
+    def __init__(
+        self, tracker: Tracker, run: TrackedRun, remote: bool, means: Callable[[], Mapping[str, float]] = dict
+    ) -> None:
+        """`means` gives further metrics for the record that is being logged."""
+        self._tracker, self._run, self._remote, self._means = tracker, run, remote, means
         self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._is_open, self._failures = False, 0
@@ -116,10 +125,17 @@ class Tracking(Callback):
         numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
         if numbers:
             metrics = {f"{group}/{name}": float(value) for name, value in numbers.items()}
-            self.use(partial(self._write, record["step"], group, metrics))
+            self._use(partial(self._write, record["step"], group, {**metrics, **self._means()}))
+
+    def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        def write() -> None:
+            if step > self._logged_step:  # They come before their step's records.
+                self._tracker.write_histograms(step, histograms)
+
+        self._use(write)
 
     def on_save(self, state: State, path: Place) -> None:
-        self.use(self._tracker.flush)
+        self._use(self._tracker.flush)
 
     def on_error(self, state: State, error: BaseException) -> None:
         self._error = error
@@ -139,7 +155,7 @@ class Tracking(Callback):
         if self._failures > 1:
             log.warning(f"{self._tracker.title} failed {self._failures:,} times. metrics.jsonl has all the metrics")
 
-    def use(self, work: Callable[[], None]) -> None:
+    def _use(self, work: Callable[[], None]) -> None:
         if self._queue.qsize() < _MAX_QUEUED:
             self._send(partial(self._call_if_open, work))
         else:

@@ -52,7 +52,8 @@ class MLflow(Tracker):
             for key, value in settings.items()
             if logged_params.get(key, value) != value
         ]
-        client.log_batch(self._id, params=new, tags=changed, synchronous=True)
+        note = [mlflow.entities.RunTag("mlflow.note.content", run.note)] if run.note else []
+        client.log_batch(self._id, params=new, tags=changed + note, synchronous=True)
         return f"run {self._id} of {name}, at {uri}"
 
     def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:

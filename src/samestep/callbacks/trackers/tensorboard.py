@@ -30,6 +30,8 @@ class TensorBoard(Tracker):
         experiment, start, _ = self._library.summary.hparams(dict(run.settings), shown)
         for summary in (experiment, start):
             self._writer.file_writer.add_summary(summary)
+        if run.note:
+            self._writer.add_text("note", run.note, run.first_step)
 
     def write(self, step: int, metrics: Mapping[str, float], position: str) -> None:
         values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from samestep import storage
+from samestep.callbacks.histograms import Histogram
 from samestep.callbacks.trackers import base
 from samestep.callbacks.trackers.base import Outcome, TrackedRun, Tracker
 
 _POSITION = "samestep_position"
+_BINS = 64
 
 
 class WeightsAndBiases(Tracker):
@@ -38,6 +40,7 @@ class WeightsAndBiases(Tracker):
             name=os.environ.get("WANDB_NAME", run.name),
             project=os.environ.get("WANDB_PROJECT", run.project),
             dir=os.environ.get("WANDB_DIR", self._parent),
+            notes=os.environ.get("WANDB_NOTES", run.note),
             config=dict(run.settings),
             resume="allow",
             reinit="create_new",  # Do not touch a run that the user has opened.
@@ -53,6 +56,10 @@ class WeightsAndBiases(Tracker):
             storage.write_text(self._position_file(), position)
         else:
             self._run.summary[_POSITION] = position
+
+    def write_histograms(self, step: int, histograms: Mapping[str, Histogram]) -> None:
+        binned = {name: self._library.Histogram(np_histogram=each.in_bins(_BINS)) for name, each in histograms.items()}
+        self._run.log({"step": step, **binned})
 
     def last_position(self) -> str | None:
         if not self._run.offline:

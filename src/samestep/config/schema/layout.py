@@ -29,6 +29,8 @@ class Layout(Section):
     micro_batch_tokens: Count | Auto = "auto"
     micro_batch_rows: Count | Auto = "auto"
     loader_workers: Annotated[int, Field(ge=0), NotBool] = 0
+    prefetch_steps: Count = 2
+    gc_every_steps: Count | None = 10
     recompute: Literal["auto", "none", "operations", "selective", "full"] = "auto"
     recompute_every: Count = 2
     recompute_blocks: Count | Auto = "auto"

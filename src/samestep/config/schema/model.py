@@ -42,6 +42,9 @@ class Model(Section):
     overrides: dict[str, Any] = {}
     tokenizer: Name | None = None
     add_tokens: Annotated[list[Name], BeforeValidator(as_list)] = []
+    bos_token: Name | None = None
+    eos_token: Name | None = None
+    pad_token: Name | None = None
     chat_template: LocalPath | None = None
     processor: dict[Name, Any] = {}
     freeze: Patterns = []
@@ -54,6 +57,11 @@ class Model(Section):
     def source(self) -> ModelSource:
         """Where the model's files are read from. `samestep.modalities.model_source` resolves it."""
         return self._source or ModelSource(f"{self.name}@{self.revision}" if self.revision else str(self.name))
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Those that the config overrides, by the tokenizer's names for them."""
+        return {key: token for key in ("bos_token", "eos_token", "pad_token") if (token := getattr(self, key))}
 
     def with_source(self, source: ModelSource) -> Self:
         resolved = self.model_copy()

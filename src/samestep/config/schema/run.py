@@ -58,8 +58,12 @@ class Resume(Section):
         return self
 
 
+#: As the metric of a rule in `eval.best`, the mean loss of the steps since the previous evaluation.
+TRAIN_LOSS = "train_loss"
+#: The fields that say how much worse a set is than the sample of `eval.train_rows`, each with its metric.
+GAPS = {"gap": "loss", "accuracy_gap": "accuracy", "perplexity_gap": "perplexity"}
 #: The built-in metrics for which lower is better, and those for which higher is.
-MINIMIZED = ("loss", "perplexity", "gap", "wer", "cer", "mae", "cut_off")
+MINIMIZED = ("loss", "loss_per_document", "perplexity", *GAPS, TRAIN_LOSS, "wer", "cer", "mae", "cut_off")
 _MAXIMIZED = (*MAXIMIZED, "weighted_score")
 
 
@@ -70,12 +74,20 @@ class Best(Section):
     threshold: Amount = 0.0
     patience: Count | None = None
 
+    @model_validator(mode="after")
+    def _check_sets(self) -> Self:
+        if self.metric == TRAIN_LOSS and self.sets:
+            raise ValueError(f"{TRAIN_LOSS} is the loss of the training steps, so it takes no sets")
+        return self
+
 
 class Eval(Section):
     every: Interval | None = Duration.parse(500)
     at_start: bool = False
     max_rows: Count | None = None
     train_rows: Count | None = None
+    micro_batch_tokens: Count | None = None
+    micro_batch_rows: Count | None = None
     prompts: Annotated[list[Name], BeforeValidator(as_list)] = []
     sample_tokens: Count = 64
     temperature: Amount = 0.0
@@ -114,6 +126,8 @@ class Log(Section):
     to: Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(as_list)] = ["tensorboard"]
     project: Name = "samestep"
     name: Name | None = None
+    note: Name | None = None
+    model_summary: bool = False
     peak_tflops: Positive | None = None
     histograms_every: StageLength | None = None
     profile_steps: Steps = []
@@ -121,8 +135,8 @@ class Log(Section):
 
     @model_validator(mode="after")
     def _check_histograms(self) -> Self:
-        if self.histograms_every is not None and "tensorboard" not in self.to:
-            raise ValueError("histograms_every needs tensorboard in log.to")
+        if self.histograms_every is not None and not {"tensorboard", "wandb"} & {*self.to}:
+            raise ValueError("histograms_every needs tensorboard or wandb in log.to")
         return self
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
-from samestep.config.duration import Duration
+from samestep.config.duration import Duration, FirstOf, Length
 from samestep.config.registry import REGISTERED, or_registered
 from samestep.config.schema.fields import (
     WORK,
@@ -29,11 +29,23 @@ class BatchRamp(Section):
     length: StageLength
 
 
+def _run_length(value: object) -> object:
+    value = value.written if isinstance(value, FirstOf) else value
+    if not isinstance(value, list | tuple):
+        return duration_in(WORK, auto=True)(value)
+    if not value:
+        raise ValueError("should have at least one duration")
+    durations = tuple(Duration.parse(duration_in(WORK)(item)) for item in value)
+    return FirstOf(durations) if len(durations) > 1 else durations[0]
+
+
 class Train(Section):
-    length: Annotated[Duration | Auto, PlainValidator(duration_in(WORK, auto=True)), AsWritten] = "auto"
+    length: Annotated[Length | Auto, PlainValidator(_run_length), AsWritten] = "auto"
     batch_size: Count = 16
     batch_ramp: BatchRamp | None = None
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    drop_last: bool = False
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = "auto"
+    full_precision_reductions: bool = False
     weight_dtype: Literal["fp32", "bf16"] = "fp32"
     max_skipped_steps: Count | None = 20
 
@@ -41,6 +53,16 @@ class Train(Section):
     def _the_ramp_rises(self) -> Self:
         if self.batch_ramp and self.batch_ramp.start >= self.batch_size:
             raise ValueError(f"batch_ramp.start should be below batch_size = {self.batch_size}, which it rises to")
+        return self
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.batch_ramp and self.drop_last:
+            raise ValueError("drop_last needs one batch size for the whole run; leave out it or batch_ramp")
+        if self.batch_ramp and self.batch_ramp.length.unit == "percent" and isinstance(self.length, FirstOf):
+            raise ValueError("with several lengths, give batch_ramp.length in steps, rows, tokens or epochs")
+        if self.full_precision_reductions and self.precision in ("fp32", "tf32"):
+            raise ValueError(f"full_precision_reductions is for half precision, and this is {self.precision}")
         return self
 
 
@@ -87,11 +109,12 @@ class Schedule(Section):
     kind: Annotated[Literal["cosine", "linear", "sqrt", "constant"], or_registered("schedule")] = "cosine"
     warmup: Phase = Duration.parse(0)
     decay: StageLength | None = None
+    decay_end: StageLength | None = None
     restart_every: StageLength | None = None
     floor: Annotated[float, Field(ge=0, le=1), NotBool] = 0.0
 
     @model_validator(mode="after")
     def _something_decays(self) -> Self:
-        if self.kind == "constant" and (self.decay or self.restart_every):
+        if self.kind == "constant" and (self.decay or self.decay_end or self.restart_every):
             raise ValueError("a constant rate has no decay and no restarts; choose another kind")
         return self

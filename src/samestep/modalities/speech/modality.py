@@ -40,6 +40,8 @@ class Speech(Modality):
     def prepare(self, *, training: bool) -> list[str]:
         if self.config.layout.micro_batch_rows != "auto":
             raise InputError("layout.micro_batch_rows is not for this model; set layout.micro_batch_tokens")
+        if self.config.eval.micro_batch_rows:
+            raise InputError("eval.micro_batch_rows is not for this model; set eval.micro_batch_tokens")
         if self.config.eval.prompts:
             raise InputError("eval.prompts is for a model of text; `samestep generate` transcribes a file")
         self.example_prompt = "recording.wav" if self.datasets.transcribed else None
