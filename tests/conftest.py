@@ -2,6 +2,7 @@ import json
 import multiprocessing
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,14 @@ def empty_cache(tmp_path, monkeypatch):
     """Or one test's layout would compute the reference for the others. Calling it empties it again."""
     monkeypatch.setenv("SAMESTEP_CACHE", str(tmp_path / "cache"))
     return lambda: shutil.rmtree(tmp_path / "cache")
+
+
+@pytest.fixture
+def grpo(setup, tmp_path):
+    """Like `setup`, for a run that trains on its own samples. See `sampled.grpo`."""
+    import sampled
+
+    return partial(sampled.grpo, setup, tmp_path)
 
 
 @pytest.fixture

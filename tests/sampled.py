@@ -59,18 +59,18 @@ def grpo(setup, tmp_path, family="llama", layout=None, records=PROMPTS, options=
     return configure(setup, family, {"micro_batch_tokens": 96} | (layout or {}), records, **defaults | settings)
 
 
-def groups_of(config, call=0):
-    """What the reward function got and gave in one call: for each group, (prompt ids, answer ids, reward)."""
-    lines = Path(f"{config['output']}-rewards", "samples.jsonl").read_text().splitlines()
-    samples = [(prompt_ids(prompt), ids, reward) for prompt, ids, reward in json.loads(lines[call])]
-    size = config["objective"]["group_size"]
-    return [samples[first : first + size] for first in range(0, len(samples), size)]
-
-
 def prompt_ids(prompt):
     if isinstance(prompt, str):
         return TOKENIZER(prompt).input_ids
     return TOKENIZER.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
+
+
+def groups_of(config, call=0, tokenize=prompt_ids):
+    """What the reward function got and gave in one call: for each group, (prompt ids, answer ids, reward)."""
+    lines = Path(f"{config['output']}-rewards", "samples.jsonl").read_text().splitlines()
+    samples = [(tokenize(prompt), ids, reward) for prompt, ids, reward in json.loads(lines[call])]
+    size = config["objective"]["group_size"]
+    return [samples[first : first + size] for first in range(0, len(samples), size)]
 
 
 def logprobs(model, prompt, answer, temperature=1.0):

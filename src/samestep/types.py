@@ -233,9 +233,10 @@ class Needs:
     samples: int = 0
     #: The samples are scored by `objective.rewards`, and an evaluation reports their rewards.
     rewards: bool = False
-    #: The prompts of this many steps are sampled together. After the first of those steps, `batch.per_target["old"]`
-    #: holds the log-probabilities under the weights that sampled.
+    #: The prompts of this many steps are sampled together, and those steps are taken `iterations` times over. Where the
+    #: weights may have changed since, `batch.per_target["old"]` holds the log-probabilities under those that sampled.
     steps_per_round: int = 1
+    iterations: int = 1
     #: `batch.per_target["reference"]` holds the samples' log-probabilities under the run's initial weights.
     reference_policy: bool = False
 

@@ -93,6 +93,7 @@ objective.scale_by_std: Divides advantages by their group's standard deviation
 objective.clip_low: The importance ratio is clipped at 1 minus this
 objective.clip_high: And at 1 plus this. Defaults to `clip_low`
 objective.ratio: An importance ratio for each `token`, or their geometric mean over a `sequence`, as in GSPO
+objective.iterations: The steps that train on the same samples. It must divide `train.batch_size`
 objective.steps_per_round: Samples for this many steps at once. Each step updates on its own prompts
 objective.kl_weight: Weight of the KL divergence from the initial model
 objective.drop_cut_off: Leaves cut-off answers out of the loss. Their rewards stay in the baseline

@@ -44,6 +44,23 @@ def record_of(document: Document) -> tuple[File, Record, Reading]:
     return dataset.files[file], Record(line, value), dataset.prompts
 
 
+def prompt_to_json(document: Any) -> dict[str, Any]:
+    """All that a checkpoint needs to have of a prompt, since a stream cannot go back to it."""
+    dataset, number = document.dataset, int(document.dataset.records_at(document.start))
+    record = dataset.annotations[number].decode()
+    return {"source": document.source, "origin": dataset.origins[number].tolist(), "record": record}
+
+
+def prompt_from_json(stored: dict[str, Any], sources: Sequence[TokenDataset]) -> Document:
+    """A row for `record_of`. Its one token is a placeholder."""
+    source = sources[stored["source"]]
+    assert source.prompts is not None
+    encoded = Tokens(np.zeros(1, np.int32)), stored["record"].encode()
+    dataset = prompt_dataset([encoded], stored["origin"], DatasetStats(), source.prompts)
+    dataset.files = source.files
+    return Document(0, 1, dataset, stored["source"])
+
+
 def _to_json(value: Any) -> Any:
     """A table's dates and decimals become text."""
     if isinstance(value, bytes):

@@ -86,7 +86,8 @@ class Datasets:
             stages.append(Stage(members, weights or None, stage.length))
         train = config.train
         length = None if train.length == "auto" else train.length
-        sampler = Sampler(sources, stages, length, train.batch_size, train.batch_ramp, train.drop_last)
+        rows = train.batch_size // self.needs.iterations  # steps that train on the same prompts each read a part
+        sampler = Sampler(sources, stages, length, rows, train.batch_ramp, train.drop_last)
         timeline = sampler.timeline
         if train.drop_last:
             announcements.announce_dropped_rows(timeline.epoch_info, config.data.shuffle)

@@ -35,6 +35,7 @@ class GRPO(Objective):
             samples=settings.group_size,
             rewards=True,
             steps_per_round=settings.steps_per_round,
+            iterations=settings.iterations,
             reference_policy=settings.kl_weight > 0,
             dropout=False,
             lr_scale=1 / 20,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from samestep.parallel.mesh import MODEL_AXES
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.tensor_plan import is_attention
 from samestep.planner.cluster import Cluster
+from samestep.types import Needs
 
 _CLIPS_PER_MICRO_BATCH = 8  # for a tower that pads each clip, whose memory therefore does not follow from the tokens
 
@@ -73,6 +74,10 @@ class Job:
             config, architecture, cluster, precision, seq_len, compile, bool(config.model.add_tokens), runs_towers=media
         )
 
+    @cached_property
+    def needs(self) -> Needs:
+        return needs_of(self.config.objective)
+
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
@@ -93,7 +98,8 @@ class Job:
     def steps(self) -> float | None:
         """The length of the run, or None if it depends on the data."""
         length = self.config.train.length
-        per_step = {"steps": 1, "rows": self.config.train.batch_size, "tokens": self.step_tokens}
+        rows = self.config.train.batch_size / self.needs.iterations
+        per_step = {"steps": 1, "rows": rows, "tokens": self.step_tokens}
         if isinstance(length, str) or any(each.unit not in per_step for each in length.alternatives):
             return None
         return float(min(each.amount / per_step[each.unit] for each in length.alternatives))
@@ -104,7 +110,7 @@ class Job:
     def meta_model(self) -> Any:
         model = self.architecture.meta_model(self.config.seed)
         if self.has_audio:
-            add_speech_layers(model, self.config, needs_of(self.config.objective), self.new_tokens)
+            add_speech_layers(model, self.config, self.needs, self.new_tokens)
         else:
             choose_trainable(model, self.config.model, self.new_tokens)
         choose_packings(model, self.config.model, None, not self.config.obstacle_to_4bit)

@@ -37,7 +37,8 @@ def estimate(job: Job, sizes: Sizes, layout: Layout, correction: float = 1.0) ->
 def offloaded_bytes(job: Job, sizes: Sizes) -> float:
     """The host memory of all ranks under `layout.offload`: weights, gradients and Adam's two moments."""
     frozen = job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
-    trainable = (16 if job.fp32_masters else 14) * sizes.cost.trainable
+    reference = (4 if job.fp32_masters else 2) * job.needs.reference_policy
+    trainable = ((16 if job.fp32_masters else 14) + reference) * sizes.cost.trainable
     return trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
 
 
@@ -88,6 +89,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
     state = trainable * (_STATE_BYTES.get(optimizer.kind, _STATE_BYTES["adamw"]) or 4 * bool(optimizer.momentum_in_use))
     packing_saves = sizes.bytes_saved_by_packing(itemsize)
     weights = itemsize * stored + (4 - itemsize) * trainable * job.fp32_masters
+    weights += trainable * (4 if job.fp32_masters else itemsize) * job.needs.reference_policy
     weights -= bool(stored) * blocks * packing_saves / shards
 
     tokens = job.max_micro_batch_tokens(layout) / layout.context

@@ -15,7 +15,7 @@ from samestep.parallel.mesh import MODEL_AXES
 from samestep.planner import search
 from samestep.planner.advice import explain_no_fit
 from samestep.planner.cluster import GIB, Cluster
-from samestep.planner.job import Job, Sizes
+from samestep.planner.job import Job, Sizes, rows_per_step
 from samestep.planner.search import AXES, Candidate
 from samestep.planner.timing import peak_flops
 
@@ -44,7 +44,7 @@ class Plan:
         job = replace(job, compile=_compiles(job, sizes))
         ranked = search.ranked_candidates(job, sizes)
         search.require_any(ranked, model, job)
-        if config.train.batch_size < cluster.size:
+        if rows_per_step(config) < cluster.size:
             log.warning(f"train.batch_size is {config.train.batch_size}, which is less than one row per device")
         ranked = search.trace_best(job, sizes, ranked)
         fitting = search.best_fitting(ranked, cluster.usable_bytes)
@@ -54,7 +54,7 @@ class Plan:
         job, requested = self.job, self.job.config.layout
         flops = self.sizes.cost.flops(job.step_tokens, job.step_tokens, job.step_tokens * (job.seq_len + 1) // 2)
         if tower := self.sizes.tower:
-            flops += tower.flops_per_position * tower.positions(job.step_tokens, job.config.train.batch_size)
+            flops += tower.flops_per_position * tower.positions(job.step_tokens, rows_per_step(job.config))
         explicit = requested.model_dump(mode="json", exclude_unset=True)
         return [
             {
@@ -77,9 +77,11 @@ class Plan:
         lines = [
             f"Predictions, not measurements, for {self.sizes.cost.parameters:,} parameters in {job.precision} on "
             f"{cluster.size} x {cluster.device.name} ({min(cluster.size, cluster.node_size)} per node).",
-            f"Each step has {job.config.train.batch_size} full rows of {job.seq_len} tokens. "
+            f"Each step has {rows_per_step(job.config)} full rows of {job.seq_len} tokens. "
             f"Usable memory is {cluster.usable_bytes / GIB:.1f} GiB per device.",
         ]
+        if job.needs.samples:
+            lines += ["A row is a prompt with one sample. The times leave out sampling, which uses the free memory."]
         if tower := self.sizes.tower:
             lines += ["Each row is assumed to " + ("be all images." if tower.positions_per_token else "have one clip.")]
         for number, record in enumerate(records[:top], start=1):

@@ -95,6 +95,8 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
             eager = replace(layout, compile=False)
             parallel = parallelize(network, world, requested, eager, dtype, fp32_masters=job.fp32_masters)
             parallel.refresh()
+            trainable = (weight for weight in parallel.weights.values() if weight.requires_grad)
+            _reference_policy = [weight.detach().clone() for weight in trainable if job.needs.reference_policy]
             tracker.category = "optimizer"
             scaler = LossScaler(world.device, enabled=job.precision == "fp16")
             optimizer = Optimizer(

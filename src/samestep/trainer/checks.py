@@ -38,6 +38,13 @@ def check_config(modality: Modality) -> None:
         )
     if modality.needs.samples and not modality.trains_on_samples:
         raise InputError(f"objective.kind = {config.objective.kind} trains on samples, which is not possible {when}")
+    if (iterations := modality.needs.iterations) > 1 and (
+        config.train.batch_size % iterations or config.train.batch_ramp
+    ):
+        raise InputError(
+            f"objective.iterations = {iterations} needs a train.batch_size that is a multiple of it, "
+            "and no train.batch_ramp"
+        )
     if not modality.needs.samples and config.sampling != schema.Sampling():
         raise InputError(
             f"the sampling section is for training on the model's own answers, and this run's objective "

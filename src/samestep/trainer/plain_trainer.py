@@ -39,7 +39,9 @@ class PlainTrainer:
             self._model = copy.deepcopy(model).to(device)
         self._model.eval()
         self._device = device
-        self._initial = copy.deepcopy(model).requires_grad_(False) if objective.needs.reference else None
+        has_reference = objective.needs.reference or objective.needs.reference_policy
+        self._temperature = modality.config.sampling.temperature
+        self._initial = copy.deepcopy(model).requires_grad_(False) if has_reference else None
 
     def step(
         self, rows: Sequence[Sequence[Any]], collate: Callable[[CollateJob], Any], lr: float
@@ -77,7 +79,10 @@ class PlainTrainer:
         tokens, total = sum(batch.tokens for batch in batches), 0.0
         for unit, batch in zip(units, batches, strict=True):
             alone = [batch] if len(unit) == 1 else [batch_of([document]) for document in unit]
-            if self._initial is not None:
+            if self._objective.needs.reference_policy:
+                logprobs = self._head(self._initial, batch, alone)[0].at_temperature(self._temperature).logprobs()
+                batch = replace(batch, per_target={**batch.per_target, "reference": logprobs})
+            elif self._initial is not None:
                 logprobs = self._head(self._initial, batch, alone)[0].logprobs()
                 reference = batch.sum_per_document(logprobs * batch.target_weights)
                 batch = replace(batch, per_document={"reference": reference})

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from samestep.data.loader import CollateJob, Feed, collate_tokens
+from samestep.data.microbatch import BatchingConfig
 from samestep.data.prompts import Prompt
 from samestep.data.steps import StepRows
 from samestep.engine.engine import Engine
@@ -27,7 +28,11 @@ class RolloutDocument:
 
     prompt: Prompt
     rollout: Rollout
-    source: int
+    row: Any  # the prompt's document in its dataset
+
+    @property
+    def source(self) -> int:
+        return self.row.source
 
     @property
     def length(self) -> int:
@@ -67,7 +72,8 @@ class RolloutBatches:
     by_rows: bool  # see `split_by_rows`
 
     def step(self, groups: Groups, data: StepData) -> StepData:
-        """`data` with this rank's micro-batches of these documents."""
+        """`data` with this rank's micro-batches of the documents that train, and with those that only count."""
+        counted = [document for group in groups for document in group if document.rollout.use == "count"]
         feed = Feed(lambda: iter(()), self.collate, self.by_rows)
         split = self.engine.loader.step(feed, StepRows([[bundle] for bundle in self._bundles(groups)]))
         return replace(
@@ -75,6 +81,7 @@ class RolloutBatches:
             batches=split.batches,
             documents=list(map(_documents_in, split.documents)),
             micro_batches=split.micro_batches,
+            only_counted=collate_tokens(CollateJob(counted, BatchingConfig("packed", 0))) if counted else None,
             split_again=partial(self.step, groups, data),
         )
 
@@ -89,8 +96,8 @@ class RolloutBatches:
         per_target["sampler"] = [value for rollout in rollouts for value in rollout.sampler_logprobs]
         return replace(batch, per_document=_as_tensors(per_document), per_target=_as_tensors(per_target))
 
-    def logprobs(self, groups: Groups, temperature: float) -> dict[RolloutDocument, list[float]]:
-        """The log-probabilities of each document's targets under the weights that the model has now."""
+    def with_logprobs(self, name: str, groups: Groups, temperature: float) -> Groups:
+        """Add `per_target[name]` to the documents that train: their log-probabilities under the present weights."""
 
         def read(batch: Batch, head: Head) -> tuple[torch.Tensor, None]:
             return head.at_temperature(temperature).logprobs(), None
@@ -104,7 +111,14 @@ class RolloutBatches:
             values = iter(result[0].tolist())
             local |= {numbers[d]: [next(values) for _ in d.rollout.sampler_logprobs] for d in documents}
         gathered = {number: values for of_rank in world.all_gather(local) for number, values in of_rank.items()}
-        return {document: gathered[number] for document, number in numbers.items()}
+
+        def added(document: RolloutDocument) -> RolloutDocument:
+            if (values := gathered.get(numbers[document])) is None:
+                return document
+            rollout = replace(document.rollout, per_target={**document.rollout.per_target, name: values})
+            return replace(document, rollout=rollout)
+
+        return [list(map(added, group)) for group in groups]
 
     def _bundles(self, groups: Groups) -> Iterator[Bundle]:
         """A group stays together so that its prompt is computed once, unless it is too large or ranks would idle."""
@@ -112,7 +126,8 @@ class RolloutBatches:
         is_shared = (
             batching.format == "packed" and isinstance(sharding, SharedPrefixes) and sharding.sharing() != "none"
         )
-        groups = [group for group in groups if group]
+        trained = ([document for document in group if document.rollout.use == "train"] for group in groups)
+        groups = [group for group in trained if group]
         least_parts = math.ceil(batching.dp_size * batching.count_multiple / max(1, len(groups)))
         for group in groups:
             for parts in range(min(least_parts, len(group)) if is_shared else len(group), len(group) + 1):

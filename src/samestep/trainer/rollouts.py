@@ -2,27 +2,21 @@
 
 A step's rows are prompts. Every rank gets all of their samples and rewards, so advantages and counts are over the whole
 step. The samples then become documents, and the engine takes the step as it takes any other.
-
-A round is the steps whose prompts are sampled together, with the weights before the first of them. A checkpoint in the
-middle of a round holds the samples of its remaining steps, since those weights are gone.
 """
 
-import json
 import logging
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, groupby, islice, starmap
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from samestep import storage
 from samestep.callbacks.watchdog import report_progress
 from samestep.checkpoint.store import Checkpoint
-from samestep.data.loader import CollateJob, Feed, collate_tokens
-from samestep.data.microbatch import BatchingConfig
+from samestep.data.loader import Feed
 from samestep.data.prompts import Prompt
 from samestep.data.steps import EVAL_ROWS_PER_RANK, StepRows
 from samestep.distributed import World
@@ -35,12 +29,11 @@ from samestep.timers import phase
 from samestep.trainer.reference_policy import ReferencePolicy
 from samestep.trainer.rollout_batches import Groups, RolloutBatches, RolloutDocument
 from samestep.trainer.rollout_records import shown_rollouts, statistics
+from samestep.trainer.rollout_round import Round
 from samestep.types import Objective, Progress, Record, Rollout, Sampling, StepData
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1
-_STORED = "rollouts/round"
 _CHECKED_PROMPTS = 64  # of each source, before the weights are loaded
 _SHOWN_EVERY_STEPS = 10
 
@@ -72,8 +65,8 @@ class Rollouts:
             ReferencePolicy(engine.model, continued) if training and self._needs.reference_policy else None
         )
         self._upcoming: list[StepRows] = []  # the next step, and the later ones of its round
-        #: By step, each prompt's origin and its rollouts, which have been sampled and not yet trained on.
-        self._round: dict[int, list[tuple[list[int], list[Rollout]]]] = self._stored_round(continued)
+        self._round = Round.load(continued, modality) if continued else None
+        self._new_groups: Groups = []  # of a round that has been sampled, and has not begun
         self._warned: set[str] = set()
         self.position = Position()  # what the scorers are told. It is set before each step and evaluation
 
@@ -84,47 +77,39 @@ class Rollouts:
         return modality.training_sampling(prompt_format, raw_logprobs=True, **dict(modality.config.sampling))
 
     def steps(self, feed: Feed) -> Generator[StepData]:
-        """Steps without micro-batches. Each has to go through `sampled` before the next is asked for."""
-        for _, of_round in groupby(feed.steps(), lambda rows: (rows.progress.step - 1) // self._needs.steps_per_round):
+        """Steps without micro-batches. Each goes through `sample_round` and `sampled` before the next is asked for."""
+        length = self._needs.steps_per_round * self._needs.iterations
+        for _, of_round in groupby(feed.steps(), lambda rows: (rows.progress.step - 1) // length):
             steps = list(of_round)
             for index, rows in enumerate(steps):
                 self._upcoming = steps[index:]
-                yield StepData([], rows.progress, {"rows": len(rows.rows)})
+                yield StepData([], rows.progress)
 
     def sample_round(self) -> None:
-        """Sample and score the rest of the round, unless the next step has its rollouts. No weight changes in here."""
-        rows, step = self._upcoming[0].rows, self._upcoming[0].progress.step
-        if [ids for ids, _ in self._round.get(step, ())] == [_ids(row[0]) for row in rows]:
-            return
-        positions = [at for s in self._upcoming for at in range(s.progress.rows - len(s.rows), s.progress.rows)]
-        rows = [row for upcoming in self._upcoming for row in upcoming.rows]
-        between = partial(report_progress, f"sampling for step {step}")
-        groups = self._rollouts(rows, positions, self._needs.samples, step, between)
-        later = groups[len(self._upcoming[0].rows) :]
-        if later:
-            old = self.batches.logprobs(later, self.sampling.temperature)
-            groups[-len(later) :] = _with_values(later, "old", old)
-        entries = iter([(_ids(row[0]), [d.rollout for d in group]) for row, group in zip(rows, groups, strict=True)])
-        self._round = {s.progress.step: list(islice(entries, len(s.rows))) for s in self._upcoming}
+        """Sample and score the prompts of a round, if the next step begins one. No weight changes in here."""
+        first = self._upcoming[0]
+        if self._round is None or not self._round.covers(first.progress):
+            rows, step = [row for upcoming in self._upcoming for row in upcoming.rows], first.progress.step
+            start, between = first.progress.rows - len(first.rows), partial(report_progress, f"sampling step {step}")
+            self._new_groups = self._rollouts(rows, range(start, start + len(rows)), self._needs.samples, step, between)
 
     def sampled(self, data: StepData, before: Progress, objective: Objective) -> tuple[StepData, list[Record]]:
-        """The next step with its micro-batches, after `sample_round`; and records that show a few of its rollouts."""
-        rows, step = self._upcoming[0].rows, data.progress.step
-        prepared, metrics = objective.prepare_rollouts([rollouts for _, rollouts in self._round[step]])
-        prompts = (self._modality.prompt_of(row[0]) for row in rows)
-        groups = [
-            [RolloutDocument(prompt, rollout, row[0].source) for rollout in rollouts]
-            for row, prompt, rollouts in zip(rows, prompts, prepared, strict=True)
-        ]
+        """The next step with its micro-batches, and records that show a few of its rollouts."""
+        if self._new_groups:
+            with phase("forward"):
+                self._round, self._new_groups = self._begin_round(self._new_groups, objective), []
+        groups, fields = self.update_at(step := data.progress.step)
         tokens = sum(document.length for group in groups for document in group)
-        data = replace(
-            data,
-            progress=replace(data.progress, tokens=before.tokens + tokens),
-            counts={**data.counts, "tokens": tokens},
-            metrics=statistics(groups) | metrics,
-        )
+        progress = replace(data.progress, tokens=before.tokens + tokens)
+        data = StepData([], progress, {"rows": len(groups), "tokens": tokens}, metrics=statistics(groups) | fields)
         shown = shown_rollouts(groups, step) if step == 1 or step % _SHOWN_EVERY_STEPS == 0 else []
-        return self._with_batches(data, groups), shown
+        with phase("data"):
+            return self.batches.step(groups, data), shown
+
+    def update_at(self, step: int) -> tuple[Groups, Record]:
+        """The groups of a step of the present round, and the objective's fields for its record."""
+        assert self._round is not None
+        return self._round.update_at(step)
 
     def evaluate(
         self,
@@ -153,10 +138,7 @@ class Rollouts:
     def state_dict(self, step: int) -> dict[str, Tensor]:
         """What a run needs to go on after `step`, beside the weights and the optimizer's state."""
         tensors = self._reference.state_dict() if self._reference else {}
-        if later := {number: entries for number, entries in self._round.items() if number > step}:
-            content = json.dumps({"format": _FORMAT, "steps": later}, default=asdict).encode()
-            tensors[_STORED] = torch.frombuffer(bytearray(content), dtype=torch.uint8)
-        return tensors
+        return tensors | (self._round.state_dict(step) if self._round else {})
 
     def _rollouts(
         self, rows: Sequence[Any], positions: Sequence[int], samples: int, step: int, between: Callable[[], None]
@@ -167,7 +149,7 @@ class Rollouts:
         with phase("scoring"):
             groups = self._score(prompts, groups)
         return [
-            [RolloutDocument(prompt, rollout, row[0].source) for rollout in group]
+            [RolloutDocument(prompt, rollout, row[0]) for rollout in group]
             for row, prompt, group in zip(rows, prompts, groups, strict=True)
         ]
 
@@ -203,43 +185,33 @@ class Rollouts:
         scored = starmap(with_scores, enumerate(chain.from_iterable(groups)))
         return [list(islice(scored, len(group))) for group in groups]
 
-    def _with_batches(self, data: StepData, groups: Groups) -> StepData:
-        # The experts' balancing loss has a gradient for every token, whatever the objective's loss is.
-        runs = ("train", "count") if self._engine.model.network.routing else ("train",)
-        trained = [[document for document in group if document.rollout.use in runs] for group in groups]
+    def _begin_round(self, groups: Groups, objective: Objective) -> Round:
+        """With several iterations, each step has read only a part of the prompts that an update has."""
+        steps, iterations, temperature = self._upcoming, self._needs.iterations, self.sampling.temperature
+        remaining, updates = iter(groups), list[tuple[Groups, Record]]()
+        for first in range(0, len(steps), iterations):
+            size = sum(len(step.rows) for step in steps[first : first + iterations])
+            updates.append(self._prepared(list(islice(remaining, size)), objective))
+        for index, (of_update, fields) in enumerate(updates):
+            if index or len(steps) > len(updates):  # it is trained on after the weights have changed
+                updates[index] = self.batches.with_logprobs("old", of_update, temperature), fields
         if self._reference:
-            with phase("forward"), self._reference.in_place():
-                trained = _with_values(trained, "reference", self.batches.logprobs(trained, self.sampling.temperature))
-        if counted := [d for group in groups for d in group if d.rollout.use not in (*runs, "none")]:
-            data = replace(data, only_counted=collate_tokens(CollateJob(counted, BatchingConfig("packed", 0))))
-        with phase("data"):
-            return self.batches.step(trained, data)
+            with self._reference.in_place():
+                updates = [(self.batches.with_logprobs("reference", g, temperature), fields) for g, fields in updates]
+        return Round(steps[0].progress.step, [step.progress.rows for step in steps], updates)
+
+    def _prepared(self, groups: Groups, objective: Objective) -> tuple[Groups, Record]:
+        def updated(document: RolloutDocument, rollout: Rollout) -> RolloutDocument:
+            # The experts' balancing loss has a gradient for every token, whatever the objective's loss is.
+            if rollout.use == "count" and self._engine.model.network.routing:
+                rollout = replace(rollout, use="train")
+            return replace(document, rollout=rollout)
+
+        prepared, fields = objective.prepare_rollouts([[document.rollout for document in group] for group in groups])
+        return [list(map(updated, *pair)) for pair in zip(groups, prepared, strict=True)], fields
 
     def _continues(self, checkpoint: Checkpoint) -> bool:
         """False if a new run only starts from the checkpoint's weights."""
         config = self._modality.config
         is_ours = config.output and checkpoint.path.parent.parent == storage.place(str(config.output))
         return bool(is_ours) or "data" not in config.resume.without
-
-    def _stored_round(self, checkpoint: Checkpoint | None) -> dict[int, list[tuple[list[int], list[Rollout]]]]:
-        if checkpoint is None or _STORED not in checkpoint.tensors.entries:
-            return {}
-        stored = json.loads(checkpoint.tensors.read([_STORED])[_STORED].numpy().tobytes())
-        if stored["format"] > _FORMAT:
-            raise InputError(f"{checkpoint.path} was written by a newer samestep")
-        return {
-            int(step): [(ids, [Rollout(**fields) for fields in rollouts]) for ids, rollouts in entries]
-            for step, entries in stored["steps"].items()
-        }
-
-
-def _ids(document: Any) -> list[int]:
-    return document.dataset.tokens[document.start : document.start + document.length].tolist()
-
-
-def _with_values(groups: Groups, name: str, values: dict[RolloutDocument, list[float]]) -> list[list[RolloutDocument]]:
-    def with_value(document: RolloutDocument) -> RolloutDocument:
-        per_target = {**document.rollout.per_target, name: values[document]}
-        return replace(document, rollout=replace(document.rollout, per_target=per_target))
-
-    return [list(map(with_value, group)) for group in groups]

@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -28,10 +28,12 @@ from samestep.modalities.custom import UserComponents
 from samestep.models.structure import random_settings
 from samestep.models.tokenizer import tokenizer_source
 from samestep.parallel.mesh import ParallelDims
+from samestep.schedule import derive_seed
 from samestep.trainer import optimization
-from samestep.trainer.build import build, choose_modality, objectives_for
+from samestep.trainer.build import Setup, build, choose_modality, objectives_for
 from samestep.trainer.plain_trainer import PlainTrainer
-from samestep.types import Needs, Progress
+from samestep.trainer.rollout_batches import Bundle
+from samestep.types import Needs, Progress, StepData
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ WITHIN, _FLOOR = 2e-5, 1e-7  # see docs/guarantees.md
 _LARGEST_PARAMETERS = 400_000_000
 _ROWS_PER_RANK = 3
 _LR = 1e-3
+_ANSWER_TOKENS = 16
 
 
 @dataclass
@@ -47,10 +50,12 @@ class Verdict:
     #: For each parameter, the largest over the steps of max|g - r| / (max|r| + R / 200). Here g is its gradient, r is
     #: plain PyTorch's, and R is the largest element of any r.
     differences: dict[str, float] = field(default_factory=dict)
+    #: A loss is compared as if it were at least this large, since advantages of either sign may cancel in it.
+    least_loss: float = 0.0
 
     @property
     def agrees(self) -> bool:
-        same_losses = all(abs(ours - plain) <= WITHIN * abs(plain) for ours, plain in self.losses)
+        same_losses = all(abs(ours - plain) <= WITHIN * max(abs(plain), self.least_loss) for ours, plain in self.losses)
         return same_losses and all(difference <= WITHIN for difference in self.differences.values())
 
     def __bool__(self) -> bool:
@@ -80,6 +85,7 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
     with tempfile.TemporaryDirectory() as folder, preserved_rng():
         trial = _trial_config(choose_modality(config, components), steps, Path(folder), components.train is not None)
         modality, world, verdict = choose_modality(trial, components), World.join(config.layout.device), Verdict()
+        verdict.least_loss = float(modality.needs.rewards)
         modality.prepare(training=True)
         sampler = modality.sampler(Progress())
         with hardware.process_settings(world.device, trial.layout, trial.train.precision):
@@ -91,21 +97,45 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
             if world.rank == 0:
                 routing = getattr(engine.model.network, "routing", None)
                 objective = objectives_for(modality, World(world.device), training=False)[0]
+                objective = objective.with_sampling(setup.rollouts.sampling, "fp32") if setup.rollouts else objective
                 plain = PlainTrainer(modality, objective, world.device, routing.coefficient if routing else 0.0)
             gradients: dict[str, Tensor] = {}
             optimizer = optimization.optimizer_for(setup)
             optimizer.before_update = lambda local: gradients.update(_gather_on_rank0(local, world, layout.pipeline))
 
-            feed = modality.training_feed(sampler, Progress())
-            step_rows = list(islice(feed.steps(), steps))
-            for step, data in enumerate(list(engine.loader.steps(replace(feed, steps=step_rows.__iter__))), start=1):
+            for step, (data, rows, collate) in enumerate(_steps(setup, sampler, steps), start=1):
                 (values,), _ = read([engine.train_step(data, setup.objective, optimizer, step, _LR)], world)
                 if plain:
-                    loss, expected = plain.step(step_rows[step - 1].rows, feed.collate, _LR)
+                    loss, expected = plain.step(rows, collate, _LR)
                     verdict.losses.append((values["loss"], loss))
                     verdict.add(gradients, expected)
                 gradients.clear()
     return world.on_rank0(lambda: verdict)
+
+
+def arbitrary_reward(completion_ids: list[list[int]]) -> list[float]:
+    """It replaces the run's rewards, which may be equal within every group and so give no gradient to compare."""
+    return [derive_seed(index, *ids) % 100 / 100 for index, ids in enumerate(completion_ids)]
+
+
+def _steps(setup: Setup, sampler: Any, count: int) -> Iterator[tuple[StepData, Any, Any]]:
+    """Each step for the layout, and its rows and their collate function for plain PyTorch."""
+    feed = setup.modality.training_feed(sampler, Progress())
+    step_rows = list(islice(feed.steps(), count))
+    feed = replace(feed, steps=step_rows.__iter__)
+    if not (rollouts := setup.rollouts):
+        for data, rows in zip(list(setup.engine.loader.steps(feed)), step_rows, strict=True):
+            yield data, rows.rows, feed.collate
+        return
+    for data in rollouts.steps(feed):
+        rollouts.sample_round()
+        data, _ = rollouts.sampled(data, Progress(), setup.objective)
+        groups, _ = rollouts.update_at(data.progress.step)
+        yield (
+            data,
+            [[Bundle([d]) for d in group if d.rollout.use != "none"] for group in groups],
+            rollouts.batches.collate,
+        )
 
 
 def _gather_on_rank0(gradients: Mapping[str, Tensor], world: World, stages: int) -> dict[str, Tensor]:
@@ -131,6 +161,9 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
     if modality.model.module is None:
         _simplify_model(modality, settings["model"], dims)
     rows = min(config.train.batch_size, _ROWS_PER_RANK * dims.replicate * dims.shard * dims.pipeline)
+    if modality.needs.samples:
+        rows = -(-rows // modality.needs.iterations) * modality.needs.iterations
+        _simplify_sampling(modality, settings)
     settings["data"] |= {"eval": None, "test": None}
     if config.data.stages:
         settings["data"] |= {"train": settings["data"]["stages"][0]["train"], "stages": None}
@@ -145,8 +178,19 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
     settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32"}
     settings["optimizer"] = {"kind": "sgd", "weight_decay": 0, "clip": None}
     settings["layout"]["reduce_dtype"] = "fp32"
-    sections = ("seed", "model", "data", "objective", "train", "optimizer", "layout")
+    sections = ("seed", "model", "data", "objective", "sampling", "train", "optimizer", "layout")
     return Config.model_validate({key: settings[key] for key in sections})
+
+
+def _simplify_sampling(modality: Modality, settings: dict[str, Any]) -> None:
+    if not modality.config.data.training_stages:
+        raise InputError("verify needs prompts for an objective that trains on samples; set data.train")
+    tokens = settings["sampling"]["max_new_tokens"] = min(modality.config.sampling.max_new_tokens, _ANSWER_TOKENS)
+    log.info(f"Both sides train on the layout's samples, of up to {tokens} tokens")
+    if modality.needs.rewards:
+        log.info("Their rewards are arbitrary, so that every group has a gradient, and cut-off answers are kept")
+        settings["objective"]["rewards"] = [f"{__name__}:{arbitrary_reward.__name__}"]
+        settings["objective"].pop("drop_cut_off", None)
 
 
 def _simplify_model(modality: Modality, settings: dict[str, Any], dims: ParallelDims) -> None:

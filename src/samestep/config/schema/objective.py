@@ -85,6 +85,7 @@ class _GRPO(_Keys):
     clip_low: Share = 0.2
     clip_high: Positive | None = None
     ratio: Literal["token", "sequence"] = "token"
+    iterations: Count = 1
     steps_per_round: Count = 1
     kl_weight: Amount = 0.0
     drop_cut_off: bool = False
