@@ -53,6 +53,25 @@ def trl_reward(model: str, options: Options, dataset: Any, watch: Any) -> Any:
     return trl.RewardTrainer(model, args=arguments, train_dataset=dataset)
 
 
+def gsm8k_prompts(folder: Path) -> list[dict[str, Any]]:
+    lines = (folder / "qa_gsm8k_test.jsonl").read_text(encoding="utf-8").splitlines()
+    return [{"prompt": [{"role": "user", "content": json.loads(line)["question"]}]} for line in lines]
+
+
+def alternating_reward(completions: list[Any], **columns: Any) -> list[float]:
+    """No sample has its group's mean, so that no trainer can skip any."""
+    return [float(index % 2) for index in range(len(completions))]
+
+
+def trl_grpo(model: str, options: Options, dataset: Any, watch: Any) -> Any:
+    import trl
+
+    sizes = {"num_generations": 8, "max_completion_length": 64, "shuffle_dataset": False}
+    arguments = trl.GRPOConfig(**options, **sizes, model_init_kwargs={"dtype": "float32"})
+    return trl.GRPOTrainer(model, alternating_reward, arguments, dataset)
+
+
+_UNPADDED = {"pad_to_multiple_of": None}  # by default it pads prompts and answers to multiples of 128
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
 
 WORKLOADS = {
@@ -74,5 +93,20 @@ WORKLOADS = {
         {"objective": {"kind": "reward"}},
         trl_reward,
         {"trl": {}, "trl-8": micro_batches(8, 1), "trl-2": micro_batches(2, 4), "trl-1": micro_batches(1, 8)},
+    ),
+    "grpo": Workload(
+        gsm8k_prompts,
+        4,
+        {
+            "objective": {"kind": "grpo", "rewards": [f"{__name__}:alternating_reward"], "group_size": 8},
+            "sampling": {"max_new_tokens": 64},
+        },
+        trl_grpo,
+        {
+            "trl": {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
+            "trl-8": micro_batches(8, 4) | _UNPADDED,
+            "trl-2": micro_batches(2, 16) | _UNPADDED,
+        },
+        target=2.5,
     ),
 }

@@ -25,8 +25,8 @@ import json, pathlib
 def varied(prompts, completion_ids, kind, **columns):
     values = [sum(ids) % 7 / 3 for ids in completion_ids]
     rewards = [
-        0.1 if how == "equal" else None if how == "partly" and ids[0] % 3 == 0 else value
-        for how, ids, value in zip(kind, completion_ids, values)
+        0.1 if how == "equal" else None if how == "partly" and index % 4 == 1 else value
+        for index, (how, value) in enumerate(zip(kind, values))
     ]
     with pathlib.Path(__file__).with_name("samples.jsonl").open("a") as file:
         print(json.dumps(list(zip(prompts, completion_ids, rewards))), file=file)

@@ -77,7 +77,7 @@ def test_no_layout_changes_the_samples_or_the_gradient_of_the_defaults(grpo):
         rewards = [reward for *_, reward in samples if reward is not None]
         model = model_at(config)
         logprobs = torch.cat([sampled.logprobs(model, prompt, answer) for prompt, answer, _ in samples])
-        assert 12 < len(rewards) < 16
+        assert len(rewards) == 15
         expected = {
             "rows": 4,
             "tokens": sum(len(prompt + answer) for prompt, answer, _ in samples),
@@ -145,9 +145,12 @@ def test_the_correction_weights_tokens_by_the_capped_ratio_to_the_sampler(grpo, 
     assert jobs.column(config, "sampler_gap") == [pytest.approx(abs(shift), rel=1e-5)]
 
 
-def test_bf16_is_near_fp32_and_a_retry_trains_on_the_same_samples(grpo):
-    config = grpo(layout={"micro_batch_tokens": 400}, options={"kl_weight": 0.1}, train__precision="bf16")
-    with memory_for(130, spared=1) as callbacks:  # the reference's one micro-batch is spared
+@pytest.mark.parametrize(
+    ("tokens", "options"), [(100, {}), (60, {"kl_weight": 0.1})], ids=["in training", "in sampling and the reference"]
+)
+def test_bf16_is_near_fp32_also_after_running_out_of_memory(grpo, tokens, options):
+    config = grpo(layout={"micro_batch_tokens": 400}, options=options, train__precision="bf16")
+    with memory_for(tokens, spared=0) as callbacks:
         jobs.fit(config, callbacks=callbacks)
     assert "Out of memory: taking the step again" in jobs.said(config)
     assert len(Path(f"{config['output']}-rewards", "samples.jsonl").read_text().splitlines()) == 1

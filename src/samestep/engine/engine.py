@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ from samestep.optim.scaler import LossScaler
 from samestep.schedule import derive_seed
 from samestep.timers import phase
 from samestep.types import Completion, GenerationRequest, Objective, Sampling, StepData
+
+T = TypeVar("T")
 
 #: Called when a step runs out of memory, while the tensors that filled it are still allocated.
 when_out_of_memory: ContextVar[Callable[[], None]] = ContextVar("when_out_of_memory", default=lambda: None)
@@ -54,18 +56,12 @@ class Engine:
         module = self.model.network.model
         if module.training != self.dropout:  # only then, so that submodules which a user set to eval mode keep it
             module.train(self.dropout)
-        while True:
-            try:
-                sums, targets = self._compute_gradients(data, objective, optimizer.scaler, step)
-                break
-            except RuntimeError as error:
-                if not is_out_of_memory(error):
-                    raise
-                cause = first_line(error)
-                when_out_of_memory.get()()
-            self.model.zero_grad()  # outside the handler, where the traceback no longer holds the activations
-            self.on_oom(cause, data.split_again is not None)
-            data = data.split_again() if data.split_again else data
+
+        def compute_gradients(is_retry: bool) -> tuple[MetricSums, Tensor]:
+            split = data.split_again() if is_retry and data.split_again else data
+            return self._compute_gradients(split, objective, optimizer.scaler, step)
+
+        sums, targets = self.retrying(compute_gradients, can_split_again=data.split_again is not None)
         with phase("optimizer"):
             values = optimizer.step(lr, targets, step)
             self.model.after_update()
@@ -74,6 +70,20 @@ class Engine:
         device = self.world.device
         sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
         return sums
+
+    def retrying(self, work: Callable[[bool], T], can_split_again: bool = True) -> T:
+        """If `work` runs out of memory, run it again with less. Its argument says whether that has happened."""
+        is_retry = False
+        while True:
+            try:
+                return work(is_retry)
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                cause, is_retry = first_line(error), True
+                when_out_of_memory.get()()
+            self.model.zero_grad()  # outside the handler, where the traceback no longer holds the activations
+            self.on_oom(cause, can_split_again)
 
     def evaluate(self, steps: Iterable[StepData], objective: Objective) -> dict[str, float]:
         sums = MetricSums(self.model.in_lockstep)

@@ -88,14 +88,9 @@ class Loop:
             callbacks.call("on_step_start")
             before, step, lr = state.progress, state.step + 1, run.live.lr(state.step + 1)
             run.watchdog.before_step(step)
-            if rollouts := run.setup.rollouts:
-                rollouts.position = Position(state.step, state.total_steps, state.epoch, in_step=True)
-                with self._recovery.guard():  # so that a scorer that fails loses no step
-                    rollouts.sample_round()
-                data, shown = rollouts.sampled(data, before, run.setup.objective)
-                callbacks.notes += shown
             run.optimizer.clip = run.live.config.optimizer.clip
             with self._monitoring.step(data):
+                data = self._with_rollouts(data)
                 sums = run.setup.engine.train_step(data, run.setup.objective, run.optimizer, step, lr)
             self._recorder.add(before, data, lr, sums)
             state.advance(data.progress, data.micro_batches, lr)
@@ -105,6 +100,17 @@ class Loop:
             notes, callbacks.notes = callbacks.notes, []
             if not self._finish_step(Pending(requests, step_end=True, notes=notes)):
                 return
+
+    def _with_rollouts(self, data: StepData) -> StepData:
+        state, rollouts = self._state, self._run.setup.rollouts
+        if not rollouts:
+            return data
+        rollouts.position = Position(state.step, state.total_steps, state.epoch, in_step=True)
+        with self._recovery.guard():  # so that a scorer that fails loses no step
+            rollouts.sample_round()
+        data, shown = rollouts.sampled(data, state.progress, self._run.setup.objective)
+        self._callbacks.notes += shown
+        return data
 
     def _finish_step(self, pending: Pending) -> bool:
         """Publish the records, evaluate and save. Returns whether the run goes on."""

@@ -102,10 +102,14 @@ class RolloutBatches:
         def read(batch: Batch, head: Head) -> tuple[torch.Tensor, None]:
             return head.at_temperature(temperature).logprobs(), None
 
-        model, world, step = self.engine.model, self.engine.world, self.step(groups, StepData([]))
+        def run(is_retry: bool) -> tuple[StepData, list[Any]]:
+            step = self.step(groups, StepData([]))
+            with self.engine.evaluating():
+                return step, model.forward([batch.to(world.device) for batch in step.batches], read)
+
+        model, world = self.engine.model, self.engine.world
         numbers = {document: number for number, document in enumerate(d for group in groups for d in group)}
-        with self.engine.evaluating():
-            results = model.forward([batch.to(world.device) for batch in step.batches], read)
+        step, results = self.engine.retrying(run)
         local = {}
         for documents, result in zip(step.documents, results, strict=True) if model.reports_metrics else ():
             values = iter(result[0].tolist())

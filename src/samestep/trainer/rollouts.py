@@ -145,7 +145,7 @@ class Rollouts:
     ) -> list[list[RolloutDocument]]:
         with phase("sampling"):
             prompts = self._world.on_all_ranks(lambda: [self._modality.prompt_of(row[0]) for row in rows])
-            groups = self._sample(prompts, positions, samples, step, between)
+            groups = self._engine.retrying(lambda _: self._sample(prompts, positions, samples, step, between))
         with phase("scoring"):
             groups = self._score(prompts, groups)
         return [
