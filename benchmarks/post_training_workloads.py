@@ -71,7 +71,23 @@ def trl_grpo(model: str, options: Options, dataset: Any, watch: Any) -> Any:
     return trl.GRPOTrainer(model, alternating_reward, arguments, dataset)
 
 
+def polite_chats(folder: Path) -> list[dict[str, Any]]:
+    return [{"messages": pair["prompt"] + pair["chosen"]} for pair in polite_pairs(folder)]
+
+
+def trl_distill(model: str, options: Options, dataset: Any, watch: Any) -> Any:
+    """Of TRL's two trainers, only that for GKD can distill on the data's own answers. Its beta of 0 is forward KL."""
+    from transformers import AutoTokenizer
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    loading = {key: {"dtype": "float32"} for key in ("model_init_kwargs", "teacher_model_init_kwargs")}
+    arguments = GKDConfig(**options, **loading, lmbda=0.0, beta=0.0)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    return GKDTrainer(model, _TEACHER, arguments, train_dataset=dataset, processing_class=tokenizer)
+
+
 _UNPADDED = {"pad_to_multiple_of": None}  # by default it pads prompts and answers to multiples of 128
+_TEACHER = "HuggingFaceTB/SmolLM2-135M"
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
 
 WORKLOADS = {
@@ -108,5 +124,12 @@ WORKLOADS = {
             "trl-2": micro_batches(2, 16) | _UNPADDED,
         },
         target=2.5,
+    ),
+    "distill": Workload(
+        polite_chats,
+        8,
+        {"objective": {"kind": "distill", "teacher": _TEACHER}},
+        trl_distill,
+        {"trl": {}, "trl-8": micro_batches(8, 1), "trl-2": micro_batches(2, 4)},
     ),
 }

@@ -102,12 +102,13 @@ def grpo(setup, tmp_path):
 @pytest.fixture
 def fresh_compiler():
     """For tests that count graphs or replace `torch.compile`. Nothing that they compile outlives them."""
-    from samestep.kernels import cross_entropy
+    from samestep.kernels import cross_entropy, divergence
     from samestep.optim import casting
 
     def reset():
         torch.compiler.reset()
         cross_entropy._compiled_score.cache_clear()
+        divergence._compiled_compare.cache_clear()
         casting._compiled.cache_clear()
 
     reset()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
 if TYPE_CHECKING:
     import numpy as np
@@ -55,6 +55,28 @@ class TokenShard:
 Part = TokenShard  # the released name of the type of `Batch.part`
 
 
+class TeacherOutput(NamedTuple):
+    """A teacher's logits at the targets that this rank predicts, as the two factors that they are the product of."""
+
+    hidden: Tensor  # (targets, the teacher's width), or the logits themselves if there is no `weight`
+    weight: Tensor | None = None  # the output layer's rows for the token ids that both models have
+    bias: Tensor | None = None
+    rule: Callable[[Tensor], Tensor] = lambda logits: logits  # the model's scale and cap
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A target's loss under distillation."""
+
+    #: KL(teacher ‖ student), KL(student ‖ teacher), or the mean of the KL divergences of both from their mean.
+    kind: Literal["forward", "reverse", "jsd"] = "forward"
+    temperature: float = 1.0  # divides both models' logits in the divergence, and not in the plain loss
+    lm_share: float = 0.0  # of the plain next-token loss
+
+    def loss(self, divergences: Tensor, lm_losses: Tensor) -> Tensor:
+        return divergences.lerp(lm_losses, self.lm_share)
+
+
 @dataclass(frozen=True)
 class Batch:
     """The documents of one micro-batch. Targets are already shifted, and are listed apart from the inputs."""
@@ -78,10 +100,12 @@ class Batch:
     per_target: Mapping[str, Tensor] = field(default_factory=dict, kw_only=True)
     #: The arguments of the model's forward beside the token ids, such as the pixels from a processor.
     model_inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    #: With `model_inputs`, the batch that `to` copied. Its values can be read without waiting for the device.
+    #: The batch that `to` copied. Its values can be read without waiting for the device.
     on_host: Batch | None = None
     #: Generation's attention, which keeps keys and values. See `AttentionMask.exchange`.
     attention: Callable[..., Tensor] | None = None
+    #: What `Head.divergence` compares with. The engine adds it for an objective with `Needs.divergence`.
+    teacher: TeacherOutput | None = None
 
     @property
     def documents(self) -> int:
@@ -111,7 +135,7 @@ class Batch:
 
     def to(self, device: device) -> Batch:
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
-        return replace(moved, on_host=self.on_host or self) if self.model_inputs else moved
+        return replace(moved, on_host=self.on_host or self)
 
     def own(self) -> Batch:
         """The tokens that this rank computes, and their targets. The boundaries stay those of the full micro-batch."""
@@ -206,6 +230,10 @@ class Head(Protocol):
 def _not_offered(head: Head, what: str) -> NotImplementedError:
     return NotImplementedError(f"a {type(head).__name__} has no {what}; see the objective's Needs.head")
 
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The weighted sum of `divergence.loss`; then, with no gradient, each target's two terms and top-1 hit."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -239,6 +267,8 @@ class Needs:
     iterations: int = 1
     #: `batch.per_target["reference"]` holds the samples' log-probabilities under the run's initial weights.
     reference_policy: bool = False
+    #: What it asks of `Head.divergence`. The frozen model `objective.teacher` then runs on each micro-batch too.
+    divergence: Divergence | None = None
 
     @property
     def whole_rows(self) -> bool:

@@ -72,7 +72,7 @@ SOURCE.split: The dataset's split. Defaults to `train`, `validation` or `test`, 
 SOURCE.name: The name in metrics. Defaults to the file's
 SOURCE.weight: The sampling weight in a [mixture](mixing.md#mixtures)
 
-objective.kind: Next-token prediction, [DPO](preferences.md), [classification](classification.md), a [reward model](reward-models.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
+objective.kind: Next-token prediction, [DPO](preferences.md), [classification](classification.md), a [reward model](reward-models.md), [distillation](distillation.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
 objective.average: Whether tokens or documents are weighted equally
 objective.normalize: Divides the loss by the `sum` of target weights or the `count` of targets
 objective.loss: DPO's own, or [IPO, SimPO or ORPO](preferences.md#ipo-simpo-and-orpo)
@@ -100,6 +100,12 @@ objective.drop_cut_off: Leaves cut-off answers out of the loss. Their rewards st
 objective.drop_no_signal: Leaves groups of equal rewards out of the token count and the KL term
 objective.sampler_correction: Weights each token by its probability in training over that in sampling. `auto` is true except in fp32
 objective.correction_cap: The largest such weight
+objective.teacher: The frozen model to [distill](distillation.md) from, as a Hub id (with an optional `@REVISION`) or a folder
+objective.teacher_quantize: "`nf4` holds the teacher's blocks in 4 bits"
+objective.divergence: "`forward` is KL(teacher ‖ student), `reverse` is KL(student ‖ teacher), and `jsd` is Jensen-Shannon"
+objective.temperature: Divides both models' logits in the divergence
+objective.lm_share: The share of the loss that is the plain next-token loss
+objective.on_policy: Distills on the student's own answers, which are drawn as the `sampling` section says
 
 sampling.max_new_tokens: The longest answer that is sampled for training
 sampling.temperature: Divides the logits, in sampling and in GRPO's loss

@@ -15,6 +15,7 @@ from samestep.data.randomness import preserved_rng, seed_all
 from samestep.distributed import World, local_part
 from samestep.engine.generation import scheduler
 from samestep.engine.parallel_model import ParallelModel
+from samestep.engine.teacher import Teacher
 from samestep.errors import InputError, RunError, first_line
 from samestep.metrics import TOWER_FLOPS, MetricSums, read
 from samestep.models.heads import ZeroHead
@@ -44,6 +45,7 @@ class Engine:
     dropout: bool = True  # if False, the model trains in eval mode
     #: Lowers the memory that a step needs after it has run out, or raises.
     on_oom: Callable[[str, bool], None] = _give_up
+    teacher: Teacher | None = None
 
     @property
     def world(self) -> World:
@@ -91,7 +93,8 @@ class Engine:
             seed_all(derive_seed(self.seed, "evaluation", self.world.rank), self.world.device)
             for data in steps:
                 batches, counts = self._prepare(data, objective)
-                self._add_metrics(sums, objective, batches, counts, self.model.forward(batches, objective))
+                results = self.model.forward(self.with_teacher(batches), objective)
+                self._add_metrics(sums, objective, batches, counts, results)
         (values,), _ = read([sums], self.world)
         values.pop("loss_per_token", None)  # an evaluation's loss is always by token
         return {"loss": math.nan, **objective.derive(values), **values}
@@ -102,6 +105,12 @@ class Engine:
         """See `samestep.types.Generator`."""
         with self.evaluating():
             return scheduler.generate(self.model, self.loader, requests, sampling, self.seed, between)
+
+    def with_teacher(self, batches: Sequence[Any]) -> Sequence[Any]:
+        """The micro-batches for one call of the model. See `Teacher.attach`."""
+        if self.teacher is None:
+            return batches
+        return self.teacher.attach(batches, self.model.mesh, self.loader.batching.max_tokens)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -145,7 +154,7 @@ class Engine:
             factor = scale / torch.where(total > 0, total, 1.0)
         network = self.model.network
         network.tower_flops = 0.0
-        results = self.model.forward_backward(batches, objective, factor)
+        results = self.model.forward_backward(self.with_teacher(batches), objective, factor)
         if not needs.counts_first:
             (targets,) = self._sum_over_step([metrics["loss"][1] for _, metrics in results])
         if not self.model.in_lockstep:

@@ -138,5 +138,12 @@ def base_layout(requested: schema.Layout, degrees: ParallelDims, compile: bool) 
     )  # fmt: skip
 
 
+def teacher_layout(student: Layout) -> Layout:
+    """A teacher is sharded over all ranks of one of the student's replicas, and gathers one block at a time."""
+    shard = student.shard * student.tensor * student.context * student.pipeline
+    tokens = student.micro_batch_tokens // student.context
+    return Layout(student.replicate, shard, tokens, "none", reshard=True, compile=False, offload=student.offload)
+
+
 def _tokens_per_dp_rank(degrees: ParallelDims, workload: Workload) -> int:
     return -(-workload.rows_per_step // (degrees.replicate * degrees.shard)) * workload.longest_row

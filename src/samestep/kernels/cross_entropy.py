@@ -62,19 +62,17 @@ def chunked_cross_entropy(
 
     `expected_gradient` is the number that the caller will multiply the sum by. Any value gives the same gradients in
     exact arithmetic, but only the right one lets loss scaling protect them in fp16.
-    See `_Chunks.of` for the `options`.
+    See `Chunks.of` for the `options`.
     """
-    chunks = _Chunks.of(hidden, weight, targets, rule, **options)
-    scale = weights.new_ones(()) if expected_gradient is None else expected_gradient
-    training = torch.is_grad_enabled()  # inside an autograd function it never is
-    return _CrossEntropy.apply(hidden, weight, bias, weights, scale, chunks, training)
+    chunks = Chunks.of(hidden, weight, targets, rule, **options)
+    return chunks.weighted_sum(hidden, weight, bias, weights, expected_gradient)
 
 
 def chunked_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, **options: Any
 ) -> tuple[Tensor, Tensor]:
     """Each target's log-probability in fp32, with a gradient, and whether it was the most likely token."""
-    return _Logprobs.apply(hidden, weight, bias, _Chunks.of(hidden, weight, targets, rule, **options))
+    return _Logprobs.apply(hidden, weight, bias, Chunks.of(hidden, weight, targets, rule, **options))
 
 
 def _score(
@@ -112,7 +110,8 @@ def compiled_for_logits(function: Callable[..., Any]) -> Callable[..., Any]:
         if len(raw) < 2:  # the compiler specializes on sizes 0 and 1, and would compile again
             return function(raw, *rest)
         # With a symbolic width the rows' alignment is unknown, and each logit would be loaded by itself.
-        torch._dynamo.mark_static(raw, 1)
+        for logits in (value for value in (raw, *rest) if isinstance(value, Tensor) and value.ndim == 2):
+            torch._dynamo.mark_static(logits, 1)
         return compiled(raw, *rest)
 
     return run
@@ -124,7 +123,7 @@ def _compiled_score() -> Callable[..., Any]:
 
 
 @dataclass(frozen=True)
-class _Chunks:
+class Chunks:
     """The loop over the chunks of a micro-batch's targets."""
 
     targets: Tensor
@@ -132,6 +131,9 @@ class _Chunks:
     score: Callable[..., Any]
     add_product: Callable[..., None]
     rows: int
+    #: With a sharded vocabulary, the token id of this rank's first logit, and the all-gather over the shards.
+    first_id: int = 0
+    all_gather: Callable[[Tensor, int], Tensor] | None = None
 
     @classmethod
     def of(
@@ -144,12 +146,25 @@ class _Chunks:
         chunk_rows: int | None = None,
         score: Callable[..., Any] | None = None,
         add_product: Callable[..., None] | None = None,
-    ) -> "_Chunks":
+        **shard: Any,
+    ) -> "Chunks":
         """A sharded vocabulary replaces `score`. The planner replaces it and `add_product` with fake kernels."""
         rows = chunk_rows or rows_per_chunk(hidden.device.type, len(weight), weight.requires_grad)
-        return cls(
-            targets, rule, score or (_compiled_score() if compiled else _score), add_product or _add_product, rows
-        )
+        score = score or (_compiled_score() if compiled else _score)
+        return cls(targets, rule, score, add_product or _add_product, rows, **shard)
+
+    def weighted_sum(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, weights: Tensor, expected_gradient: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """See `chunked_cross_entropy`."""
+        scale = weights.new_ones(()) if expected_gradient is None else expected_gradient
+        training = torch.is_grad_enabled()  # inside an autograd function it never is
+        return _CrossEntropy.apply(hidden, weight, bias, weights, scale, self, training)
+
+    def score_chunk(self, raw: Tensor, part: slice, weights: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `_score` returns, for this `part` of the targets. Another loss overrides it."""
+        # The compiler would guard on the base of a view, so the targets are cloned.
+        return self.score(raw, self.targets[part].clone(), weights, self.rule)
 
     def run(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, weights: Any, scale: Any, wanted: Sequence[bool]
@@ -165,8 +180,8 @@ class _Chunks:
             part = slice(start, start + self.rows)
             raw = torch.nn.functional.linear(hidden[part], weight, bias)
             chunk_weights = weights[part] * scale if any(wanted) else None
-            # The compiler would guard on the base of a view, so the targets are cloned.
-            losses[part], hits[part], gradient = self.score(raw, targets[part].clone(), chunk_weights, self.rule)
+            gradient: Any
+            losses[part], hits[part], gradient = self.score_chunk(raw, part, chunk_weights)
             if d_hidden is not None:
                 torch.mm(gradient, weight, out=d_hidden[part])
             if d_weight is not None:
@@ -186,7 +201,7 @@ class _CrossEntropy(torch.autograd.Function):
         bias: Tensor | None,
         weights: Tensor,
         scale: Tensor,
-        chunks: _Chunks,
+        chunks: Chunks,
         training: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         wanted = [training and needed for needed in ctx.needs_input_grad[:3]]
@@ -211,7 +226,7 @@ class _CrossEntropy(torch.autograd.Function):
 
 class _Logprobs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: _Chunks) -> Any:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunks: Chunks) -> Any:
         losses, hits, _ = chunks.run(hidden, weight, bias, None, None, [False] * 3)
         ctx.save_for_backward(hidden, weight, bias)
         ctx.chunks = chunks

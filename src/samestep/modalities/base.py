@@ -68,6 +68,7 @@ class Modality:
     def prepare(self, *, training: bool) -> list[str]:
         """Prepare the data, and check all that needs no weights or other ranks. Returns the evaluation sets' names."""
         datasets = self.datasets
+        _ = datasets.teacher  # its tokenizer is checked before any data is tokenized
         _ = self.model.architecture, (training or self.config.eval.train_rows) and datasets.train, datasets.eval
         _ = training and datasets.test
         return self._checked_names(list(datasets.eval))
@@ -82,7 +83,8 @@ class Modality:
         sampler = self.datasets.train
         stages = (" ".join(sampler.sources[at].fingerprint[:16] for at in stage.members) for stage in sampler.stages)
         data = {"data.train (its tokens, after the tokenizer and template)": " | ".join(stages)}
-        return data | self.model.fingerprints()
+        teacher = self.datasets.teacher
+        return data | self.model.fingerprints() | (teacher.fingerprints() if teacher else {})
 
     def evaluation_contents(self) -> dict[str, Any]:
         """JSON values that identify the data in each evaluation set."""
@@ -228,6 +230,9 @@ class Modality:
 
     def training_sampling(self, prompt_format: PromptFormat, **settings: Any) -> Sampling:
         """Like `sampling`, for answers that are then trained on."""
+        if teacher := self.datasets.teacher:  # which could not read the student's spare token ids
+            spare = range(teacher.architecture.text.vocab_size, self.model.architecture.text.vocab_size)
+            settings["suppressed"] = frozenset(spare)
         return self.sampling(prompt_format, **settings)
 
     def _ask(self, file: File, record: Any, reading: Reading, needs_answer: bool, template: TemplateUse) -> Asked:

@@ -50,7 +50,7 @@ def load_base(
     meta_model = architecture.as_stored().meta_model(seed)
     stored = StoredWeights(meta_model, spec.source.base)
     _draw(targets, meta_model, stored.new, seed, world, prepared)
-    return _load_stored(targets, stored, world, checksum, prepared)
+    return _load_stored(targets, stored, world, checksum, prepared, set(packings or ()))
 
 
 def _draw(
@@ -91,13 +91,13 @@ def _quantized(packings: Mapping[str, Packing], wanted: set[str], tensors: dict[
 @torch.no_grad()
 def _load_stored(
     targets: Mapping[str, Tensor], stored: StoredWeights, world: World, checksum: bool,
-    prepared: Callable[[dict[str, Tensor]], dict[str, Tensor]],
+    prepared: Callable[[dict[str, Tensor]], dict[str, Tensor]], quantized: set[str],
 ) -> int:  # fmt: skip
     # Find the tensors that have rows for added tokens. In a pipeline only some ranks hold them, hence the all-gather.
     expected = stored.expected
     resized = {name: t.shape for name, t in targets.items() if name in expected and t.shape != expected[name].shape}
     grown = {name: shape for shapes in world.all_gather(resized) for name, shape in shapes.items()}
-    sliced = set() if checksum else stored.sliceable - grown.keys()
+    sliced = set() if checksum else stored.sliceable - grown.keys() - quantized
     checksums: list[int] = []
 
     def read_full(names: Sequence[str]) -> dict[str, Tensor]:

@@ -27,6 +27,7 @@ from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
 from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.prompt_format import PromptFormat
+from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.models.architecture import position_limit
 from samestep.schedule import derive_seed
 from samestep.types import Needs
@@ -53,6 +54,15 @@ class Datasets:
     @property
     def tokenizer(self) -> Any | None:
         return self.model.tokenizer
+
+    @cached_property
+    def teacher(self) -> TeacherSpec | None:
+        if not self.needs.divergence:
+            return None
+        teacher = TeacherSpec.of(self.config)
+        _ = teacher.architecture  # so that a name which is no model is refused as such
+        teacher.check_tokenizer(self.model)
+        return teacher
 
     @property
     def max_positions(self) -> int:
@@ -206,14 +216,16 @@ class Datasets:
                 _check_for_pairs(self.config, files)
                 files = replace(files, reading=replace(files.reading, pairs=True))
             if self.needs.samples:
-                _check_for_prompts(self.config, files, self.tokenizer)
+                _check_for_prompts(self.config, files)
                 files = replace(files, reading=replace(files.reading, prompts=True))
             self._files[key] = files
         return self._files[key]
 
     def _record_tokenizer(self, source: schema.Source, split: str) -> RecordTokenizer:
         files = self._files_of(source, split)
-        reading = files.reading
+        reading, kind = files.reading, self.config.objective.kind
+        if self.needs.samples and self.tokenizer is None:
+            raise InputError(f"objective.kind = {kind} samples answers, which needs a tokenizer; set model.tokenizer")
         if reading.end_token is None and self.tokenizer is not None:
             reading = replace(reading, end_token=self.tokenizer.eos_token_id, begin_token=self.tokenizer.bos_token_id)
         return RecordTokenizer(files.files, reading, self.encoder)
@@ -311,12 +323,18 @@ class Datasets:
 
     def _check(self, rows: Rows) -> None:
         self._check_vocabulary(rows.dataset)
-        positions = self.model.architecture.positions if self.config.model.name else None
-        if positions is not None and rows.longest_document > positions:
-            problem = f"a document has {rows.longest_document} tokens, and the model has {positions} positions"
-            if not getattr(self.model.architecture.text, "rope_parameters", None):
-                raise InputError(f"{problem}; set data.seq_len={positions}")
-            log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
+        for role, spec in {"model": self.model if self.config.model.name else None, "teacher": self.teacher}.items():
+            if spec and (positions := spec.architecture.positions) and rows.longest_document > positions:
+                problem = f"a document has {rows.longest_document} tokens, and the {role} has {positions} positions"
+                if not getattr(spec.architecture.text, "rope_parameters", None):
+                    raise InputError(f"{problem}; set data.seq_len={positions}")
+                log.warning("%s; its rotary embeddings will extrapolate", problem.capitalize())
+        limit = position_limit(self.teacher.architecture.config) if self.teacher else None
+        if limit and (longest := self._with_answer(rows.longest_document)) > limit:
+            raise InputError(
+                f"a prompt with its answer may have {longest} tokens, and the teacher has {limit} positions; "
+                "lower sampling.max_new_tokens or data.seq_len"
+            )
         self._prepared.append(rows)
 
     def _check_vocabulary(self, dataset: TokenDataset) -> None:
@@ -327,6 +345,8 @@ class Datasets:
                 if token := self.tokenizer.added_tokens_decoder.get(size):
                     advice += f"; set model.add_tokens=[{token.content!r}] to grow the embeddings"
             dataset.check_vocabulary(size, advice)
+        if self.teacher:
+            dataset.check_vocabulary(self.teacher.architecture.text.vocab_size, ", which is that of objective.teacher")
 
 
 def _check_for_pairs(config: Config, source: SourceFiles) -> None:
@@ -342,7 +362,7 @@ def _check_for_pairs(config: Config, source: SourceFiles) -> None:
         raise InputError(f"data.train_on = each_turn {impossible}; use answers")
 
 
-def _check_for_prompts(config: Config, source: SourceFiles, tokenizer: Any | None) -> None:
+def _check_for_prompts(config: Config, source: SourceFiles) -> None:
     data, kind = config.data, f"objective.kind = {config.objective.kind}"
     unusable = {
         "data.packing": data.packing not in ("auto", "none") and data.packing,
@@ -351,8 +371,6 @@ def _check_for_prompts(config: Config, source: SourceFiles, tokenizer: Any | Non
     }
     for key, value in ((key, value) for key, value in unusable.items() if value):
         raise InputError(f"{key} = {value} is not possible with {kind}, where a row is one prompt; leave it out")
-    if tokenizer is None:
-        raise InputError(f"{kind} samples answers, which needs a tokenizer; set model.tokenizer")
 
 
 def _unweighted(source: schema.Source) -> schema.Source:

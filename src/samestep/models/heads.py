@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.kernels.cross_entropy import LogitRule, chunked_cross_entropy, chunked_logprobs
+from samestep.kernels.divergence import chunked_divergence, full_divergence
 from samestep.kernels.gather import gather_rows
-from samestep.types import Batch, Head
+from samestep.types import Batch, Divergence, Head
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,15 @@ class ChunkedHead(Head):
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         options = {"expected_gradient": self.expected_gradient, "compiled": self.compiled, **self.chunking}
-        return chunked_cross_entropy(*self._operands(), weights, self.rule, **options)
+        return chunked_cross_entropy(*self.operands(), weights, self.rule, **options)
 
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
-        return chunked_logprobs(*self._operands(), self.rule, compiled=self.compiled, **self.chunking)
+        return chunked_logprobs(*self.operands(), self.rule, compiled=self.compiled, **self.chunking)
+
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        assert self.batch.teacher is not None
+        options = {"expected_gradient": self.expected_gradient, "compiled": self.compiled, **self.chunking}
+        return chunked_divergence(*self.operands(), weights, self.rule, self.batch.teacher, divergence, **options)
 
     def at_temperature(self, temperature: float) -> Head:
         cap = None if self.rule.cap is None else self.rule.cap / temperature
@@ -38,7 +44,8 @@ class ChunkedHead(Head):
     def logits_at(self, positions: Tensor) -> Tensor:
         return self.rule(self.layer(self.hidden.flatten(0, -2)[positions]).float())
 
-    def _operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor]:
+        """The hidden states that predict a target, the output layer's weight and bias, and the targets."""
         hidden = gather_rows(self.hidden.flatten(0, -2), self.batch.target_positions)
         return hidden, self.layer.weight, self.layer.bias, self.batch.target_ids
 
@@ -60,6 +67,15 @@ class FullHead(Head):
 
     def at_temperature(self, temperature: float) -> Head:
         return self if temperature == 1 else replace(self, logits=self.logits.float() / temperature)
+
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        assert self.batch.teacher is not None
+        hidden, weight, bias, rule = self.batch.teacher
+        raw = hidden if weight is None else F.linear(hidden.to(weight.device, non_blocking=True), weight, bias)
+        divergences = full_divergence(self.logits_at(self.batch.target_positions), rule(raw.float()), divergence)
+        logprobs, hits = self.logprobs_and_hits()
+        loss = (divergence.loss(divergences, -logprobs) * weights).sum()
+        return loss, divergences.detach(), -logprobs.detach(), hits
 
     def logits_at(self, positions: Tensor) -> Tensor:
         return self.logits.flatten(0, -2)[positions].float()
@@ -92,6 +108,9 @@ class ZeroHead(Head):
 
     def cross_entropy(self, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         return weights.new_zeros(()), *self.logprobs_and_hits()
+
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return weights.new_zeros(()), torch.zeros_like(weights), *self.logprobs_and_hits()
 
     def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
         weights = self.batch.target_weights

@@ -79,6 +79,8 @@ class KernelSwitch:
 
     def begin_forward(self) -> None:
         """Call this before each forward pass of the model."""
+        if self.kernels.batch_format == "packed":
+            activate(self.kernels.attention)  # a teacher may use another version of flash attention
         packed.document_multiple.set(_GRAPH_DOCUMENTS if self.kernels.cuda_graphs else 1)
         if self.kernels.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()  # the previous micro-batch's memory may be reused

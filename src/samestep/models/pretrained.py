@@ -44,7 +44,7 @@ class StoredWeights:
         self._parameters = dict(meta_model.named_parameters()).keys()
         #: The meta-device tensors, for their shapes and dtypes.
         self.expected = stored_tensors(meta_model)
-        entries = {key: (file, shape) for file in _weights_files(name) for key, shape in tensor_shapes(file).items()}
+        entries = {key: (file, shape) for file in weights_files(name) for key, shape in tensor_shapes(file).items()}
         self._file_of = {key: file for key, (file, _) in entries.items()}
         self._format = FileFormat.of(name)
         self._parts = self._format.parts(entries)
@@ -145,7 +145,7 @@ def with_new_tokens(embedding: Tensor, shape: Sequence[int]) -> Tensor:
 def stores_different(name: str, first: str, second: str) -> bool:
     """Whether the model `name` has weights files with both of these tensors, and they differ in their first rows."""
     try:
-        file_of = {key: file for file in _weights_files(name) for key in tensor_shapes(file)}
+        file_of = {key: file for file in weights_files(name) for key in tensor_shapes(file)}
     except InputError:  # which loading the weights reports
         return False
     if first not in file_of or second not in file_of:
@@ -154,7 +154,7 @@ def stores_different(name: str, first: str, second: str) -> bool:
         return not torch.equal(*(_open(file_of[key], stack)(key)[:16] for key in (first, second)))
 
 
-def _weights_files(name: str) -> list[Path]:
+def weights_files(name: str) -> list[Path]:
     for file in ("model.safetensors", "pytorch_model.bin"):
         if single_file := find_file(name, file):
             return [single_file]

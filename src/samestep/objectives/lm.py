@@ -21,9 +21,20 @@ class LanguageModeling(Objective):
         return (sizes if self.settings.average == "token" else (sizes > 0).float()).sum()
 
     def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
-        weights, sizes = batch.target_weights, self._sizes(batch)
-        by_token = self.settings.average == "token"
-        loss, losses, hits = head.cross_entropy(weights if by_token else weights / sizes[batch.target_documents])
+        sizes = self._sizes(batch)
+        loss, losses, hits = head.cross_entropy(self._weights(batch, sizes))
+        return loss, self._metrics(batch, sizes, loss, losses, hits)
+
+    def derive(self, values: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": perplexity(values["loss"])}
+
+    def _weights(self, batch: Batch, sizes: Tensor) -> Tensor:
+        """Each target's weight in the summed loss."""
+        weights = batch.target_weights
+        return weights if self.settings.average == "token" else weights / sizes[batch.target_documents]
+
+    def _metrics(self, batch: Batch, sizes: Tensor, loss: Tensor, losses: Tensor, hits: Tensor) -> Metrics:
+        weights, by_token = batch.target_weights, self.settings.average == "token"
         # All metrics have one dtype, so that stacking them is a single kernel.
         targets, has_targets = sizes.new_full((), len(hits)), sizes > 0
         totals = _sum_by_group(losses * weights, batch.target_documents, len(batch.lengths))
@@ -38,10 +49,7 @@ class LanguageModeling(Objective):
             per_document = (totals, sizes) if by_token else (means, has_targets)
             sums, counts = (_sum_by_group(values, batch.sources, len(self.sources)) for values in per_document)
             metrics |= {f"loss/{name}": (sums[index], counts[index]) for index, name in enumerate(self.sources)}
-        return loss, metrics
-
-    def derive(self, values: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": perplexity(values["loss"])}
+        return metrics
 
     def _sizes(self, batch: Batch) -> Tensor:
         """For each document, the number that its weighted loss would be divided by if it stood alone."""

@@ -9,6 +9,7 @@ from samestep.config import schema
 from samestep.config.registry import REGISTERED
 from samestep.errors import InputError
 from samestep.objectives.classify import Classify
+from samestep.objectives.distill import Distillation
 from samestep.objectives.dpo import DPO
 from samestep.objectives.grpo import GRPO
 from samestep.objectives.lm import BestRQ, LanguageModeling
@@ -23,6 +24,7 @@ _BUILT_IN: dict[str, Any] = {
     "grpo": GRPO,
     "classify": Classify,
     "reward": Reward,
+    "distill": Distillation,
 }
 
 

@@ -126,6 +126,9 @@ class DataParallel:
     def refresh(self) -> None:
         for group in self._groups:
             group.reshard()
+        for group in self._param_groups():  # FSDP records every forward pass, and only a backward pass clears that
+            group.comm_ctx.post_forward_order.clear()
+            group._post_forward_indices.clear()
 
     def bytes_to_gather(self) -> int:
         if not self._reshard:

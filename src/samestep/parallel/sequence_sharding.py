@@ -13,7 +13,7 @@ from samestep.parallel.context import ContextParallel
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.tensor import TensorParallel
 from samestep.parallel.vocabulary import VocabParallel
-from samestep.types import Batch, BatchFormat, Head, SequenceSharding, TokenShard
+from samestep.types import Batch, BatchFormat, Divergence, Head, SequenceSharding, TokenShard
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,16 @@ class _SharedHead(Head):
         full = local.new_zeros(self.targets, local.shape[1]).index_copy_(0, self.part.targets, local.detach())
         return self.group.all_reduce_(full).index_add(0, self.part.targets, zero)
 
-    def _gather(self, values: Tensor, hits: Tensor) -> tuple[Tensor, Tensor]:
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        loss, *local = self.local_head.divergence(weights[self.part.targets] if self.part else weights, divergence)
+        divergences, lm_losses, hits = self._gather(*local)
+        value = (divergence.loss(divergences, lm_losses) * weights.detach()).sum()
+        return value + (loss - loss.detach()) / self.copies, divergences, lm_losses, hits
+
+    def _gather(self, *per_target: Tensor) -> tuple[Tensor, ...]:
+        """The last of `per_target` is the hits."""
         if self.part is None:
-            return values, hits
-        full = values.new_zeros(2, self.targets).index_copy_(1, self.part.targets, torch.stack([values, hits]))
-        return self.group.all_reduce_(full)[0], full[1] > 0
+            return per_target
+        local = torch.stack(per_target)
+        full = local.new_zeros(len(local), self.targets).index_copy_(1, self.part.targets, local)
+        return *self.group.all_reduce_(full)[:-1], full[-1] > 0

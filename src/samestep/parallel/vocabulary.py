@@ -46,7 +46,8 @@ class VocabParallel:
             return lse - target_logit.sum(0), hit > 0, raw_gradient
 
         # The last shard may be smaller, but all ranks must run the same number of chunks.
-        return {"score": score, "chunk_rows": rows_per_chunk(device.type, self._max_shard)}
+        rows = rows_per_chunk(device.type, self._max_shard)
+        return {"score": score, "chunk_rows": rows, "first_id": self._first, "all_gather": self._group.all_gather}
 
     def _embed(self, ids: Tensor) -> Tensor:
         is_local = (ids >= self._local_ids.start) & (ids < self._local_ids.stop)

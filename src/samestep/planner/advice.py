@@ -8,6 +8,7 @@ import torch
 
 from samestep.config.schema.model import Lora
 from samestep.errors import InputError
+from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.objectives.registry import needs_of
 from samestep.planner.cluster import GIB
 from samestep.planner.job import Job, Sizes, without_warnings
@@ -52,6 +53,11 @@ def _remedies(job: Job, sizes: Sizes, limit: float) -> Iterator[str]:
         if (lora_sizes := _lora_sizes(lora_job)) and fits(lora_job, lora_sizes):
             yield remedy
             break
+    if job.teacher and not job.teacher.packed:
+        objective = config.objective.model_copy(update={"teacher_quantize": "nf4"})
+        packed = Sizes.of_teacher(TeacherSpec.of(config.model_copy(update={"objective": objective})))
+        if fits(replace(job, teacher=packed)):
+            yield "a teacher in 4 bits: objective.teacher_quantize=nf4"
     if job.fp32_masters and job.dtype == torch.bfloat16 and config.optimizer.kind == "adamw":
         train = config.train.model_copy(update={"weight_dtype": "bf16"})
         if fits(with_sections(train=train, optimizer=config.optimizer.model_copy(update={"kind": "adamw8bit"}))):

@@ -230,7 +230,8 @@ class MemoryAutotuner:
         if device.type == "cuda":
             before = torch.cuda.memory_allocated()
         else:
-            weights = map(local_part, {*engine.model.weights.values(), *self._network.parameters()})
+            of_teacher = engine.teacher.model.weights.values() if engine.teacher else ()
+            weights = map(local_part, {*engine.model.weights.values(), *self._network.parameters(), *of_teacher})
             before = sum(weight.nbytes for weight in weights if weight.device.type == device.type)
         # From the second round on, gradients are there beside the activations.
         count = min(job.micro_batches(layout).count, 2 * layout.pipeline)

@@ -18,6 +18,7 @@ from samestep.errors import InputError
 from samestep.modalities.datasets import DEFAULT_SEQ_LEN
 from samestep.modalities.scored.model_spec import architecture_without_data
 from samestep.modalities.speech.model_spec import add_speech_layers
+from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.models.architecture import Architecture
 from samestep.models.cost import Cost, block_flops, setting
 from samestep.models.quantize import choose_packings, packings_in
@@ -47,6 +48,7 @@ class Job:
     new_tokens: bool = False
     has_audio: bool = False  # whether the model has the speech layers
     runs_towers: bool = False  # if so, every token is assumed to stand for a part of an image or a clip
+    teacher: "Sizes | None" = None
 
     @classmethod
     def of(cls, config: Config, cluster: Cluster, media: bool = False) -> "Job":
@@ -70,9 +72,11 @@ class Job:
         if compile == "auto":
             compile = device.kind == "cuda"
         config = with_processor_layout(config, architecture, seq_len)
+        teacher = Sizes.of_teacher(TeacherSpec.of(config)) if needs_of(config.objective).divergence else None
         return cls(
-            config, architecture, cluster, precision, seq_len, compile, bool(config.model.add_tokens), runs_towers=media
-        )
+            config, architecture, cluster, precision, seq_len, compile, bool(config.model.add_tokens),
+            runs_towers=media, teacher=teacher,
+        )  # fmt: skip
 
     @cached_property
     def needs(self) -> Needs:
@@ -230,6 +234,10 @@ class Sizes:
             largest_packed=max((math.prod(packing.shape) for packing in packings), default=0),
             tower=TowerSizes.of(model) if media else None,
         )
+
+    @classmethod
+    def of_teacher(cls, spec: TeacherSpec) -> "Sizes":
+        return cls.of(spec.build(torch.float32, open_files=False), spec.config, with_plan=False)
 
     @property
     def has_dense_mlp(self) -> bool:

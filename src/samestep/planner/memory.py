@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from samestep.engine.layout import Layout
+from samestep.engine.layout import Layout, teacher_layout
 from samestep.kernels.cross_entropy import logits_per_chunk
+from samestep.kernels.divergence import chunk_divisor
 from samestep.parallel.pipeline_schedule import in_flight
 from samestep.planner.job import Job, Sizes
 
@@ -31,7 +32,30 @@ def estimate(job: Job, sizes: Sizes, layout: Layout, correction: float = 1.0) ->
     blocks = sizes.blocks_by_rank(layout)
     ranks = {0, blocks.index(max(blocks)), len(blocks) - 1}
     peaks = ((_rank_peak(job, sizes, layout, rank, blocks[rank], correction), rank) for rank in ranks)
-    return max(peaks, key=lambda pair: pair[0].total)
+    peak, rank = max(peaks, key=lambda pair: pair[0].total)
+    return with_teacher(peak, job, sizes, layout), rank
+
+
+def with_teacher(student: Memory, job: Job, sizes: Sizes, layout: Layout) -> Memory:
+    """The peak of a rank that also has the job's teacher, which runs between the student's micro-batches."""
+    if not (teacher := job.teacher):
+        return student
+    itemsize, placed, hidden = job.dtype.itemsize, teacher_layout(layout), teacher.cost.hidden
+    weights = 0 if layout.offload and job.on_gpus else _teacher_bytes(job) / placed.shard
+    tokens = max(job.max_micro_batch_tokens(layout) / layout.context, job.seq_len)  # it never splits a document
+    widest = max(3 * teacher.mlp_width, 3 * teacher.expert_width + 2 * teacher.experts_per_token * hidden)
+    forward = itemsize * (
+        tokens * (widest + 4 * hidden) + max(teacher.largest_packed, teacher.experts * bool(teacher.packed))
+    )
+    if job.cluster.size > 1 or layout.offload:
+        outer = itemsize * teacher.outer_weights(placed, 0)
+        block = itemsize * teacher.block_weights(placed) - teacher.bytes_saved_by_packing(itemsize)
+        weights += outer
+        forward = max(forward + 2 * block, outer + block)  # an all-gather's buffer lasts until the next one's exists
+    states = itemsize * tokens * hidden * (1 if placed.shard == layout.shard else 2)
+    more_logits = max(0, _logit_bytes(job, sizes, layout, divergence=True) - _logit_bytes(job, sizes, layout))
+    activations = states + max(student.activations + more_logits, forward)
+    return student._replace(weights=student.weights + weights, activations=activations)
 
 
 def offloaded_bytes(job: Job, sizes: Sizes) -> float:
@@ -39,7 +63,8 @@ def offloaded_bytes(job: Job, sizes: Sizes) -> float:
     frozen = job.dtype.itemsize * (sizes.cost.parameters - sizes.cost.trainable)
     reference = (4 if job.fp32_masters else 2) * job.needs.reference_policy
     trainable = ((16 if job.fp32_masters else 14) + reference) * sizes.cost.trainable
-    return trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
+    student = trainable + frozen - sizes.cost.layers * sizes.bytes_saved_by_packing(job.dtype.itemsize)
+    return student + _teacher_bytes(job)
 
 
 def checkpointed_share(layout: Layout, blocks: float) -> float:
@@ -65,6 +90,24 @@ def saved_per_token(job: Job, sizes: Sizes, layout: Layout, blocks: int) -> floa
     dropped = 0.4 if layout.recompute == "operations" else checkpointed_share(layout, blocks)
     per_block = block_activations(job, sizes, layout) * (1 - dropped) + sizes.cost.hidden / layout.tensor * dropped
     return job.dtype.itemsize * blocks * per_block
+
+
+def _teacher_bytes(job: Job) -> float:
+    if not (teacher := job.teacher):
+        return 0
+    itemsize = job.dtype.itemsize
+    return itemsize * teacher.cost.parameters - teacher.cost.layers * teacher.bytes_saved_by_packing(itemsize)
+
+
+def _logit_bytes(job: Job, sizes: Sizes, layout: Layout, divergence: bool = False) -> float:
+    """Of the tensors that have the size of a chunk's logits, on a rank with the output layer."""
+    chunk = logits_per_chunk(job.cluster.device.kind, sizes.head_trains or layout.tensor > 1)
+    logits = job.max_micro_batch_tokens(layout) / layout.context * sizes.head / layout.tensor / sizes.cost.hidden
+    if divergence:
+        return min(chunk / chunk_divisor(layout.compile), logits) * (
+            8 if layout.compile else 2 * job.dtype.itemsize + 16
+        )
+    return min(chunk, logits) * (4 if layout.compile else 2 * job.dtype.itemsize + 2)
 
 
 def _tower_bytes(job: Job, sizes: Sizes, layout: Layout) -> float:
@@ -106,10 +149,7 @@ def _rank_peak(job: Job, sizes: Sizes, layout: Layout, rank: int, blocks: int, c
     backward = one_block * (0.4 + recomputes_last) + 2 * itemsize * tokens * hidden
     backward += itemsize * max(sizes.largest_packed, sizes.experts * bool(sizes.packed))  # dequantized for a product
     head = sizes.head / layout.tensor * (rank == layout.pipeline - 1)
-    logits = min(
-        logits_per_chunk(job.cluster.device.kind, sizes.head_trains or layout.tensor > 1), tokens * head / hidden
-    )
-    logits *= 4 if layout.compile else 2 * itemsize + 2
+    logits = _logit_bytes(job, sizes, layout) * bool(head)
     head_gradient = head * sizes.outer_trainable
     loss = head_gradient * 4 + max(logits, head_gradient * itemsize) + 3 * itemsize * tokens * hidden
 

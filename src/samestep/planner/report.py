@@ -52,7 +52,8 @@ class Plan:
 
     def records(self) -> list[dict[str, Any]]:
         job, requested = self.job, self.job.config.layout
-        flops = self.sizes.cost.flops(job.step_tokens, job.step_tokens, job.step_tokens * (job.seq_len + 1) // 2)
+        work = job.step_tokens, job.step_tokens, job.step_tokens * (job.seq_len + 1) // 2
+        flops = sum(sizes.cost.flops(*work) for sizes in (self.sizes, job.teacher) if sizes)
         if tower := self.sizes.tower:
             flops += tower.flops_per_position * tower.positions(job.step_tokens, rows_per_step(job.config))
         explicit = requested.model_dump(mode="json", exclude_unset=True)
@@ -84,6 +85,8 @@ class Plan:
             lines += ["A row is a prompt with one sample. The times leave out sampling, which uses the free memory."]
         if tower := self.sizes.tower:
             lines += ["Each row is assumed to " + ("be all images." if tower.positions_per_token else "have one clip.")]
+        if job.teacher:
+            lines += [f"The memory and the time include a teacher of {job.teacher.cost.parameters:,} parameters."]
         for number, record in enumerate(records[:top], start=1):
             axes = ", ".join(f"{axis} {n}" for axis in AXES if (n := record["layout"][axis]) > 1) or "one device"
             memory = ", ".join(f"{part} {size:.1f}" for part, size in record["memory_parts_gib"].items())

@@ -14,7 +14,7 @@ from samestep.engine.layout import Layout
 from samestep.errors import InputError, first_line
 from samestep.parallel.mesh import ParallelDims
 from samestep.planner.job import Job, Sizes
-from samestep.planner.memory import Memory, estimate
+from samestep.planner.memory import Memory, estimate, with_teacher
 from samestep.planner.timing import StepTime, step_time
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def trace_best(job: Job, sizes: Sizes, candidates: list[Candidate], count: int =
         if spent > _TRACE_BUDGET and any(candidate.traced for candidate in best):
             break
         try:
-            memory = traced_memory(job, sizes, chosen.layout, chosen.stage)
+            memory = with_teacher(traced_memory(job, sizes, chosen.layout, chosen.stage), job, sizes, chosen.layout)
         except InputError as error:  # only a forward pass shows that some models cannot be split into stages
             without_pipeline = [candidate for candidate in candidates if candidate.layout.pipeline == 1]
             if chosen.layout.pipeline == 1 or not without_pipeline:

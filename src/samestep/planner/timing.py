@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from samestep.engine.hardware import peak_in
-from samestep.engine.layout import Layout
+from samestep.engine.layout import Layout, teacher_layout
 from samestep.planner.job import Job, Sizes
 from samestep.planner.memory import block_activations, checkpointed_share
 
@@ -65,7 +65,8 @@ def step_time(job: Job, sizes: Sizes, layout: Layout, fit: Fit = Fit()) -> StepT
     trainable = sizes.cost.trainable * layout.replicate / job.cluster.size
     update_s = trainable * _UPDATE_BYTES / (_HOST_BYTES_PER_S if layout.offload else _memory_speed(job))
     fsdp_s = _fsdp_s(job, sizes, layout, blocks[slowest], compute)
-    return StepTime(count * compute + update_s, count * communication + fsdp_s, bubble)
+    teacher_s, gathering_s = _teacher_s(job, layout, fit)
+    return StepTime(count * compute + update_s + teacher_s, count * communication + fsdp_s + gathering_s, bubble)
 
 
 def peak_flops(job: Job) -> float:
@@ -105,6 +106,22 @@ def _tower_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) ->
     redone = tower.trains * (1 if layout.recompute_blocks else checkpointed_share(layout, tower.blocks))
     speed = peak_flops(job) * fit.matmul_efficiency * _utilization(positions, tower.hidden)
     return positions * tower.flops_per_position * (1 + redone / 3) / speed
+
+
+def _teacher_s(job: Job, layout: Layout, fit: Fit) -> tuple[float, float]:
+    """A step's time for the teacher's forward passes, and the time that gathering its weights adds."""
+    if not (teacher := job.teacher):
+        return 0, 0
+    placed, micro_batches, itemsize = teacher_layout(layout), job.micro_batches(layout), job.dtype.itemsize
+    rows = -(-micro_batches.total_rows // (placed.shard // layout.shard))  # whole documents, for each rank
+    passes = -(-rows // max(1, micro_batches.rows // layout.context))
+    tokens = rows * job.seq_len
+    speed = peak_flops(job) * fit.matmul_efficiency * _utilization(tokens / passes, teacher.cost.hidden)
+    compute = teacher.cost.flops(tokens, tokens, tokens * (job.seq_len + 1) // 2) / speed
+    block = itemsize * teacher.block_weights(placed) - teacher.bytes_saved_by_packing(itemsize)
+    gather = job.cluster.ring_s(block, placed.shard, 1) + layout.offload * block / placed.shard / _HOST_BYTES_PER_S
+    gathering = passes * teacher.cost.layers * gather
+    return compute, max(_MIN_EXPOSED * gathering, gathering - compute)
 
 
 def _head_s(job: Job, sizes: Sizes, layout: Layout, tokens: float, fit: Fit) -> float:

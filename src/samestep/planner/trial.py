@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from samestep.engine.engine import Engine
-from samestep.types import Batch
+from samestep.types import Batch, Head, Metrics
 
 
 def peak_bytes(engine: Engine, batch: Batch, count: int) -> int:
@@ -42,11 +42,13 @@ def saved_per_token(engine: Engine, short: Batch, long: Batch, count: int) -> fl
 
 
 def _run(engine: Engine, batches: Sequence[Batch]) -> None:
-    factor = torch.ones((), device=engine.world.device)
+    def loss(batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
+        weights = batch.target_weights
+        return (head.divergence(weights, divergence) if divergence else head.cross_entropy(weights))[0], {}
+
+    divergence, factor = engine.teacher and engine.teacher.divergence, torch.ones((), device=engine.world.device)
     try:
-        engine.model.forward_backward(
-            batches, lambda batch, head: (head.cross_entropy(batch.target_weights)[0], {}), factor
-        )
+        engine.model.forward_backward(engine.with_teacher(batches), loss, factor)
     finally:
         engine.model.zero_grad()
 

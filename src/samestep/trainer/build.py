@@ -20,6 +20,7 @@ from samestep.engine.layout import Layout, Workload, base_layout, should_compile
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.parallelize import batching_for, parallelize, replicate, shard_module
 from samestep.engine.prefixes import has_shared_prefixes
+from samestep.engine.teacher import Teacher
 from samestep.kernels.four_bit import Packing
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import Custom, UserComponents
@@ -38,6 +39,7 @@ from samestep.planner.job import Job, Sizes, rows_per_step, with_processor_layou
 from samestep.trainer import checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
 from samestep.trainer.rollouts import Rollouts, load_rewards
+from samestep.trainer.teacher import place_teacher
 from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
@@ -85,7 +87,8 @@ class Setup:
         if self.cost is None or not attended_pairs:
             return math.nan
         makes_all_logits = self.objective.needs.head == "module"
-        return self.cost.flops(tokens, tokens if makes_all_logits else targets, attended_pairs)
+        of_teacher = self.engine.teacher.cost.flops(tokens, targets, attended_pairs) if self.engine.teacher else 0
+        return self.cost.flops(tokens, tokens if makes_all_logits else targets, attended_pairs) + of_teacher
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,7 @@ class _Placed:
     cost: Cost | None
     hardware_signature: dict[str, Any] | None = None
     candidates: Candidates | None = None  # the layouts that trial micro-batches are still to choose among
+    teacher: Teacher | None = None
 
 
 def choose_modality(config: Config, components: UserComponents) -> Modality:
@@ -126,7 +130,7 @@ def build(
     loader.prefetch_steps = config.layout.prefetch_steps
     if model.in_lockstep:
         loader.shard = network.sharding.divide
-    engine = Engine(model, loader, config.seed, modality.needs.dropout)
+    engine = Engine(model, loader, config.seed, modality.needs.dropout, teacher=placed.teacher)
     can_recompute = "recompute" in modality.model.supports
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, rows_per_step(config), can_recompute)
     engine.on_oom = autotuner.on_oom
@@ -237,6 +241,7 @@ def _place_with_fsdp(
             should_compile(requested, workload, worth_compiling), spec.has_new_tokens,
             has_audio=hasattr(meta_model, "speech"),
             runs_towers=media is not None or meta_model.config.is_encoder_decoder,
+            teacher=Sizes.of_teacher(datasets.teacher) if datasets.teacher else None,
         )  # fmt: skip
         if needs_plan:
             layout = world.on_rank0(lambda: best_layout(job, meta_model, training))
@@ -244,6 +249,7 @@ def _place_with_fsdp(
             candidates = Candidates.of(job, sizes)
             layout = world.on_rank0(candidates.by_formula)
 
+    teacher = place_teacher(datasets.teacher, modality, world, layout, dtype) if datasets.teacher else None
     network = spec.network(meta_model, datasets.longest_document, world.device, dtype)
     network.activation_policy = layout.activation_policy
     if (
@@ -268,7 +274,7 @@ def _place_with_fsdp(
 
     kernels = kernel_selection.select_kernels(model, config, layout, dtype, training, media)
     checks.check_batch_format(modality, network, layout)
-    return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates)
+    return _Placed(model, replace(layout, attention=kernels.attention), sizes.cost, signature, candidates, teacher)
 
 
 def _with_room_for_rows(modality: Modality) -> Config:

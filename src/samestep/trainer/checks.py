@@ -57,6 +57,8 @@ def check_config(modality: Modality) -> None:
     }
     for key in (key for key, is_set in for_fixed_rows.items() if is_set and modality.needs.samples):
         raise InputError(f"{key} does not apply to a run that samples its own answers; leave it out")
+    if modality.needs.divergence and not (isinstance(modality, TextModality) and "model_parallel" in supports):
+        raise InputError(f"objective.kind = {config.objective.kind} is for causal language models on text, not {when}")
     if config.layout.blocks and "blocks" not in supports:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:

@@ -152,6 +152,7 @@ def fingerprint_sets(modality: Modality) -> dict[str, str]:
     # Defaults are left out, so that adding a config key changes no stored fingerprint.
     keys: dict[str, Any] = {"objective": True, "sampling": True, "data": {"audio", "overlong"}}
     settings = config.model_dump(mode="json", include=keys, exclude_defaults=True)
+    settings |= teacher.fingerprints() if (teacher := modality.datasets.teacher) else {}
     texts = {name: json.dumps([content, settings], sort_keys=True) for name, content in contents.items()}
     return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
 

@@ -14,10 +14,11 @@ from samestep.data.loader import CollateJob
 from samestep.data.microbatch import BatchingConfig
 from samestep.distributed import World
 from samestep.modalities.base import Modality
+from samestep.modalities.model_spec import ModelSpec
 from samestep.models.heads import FullHead, ScoreHead
 from samestep.models.structure import stored_tensors
 from samestep.parallel.single import SingleDevice
-from samestep.types import Batch, Head, Objective, StepData
+from samestep.types import Batch, Head, Objective, StepData, TeacherOutput
 
 _CPU = torch.device("cpu")
 
@@ -29,12 +30,10 @@ class PlainTrainer:
         """`balancing` is the weight of the experts' balancing loss. Only a user's module runs on `device`."""
         self._spec, self._objective, self._balancing = modality.model, objective, balancing
         self._model = model = self._spec.build(torch.float32, training=True)
+        teacher = modality.datasets.teacher
+        self._teacher = _load(teacher, teacher.build(torch.float32), _CPU).eval() if teacher else None
         if self._spec.module is None:
-            SingleDevice(model, device if objective.needs.head == "module" else _CPU, torch.float32)
-            self._spec.load(stored_tensors(model), None, World(_CPU))
-            with quiet_libraries():
-                model.set_attn_implementation("eager")
-                model.set_experts_implementation("eager")
+            _load(self._spec, model, device if objective.needs.head == "module" else _CPU)
         else:
             self._model = copy.deepcopy(model).to(device)
         self._model.eval()
@@ -86,6 +85,9 @@ class PlainTrainer:
                 logprobs = self._head(self._initial, batch, alone)[0].logprobs()
                 reference = batch.sum_per_document(logprobs * batch.target_weights)
                 batch = replace(batch, per_document={"reference": reference})
+            if self._teacher is not None:
+                logits = (self._teacher(d.input_ids, use_cache=False).logits[0, d.target_positions] for d in alone)
+                batch = replace(batch, teacher=TeacherOutput(torch.cat([*logits])))
             head, balancing = self._head(self._model, batch, alone)
             loss = self._objective(batch, head)[0] / count
             total += loss.item()
@@ -112,3 +114,13 @@ class PlainTrainer:
             chosen = F.one_hot(logits.topk(choices).indices, logits.shape[-1]).sum(dim=1).float()
             terms.append(logits.shape[-1] * (chosen.mean(dim=0) * logits.softmax(dim=-1).mean(dim=0)).sum())
         return torch.stack(terms).mean()
+
+
+def _load(spec: ModelSpec, model: Any, device: torch.device) -> Any:
+    """Give a meta-device model its initial weights, and transformers' eager code."""
+    SingleDevice(model, device, torch.float32)
+    spec.load(stored_tensors(model), None, World(_CPU))
+    with quiet_libraries():
+        model.set_attn_implementation("eager")
+        model.set_experts_implementation("eager")
+    return model

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from samestep.config import Config
+from samestep.config.schema.model import ModelSource
 from samestep.data.randomness import preserved_rng
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware
@@ -25,6 +26,7 @@ from samestep.errors import InputError, counted
 from samestep.metrics import read
 from samestep.modalities.base import Modality
 from samestep.modalities.custom import UserComponents
+from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.models.structure import random_settings
 from samestep.models.tokenizer import tokenizer_source
 from samestep.parallel.mesh import ParallelDims
@@ -86,6 +88,8 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
         trial = _trial_config(choose_modality(config, components), steps, Path(folder), components.train is not None)
         modality, world, verdict = choose_modality(trial, components), World.join(config.layout.device), Verdict()
         verdict.least_loss = float(modality.needs.rewards)
+        if teacher := modality.datasets.teacher:
+            modality.datasets.teacher = _simplified_teacher(teacher)
         modality.prepare(training=True)
         sampler = modality.sampler(Progress())
         with hardware.process_settings(world.device, trial.layout, trial.train.precision):
@@ -218,9 +222,23 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
         if config.model.freeze or config.model.keep_trainable:
             log.info("Leaving out model.freeze and model.keep_trainable, which may name blocks that it lacks")
             settings |= {"freeze": [], "keep_trainable": []}
-    if inner := next((key for key in model.config.sub_configs if getattr(model.config, key) is text), None):
-        overrides = {inner: config.model.overrides.get(inner, {}) | overrides}
-    settings["overrides"] |= overrides
+    settings["overrides"] |= _for_text_config(model.config, overrides, config.model.overrides)
+
+
+def _simplified_teacher(teacher: TeacherSpec) -> TeacherSpec:
+    model = teacher.architecture.meta_model()
+    if (parameters := sum(weight.numel() for weight in model.parameters())) <= _LARGEST_PARAMETERS:
+        return teacher
+    log.info(f"The teacher has {parameters:,} parameters, so a smaller one with random weights is used")
+    overrides = _for_text_config(model.config, _smaller_config(model.config.get_text_config(), 1, 1), {})
+    base = teacher.config.model.with_source(ModelSource(teacher.config.model.source.base))  # without any adapter
+    return TeacherSpec(base.model_copy(update={"init": "random", "overrides": overrides, "lora": None}))
+
+
+def _for_text_config(config: Any, overrides: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal config has the language model's fields in a section, of which the user may have `given` some."""
+    inner = next((key for key in config.sub_configs if getattr(config, key) is config.get_text_config()), None)
+    return {inner: given.get(inner, {}) | overrides} if inner else overrides
 
 
 def _smaller_config(text: Any, tensor: int, stages: int) -> dict[str, int]:

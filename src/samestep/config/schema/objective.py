@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from samestep.config.registry import REGISTERED, or_registered
-from samestep.config.schema.fields import Amount, Auto, Count, Name, NotBool, Positive, Section, Share
+from samestep.config.schema.fields import Amount, Auto, BelowOne, Count, Name, NotBool, Positive, Section, Share
 from samestep.config.schema.scoring import Scorers
 
 
@@ -107,6 +107,23 @@ class _Reward(_Keys):
     margin: Amount = 0.0
 
 
+class _Distillation(_LanguageModeling):
+    teacher: Name | None = None
+    teacher_quantize: Literal["nf4"] | None = None
+    divergence: Literal["forward", "reverse", "jsd"] = "forward"
+    temperature: Positive = 1.0
+    lm_share: BelowOne = 0.0
+    on_policy: bool = False
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if self.teacher is None:
+            raise ValueError("the kind distill needs objective.teacher: a model's Hub id or folder")
+        if self.on_policy and self.lm_share:
+            raise ValueError("on_policy trains on no given answers, so it has no plain loss; leave out lm_share")
+        return self
+
+
 # New kinds go at the end, because the first kind that has a key gives it the default in `DEFAULTS`.
 _KINDS: dict[str, type[_Keys]] = {
     "lm": _LanguageModeling,
@@ -115,6 +132,7 @@ _KINDS: dict[str, type[_Keys]] = {
     "grpo": _GRPO,
     "classify": _Classify,
     "reward": _Reward,
+    "distill": _Distillation,
 }
 
 #: The names that were built in before any could be registered. Any other name means a registered objective if there

@@ -1,0 +1,79 @@
+"""The teacher of an objective with `Needs.divergence`, before it is placed."""
+
+import hashlib
+import logging
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from samestep.config import Config
+from samestep.config.schema.model import Lora, Model
+from samestep.data.locations import File
+from samestep.data.snapshot import Snapshot
+from samestep.errors import InputError
+from samestep.modalities.model_source import with_model_source
+from samestep.modalities.model_spec import ModelSpec
+from samestep.models.architecture import encoder_decoder_of
+from samestep.models.pretrained import weights_files
+from samestep.models.quantize import choose_packings
+from samestep.types import Needs
+
+log = logging.getLogger(__name__)
+
+
+class TeacherSpec(ModelSpec):
+    """Its `config` has the teacher as `model`."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(Config().model_copy(update={"model": model}), Needs(), has_chats=lambda: False)
+        self.name = str(model.name)
+
+    @classmethod
+    def of(cls, run: Config) -> Self:
+        model = Model(name=run.objective.teacher, trust_remote_code=run.model.trust_remote_code)
+        config = with_model_source(Config(model=model), may_resume=False)
+        if encoder_decoder_of(config.model.source.base):
+            raise InputError(f"objective.teacher has to be a causal language model, and {model.name} has an encoder")
+        return cls(config.model.model_copy(update={"quantize": run.objective.teacher_quantize}))
+
+    def build(self, dtype: torch.dtype, *, training: bool = False, open_files: bool = True) -> Any:
+        """The frozen model on the meta device. `open_files` reads which weights were published in 4 bits."""
+        model, spec = super().build(dtype, training=False), self.config.model
+        # `choose_packings` takes the presence of adapters as the sign that the base is frozen.
+        frozen = spec.model_copy(update={"lora": Lora()})
+        self.packings = choose_packings(model, frozen, self.architecture if open_files else None)
+        return model
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"objective.teacher (its config.json and weights)": self._fingerprint}
+
+    def check_tokenizer(self, student: ModelSpec) -> None:
+        """Refuse a teacher for which any id means another token. The embeddings may have any number of spare rows."""
+        ours, theirs = student.tokenizer, self.tokenizer
+        if ours is None or theirs is None:
+            which = "student" if ours is None else "teacher"
+            log.warning(f"The {which} has no tokenizer, so it is not checked that both models use the same token ids")
+            return
+        by_student, by_teacher = ({n: token for token, n in each.get_vocab().items()} for each in (ours, theirs))
+        if differing := {token_id for token_id, _ in by_student.items() ^ by_teacher.items()}:
+            first = min(differing)
+            meanings = [repr(tokens[first]) if first in tokens else "no token" for tokens in (by_student, by_teacher)]
+            raise InputError(
+                f"objective.teacher = {self.name} has another tokenizer than the student: {len(differing):,} ids "
+                f"differ, such as {first}, which is {meanings[0]} for the student and {meanings[1]} for the teacher. "
+                f"Choose another teacher or, if it only has more special tokens, set model.tokenizer={self.name}"
+            )
+        if ours.chat_template and theirs.chat_template and ours.chat_template != theirs.chat_template:
+            log.warning(
+                "The teacher reads chats in the student's template, which is not its own; "
+                f"model.tokenizer={self.name} gives both the teacher's"
+            )
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """The files' hashes are cached, so only the first start reads them an extra time."""
+        files = Snapshot([File(str(path.resolve())) for path in weights_files(self.config.model.source.base)])
+        parts = [*super().fingerprints().values(), *(digest for digest, *_ in files.key), self.added_weights_id()]
+        adapter = self.config.model.lora
+        return hashlib.sha256(repr([*parts, adapter and adapter.alpha]).encode()).hexdigest()[:16]
