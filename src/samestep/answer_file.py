@@ -168,7 +168,8 @@ class _Input:
     def _columns_for(self, record: Any) -> Mapping[str, str]:
         """The `data.columns` that the run was trained with, if the record has those of the prompt."""
         names = set(map(column_key, record)) if isinstance(record, Mapping) else set()
-        for columns in self._trained_columns:
+        for trained in self._trained_columns:
+            columns = {role: name for role, name in trained.items() if role != "label"}
             answer_roles = (*ANSWER_ROLES, "text") if columns.keys() & {"audio", "images"} else ANSWER_ROLES
             if all(column_key(name) in names for role, name in columns.items() if role not in answer_roles):
                 return columns

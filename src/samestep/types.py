@@ -166,6 +166,7 @@ class StepData:
     #: On the host, the documents of all ranks that are known to have no loss. They add to the count, and do not run.
     only_counted: Batch | None = None
     metrics: Record = field(default_factory=dict)  # further fields of the step's record, the same on every rank
+    rows: Sequence[Sequence[Any]] = ()  # those of all ranks, each a list of documents
 
 
 @dataclass(frozen=True)
@@ -269,6 +270,13 @@ class Needs:
     reference_policy: bool = False
     #: What it asks of `Head.divergence`. The frozen model `objective.teacher` then runs on each micro-batch too.
     divergence: Divergence | None = None
+    #: Each row is one answer, and `batch.per_document["label"]` says whether it is desirable. With `reference`,
+    #: `per_document["kl"]` has the step's mean log-ratio of its prompts with other rows' answers, clamped at 0.
+    feedback: bool = False
+
+    @property
+    def kl_baseline(self) -> bool:
+        return self.feedback and self.reference
 
     @property
     def whole_rows(self) -> bool:

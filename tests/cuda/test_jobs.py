@@ -49,6 +49,7 @@ CASES = {
     "dpo with lora on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo"} | LORA, data="pairs"),
     "simpo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo", "objective.loss": "simpo"}, data="pairs"),
     "orpo on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo", "objective.loss": "orpo"} | LORA, data="pairs"),
+    "kto": Case("A100", "llama", "flash attention", 101, {"objective.kind": "kto"}, data="pairs"),
     "speech": Case("H100", "llama", "flash attention", 125, data="speech"),
     "whisper": Case("T4", "whisper", "padded rows, chunked loss", 18, data="clips"),
     "images": Case("A100", "llava", "flash attention, chunked loss", 18, data="images"),

@@ -230,7 +230,7 @@ def test_only_the_pairs_in_use_are_scored_and_a_longer_run_scores_more(setup):
 
 
 def test_the_time_limit_pauses_the_scoring_and_each_start_adds_to_it(setup, monkeypatch):
-    monkeypatch.setattr(reference_logprobs, "_PAIRS_PER_RANK", 3)
+    monkeypatch.setattr(reference_logprobs, "_ENTRIES_PER_RANK", 3)
     config = dpo(setup)
     assert [jobs.fit(config, time_limit_s=0).step for _ in range(3)] == [0, 0, 1]
     assert re.findall(rf"{COMPUTING} log-probabilities of (\d) pairs", jobs.said(config)) == ["7", "4", "1"]
@@ -246,7 +246,7 @@ def test_a_signal_during_the_scoring_for_a_longer_run_saves_the_trained_weights(
             signal.raise_signal(signal.SIGTERM)
         return score(reference, rows)
 
-    monkeypatch.setattr(reference_logprobs, "_PAIRS_PER_RANK", 1)
+    monkeypatch.setattr(reference_logprobs, "_ENTRIES_PER_RANK", 1)
     with mock.patch.object(reference_logprobs.ReferenceLogprobs, "_score", signalled), pytest.raises(Interrupted):
         jobs.fit(config, callbacks=[Lengthen(config["output"])])
     assert jobs.saved_steps(config) == [1] and "1 of 3 pairs are cached" in jobs.said(config)
@@ -265,7 +265,7 @@ def _killed_after_two_groups(config):
 
     with (
         mock.patch.object(LogprobTable, "keep", keep_and_die),
-        mock.patch.object(reference_logprobs, "_PAIRS_PER_RANK", 2),
+        mock.patch.object(reference_logprobs, "_ENTRIES_PER_RANK", 2),
     ):
         jobs.fit(config)
 
@@ -278,7 +278,7 @@ def test_a_killed_computation_goes_on_and_each_group_tells_the_watchdog(setup, t
     damaged.write_bytes(damaged.read_bytes()[:-3])
     events, score = [], reference_logprobs.ReferenceLogprobs._score
     with (
-        mock.patch.object(reference_logprobs, "_PAIRS_PER_RANK", 2),
+        mock.patch.object(reference_logprobs, "_ENTRIES_PER_RANK", 2),
         mock.patch.object(reference_logprobs.ReferenceLogprobs, "_score", lambda *a: events.append("S") or score(*a)),
         mock.patch.object(Watchdog, "beat", lambda *_, slow=False: events.append("b" * slow)),
     ):

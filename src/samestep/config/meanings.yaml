@@ -72,7 +72,7 @@ SOURCE.split: The dataset's split. Defaults to `train`, `validation` or `test`, 
 SOURCE.name: The name in metrics. Defaults to the file's
 SOURCE.weight: The sampling weight in a [mixture](mixing.md#mixtures)
 
-objective.kind: Next-token prediction, [DPO](preferences.md), [classification](classification.md), a [reward model](reward-models.md), [distillation](distillation.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
+objective.kind: Next-token prediction, [DPO](preferences.md), [KTO](kto.md), [classification](classification.md), a [reward model](reward-models.md), [distillation](distillation.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
 objective.average: Whether tokens or documents are weighted equally
 objective.normalize: Divides the loss by the `sum` of target weights or the `count` of targets
 objective.loss: DPO's own, or [IPO, SimPO or ORPO](preferences.md#ipo-simpo-and-orpo)
@@ -81,6 +81,8 @@ objective.rejected_beta: β for rejected answers. Defaults to `beta`
 objective.positive_penalty: DPO-Positive's λ, which penalizes making the chosen answer less likely
 objective.sft_weight: Weight of the chosen answer's language modeling loss
 objective.margin: SimPO's target margin γ, by default 0.5, or a [reward model's](reward-models.md), by default 0
+objective.desirable_weight: Weight of a desirable answer in [KTO](kto.md)
+objective.undesirable_weight: Weight of an undesirable one
 objective.problem_type: The kind of [classification](classification.md#labels). `auto` goes by the training labels
 objective.labels: The names of a classifier's outputs, in order. By default they come from the training data
 objective.rewards: GRPO's [scorers](grpo.md#rewards). A sample's reward is their weighted sum

@@ -40,6 +40,12 @@ def announce_dropped_rows(epochs: EpochInfo, shuffled: bool) -> None:
     log.info(f"train.drop_last leaves out {epochs.dropped_rows:,} of each epoch's {total:,} rows{which}")
 
 
+def announce_feedback(name: str, rows: Rows) -> None:
+    desirable = sum(document.annotation["label"] for document in rows.examples())
+    level = logging.INFO if 0 < desirable < len(rows) else logging.WARNING
+    log.log(level, f"Data, {name}: {desirable:,} answers are desirable, and {len(rows) - desirable:,} undesirable")
+
+
 def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
     """Log whether the training data goes through the chat template. Call it only if the tokenizer has one."""
     forms = Counter[str]()

@@ -36,8 +36,8 @@ class CachedDataset(TokenDataset):
         is_token_file = [file.kind in TOKEN_KINDS for file in files]
         if any(is_token_file) != all(is_token_file):
             raise InputError(f"{files[0]} and the files with it mix token ids and records; list them as two sources")
-        if (reading.pairs or reading.scored or reading.prompts) and any(is_token_file):
-            needed = "preference pairs" if reading.pairs else "labels" if reading.scored else "prompts"
+        if (reading.pairs or reading.scored or reading.prompts or reading.feedback) and any(is_token_file):
+            needed = "preference pairs" if reading.pairs else "prompts" if reading.prompts else "labels"
             raise InputError(f"this objective needs {needed}, and {files[0]} holds bare token ids")
         token_files = TokenFiles(files, reading) if any(is_token_file) else None
         snapshot = Snapshot([part for file in files for part in (file, index_of(file)) if part])
@@ -85,7 +85,7 @@ class CachedDataset(TokenDataset):
 def _with_hashes(chunk: TokenDataset) -> TokenDataset:
     bounds = pairwise([0, *chunk.lengths[:].cumsum().tolist()])
     hashes = [record_hash(chunk.tokens[start:end].data).digest() for start, end in bounds]
-    if chunk.siblings is not None:  # so that all of a chat's turns are held out together
+    if chunk.siblings is not None:  # so that a chat's turns, or a pair's sides, are held out together
         hashes = [hashes[last] for last in chunk.siblings.tolist()]
     chunk.extra = hash_array(hashes)
     return chunk

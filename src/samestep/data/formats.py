@@ -21,7 +21,7 @@ _GEMINI_SYSTEM = ("systeminstruction", "system_instruction")
 _CONTEXT_NAMES = ("context", "input", "passage")
 _PAIR_COLUMNS = ({"chosen", "rejected"}, {"preferred_output", "non_preferred_output"})
 #: The objective to suggest for data that the chosen objective cannot train on.
-OBJECTIVE_FOR = {"preference pairs": "dpo", "audio alone": "bestrq"}
+OBJECTIVE_FOR = {"preference pairs": "dpo", "unpaired feedback": "kto", "audio alone": "bestrq"}
 _MEDIA_COLUMNS = ("audio", "image", "images")
 
 
@@ -122,8 +122,8 @@ def _refuse_lookalikes(fields: Fields) -> None:
         if str(label).strip().lower() == "false" or (label in (0, "0") and "completion" in answered):
             raise BadRecord(
                 f"its {name} is false, as in unpaired preference data, and this objective would learn the bad "
-                "answer; set data.bad_records=skip to train on the good answers alone, or "
-                f"data.columns if {name} means something else"
+                f"answer; set objective.kind={OBJECTIVE_FOR['unpaired feedback']}, or data.bad_records=skip to train "
+                f"on the good answers alone, or data.columns if {name} means something else"
             )
 
 

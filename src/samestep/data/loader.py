@@ -36,6 +36,12 @@ def collate_tokens(job: CollateJob) -> Batch:
     return _collate([document.read() for document in documents], [d.source for d in documents], job.batching)
 
 
+def collate_feedback(job: CollateJob) -> Batch:
+    """With each document's label. A mismatched document has none, and only its log-probability is asked for."""
+    labels = torch.tensor([document.annotation.get("label", False) for document in job.documents], dtype=torch.bool)
+    return replace(collate_tokens(job), per_document={"label": labels})
+
+
 @dataclass(frozen=True)
 class Feed:
     """What a modality gives the loader: steps of rows, and how to turn rows into tensors."""
@@ -155,7 +161,8 @@ class Loader:
     def _step(self, feed: Feed, split: _Split, batches: list[Any]) -> StepData:
         rows, documents = split.rows, [job.documents for job in split.jobs]
         again = partial(self.step, feed, rows) if rows.rows else None
-        return StepData(batches, rows.progress, rows.counts, rows.attended_pairs, documents, split.most_jobs, again)
+        step = StepData(batches, rows.progress, rows.counts, rows.attended_pairs, documents, split.most_jobs, again)
+        return replace(step, rows=rows.rows)
 
 
 def _collate(

@@ -1,6 +1,7 @@
-"""The reference model's log-probabilities of a dataset's preference pairs, filled in as they are computed.
+"""The reference model's log-probabilities of a dataset's records, filled in as they are computed.
 
-They are cached in a folder to which any job may add files. A file is named by the hash of its content.
+An entry is a record, or both records of a preference pair. Entries are cached in a folder to which any job may add
+files. A file is named by the hash of its content.
 """
 
 import hashlib
@@ -13,64 +14,63 @@ from typing import Any
 import numpy as np
 
 from samestep.data.cache import cache_root, entry_folder
-from samestep.data.cached_dataset import CachedDataset
 from samestep.data.token_dataset import Document
 from samestep.errors import InputError, reraise_as
 
 log = logging.getLogger(__name__)
 
 _UNKNOWN = 1.0  # a log-probability is never positive
-_ENTRY = np.dtype([("pair", "<i8"), ("values", "<f8", 2)])
 
 
 class LogprobTable:
-    def __init__(self, dataset: CachedDataset, seq_len: int) -> None:
+    def __init__(self, dataset: Any, seq_len: int) -> None:
+        """`dataset` is a `CachedDataset` or a `MismatchedDataset`."""
         self._lengths = lengths = dataset.lengths[:]
         self.dataset, self._starts = dataset, lengths.cumsum() - lengths
         self._longest = min(seq_len, int(lengths.max()))
+        self.width = 2 if dataset.pairs else 1  # the records of an entry
         #: Identifies the scored tokens, in the cache and in checkpoints.
-        self.name = f"{dataset.fingerprint[:32]}-{self._longest}"
-        self.values = np.full((len(dataset.lengths) // 2, 2), _UNKNOWN)
+        self.name = f"{dataset.fingerprint[:32]}-{self._longest}{'' if dataset.pairs else '-single'}"
+        self.values = np.full((len(lengths) // self.width, self.width), _UNKNOWN)
+        self._stored = np.dtype([("entry", "<i8"), ("values", "<f8", (self.width,))])
 
     def of(self, document: Document) -> float:
-        value = self.values.flat[self._records(document.start)]
-        assert value != _UNKNOWN, "this pair was never scored"
+        value = self.values.flat[self.dataset.records_at(document.start)]
+        assert value != _UNKNOWN, "this document was never scored"
         return value
 
-    def documents(self, pair: int) -> list[Document]:
-        sides = ((int(self._starts[side]), int(self._lengths[side])) for side in (2 * pair, 2 * pair + 1))
-        return [Document(start, min(length, self._longest), self.dataset) for start, length in sides]
+    def documents(self, entry: int) -> list[Document]:
+        records = slice(self.width * entry, self.width * (entry + 1))
+        spans = zip(self._starts[records].tolist(), self._lengths[records].tolist(), strict=True)
+        return [Document(start, min(length, self._longest), self.dataset) for start, length in spans]
 
     def unknown(self, starts: Sequence[int]) -> np.ndarray:
-        """The numbers of the pairs that begin at these tokens and have no scores yet, in order."""
-        pairs = np.unique(self._records(starts) // 2)
-        return pairs[self.values[pairs, 0] == _UNKNOWN]
+        """The numbers of the entries that have documents at these tokens and no scores yet, in order."""
+        entries = np.unique(self.dataset.records_at(starts) // self.width)
+        return entries[self.values[entries, 0] == _UNKNOWN]
 
-    def add(self, pairs: np.ndarray, values: np.ndarray) -> None:
-        self.values[pairs] = values
+    def add(self, entries: np.ndarray, values: np.ndarray) -> None:
+        self.values[entries] = values
 
-    def cached(self, key: Any, pairs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return those of `pairs` that are cached under `key`, and their values."""
-        parts = [np.zeros(0, _ENTRY)]
+    def cached(self, key: Any, entries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return those of `entries` that are cached under `key`, and their values."""
+        parts = [np.zeros(0, self._stored)]
         with self._folder(key) as folder:
             for file in sorted(folder.iterdir()):
                 if _content_name(content := file.read_bytes()) == file.name:
-                    parts.append(np.frombuffer(content, _ENTRY))
+                    parts.append(np.frombuffer(content, self._stored))
                 else:
-                    log.warning(f"{file} is damaged or half written, so its pairs are scored again")
+                    log.warning(f"{file} is damaged or half written, so its documents are scored again")
                     file.unlink(missing_ok=True)
-        entries = np.concatenate(parts)
-        entries = entries[np.isin(entries["pair"], pairs)]
-        return entries["pair"], entries["values"]
+        stored = np.concatenate(parts)
+        stored = stored[np.isin(stored["entry"], entries)]
+        return stored["entry"], stored["values"]
 
-    def keep(self, key: Any, pairs: np.ndarray) -> None:
-        entries = np.zeros(len(pairs), _ENTRY)
-        entries["pair"], entries["values"] = pairs, self.values[pairs]
+    def keep(self, key: Any, entries: np.ndarray) -> None:
+        stored = np.zeros(len(entries), self._stored)
+        stored["entry"], stored["values"] = entries, self.values[entries]
         with self._folder(key) as folder:
-            (folder / _content_name(entries.tobytes())).write_bytes(entries.tobytes())
-
-    def _records(self, starts: Any) -> Any:
-        return self._starts.searchsorted(starts, side="right") - 1  # skips empty records at the same offset
+            (folder / _content_name(stored.tobytes())).write_bytes(stored.tobytes())
 
     @contextmanager
     def _folder(self, key: Any) -> Iterator[Path]:

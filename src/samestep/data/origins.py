@@ -29,7 +29,7 @@ class Origins:
 
     @classmethod
     def of(cls, dataset: TokenDataset, reading: Reading, encode: Callable[[Chunk], TokenDataset]) -> "Origins":
-        varies = dataset.stats.skipped or reading.train_on == "each_turn"
+        varies = dataset.stats.skipped or reading.train_on == "each_turn" or reading.feedback
         return cls(dataset.files, reading, dataset.origins, None if varies else 1 + dataset.pairs, encode)
 
     def records(self, entries: Iterable[int]) -> Iterator[tuple[File, Record]]:

@@ -52,8 +52,8 @@ def _pair(prompt: Any, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
     for name, side in sides.items():
         if not isinstance(side, str | list | dict) or side in ([], {}):
             raise BadRecord(f"{name} should be text or messages, not {'null' if side is None else brief(side)}")
-    if all(_is_ids(side) or (isinstance(side, dict) and "input_ids" in side) for side in sides.values()):
-        return Pair(*(_token_side(prompt, name, side) for name, side in sides.items()))
+    if all(is_ids(side) or (isinstance(side, dict) and "input_ids" in side) for side in sides.values()):
+        return Pair(*(token_side(prompt, name, side) for name, side in sides.items()))
     if isinstance(prompt, list) or not all(isinstance(side, str) for side in sides.values()):
         return _chat_pair(prompt, sides, fields)
     if fields.get("system") or fields.get("tools"):
@@ -67,12 +67,12 @@ def _pair(prompt: Any, fields: Fields, names: tuple[str, str] = _SIDES) -> Pair:
     return Pair(*(Text(as_text(prompt, "prompt") + side, len(prompt)) for side in sides.values()))
 
 
-def _is_ids(value: Any) -> bool:
+def is_ids(value: Any) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)
 
 
-def _token_side(prompt: Any, name: str, side: Any) -> Tokens:
-    if prompt is not None and not _is_ids(prompt):
+def token_side(prompt: Any, name: str, side: Any) -> Tokens:
+    if prompt is not None and not is_ids(prompt):
         raise BadRecord(f"{name} is token ids, so the prompt should be too, not {brief(prompt)}")
     try:
         records = (item if isinstance(item, dict) else {"input_ids": item} for item in (prompt or [], side))

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from samestep.data import pairs
-from samestep.data.examples import BadRecord, Chat, Example, Pair, Text, Tokens
+from samestep.data import feedback, pairs
+from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Text, Tokens
 from samestep.data.formats import FORMATS, Fields, Format, alpaca_prompt, messages_if_any
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text
 from samestep.data.readers.base import Reading
@@ -61,11 +61,14 @@ class HeldBack(NamedTuple):
     reference: str | None
 
 
-def hold_back(example: Example | Pair, tokenizer: Any, needs_answer: bool) -> HeldBack:
+def hold_back(example: Example | Pair | Annotated, tokenizer: Any, needs_answer: bool) -> HeldBack:
     """Separate the last answer from what precedes it. A preference pair's answer is its chosen side.
 
     Without `needs_answer`, a chat that does not end with an answer is all prompt, and so is a plain text.
     """
+    if isinstance(example, Annotated):  # an undesirable answer is nothing to compare with
+        held = hold_back(example.example, tokenizer, needs_answer)
+        return held if example.values["label"] else held._replace(reference=None)
     example = example.chosen if isinstance(example, Pair) else example
     if isinstance(example, Chat):
         answers = [index for index, message in enumerate(example.messages) if message["role"] == "assistant"]
@@ -112,6 +115,8 @@ def with_template_kwargs(example: Example, reading: Reading) -> Example:
 
 def formats_for(reading: Reading) -> tuple[Format, ...]:
     """The formats that training knows, and those of records without an answer."""
+    if reading.feedback:
+        return feedback.FORMATS
     return pairs.FORMATS if reading.pairs else _FORMATS
 
 

@@ -17,6 +17,8 @@ from samestep.schedule import derive_seed
 from samestep.types import Progress
 
 EVAL_ROWS_PER_RANK = 64
+#: An evaluation's rows that share a KL baseline. It is the same number on every layout.
+EVAL_ROWS_PER_BASELINE = 256
 
 
 @dataclass(frozen=True)

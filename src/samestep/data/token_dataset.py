@@ -58,7 +58,7 @@ class TokenDataset:
     pairs: bool = False  # whether records alternate between a chosen answer and its rejected one
     scored: bool = False  # see `Reading.scored`
     prompts: Reading | None = None  # how the records were read, if they are prompts
-    siblings: np.ndarray | None = None  # per record, the last record that was made from the same chat
+    siblings: np.ndarray | None = None  # per record, the last record that was made from the same chat or pair
     extra: dict[str, np.ndarray] = field(default_factory=dict)  # further arrays for the cache writer
     annotations: Sequence[bytes] = ()  # each record's `Annotated.values` as JSON, if its format has any
 

@@ -68,7 +68,7 @@ class RecordTokenizer:
         """A pair becomes two records, and with `train_on: each_turn` a chat becomes one record per answer."""
         if self.reading.prompts:
             return prompt_dataset(*map_records(self._prompt, chunk, self.files, self.reading), self.reading)
-        reading, chunk_pairs, group_sizes = self.reading, list[Pair](), list[int]()
+        reading, chunk_pairs, group_sizes = self.reading, dict[int, Pair](), list[int]()
         annotations: list[bytes] = []
 
         def render(record: Any, file: File, stats: DatasetStats) -> list[Any]:
@@ -83,22 +83,26 @@ class RecordTokenizer:
             stats.forms[_form(sides[0])] += 1
             stats.unused_columns.update(unused)
             stats.remarks.update(remarks.keys())  # once per record, even if a remark concerns both sides
-            group_sizes.append(len(sides))
-            if values is not None:
+            if reading.feedback and isinstance(example, Pair):
+                annotations.extend(json.dumps({"label": label}).encode() for label in (True, False))
+            elif values is not None:
                 annotations.extend([json.dumps(values).encode()] * len(sides))
             if isinstance(example, Pair):
                 stats.remarks.update(pairs.remarks(example))
-                chunk_pairs.append(example)
+                chunk_pairs[len(group_sizes)] = example
+            group_sizes.append(len(sides))
             return rendered
 
         rendered, origins, stats = map_records(render, chunk, self.files, reading)
         encoded = self.encoder.encode(rendered)
-        for index, pair in enumerate(() if reading.scored else chunk_pairs):
-            encoded[2 * index : 2 * index + 2] = pairs.aligned(pair, *encoded[2 * index : 2 * index + 2])
+        ends = np.cumsum(group_sizes, dtype=np.int64)
+        for group, pair in () if reading.scored else chunk_pairs.items():
+            sides = slice(ends[group] - 2, ends[group])
+            encoded[sides] = pairs.aligned(pair, *encoded[sides])
         dataset = TokenDataset.of(encoded, origins, stats)
         dataset.pairs, dataset.scored, dataset.annotations = reading.pairs, reading.scored, annotations
-        if reading.train_on == "each_turn":
-            dataset.siblings = np.repeat(np.cumsum(group_sizes, dtype=np.int64) - 1, group_sizes)
+        if reading.train_on == "each_turn" or reading.feedback:
+            dataset.siblings = np.repeat(ends - 1, group_sizes)
         return dataset
 
     def _prompt(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Tokens, bytes]]:
@@ -117,7 +121,7 @@ def _form(example: Example) -> str:
 
 
 def read_as(record: Any, reading: Reading) -> ParsedRecord:
-    if reading.prompts:
+    if reading.prompts or reading.feedback:
         return to_example(record, reading.columns, formats_for(reading))
     if reading.scored:
         return to_example(record, reading.columns, scored.PAIR_FORMATS if reading.pairs else scored.FORMATS)

@@ -13,14 +13,21 @@ from samestep.data.cached_dataset import CachedDataset
 from samestep.data.examples import BadRecord, Chat, Text
 from samestep.data.formats import to_example
 from samestep.data.labels import Labels
-from samestep.data.loader import Feed
+from samestep.data.loader import Feed, collate_feedback
 from samestep.data.locations import File
 from samestep.data.microbatch import BatchingConfig
 from samestep.data.prompt_records import record_of
 from samestep.data.prompts import Asked, Prompt, TemplateUse, formats_for, hold_back, in_form, reference_in
 from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import Rows
-from samestep.data.steps import StepRows, evaluation_batch_rows, evaluation_rows, in_groups, training_steps
+from samestep.data.steps import (
+    EVAL_ROWS_PER_BASELINE,
+    StepRows,
+    evaluation_batch_rows,
+    evaluation_rows,
+    in_groups,
+    training_steps,
+)
 from samestep.data.template import single_tokens
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
@@ -134,7 +141,8 @@ class Modality:
 
     def feed_of(self, rows: Iterable[Sequence[Any]], batching: BatchingConfig) -> Feed:
         """These rows, without augmentation."""
-        return self._feed(lambda: in_groups(rows, evaluation_batch_rows(batching)))
+        size = EVAL_ROWS_PER_BASELINE if self.needs.kl_baseline else evaluation_batch_rows(batching)
+        return self._feed(lambda: in_groups(rows, size))
 
     def set_metrics(
         self, engine: Generator, split: str, name: str, batching: BatchingConfig, between: Callable[[], None]
@@ -258,7 +266,7 @@ class Modality:
         return PromptFormat(chat_template_kwargs=self.config.data.chat_template_kwargs)
 
     def _feed(self, steps: Callable[[], Iterator[StepRows]]) -> Feed:
-        return Feed(steps)
+        return Feed(steps, collate_feedback) if self.needs.feedback else Feed(steps)
 
     def _checked_names(self, sets: list[str]) -> list[str]:
         if self.config.eval.train_rows and TRAIN_SAMPLE in sets:

@@ -14,6 +14,7 @@ from samestep.data import announcements
 from samestep.data.cached_dataset import CachedDataset
 from samestep.data.encoder import Encoder
 from samestep.data.locations import File
+from samestep.data.mismatched import MismatchedDataset
 from samestep.data.origins import Origins
 from samestep.data.readers.base import Reading, Record
 from samestep.data.rows import RowRules, Rows
@@ -50,6 +51,7 @@ class Datasets:
         self._prepared: list[Rows] = []
         self._files: dict[str, SourceFiles] = {}
         self._datasets: dict[str, CachedDataset] = {}
+        self._mismatched: dict[Rows, MismatchedDataset] = {}
 
     @property
     def tokenizer(self) -> Any | None:
@@ -158,6 +160,15 @@ class Datasets:
         limit = position_limit(self.model.architecture.config) if self.answer_tokens else None
         return min(tokens + self.answer_tokens, limit) if limit else tokens + self.answer_tokens
 
+    def mismatched(self, document: Document) -> Document:
+        """The document's prompt with another answer from its own set."""
+        for rows in (rows for rows in self._prepared if rows.dataset is document.dataset):
+            if rows not in self._mismatched:
+                self._mismatched[rows] = MismatchedDataset(rows)
+            if found := self._mismatched[rows].of(document):
+                return found
+        raise LookupError("the document is in none of the prepared sets")
+
     def records_of(self, documents: Iterable[Document]) -> Iterator[tuple[File, Record, Reading]]:
         """The records that these documents were made from, as they are in their files. Each is listed once."""
         starts: dict[TokenDataset, list[int]] = {}
@@ -215,8 +226,13 @@ class Datasets:
             if self.needs.pairs:
                 _check_for_pairs(self.config, files)
                 files = replace(files, reading=replace(files.reading, pairs=True))
+            elif self.needs.feedback:
+                _check_for_single_rows(self.config, files, "one labeled answer")
+                files = replace(files, reading=replace(files.reading, feedback=True))
+            elif self.needs.reference:
+                _check_for_whole_documents(self.config)
             if self.needs.samples:
-                _check_for_prompts(self.config, files)
+                _check_for_single_rows(self.config, files, "one prompt")
                 files = replace(files, reading=replace(files.reading, prompts=True))
             self._files[key] = files
         return self._files[key]
@@ -244,6 +260,8 @@ class Datasets:
         if self.needs.samples:  # a prompt that was cut would be another question, and its answer needs a position
             seq_len = min(self.seq_len, (position_limit(self.model.architecture.config) or self.seq_len + 1) - 1)
             return RowRules(seq_len, "none", "error" if data.overlong == "error" else "drop", share)
+        if self.needs.reference and not self.needs.pairs and data.packing == "auto":  # which might cut documents
+            return RowRules(self.seq_len, "none", data.overlong, share)
         return RowRules(self.seq_len, data.packing, data.overlong, share)
 
     def _rows(self, dataset: CachedDataset, rules: RowRules) -> Rows:
@@ -316,6 +334,8 @@ class Datasets:
         for rows in parts:
             self._check(rows)
             announcements.announce(name, rows)
+            if self.needs.feedback:
+                announcements.announce_feedback(name, rows)
             if not any(other.dataset is rows.dataset for other in self._prepared[:-1]):
                 announcements.warn_of_read_problems(name, rows)
             announcements.warn_of_dropped_tokens(name, rows)
@@ -362,7 +382,16 @@ def _check_for_pairs(config: Config, source: SourceFiles) -> None:
         raise InputError(f"data.train_on = each_turn {impossible}; use answers")
 
 
-def _check_for_prompts(config: Config, source: SourceFiles) -> None:
+def _check_for_whole_documents(config: Config) -> None:
+    for key, value in (("packing", "concat"), ("overlong", "split")):
+        if getattr(config.data, key) == value:
+            raise InputError(
+                f"data.{key} = {value} is not possible with objective.kind = {config.objective.kind}, "
+                "whose reference scores each record as one document; leave it out"
+            )
+
+
+def _check_for_single_rows(config: Config, source: SourceFiles, row: str) -> None:
     data, kind = config.data, f"objective.kind = {config.objective.kind}"
     unusable = {
         "data.packing": data.packing not in ("auto", "none") and data.packing,
@@ -370,7 +399,7 @@ def _check_for_prompts(config: Config, source: SourceFiles) -> None:
         "data.train_on": source.reading.train_on != "answers" and source.reading.train_on,
     }
     for key, value in ((key, value) for key, value in unusable.items() if value):
-        raise InputError(f"{key} = {value} is not possible with {kind}, where a row is one prompt; leave it out")
+        raise InputError(f"{key} = {value} is not possible with {kind}, where a row is {row}; leave it out")
 
 
 def _unweighted(source: schema.Source) -> schema.Source:

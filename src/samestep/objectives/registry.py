@@ -12,6 +12,7 @@ from samestep.objectives.classify import Classify
 from samestep.objectives.distill import Distillation
 from samestep.objectives.dpo import DPO
 from samestep.objectives.grpo import GRPO
+from samestep.objectives.kto import KTO
 from samestep.objectives.lm import BestRQ, LanguageModeling
 from samestep.objectives.reward import Reward
 from samestep.types import Batch, Head, Metrics, Needs, Objective
@@ -25,6 +26,7 @@ _BUILT_IN: dict[str, Any] = {
     "classify": Classify,
     "reward": Reward,
     "distill": Distillation,
+    "kto": KTO,
 }
 
 

@@ -29,8 +29,8 @@ _KEYS_WITHOUT_FSDP = (
 def check_config(modality: Modality) -> None:
     """Refuse the keys that the modality's model does not support. This needs no data and no weights."""
     config, supports, when = modality.config, modality.model.supports, modality.when
-    if modality.needs.reference and not modality.needs.pairs:
-        raise InputError(f"the objective {config.objective.kind} needs a reference, which is computed only for pairs")
+    if modality.needs.feedback and not (isinstance(modality, TextModality) and "model_parallel" in supports):
+        raise InputError(f"objective.kind = {config.objective.kind} is for causal language models on text, not {when}")
     if modality.needs.reference and (config.data.audio.speeds != [1.0] or config.data.audio.spec_augment):
         raise InputError(
             f"objective.kind = {config.objective.kind} compares with a reference model that scores each clip once, "

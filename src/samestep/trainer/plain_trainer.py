@@ -37,7 +37,7 @@ class PlainTrainer:
         else:
             self._model = copy.deepcopy(model).to(device)
         self._model.eval()
-        self._device = device
+        self._device, self._mismatched = device, modality.datasets.mismatched
         has_reference = objective.needs.reference or objective.needs.reference_policy
         self._temperature = modality.config.sampling.temperature
         self._initial = copy.deepcopy(model).requires_grad_(False) if has_reference else None
@@ -76,15 +76,15 @@ class PlainTrainer:
         batches = [batch_of(unit) for unit in units]
         count = sum(float(self._objective.count(batch)) for batch in batches) or 1
         tokens, total = sum(batch.tokens for batch in batches), 0.0
+        of_step = {"kl": self._kl_baseline(units, batch_of)} if self._objective.needs.kl_baseline else {}
         for unit, batch in zip(units, batches, strict=True):
             alone = [batch] if len(unit) == 1 else [batch_of([document]) for document in unit]
             if self._objective.needs.reference_policy:
                 logprobs = self._head(self._initial, batch, alone)[0].at_temperature(self._temperature).logprobs()
                 batch = replace(batch, per_target={**batch.per_target, "reference": logprobs})
             elif self._initial is not None:
-                logprobs = self._head(self._initial, batch, alone)[0].logprobs()
-                reference = batch.sum_per_document(logprobs * batch.target_weights)
-                batch = replace(batch, per_document={"reference": reference})
+                reference = self._logprobs(self._initial, batch, alone)
+                batch = replace(batch, per_document={**batch.per_document, **of_step, "reference": reference})
             if self._teacher is not None:
                 logits = (self._teacher(d.input_ids, use_cache=False).logits[0, d.target_positions] for d in alone)
                 batch = replace(batch, teacher=TeacherOutput(torch.cat([*logits])))
@@ -93,6 +93,15 @@ class PlainTrainer:
             total += loss.item()
             (loss + balancing / tokens).backward()
         return total
+
+    @torch.no_grad()
+    def _kl_baseline(self, units: Sequence[Sequence[Any]], batch_of: Callable[..., Batch]) -> Tensor:
+        batches = [batch_of([self._mismatched(document)]) for (document,) in units]
+        ratios = [self._logprobs(self._model, b, [b]) - self._logprobs(self._initial, b, [b]) for b in batches]
+        return torch.stack(ratios).mean(dim=0).clamp(min=0)
+
+    def _logprobs(self, model: Any, batch: Batch, documents: Sequence[Batch]) -> Tensor:
+        return batch.sum_per_document(self._head(model, batch, documents)[0].logprobs() * batch.target_weights)
 
     def _head(self, model: Any, batch: Batch, documents: Sequence[Batch]) -> tuple[Head, Tensor | float]:
         """The head of `batch`, from running each of its documents alone; and the balancing loss times their tokens."""

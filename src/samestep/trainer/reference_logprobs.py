@@ -1,6 +1,6 @@
 """The log-probability of each answer under the weights that the run began with, so that no second model is held.
 
-The run's own model scores the pairs that the run will read, before the first step. Each group of scores goes to the
+The run's own model scores the documents that the run will read, before the first step. Each group of scores goes to the
 cache as soon as it is computed, and every checkpoint has all of them. If more are needed later, the initial weights
 are loaded in place of the trained ones for as long as that takes.
 """
@@ -32,12 +32,13 @@ from samestep.metrics import widest_float
 from samestep.modalities.base import Modality
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.objectives.registry import WrappedObjective
+from samestep.trainer.kl_baseline import kl_baseline
 from samestep.types import Batch, Head, Objective, StepData
 
 log = logging.getLogger(__name__)
 
 _FORMAT = 1
-_PAIRS_PER_RANK = 64
+_ENTRIES_PER_RANK = 64
 _ACTIVITY = "computing the reference's log-probabilities"
 
 
@@ -59,10 +60,11 @@ class ReferenceLogprobs:
     ) -> None:
         """The engine has the weights of `checkpoint`. Without a `sampler`, only the evaluation sets are scored.
 
-        `should_stop` is asked between groups of pairs, so every start scores at least one group.
+        `should_stop` is asked between groups of documents, so every start scores at least one group.
         """
         self._modality, self._config, self._engine, self._world = modality, modality.config, engine, engine.world
         self._precision, self._should_stop, training = precision, should_stop, sampler is not None
+        self._unit = "pairs" if modality.needs.pairs else "documents"
         self._tables: dict[TokenDataset, LogprobTable] = {}
         self._inherited = checkpoint if checkpoint and self._continues(checkpoint) else None
         begins_here = training and not self._inherited
@@ -99,28 +101,42 @@ class ReferenceLogprobs:
     def state_dict(self) -> dict[str, Tensor]:
         return {f"reference/{table.name}": torch.from_numpy(table.values) for table in self._tables.values()}
 
-    def attach(self, batch: Batch, documents: Sequence[Document]) -> Batch:
-        values = [self._tables[document.dataset].of(document) for document in documents]
-        reference = self._engine.loader.pinned(torch.tensor(values, dtype=widest_float(self._world.device)))
-        return replace(batch, per_document={**batch.per_document, "reference": reference})
+    def attach(self, step: StepData) -> StepData:
+        """Give each micro-batch its documents' scores, and the step's KL baseline if the objective needs it."""
+        batches, baseline, dtype = [], None, widest_float(self._world.device)
+        if mismatched := [document for row in step.rows for document in self._mismatched(row)]:
+            baseline = kl_baseline(self._engine, mismatched, sum(self._scores_of(mismatched)))
+        for batch, documents in zip(step.batches, step.documents, strict=True):
+            values = {"reference": self._engine.loader.pinned(torch.tensor(self._scores_of(documents), dtype=dtype))}
+            values |= {} if baseline is None else {"kl": baseline.expand(len(documents))}
+            batches.append(replace(batch, per_document={**batch.per_document, **values}))
+        return replace(step, batches=batches)
+
+    def _scores_of(self, documents: Sequence[Document]) -> list[float]:
+        return [self._tables[document.dataset].of(document) for document in documents]
+
+    def _mismatched(self, row: Sequence[Document]) -> list[Document]:
+        return list(map(self._modality.datasets.mismatched, row)) if self._modality.needs.kl_baseline else []
 
     def _require(self, *groups: Iterable[Sequence[Document]]) -> None:
         """Get the scores of these rows from the cache, or compute them."""
         wanted: dict[LogprobTable, list[int]] = {}
         for row in (row for rows in groups for row in rows):
             report_progress(_ACTIVITY)
-            wanted.setdefault(self._table(row[0].dataset), []).append(row[0].start)
+            for document in (*row, *self._mismatched(row)):
+                wanted.setdefault(self._table(document.dataset), []).append(document.start)
         missing = {}
         for table, starts in wanted.items():
-            if len(pairs := table.unknown(starts)):
-                table.add(*self._world.on_rank0(partial(table.cached, self._key, pairs)))
+            if len(entries := table.unknown(starts)):
+                table.add(*self._world.on_rank0(partial(table.cached, self._key, entries)))
                 missing[table] = table.unknown(starts)
         if total := sum(map(len, missing.values())):
-            log.info(f"Computing the reference's log-probabilities of {total:,} pairs")
+            log.info(f"Computing the reference's log-probabilities of {total:,} {self._unit}")
             with self._initial_weights():
                 done = self._compute(missing, total)
             if done < total:
-                raise ScoringInterrupted(f"The reference's log-probabilities of {done:,} of {total:,} pairs are cached")
+                share = f"{done:,} of {total:,} {self._unit}"
+                raise ScoringInterrupted(f"The reference's log-probabilities of {share} are cached")
 
     def _continues(self, checkpoint: Checkpoint) -> bool:
         """False if the checkpoint's own weights are the reference: in a new run, or after another objective."""
@@ -170,8 +186,8 @@ class ReferenceLogprobs:
                 problem = first_line(error)
             if problem:
                 raise InputError(
-                    f"new pairs need the reference model, {where or self._config.model.name}, as it was when "
-                    f"this run began ({problem}); put it back, or leave those pairs out"
+                    f"new {self._unit} need the reference model, {where or self._config.model.name}, as it was when "
+                    f"this run began ({problem}); put it back, or leave those {self._unit} out"
                 )
 
         self._world.on_rank0(check)
@@ -190,21 +206,21 @@ class ReferenceLogprobs:
             model.refresh()
 
     def _compute(self, missing: dict[LogprobTable, np.ndarray], total: int) -> int:
-        size, done, report = _PAIRS_PER_RANK * self._engine.loader.batching.dp_size, 0, progress_logger(log)
-        for table, pairs in missing.items():
-            for group in (pairs[first : first + size] for first in range(0, len(pairs), size)):
+        size, done, report = _ENTRIES_PER_RANK * self._engine.loader.batching.dp_size, 0, progress_logger(log)
+        for table, entries in missing.items():
+            for group in (entries[first : first + size] for first in range(0, len(entries), size)):
                 report_progress(_ACTIVITY)
                 if done and self._world.all_reduce_max([self._should_stop()])[0]:
                     return done
-                values = self._score([table.documents(pair) for pair in group])
+                values = self._score([table.documents(entry) for entry in group])
                 if not np.isfinite(values).all():
-                    pair = int(group[np.isfinite(values).all(axis=1).argmin()])
-                    cause = "the initial model gives this pair no finite log-probability"
-                    raise table.dataset.bad_record(2 * pair, cause)
+                    entry = int(group[np.isfinite(values).all(axis=1).argmin()])
+                    cause = "the initial model gives this record no finite log-probability"
+                    raise table.dataset.bad_record(table.width * entry, cause)
                 table.add(group, values)
                 self._world.on_rank0(partial(table.keep, self._key, group))
                 done += len(group)
-                report(f"The reference's log-probabilities: {done:,} of {total:,} pairs")
+                report(f"The reference's log-probabilities: {done:,} of {total:,} {self._unit}")
         return done
 
     def _score(self, rows: list[list[Document]]) -> np.ndarray:
@@ -219,7 +235,7 @@ class ReferenceLogprobs:
                 for documents, result in zip(data.documents, results, strict=True):
                     if engine.model.reports_metrics:
                         scores[[indices[document.start] for document in documents]] = result[0].cpu().double()
-        return self._world.all_reduce_sum(scores).view(-1, 2).numpy()
+        return self._world.all_reduce_sum(scores).view(len(rows), -1).numpy()
 
 
 class _WithReference(WrappedObjective):
@@ -231,8 +247,7 @@ class _WithReference(WrappedObjective):
 
     def prepare(self, step: StepData, engine: Any) -> StepData:
         self._reference.weights_have_moved |= self._trains
-        batches = list(map(self._reference.attach, step.batches, step.documents))
-        return self._objective.prepare(replace(step, batches=batches), engine)
+        return self._objective.prepare(self._reference.attach(step), engine)
 
 
 def _back_up(parts: Sequence[Tensor], stack: ExitStack) -> Any:

@@ -269,4 +269,6 @@ def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, needs: 
             record = {"chosen": document(length), "rejected": document(length)} if needs.pairs else document(length)
             if needs.head == "score" and not needs.pairs:
                 record = {"input_ids": record["input_ids"], "label": number % 2}
+            if needs.feedback:
+                record["label"] = number % 2
             stream.write(json.dumps(record) + "\n")

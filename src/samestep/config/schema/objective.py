@@ -76,6 +76,14 @@ class _DPO(_Keys):
         return self
 
 
+class _KTO(_Keys):
+    maximized = ("reward_margin", "reward_chosen")
+
+    beta: Positive = 0.1
+    desirable_weight: Amount = 1.0
+    undesirable_weight: Amount = 1.0
+
+
 class _GRPO(_Keys):
     maximized = ("reward",)
 
@@ -133,6 +141,7 @@ _KINDS: dict[str, type[_Keys]] = {
     "classify": _Classify,
     "reward": _Reward,
     "distill": _Distillation,
+    "kto": _KTO,
 }
 
 #: The names that were built in before any could be registered. Any other name means a registered objective if there

@@ -31,6 +31,7 @@ class Reading:
     pairs: bool = False  # whether each record is a preference pair
     scored: bool = False  # whether a document is scored as a whole, so that no token is a target
     prompts: bool = False  # whether each record is a prompt, less its last answer
+    feedback: bool = False  # whether each record is an answer with a label, or a pair that gives two of those
 
     @property
     def cache_key(self) -> dict[str, Any]:
