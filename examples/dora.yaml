@@ -14,3 +14,8 @@ data:
 train:
   length: 3 epochs
   batch_size: 8
+optimizer:
+  lr: 2e-3
+eval:
+  at_start: true
+  every: 1 epoch

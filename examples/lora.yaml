@@ -11,6 +11,9 @@ train:
   length: 3 epochs
   batch_size: 8
 optimizer:
-  lr: 2e-4
+  lr: 2e-3 # for a run of 18 steps; the default of 2e-4 suits thousands
 schedule:
   warmup: 5%
+eval:
+  at_start: true
+  every: 1 epoch
