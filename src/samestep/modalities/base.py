@@ -204,7 +204,7 @@ class Modality:
         if request.inputs:
             request = replace(request, inputs=partial(_naming_the_record, request.inputs, file, record.line))
         columns = record.value if isinstance(record.value, dict) else {}
-        reference = reference_in(columns) if reference is None else reference
+        reference = reference_in(columns) if reference is None and not reading.feedback else reference
         return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), *media)
 
     def prompt_of(self, document: Any) -> Prompt:
