@@ -14,7 +14,6 @@ optimizer:
 schedule:
   warmup: 5%
 eval:
-  at_start: true
   every: 1 epoch
   prompts: ["Who are you?"]
   sample_tokens: 24

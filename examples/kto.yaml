@@ -9,9 +9,9 @@ data:
 objective:
   kind: kto
 train:
-  length: 14 steps
+  length: 12 steps
   batch_size: 16 # answers per step
 optimizer:
-  lr: 1e-4
+  lr: 5e-5
 schedule:
   warmup: 10%

@@ -12,6 +12,8 @@ import torch
 from accelerate.state import AcceleratorState
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from preferences import text_model
+
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 
 
@@ -121,3 +123,14 @@ def test_the_generation_benchmark_gives_a_verdict(tmp_path):
     command = [sys.executable, script, tmp_path / "questions.jsonl", *sizes]
     *rows, _, verdict = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()[2:]
     assert [row.split("|")[4].strip() for row in rows] == ["12", "12"] and "x the best speed" in verdict
+
+
+@pytest.mark.slow
+def test_a_step_of_dpo_is_timed_with_its_reference_on_both_sides(tmp_path, shared_data):
+    words = [shared_data, "--model", text_model(tmp_path)[0], "--workloads", "dpo", "--steps", "2"]
+    command = [sys.executable, BENCHMARKS / "post_training.py", *words, "--contestants", "samestep", "trl-2"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = re.findall(r"^\| \S+ \| ([\d.]+) \| ([\d.]+) \|.* (\S+) \| \S+ \|$", done.stdout, re.MULTILINE)
+    assert [(float(step) > float(ahead) > 0, loss) for step, ahead, loss in rows] == [(True, "0.6931")] * 2
+    assert "x the speed of trl-2" in done.stdout
