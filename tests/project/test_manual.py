@@ -1,6 +1,5 @@
 """The manual, the examples and the schema for editors agree with the code."""
 
-import dataclasses
 import json
 import re
 import runpy
@@ -8,7 +7,6 @@ import shlex
 from pathlib import Path
 
 import pytest
-import transformers
 import yaml
 from jsonschema import Draft202012Validator
 from typer.main import get_command
@@ -20,6 +18,7 @@ from samestep.cli import app, init
 from samestep.config import load_config
 from samestep.config.json_schema import json_schema, keys
 from samestep.config.load import to_yaml
+from samestep.config.translate.keys import our_key
 
 import jobs
 
@@ -165,11 +164,12 @@ def test_the_commands_in_the_manual_have_known_flags_and_keys():
 
 
 def test_the_page_on_other_trainers_names_options_that_exist():
-    theirs, _, _ = (ROOT / "docs" / "migrating.md").read_text().partition("## torchtitan")
-    named = {name for cell in re.findall(r"(?m)^\| (`.*?) \|", theirs) for name in re.findall(r"`(\w+)", cell)}
-    fields = {field.name for field in dataclasses.fields(transformers.TrainingArguments)}
-    assert len(named) > 40 and named - fields <= {"activation_checkpointing"}  # which older versions lack
+    theirs = (ROOT / "docs" / "migrating.md").read_text().partition("## torchtitan")[0]
+    rows = [row.split(" | ") for row in re.findall(r"(?m)^\| (.*`.*) \|$", theirs)]
+    pairs = [(name, row[-1]) for row in rows for cell in row[:-1] for name in re.findall(r"`(\w+)", cell)]
+    assert len(pairs) > 20
+    assert [name for name, ours in pairs if f"`{our_key(name)}`" not in ours and "Automatic" not in ours] == []
     known = {key for key, _, _ in keys(json_schema())}
-    ours = re.findall(r"(?m)^\| `.*? \| (.*)", (ROOT / "docs" / "migrating.md").read_text())
+    ours = re.findall(r"(?m)^\| `.* \| (.*)", (ROOT / "docs" / "migrating.md").read_text())
     used = {key for cell in ours for key in re.findall(r"`(\w+\.[\w.]+)", cell) if not key.endswith(("json", "jsonl"))}
     assert len(used) > 40 and used - known == set()

@@ -12,10 +12,6 @@ from samestep.errors import InputError
 
 _LLAMAFACTORY_KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
 _TRL_KEYS = {"model_name_or_path", "dataset_name", "per_device_train_batch_size", "num_train_epochs"}
-_CLASSES = {
-    "SFTConfig": "sft", "DPOConfig": "dpo", "RewardConfig": "reward", "KTOConfig": "kto", "GRPOConfig": "grpo",
-    "DistillationConfig": "distillation",
-}  # fmt: skip
 
 
 def trainer_of(given: Mapping[str, Any]) -> str | None:
@@ -60,13 +56,14 @@ def from_arguments(arguments: Any, devices: int, has_completions: bool = False, 
         field.name: _plain(field.default_factory() if callable(field.default_factory) else field.default)
         for field in fields
     }
-    source = Translation("TRL", {key: value for key, value in values.items() if value != defaults[key]})
+    classes = [base.__name__ for base in type(arguments).__mro__ if base.__module__.startswith("trl.")]
+    trainer, method = ("TRL", classes[0].removesuffix("Config").lower()) if classes else ("transformers", "sft")
+    source = Translation(trainer, {key: value for key, value in values.items() if value != defaults[key]})
     source.defaults = {key: value for key, value in values.items() if key in trl.DEFAULTS}
     source.defaults |= {"completion_only_loss": has_completions}
     if has_eval:
         source.values["data.eval"] = None
-    names = [base.__name__ for base in type(arguments).__mro__]
-    trl.translate(source, next((_CLASSES[name] for name in names if name in _CLASSES), "sft"))
+    trl.translate(source, method)
     training.carry_all(source, devices)
     source.values.pop("data.eval", None)
     source.finish()

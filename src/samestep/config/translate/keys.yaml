@@ -58,8 +58,12 @@ aliases:
 # Keys whose value means the same here.
 renamed:
   adam_epsilon: optimizer.eps
+  bos_token: model.bos_token
   chat_template_kwargs: data.chat_template_kwargs
   context_parallel_size: layout.context
+  dataloader_drop_last: train.drop_last
+  dataloader_prefetch_factor: layout.prefetch_steps
+  eos_token: model.eos_token
   expert_parallel_size: layout.expert
   full_determinism: layout.kernels.deterministic
   learning_rate: optimizer.lr
@@ -69,6 +73,7 @@ renamed:
   model_name_or_path: model.name
   model_revision: model.revision
   output_dir: output
+  pad_token: model.pad_token
   pipeline_parallel_size: layout.pipeline
   project: log.project
   router_aux_loss_coef: model.overrides.router_aux_loss_coef
@@ -94,6 +99,7 @@ related:
   eval.at_start: [eval_on_start]
   eval.best: [metric_for_best_model, greater_is_better, early_stopping_patience]
   eval.every: [eval_steps, eval_strategy, evals_per_epoch]
+  eval.micro_batch_tokens: [per_device_eval_batch_size]
   eval.export_best: [load_best_model_at_end]
   layout.compile: [torch_compile]
   layout.device: [use_cpu]
@@ -120,12 +126,26 @@ related:
   model.name: [adapter_name_or_path]
   model.quantize: [load_in_4bit, quantization_bit]
   objective.kind: [stage, rl, reward_model]
+  objective.beta: [beta]
+  objective.clip_high: [epsilon_high]
+  objective.clip_low: [epsilon]
+  objective.drop_cut_off: [mask_truncated_completions]
+  objective.group_size: [num_generations]
+  objective.iterations: [num_iterations]
   objective.loss: [loss_type]
+  objective.margin: [simpo_gamma]
+  objective.ratio: [importance_sampling_level]
+  objective.rewards: [reward_funcs, reward_weights, reward_model_name_or_path]
+  objective.scale_by_std: [scale_rewards]
+  objective.sft_weight: [pref_ftx, cpo_alpha]
+  objective.steps_per_round: [steps_per_generation]
+  objective.teacher: [teacher_model_name_or_path]
   optimizer.betas: [adam_beta1, adam_beta2]
   optimizer.clip: [max_grad_norm]
   optimizer.groups: [loraplus_lr_ratio]
   optimizer.kind: [optim]
   resume.run: [resume_from_checkpoint]
+  sampling.max_new_tokens: [max_completion_length]
   schedule.floor: [cosine_min_lr_ratio, lr_scheduler_kwargs]
   schedule.kind: [lr_scheduler_type]
   schedule.warmup: [warmup_steps, warmup_ratio]
@@ -158,7 +178,7 @@ needless:
   samestep prepares and caches the data by itself: [
     dataset_prepared_path, dataset_num_proc, dataset_processes, preprocessing_num_workers, preprocessing_batch_size,
     overwrite_cache, tokenized_path, skip_prepare_dataset, remove_unused_columns, dataloader_num_workers,
-    dataloader_pin_memory, dataloader_persistent_workers, dataloader_prefetch_factor, streaming_multipack_buffer_size,
+    dataloader_pin_memory, dataloader_persistent_workers, streaming_multipack_buffer_size,
     buffer_size, dataset_dir, shuffle_dataset]
   samestep reads this from the model's files: [
     model_type, model_class, tokenizer_type, processor_type, tokenizer_use_fast, use_fast_tokenizer, tokenizer_legacy,
@@ -194,6 +214,7 @@ neutral:
 
 # What to do in place of a key that samestep lacks.
 advice:
+  center_rewards_coefficient: the rewards are not centered
   "hub_*": upload the export with a program in hooks.end
   push_to_hub: upload the export with a program in hooks.end
   data_seed: seed decides the order of the data too

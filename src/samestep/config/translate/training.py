@@ -70,6 +70,9 @@ def _batch(source: Translation, devices: int | None) -> None:
     if source.values.get("objective.kind") == "grpo":  # their batch counts samples, and ours counts prompts
         group = source.get("num_generations", PositiveInt)
         size, arithmetic = max(1, size // group), f"{arithmetic} / {group} (samples of a prompt)"
+        if (iterations := source.values.get("objective.iterations", 1)) > 1 and size % iterations:
+            source.mark_unsupported("objective.iterations has to divide train.batch_size", "num_iterations")
+            del source.values["objective.iterations"]
     sources = *factors, *degrees, "batch_size", "global_batch_size", "num_processes"
     source.carry("train.batch_size", size, *sources)
     source.notes.append(f"train.batch_size is {arithmetic}. It stays the same on any number of devices")
@@ -141,9 +144,12 @@ def _precision(source: Translation) -> None:
     elif source.get("fp16", bool) and not (source.has("bf16") and bf16):
         precision = "fp16"
     else:
-        precision = "auto" if bf16 == "auto" else "bf16" if bf16 else "fp32"
+        precision = "auto" if bf16 == "auto" else "bf16" if bf16 else "tf32" if source.get("tf32", bool) else "fp32"
     source.carry("train.precision", precision, "bf16", "fp16", "fp8")
-    source.mark_needless(f"the products are computed in {precision.replace('auto', 'half precision')}", "tf32")
+    if precision.endswith("32"):
+        source.carry("train.precision", precision, "tf32")
+    else:
+        source.mark_needless("the matrix products are not computed in fp32", "tf32")
     if source.get("pure_bf16", bool):
         source.carry("train.weight_dtype", "bf16", "pure_bf16")
 

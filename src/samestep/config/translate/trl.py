@@ -1,5 +1,6 @@
 """Configs of TRL's command line, and its Python config classes. The defaults are those of TRL 1.20."""
 
+import re
 from typing import Any
 
 from samestep.config.translate import models, objectives, training
@@ -12,30 +13,39 @@ DEFAULTS: dict[str, Any] = training.DEFAULTS | {
 }  # fmt: skip
 _BY_METHOD: dict[str, dict[str, Any]] = {
     "sft": {"learning_rate": 2e-5},
-    "dpo": {"learning_rate": 1e-6},
+    "reward": {"learning_rate": 1e-4},
+    "kto": {"learning_rate": 1e-6, "train_sampling_strategy": "sequential"},
+    **{method: {"learning_rate": 1e-6} for method in ("dpo", "ipo", "simpo", "orpo", "grpo", "distillation")},
 }
+_OTHER_METHODS = ("rloo", "ppo", "prm", "gkd", "cpo", "bco", "xpo")
 #: Keys that only one method's config has. The first match wins.
 _TELLING_KEYS = {
     "grpo": ("num_generations", "reward_funcs", "reward_model_name_or_path"),
     "distillation": ("teacher_model_name_or_path",),
     "kto": ("desirable_weight", "undesirable_weight"),
     "reward": ("center_rewards_coefficient",),
-    "dpo": ("beta", "precompute_ref_log_probs", "label_smoothing"),
+    "simpo": ("simpo_gamma",),
     "sft": ("packing", "assistant_only_loss", "completion_only_loss", "dataset_text_field"),
 }
 
 
 def method_of(source: Translation, file_name: str) -> str:
     """In TRL the command names the method, so it has to be guessed from the keys or from the file's name."""
-    named = [method for method in objectives.METHODS if method in file_name.lower()]
-    by_keys = [method for method, keys in _TELLING_KEYS.items() if any(map(source.has, keys))]
-    method = next(iter([*named, *by_keys]), "sft")
+    words = re.split(r"[^a-z]+", file_name.lower())
+    guesses = [
+        *(word for word in words if word in _OTHER_METHODS),  # whose keys look like those of ours
+        *(method for method, keys in _TELLING_KEYS.items() if any(map(source.has, keys))),
+        *(word for word in words if word in objectives.METHODS),
+    ]
+    method = guesses[0] if guesses else "dpo" if source.has("beta") else "sft"
     source.notes.append(f"This is read as a config of trl {method}. If it is another command's, add --method")
     return method
 
 
 def translate(source: Translation, method: str) -> None:
     source.defaults = DEFAULTS | _BY_METHOD.get(method, {}) | source.defaults
+    if method in ("grpo", "distillation") or source.trainer != "TRL":  # which cut nothing
+        del source.defaults["max_length"]
     objectives.carry_method(source, method)
     models.carry_lora(source, bool(source.get("use_peft", bool)), "use_peft")
     models.carry_weights(source, bool(source.get("load_in_4bit", bool)), "load_in_4bit")
@@ -46,7 +56,9 @@ def translate(source: Translation, method: str) -> None:
             "save that model's template as a Jinja file, for model.chat_template", "chat_template_path"
         )
     _datasets(source)
-    if method == "sft":
+    if method == "reward":
+        source.carry("data.overlong", "drop")
+    if method == "sft" and source.trainer == "TRL":
         _targets(source)
         _packing(source)
 
