@@ -389,6 +389,10 @@ class SequenceSharding:
         """See `AttentionMask.exchange`."""
         return None
 
+    def unused_queries(self, batch: Batch) -> list[int] | None:
+        """See `AttentionMask.unused_queries`."""
+        return None
+
     def chunking(self, device: device, compiled: bool) -> dict[str, Any]:
         """Further arguments of the chunked loss, for a sharded vocabulary."""
         return {}

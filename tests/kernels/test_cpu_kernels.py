@@ -43,6 +43,26 @@ def test_attention_in_blocks_is_masked_attention_for_any_lengths_window_and_chun
         torch.testing.assert_close(*(output_and_gradients(kernel, inputs, lengths, **reach) for kernel in kernels))
 
 
+def test_skipping_unused_queries_changes_nothing_for_the_others(monkeypatch):
+    monkeypatch.setattr(cpu_attention, "_BLOCK_QUERIES", 4)
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    for _ in range(60):
+        lengths = [draw.randint(1, 19) for _ in range(draw.randint(1, 4))]
+        unused = [0, *(draw.randint(0, length) for length in lengths[1:])]
+        used = torch.cat([torch.arange(length) >= count for length, count in zip(lengths, unused, strict=True)])
+        reach = {name: draw.randint(1, 17) for name in ("window", "chunk") if draw.random() < 0.4}
+        inputs = [torch.randn(1, heads, sum(lengths), 8, dtype=torch.float64) for heads in (4, 2, 2)]
+        results = [
+            output_and_gradients(
+                lambda *arguments, kernel=kernel, used=used: kernel(*arguments)[:, used],
+                inputs, lengths, unused_queries=unused, **reach,
+            )
+            for kernel in (attention.per_document, masked_attention)
+        ]  # fmt: skip
+        torch.testing.assert_close(*(result | {1: result[1][:, :, used]} for result in results))
+
+
 @pytest.mark.parametrize("window", [None, 150])
 def test_attention_in_blocks_of_their_real_size_in_fp32_and_bf16(window):
     torch.manual_seed(0)

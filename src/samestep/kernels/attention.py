@@ -43,6 +43,8 @@ class AttentionMask:
     exchange: Callable[..., Tensor] | None = None
     #: For each token, the index of the last key that it sees, if that may be a later one: the end of its image.
     last_seen: Tensor | None = None
+    #: For each document, the number of its first queries whose output is dropped. A kernel may skip them.
+    unused_queries: list[int] | None = None
 
     def allows(self, queries: Tensor, keys: Tensor, start: int = 0) -> Tensor:
         """A boolean mask of shape (queries, keys), from their positions in the document that begins at `start`."""
@@ -206,7 +208,8 @@ def per_document(query: Tensor, key: Tensor, value: Tensor, mask: AttentionMask,
     if not (query.device.type == "cpu" and plain and query.shape[-1] == value.shape[-1]):
         return _sdpa_per_document(query, key, value, mask, scores)
     tokens_first = (tensor.transpose(1, 2) for tensor in (query, key, value))
-    return cpu_attention.attend(*tokens_first, mask.host_boundaries, mask.window, mask.chunk, scores.scale)[0]
+    options = mask.window, mask.chunk, scores.scale, mask.unused_queries
+    return cpu_attention.attend(*tokens_first, mask.host_boundaries, *options)[0]
 
 
 @torch.compiler.disable  # its loop depends on the lengths, so it would recompile for every micro-batch

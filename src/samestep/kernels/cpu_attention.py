@@ -7,8 +7,8 @@ That also keeps the cost of a sliding window linear in the document's length.
 All tensors are (1, tokens, heads, dim). Keys and values may have fewer heads.
 """
 
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import pairwise, repeat
 from typing import Any
 
 import torch
@@ -24,12 +24,15 @@ _LONGEST_IN_BLOCKS = 2048
 @torch.library.custom_op("samestep::cpu_varlen_attn", mutates_args=())  # selective checkpointing saves "varlen_attn"
 def attend(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Tensor,
-    window: int | None, chunk: int | None, scale: float | None,
+    window: int | None, chunk: int | None, scale: float | None, unused: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The output, and the scores' log-sum-exp as (1, tokens, heads)."""
+    """The output, and the scores' log-sum-exp as (1, tokens, heads).
+
+    For the first `unused` queries of each document, these and the gradient may be left uninitialized.
+    """
     query, key, value = _contiguous_heads(query, key, value)
     output, lse = _empty_results(query)
-    for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
+    for rows, columns, masking in _blocks(boundaries, window, chunk, unused, query.dtype):
         inputs = _heads_first(query[:, rows], key[:, columns], value[:, columns])
         results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, **masking, scale=scale)
         output[:, rows], lse[:, rows] = _heads_first(*results)
@@ -39,12 +42,12 @@ def attend(
 @torch.library.custom_op("samestep::cpu_attention_backward", mutates_args=())
 def _attend_backward(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, boundaries: Tensor,
-    window: int | None, chunk: int | None, scale: float | None,
+    window: int | None, chunk: int | None, scale: float | None, unused: Sequence[int] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     gradient, query, key, value = _contiguous_heads(gradient, query, key, value)
     d_query = query.new_empty(query.shape)
     d_key, d_value = lse.new_zeros(key.shape), lse.new_zeros(value.shape)  # in fp32 at least, since blocks add up
-    for rows, columns, masking in _blocks(boundaries, window, chunk, query.dtype):
+    for rows, columns, masking in _blocks(boundaries, window, chunk, unused, query.dtype):
         inputs = gradient[:, rows], query[:, rows], key[:, columns], value[:, columns], output[:, rows], lse[:, rows]
         results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_heads_first(*inputs), 0.0, **masking, scale=scale
@@ -56,15 +59,16 @@ def _attend_backward(
 
 
 def _blocks(
-    boundaries: Tensor, window: int | None, chunk: int | None, dtype: torch.dtype
+    boundaries: Tensor, window: int | None, chunk: int | None, unused: Sequence[int] | None, dtype: torch.dtype
 ) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
     """Each call's queries and keys, and the kernel's arguments that say which of the keys a query sees."""
-    for start, stop in pairwise(boundaries.tolist()):
+    for (start, stop), skipped in zip(pairwise(boundaries.tolist()), unused or repeat(0), strict=False):
         for first in range(start, stop, chunk or max(1, stop - start)):  # a chunk attends like a document
             length = min(chunk or stop, stop - first)
             span = min(window or length, length)
-            size = length if span == length > _LONGEST_IN_BLOCKS else _BLOCK_QUERIES
-            for low in range(0, length, size):
+            is_one_block = span == length > _LONGEST_IN_BLOCKS
+            size, begin = (length, 0) if is_one_block else (_BLOCK_QUERIES, max(0, start + skipped - first))
+            for low in range(begin, length, size):
                 high, earliest = min(low + size, length), max(0, low - span + 1)
                 mask = None if low == 0 and high <= span else _band(high - low, high - earliest, span, dtype)
                 masking = {"is_causal": mask is None, "attn_mask": mask}
@@ -104,7 +108,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_attend_backward(gradient, *ctx.saved_tensors, *ctx.options), None, None, None, None
+    return *_attend_backward(gradient, *ctx.saved_tensors, *ctx.options), *[None] * 5
 
 
 attend.register_fake(_empty_results)

@@ -169,7 +169,9 @@ class Network(nn.Module):
     def _attention_mask(self, batch: Batch) -> AttentionMask:
         on_host = torch.tensor([0, *accumulate(batch.lengths)], device="cpu")
         exchange = batch.attention or self.sharding.exchange(batch)
-        return AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange)
+        # The compiler would specialize on these numbers.
+        unused = None if self.kernels.compile else self.sharding.unused_queries(batch)
+        return AttentionMask(batch.boundaries, on_host, self.longest_document, exchange=exchange, unused_queries=unused)
 
     def _run_block(self, index: int, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         training = torch.is_grad_enabled()  # an evaluation is too short to repay compiling a graph for it

@@ -58,11 +58,25 @@ class GRPO(Objective):
         return batch.target_weights.sum()
 
     def __call__(self, batch: Batch, head: Head) -> tuple[Tensor, Metrics]:
-        settings, weights = self.settings, batch.target_weights
-        logprobs = head.at_temperature(self.temperature).logprobs()
+        settings, weights, head = self.settings, batch.target_weights, head.at_temperature(self.temperature)
         if not batch.documents:  # a dummy micro-batch has no values of samples
             batch = _with_empty_values(batch)
         advantage = batch.per_document["advantage"][batch.target_documents]
+        if "old" in batch.per_target or settings.kl_weight or self.corrects_sampler:
+            loss, old, per_token = self._surrogate(batch, head.logprobs(), advantage)
+        else:
+            # Every ratio is 1, so the gradient is that of a weighted cross-entropy, which saves a matrix product.
+            weighted, losses, _ = head.cross_entropy(advantage * weights)
+            loss = weighted - weighted.detach() - (advantage * weights).sum()
+            old, per_token = -losses, {"clipped": torch.zeros_like(weights)}
+        per_token["sampler_gap"] = (old - batch.per_target["sampler"]).abs()
+        tokens, targets = self.count(batch), torch.full((), len(weights), device=weights.device)
+        metrics: Metrics = {name: ((values.detach() * weights).sum(), tokens) for name, values in per_token.items()}
+        return loss, metrics | {"target_tokens": (targets, None)}
+
+    def _surrogate(self, batch: Batch, logprobs: Tensor, advantage: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The summed loss, the log-probabilities under the weights that sampled, and metrics for each token."""
+        settings, weights = self.settings, batch.target_weights
         old = batch.per_target.get("old", logprobs.detach())
         log_ratios = token_log_ratios = logprobs - old
         if settings.ratio == "sequence":
@@ -72,23 +86,15 @@ class GRPO(Objective):
         low, high = 1 - settings.clip_low, 1 + (settings.clip_high or settings.clip_low)
         is_clipped = torch.where(advantage > 0, ratios > high, (ratios < low) & (advantage < 0))
         losses = -advantage * torch.where(is_clipped, ratios.detach().clamp(low, high), ratios)
-        sampler_gaps = old - batch.per_target["sampler"]
         if self.corrects_sampler:  # truncated importance sampling
-            losses = losses * sampler_gaps.exp().clamp(max=settings.correction_cap)
-
-        tokens = self.count(batch)
-        metrics: Metrics = {
-            "target_tokens": (torch.full((), len(weights), device=weights.device), None),
-            "sampler_gap": ((sampler_gaps.abs() * weights).sum(), tokens),
-            "clipped": ((is_clipped * weights).sum(), tokens),
-        }
+            losses = losses * (old - batch.per_target["sampler"]).exp().clamp(max=settings.correction_cap)
+        per_token = {"clipped": is_clipped}
         if settings.kl_weight:
             # Schulman's k3 estimator. The ratio makes its gradient that of the KL divergence from the reference.
             differences = batch.per_target["reference"] - logprobs
-            divergences = (differences.expm1() - differences) * token_log_ratios.exp()
-            losses = losses + settings.kl_weight * divergences
-            metrics["kl"] = (divergences.detach() * weights).sum(), tokens
-        return (losses * weights).sum(), metrics
+            per_token["kl"] = (differences.expm1() - differences) * token_log_ratios.exp()
+            losses = losses + settings.kl_weight * per_token["kl"]
+        return (losses * weights).sum(), old, per_token
 
     def _with_advantage(self, rollout: Rollout, advantage: float, group_has_signal: bool) -> Rollout:
         settings = self.settings

@@ -2,7 +2,8 @@
 
 In a model that can be packed, tokens interact only in attention, and a token's states depend only on those before it.
 So the model gets each shared token once, and attention gets every document in full, which works with any attention
-kernel. This saves the shared tokens' matrix products but not their attention, and costs a gather of its inputs.
+kernel. This saves the shared tokens' matrix products, and costs a gather of attention's inputs. Only the CPU's kernel
+also skips the repeated queries.
 """
 
 from collections.abc import Callable
@@ -54,6 +55,12 @@ class SharedPrefixes(SequenceSharding):
         places = part.places[0].clone()  # the compiler would guard on the base of a view
         is_run = places[origins] == torch.arange(len(origins), device=origins.device)
         return _FullDocuments(RowGather.of(origins, len(places)), places, is_run)
+
+    def unused_queries(self, batch: Batch) -> list[int] | None:
+        if batch.part is None:
+            return None
+        places, starts = np.append(batch.part.host_places[0], sum(batch.lengths)), np.cumsum([0, *batch.lengths[:-1]])
+        return np.minimum(places[places.searchsorted(starts)] - starts, batch.lengths).tolist()
 
 
 @dataclass(frozen=True)
