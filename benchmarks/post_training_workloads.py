@@ -100,6 +100,7 @@ WORKLOADS = {
             "trl": {},
             "trl-8": micro_batches(8, 1) | _PRECOMPUTED,
             "trl-2": micro_batches(2, 4) | _PRECOMPUTED,
+            "trl-1": micro_batches(1, 8) | _PRECOMPUTED,
         },
     ),
     # Each trainer draws its own new score head, so the losses differ.

@@ -227,13 +227,13 @@ class Head(Protocol):
         """The outputs of a score head in fp32, with the shape (documents, outputs). See `Needs.head`."""
         raise _not_offered(self, "scores")
 
+    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The weighted sum of `divergence.loss`; then, with no gradient, each target's two terms and top-1 hit."""
+        raise _not_offered(self, "divergence")
+
 
 def _not_offered(head: Head, what: str) -> NotImplementedError:
     return NotImplementedError(f"a {type(head).__name__} has no {what}; see the objective's Needs.head")
-
-    def divergence(self, weights: Tensor, divergence: Divergence) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The weighted sum of `divergence.loss`; then, with no gradient, each target's two terms and top-1 hit."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)

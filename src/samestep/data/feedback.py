@@ -8,8 +8,7 @@ import numpy as np
 
 from samestep.data import pairs
 from samestep.data.examples import Annotated, BadRecord, Example, Tokens
-from samestep.data.formats import FORMATS as UNLABELED_FORMATS
-from samestep.data.formats import Fields, Format, alpaca_prompt, column_key, token_ids
+from samestep.data.formats import Fields, Format, alpaca_prompt, column_key, prompt_and_completion, token_ids
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text, from_json
 from samestep.errors import brief
 
@@ -47,7 +46,7 @@ def _token_ids(fields: Fields) -> Example:
 def _completion(fields: Fields) -> Example:
     if pairs.is_ids(fields["completion"]) and fields["completion"]:
         return pairs.token_side(fields["prompt"], "completion", fields["completion"])
-    return next(entry for entry in UNLABELED_FORMATS if entry.name == "prompt and completion").read(fields)
+    return prompt_and_completion(fields)
 
 
 def _last_turn(turns: Any, fields: Fields) -> Example:
@@ -67,7 +66,7 @@ def _alpaca(fields: Fields) -> Example:
     return _last_turn([*alpaca_prompt(fields), answer], fields)
 
 
-def _labeled(read: Callable[[Fields], Example], column: str, fields: Fields) -> Annotated:
+def _labeled(read: Callable[[Fields], Any], column: str, fields: Fields) -> Annotated:
     return Annotated(read(fields), {"label": is_desirable(fields[column])})
 
 

@@ -261,7 +261,7 @@ def messages_if_any(value: Any) -> Any:
     return value
 
 
-def _completion(fields: Fields) -> Example:
+def prompt_and_completion(fields: Fields) -> Example:
     prompt, completion = (messages_if_any(fields[name]) for name in ("prompt", "completion"))
     if isinstance(prompt, list):
         if isinstance(completion, str):
@@ -294,7 +294,7 @@ FORMATS = (
     Format("messages", ("messages",), CHAT_COLUMNS, partial(_chat, "messages")),
     Format("ShareGPT", ("conversations",), CHAT_COLUMNS, partial(_chat, "conversations")),
     Format("Alpaca", ("instruction", "output"), ("input", "history", *CHAT_COLUMNS), _alpaca),
-    Format("prompt and completion", ("prompt", "completion"), CHAT_COLUMNS, _completion),
+    Format("prompt and completion", ("prompt", "completion"), CHAT_COLUMNS, prompt_and_completion),
     Format("text", ("text",), (), lambda fields: Text(as_text(fields["text"], "text"))),
     Format("Dolly", ("instruction", "response"), ("context", "input", *CHAT_COLUMNS), _dolly),
     Format("Gemini", ("contents",), (*_GEMINI_SYSTEM, "tools", "chat_template_kwargs"), _gemini),

@@ -41,7 +41,7 @@ class MismatchedDataset(TokenDataset):
         content = (dataset.fingerprint.encode(), starts, self._answer_starts, joined)
         self.fingerprint = hashlib.sha256(b"".join(content)).hexdigest()  # type: ignore[arg-type]
 
-    def of(self, document: Document) -> Document | None:
+    def with_prompt_of(self, document: Document) -> Document | None:
         """The record that has this document's prompt, or None if the document is not one of the rows."""
         record = int(self._prompt_starts.searchsorted(document.start))
         if record == len(self._prompt_starts) or self._prompt_starts[record] != document.start:

@@ -165,7 +165,7 @@ class Datasets:
         for rows in (rows for rows in self._prepared if rows.dataset is document.dataset):
             if rows not in self._mismatched:
                 self._mismatched[rows] = MismatchedDataset(rows)
-            if found := self._mismatched[rows].of(document):
+            if found := self._mismatched[rows].with_prompt_of(document):
                 return found
         raise LookupError("the document is in none of the prepared sets")
 

@@ -113,7 +113,7 @@ def trace(job: Job, layout: Layout, rank: int = 0) -> Trace:
 
             with _disable_current_modes():
                 use_fake_kernels(network, job, layout, head_trains)
-                loader = Loader(world, batching_for(parallel, layout, cost, False), network.sharding.divide)
+                loader = Loader(world, batching_for(parallel, layout, cost, False), shard=network.sharding.divide)
                 numbers = range(job.micro_batches(layout).rows)  # distinct tokens, so that rows share no prefix
                 batch = loader.batch([(np.full(job.seq_len, n), np.arange(job.seq_len) > 0) for n in numbers])
             batch = batch.map(lambda real: torch.empty(real.shape, dtype=real.dtype))

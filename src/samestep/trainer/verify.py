@@ -266,9 +266,10 @@ def _write_tokens(file: Path, count: int, longest: int, vocabulary: int, needs: 
 
     with file.open("w") as stream:
         for number, length in enumerate(draw.integers(2, longest + 1, count)):
+            record: dict[str, Any]
             record = {"chosen": document(length), "rejected": document(length)} if needs.pairs else document(length)
             if needs.head == "score" and not needs.pairs:
                 record = {"input_ids": record["input_ids"], "label": number % 2}
-            if needs.feedback:
-                record["label"] = number % 2
+            elif needs.feedback:
+                record = record | {"label": number % 2}
             stream.write(json.dumps(record) + "\n")
