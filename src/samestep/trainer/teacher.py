@@ -49,4 +49,6 @@ def place_teacher(spec: TeacherSpec, modality: Modality, world: World, student: 
         )
     assert modality.needs.divergence is not None
     batching = replace(batching_for(model, layout, cost, keep_rows_together=False), dp_rank=0)
-    return Teacher(model, Loader(world, batching, network.sharding.divide), min(sizes), cost, modality.needs.divergence)
+    return Teacher(
+        model, Loader(world, batching, shard=network.sharding.divide), min(sizes), cost, modality.needs.divergence
+    )
