@@ -28,6 +28,10 @@ class Hang(RunError):
     """A user's function did not return in time. Threads that it started may still be running."""
 
 
+class RanksDisagree(RunError):
+    """Two ranks of a bitwise run computed different bits from the same inputs."""
+
+
 class Interrupted(RunError):
     """A signal stopped the run, after a checkpoint was saved."""
 

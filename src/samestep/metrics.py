@@ -1,8 +1,8 @@
 """Metrics as sums that stay on the device until they are read."""
 
 import math
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, islice
 from typing import TypeVar
 
 import torch
@@ -30,6 +30,9 @@ AVERAGES = frozenset({"loss_per_token", "loss_per_document"})
 TOWER_FLOPS = "tower flops"
 #: A count whose name begins with this is a check made on the device. Above 0, the rest of its name is an InputError.
 FAILED_CHECK = "failed check: "
+#: A bitwise run's field with a checksum of the weights after the step. It is an integer below `CHECKSUM_RANGE`.
+CHECKSUM, CHECKSUM_RANGE = "weights_checksum", 1 << 32
+_FRACTION_SCALE = 2.0**40  # `sum_exactly` rounds to the inverse of this
 
 #: Each metric's name, and whether it is a ratio.
 _Names = tuple[tuple[str, bool], ...]
@@ -39,9 +42,13 @@ _HostSums = dict[tuple[str, bool], tuple[float, float]]
 class MetricSums:
     """Numerators and denominators, summed over this rank's micro-batches."""
 
-    def __init__(self, same_on_all_ranks: bool = True) -> None:
-        """Without `same_on_all_ranks`, some ranks may lack a metric, and reading has to exchange the names."""
-        self.same_on_all_ranks = same_on_all_ranks
+    def __init__(self, same_on_all_ranks: bool = True, exact: bool = False) -> None:
+        """Without `same_on_all_ranks`, some ranks may lack a metric, and reading has to exchange the names.
+
+        If `exact`, the terms are kept, and reading adds them without rounding. Their order then does not matter.
+        """
+        self.same_on_all_ranks, self.exact = same_on_all_ranks, exact
+        self.terms: list[tuple[_Names, Tensor]] = []
         self.vectors: dict[_Names, Tensor] = {}
 
     def add(self, metrics: Metrics) -> None:
@@ -51,7 +58,10 @@ class MetricSums:
         if any(part.dtype != parts[0].dtype for part in parts):
             parts[0] = parts[0].to(dtype)  # `stack` then promotes the others, without a rounding on the way
         vector = torch.stack(parts).detach().to(dtype)
-        self.vectors[names] = self.vectors[names] + vector if names in self.vectors else vector
+        if self.exact:
+            self.terms.append((names, vector))
+        else:
+            self.vectors[names] = self.vectors[names] + vector if names in self.vectors else vector
 
     def add_reduced(self, values: Mapping[str, Tensor]) -> None:
         """Add values that are already the same on every rank. As ratios, they survive the sum over ranks."""
@@ -61,6 +71,8 @@ class MetricSums:
 
 def read(steps: Sequence[MetricSums], world: World) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
     """Each step's values over all ranks, and on this rank alone. It takes one copy to the host and one collective."""
+    if steps[0].exact:
+        return _read_exactly(steps, world)
     vectors = [vector for sums in steps for vector in sums.vectors.values()]
     numbers = iter(torch.cat(vectors).tolist() if vectors else [])
     local: list[_HostSums] = [{} for _ in steps]
@@ -80,6 +92,39 @@ def read(steps: Sequence[MetricSums], world: World) -> tuple[list[dict[str, floa
         for (index, key), pair in summed_over_ranks(flat, world).items():
             reduced[index][key] = pair
     return list(map(_values, reduced)), list(map(_values, local))
+
+
+def _read_exactly(steps: Sequence[MetricSums], world: World) -> tuple[list[dict[str, float]], list[dict[str, float]]]:
+    vectors = [vector for sums in steps for _, vector in sums.terms]
+    numbers = iter(torch.cat(vectors).tolist() if vectors else [])
+    local = [
+        [(key, next(numbers), next(numbers) if key[1] else 0.0) for names, _ in sums.terms for key in names]
+        for sums in steps
+    ]
+    gathered = world.gather(local)
+    reduced = world.on_rank0(lambda: [_add_exactly(chain(*of_ranks)) for of_ranks in zip(*gathered, strict=True)])
+    return list(map(_values, reduced)), [_values(_add_exactly(terms)) for terms in local]
+
+
+def _add_exactly(terms: Iterable[tuple[tuple[str, bool], float, float]]) -> _HostSums:
+    def total(numbers: list[float]) -> float:
+        return math.fsum(numbers) if all(map(math.isfinite, numbers)) else sum(numbers)  # fsum raises on inf - inf
+
+    pairs: dict[tuple[str, bool], list[tuple[float, float]]] = {}
+    for key, numerator, denominator in terms:
+        pairs.setdefault(key, []).append((numerator, denominator))
+    return {key: (total([a for a, _ in parts]), total([b for _, b in parts])) for key, parts in pairs.items()}
+
+
+def sum_exactly(terms: Tensor, world: World) -> Tensor:
+    """Sum over the first dimension and all ranks, on the device, with the same bits however the terms are divided.
+
+    The integer parts and the fractions are added apart, as integers.
+    """
+    integers = terms.double().floor()
+    parts = torch.stack([integers, ((terms - integers) * _FRACTION_SCALE).round()]).long().sum(dim=1)
+    integer, fraction = world.all_reduce_sum(parts).double()
+    return integer + fraction / _FRACTION_SCALE
 
 
 def _values(totals: _HostSums) -> dict[str, float]:

@@ -144,7 +144,9 @@ def test_the_log_has_the_note_the_modules_with_their_counts_and_loras_line_once(
 def test_full_precision_reductions_last_as_long_as_the_run():
     matmul, cpu = torch.backends.cuda.matmul, torch.device("cpu")
     for is_full in (False, True):
-        with hardware.process_settings(cpu, schema.Layout(), "bf16", is_full):
+        with hardware.process_settings(
+            cpu, schema.Layout(), schema.Train(precision="bf16", full_precision_reductions=is_full)
+        ):
             assert matmul.allow_bf16_reduced_precision_reduction == (not is_full)
             assert matmul.allow_fp16_reduced_precision_reduction == (not is_full)
         assert matmul.allow_bf16_reduced_precision_reduction and matmul.allow_fp16_reduced_precision_reduction

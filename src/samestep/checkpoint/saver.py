@@ -9,6 +9,7 @@ import json
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.checkpoint import manifest
+from samestep.checkpoint import manifest, weights_hash
 from samestep.checkpoint.host_memory import shortage
 from samestep.checkpoint.shards import Positions, Shards, ShardWriter, write_shards
 from samestep.checkpoint.staging import Staging
@@ -37,6 +38,7 @@ class Target:
     newest: int | None = None  # How many of the newest checkpoints to keep afterwards.
     spared: Collection[int] = ()
     replaced: int | None = None  # The step of a recovery checkpoint that this one supersedes.
+    trusted_until: int | None = None  # The newest checkpoint up to this step is spared too.
 
 
 def encode_metadata(metadata: Mapping[str, Any]) -> bytes:
@@ -73,14 +75,15 @@ class Saver:
         """The caller may modify `tensors` once this returns. Only rank 0's `metadata` and `files` are written."""
         self.wait()
         began, shards = time.monotonic(), self._writer.assign(tensors)
-        files = {**files, METADATA: encode_metadata(metadata)}
+        encoded = encode_metadata(metadata)  # now, since the caller may change it
         weights = {name for name, tensor in tensors.items() if tensor.requires_grad}
 
         def write(shards: Shards) -> None:
-            self.world.on_all_ranks(lambda: _refuse_non_finite(shards, weights, step))
+            sums = self.world.gather(self.world.on_all_ranks(lambda: _check_weights(shards, weights, step)))
+            hashed = json.loads(encoded) | {weights_hash.KEY: weights_hash.combined(sums)}
             for target in targets:
                 selected = {index: shard for index, shard in shards.items() if index.fqn in target.names}
-                self._write(step, selected, files, target)
+                self._write(step, selected, {**files, METADATA: encode_metadata(hashed)}, target)
             self.seconds = time.monotonic() - began
 
         def write_in_background(copies: Shards) -> None:
@@ -177,18 +180,23 @@ class Saver:
 def prune(target: Target, step: int) -> None:
     """On rank 0, once `step` is saved."""
     with reraise_as(RunError, f"step {step} is saved, but an older checkpoint cannot be removed", OSError):
-        target.store.prune(target.newest, target.spared, target.replaced)
+        trusted = [] if target.trusted_until is None else [n for n in target.store.steps() if n <= target.trusted_until]
+        target.store.prune(target.newest, {*target.spared, *trusted[-1:]}, target.replaced)
 
 
-def _refuse_non_finite(shards: Shards, weights: Collection[str], step: int) -> None:
-    """A weight can overflow even when its gradient is finite."""
-    non_finite = [
-        index.fqn.removeprefix("model/")
-        for index, fetch in shards.items()
-        if index.fqn in weights and (shard := fetch()).numel() and not all(map(torch.isfinite, shard.aminmax()))
-    ]
+def _check_weights(shards: Shards, trainable: Collection[str], step: int) -> Counter[str]:
+    """Returns this rank's sums for the weights' hash. A weight can overflow even when its gradient is finite."""
+    sums, non_finite = Counter[str](), []
+    for index, fetch in shards.items():
+        is_hashed = index.fqn.startswith("model/")
+        if (is_hashed or index.fqn in trainable) and (shard := fetch()).numel():
+            if is_hashed:
+                sums[index.fqn] += weights_hash.shard_sum(shard, index.offset or [0] * shard.ndim)
+            if index.fqn in trainable and not all(map(torch.isfinite, shard.aminmax())):
+                non_finite.append(index.fqn.removeprefix("model/"))
     if read_or_assume(non_finite, []):
         raise RunError(
             f"the run has diverged: after step {step} these weights are not finite, and are not saved: "
             f"{some(non_finite)}; try a lower optimizer.lr"
         )
+    return sums

@@ -4,10 +4,9 @@ from typing import Annotated
 
 import typer
 
-from samestep.cli.arguments import Processes, config_from
+from samestep.cli.arguments import Processes, config_from, config_of_run
 from samestep.cli.launch import as_rank
-from samestep.config import Config, load_config
-from samestep.errors import InputError, first_line
+from samestep.errors import InputError
 
 
 def command(
@@ -24,7 +23,7 @@ def command(
     """Evaluate the run's newest checkpoint, or the initial model."""
     words = settings or []
     is_run = bool(words) and (os.path.isdir(words[0]) or "://" in words[0].partition("=")[0])
-    config = _config_of_run(words[0], words[1:]) if is_run else config_from(words, needs=["model.name"])
+    config = config_of_run(words[0], words[1:]) if is_run else config_from(words, needs=["model.name"])
     if config.data.eval is None and not config.eval.tasks:
         raise InputError("data.eval is missing; set it like data.eval=held_out.jsonl, or set eval.tasks")
     with as_rank(config, nproc):
@@ -34,17 +33,3 @@ def command(
         records = Trainer(config).evaluate()
         if rank_and_world_size()[0] == 0:
             print("\n".join(map(json.dumps, records)))
-
-
-def _config_of_run(run: str, overrides: list[str]) -> Config:
-    """The folder may have moved. Its layout was for the machine that trained it, so it is left out."""
-    from samestep import storage
-    from samestep.config.syntax import read_yaml
-
-    try:
-        stored = read_yaml((storage.place(run) / "config.yaml").read_text(encoding="utf-8").encode())
-    except OSError as error:
-        cause = "it has no config.yaml" if isinstance(error, FileNotFoundError) else first_line(error)
-        raise InputError(f"{run} is not a run folder: {cause}. To evaluate a model, write model.name={run}") from None
-    model = stored.get("model", {}) | {"trust_remote_code": False}  # The folder may be another person's.
-    return load_config(stored | {"output": run, "layout": {}, "model": model}, overrides, needs=["model.name"])

@@ -123,6 +123,11 @@ train.precision: "`auto` is bf16 on GPUs (fp16 on older ones), and fp32 on a CPU
 train.full_precision_reductions: Makes cuBLAS keep the partial sums of bf16 and fp16 matrix products in fp32
 train.weight_dtype: "`bf16` keeps [no fp32 master weights](optimizers.md#weights-in-bf16-alone), and rounds updates stochastically"
 train.max_skipped_steps: The run fails after this many consecutive skipped steps, or if its last few were skipped. `null` is no limit
+train.bitwise: "[The same bits](guarantees.md#the-same-bits) on any number of devices"
+train.micro_batch_tokens: The size of a bitwise run's micro-batches, unless a document or pair is longer. `auto` is 2048
+train.micro_batch_rows: Their most rows, with a processor or your own items. `auto` is 8
+train.generation_batch_size: The samples that a bitwise run generates at once
+train.cross_check_every: Steps between a bitwise run's comparisons of its ranks. Not part of the recipe
 
 optimizer.kind: The [optimizer](optimizers.md#optimizers)
 optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO and KTO divide these by 20, and ORPO by 2.5. Adafactor has [other defaults](optimizers.md#optimizers)

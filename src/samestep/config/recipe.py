@@ -4,6 +4,7 @@ from typing import Any
 
 from samestep.config.registry import REGISTERED
 from samestep.config.schema import READING, Config, Section
+from samestep.config.schema.bitwise import layout_in_recipe
 
 
 def recipe(config: Config) -> dict[str, Any]:
@@ -12,7 +13,7 @@ def recipe(config: Config) -> dict[str, Any]:
     for section in ("model", "data", "objective", "sampling", "train", "optimizer", "schedule"):
         flat.update({f"{section}.{key}": _to_json(value) for key, value in getattr(config, section)})
     fingerprinted = ("model.tokenizer", "model.chat_template", "data.train", *(f"data.{key}" for key in READING))
-    for key in (*fingerprinted, "train.max_skipped_steps"):
+    for key in (*fingerprinted, "train.max_skipped_steps", "train.cross_check_every"):
         del flat[key]
     flat |= {f"data.audio.{key}": value for key, value in flat.pop("data.audio").items() if key != "normalise_text"}
     flat["optimizer.momentum"] = config.optimizer.momentum_in_use
@@ -20,6 +21,8 @@ def recipe(config: Config) -> dict[str, Any]:
         flat["objective.rewards"] = {
             scorer.field: scorer.weight for scorer in config.objective.rewards
         }  # files may move
+    if config.train.bitwise:
+        flat |= {"train.micro_batch_tokens": config.train.fixed_tokens, **layout_in_recipe(config.layout)}
     stages = config.data.training_stages
     flat["data.stages"] = [stage.length and stage.length.written for stage in stages]
     flat["data.train (its weights)"] = [[source.weight for source in stage.train] for stage in stages]

@@ -115,7 +115,7 @@ class ItemCollator:
 
     def __call__(self, job: CollateJob) -> CustomBatch:
         items = list(map(self._read, job.documents))
-        seed_item(self.seed, "collate", job.step, job.batching.dp_rank, job.number)
+        seed_item(self.seed, "collate", job.step, *job.place)
         return CustomBatch.of(self.collate(items), len(items))
 
     def _read(self, item: Item) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from samestep.data import prefetch
 from samestep.data.collate import collate
-from samestep.data.microbatch import BatchingConfig, MicroBatch, split_by_rows, split_by_tokens
+from samestep.data.microbatch import BatchingConfig, split_step
 from samestep.data.randomness import preserved_rng
 from samestep.data.steps import StepRows
 from samestep.distributed import World
@@ -29,6 +29,12 @@ class CollateJob(NamedTuple):
     step: int = 0  # 0 in an evaluation
     number: int = 0  # among this rank's micro-batches of the step
     spare: Sequence[Any] = ()  # if there are no `documents`, the step's first, for a dummy that has to look real
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """What tells it from the step's other micro-batches, for a seed. In a bitwise run that is not the rank."""
+        rank, ranks = self.batching.dp_rank, self.batching.dp_size
+        return (0, self.number * ranks + rank) if self.batching.bitwise else (rank, self.number)
 
 
 def collate_tokens(job: CollateJob) -> Batch:
@@ -136,7 +142,7 @@ class Loader:
 
     def _split(self, feed: Feed, rows: StepRows) -> _Split:
         batching = self.batching
-        by_rank: list[list[MicroBatch]] = (split_by_rows if feed.by_rows else split_by_tokens)(rows.rows, batching)
+        by_rank = split_step(rows.rows, batching, feed.by_rows)
         local = enumerate(by_rank[batching.dp_rank])
         spare = rows.rows[0][:1] if rows.rows else ()
         jobs = [CollateJob(part, batching, rows.progress.step, number, () if part else spare) for number, part in local]

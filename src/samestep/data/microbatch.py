@@ -7,8 +7,8 @@ documents' lengths alone, without communication.
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, zip_longest
 from typing import Any
 
 from samestep.types import BatchFormat
@@ -16,6 +16,10 @@ from samestep.types import BatchFormat
 #: Documents, or anything else that has a `length`.
 MicroBatch = list[Any]
 _Unit = Sequence[Any]  # documents that have to stay together
+
+# A bitwise run splits a step as if it had 2, 4 or this many ranks, so that the usual numbers of ranks get equal work.
+_MAX_NOMINAL_RANKS = 8
+_FIXED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,36 @@ class BatchingConfig:
     longest_document: int = 2  # which are at most this long
     #: What running one more padded micro-batch costs, in tokens. If it is known, the split minimizes the total cost.
     overhead_tokens: int | None = None
+    #: The split ignores the ranks, and rank r of N gets the micro-batches with the numbers r, r + N, and so on.
+    bitwise: bool = False
+    rows_alone: bool = False  # with `bitwise`, no two rows share a micro-batch and change each other's rounding
+
+    @property
+    def nominal_ranks(self) -> int:
+        """How many ranks to size a group of rows for. In a bitwise run the groups must not depend on the layout."""
+        return _MAX_NOMINAL_RANKS if self.bitwise else self.dp_size
+
+
+def split_step(rows: Sequence[Sequence[Any]], config: BatchingConfig, by_rows: bool) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches. See `split_by_rows` for `by_rows`."""
+    split_among_ranks = split_by_rows if by_rows else split_by_tokens
+    if not config.bitwise:
+        return split_among_ranks(rows, config)
+    units = rows if config.keep_rows_together or by_rows else [[document] for row in rows for document in row]
+    if config.rows_alone:
+        numbered = list(map(list, units))
+    else:
+        max_tokens, max_rows = max([config.max_tokens, *map(_tokens, units)]), config.max_rows or _FIXED_ROWS
+        needed = max(sum(map(_tokens, rows)) / max_tokens, len(rows) / max_rows if by_rows else 0)
+        sizes = {"max_tokens": max_tokens, "max_rows": max_rows, "dp_size": nominal_ranks_for(needed)}
+        by_nominal_rank = split_among_ranks(rows, replace(config, count_multiple=1, **sizes))  # type: ignore[arg-type]
+        numbered = [batch for batches in zip_longest(*by_nominal_rank) for batch in batches if batch]
+    return _with_dummies([numbered[rank :: config.dp_size] for rank in range(config.dp_size)], config)
+
+
+def nominal_ranks_for(batches: float) -> int:
+    """The ranks that a bitwise run divides work for, if that work would fill so many `batches`."""
+    return next((ranks for ranks in (2, 4) if batches <= ranks), _MAX_NOMINAL_RANKS)
 
 
 def split_by_tokens(rows: Sequence[Sequence[Any]], config: BatchingConfig) -> list[list[MicroBatch]]:

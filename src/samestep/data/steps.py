@@ -62,7 +62,7 @@ def evaluation_rows(parts: Sequence[Rows], max_rows: int | None) -> Iterator[lis
 
 
 def evaluation_batch_rows(batching: BatchingConfig) -> int:
-    return max(EVAL_ROWS_PER_RANK, batching.max_rows or 0) * batching.dp_size
+    return max(EVAL_ROWS_PER_RANK, batching.max_rows or 0) * batching.nominal_ranks
 
 
 def in_groups(rows: Iterable[Sequence[Any]], size: int) -> Iterator[StepRows]:

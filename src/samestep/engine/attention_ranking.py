@@ -57,6 +57,8 @@ def rank_attention(
     requested = config.layout.kernels
     missing = world.all_reduce_max([not attention.is_available(name, world.device, dtype) for name in _AUTO])
     available = [name for name, is_missing in zip(_AUTO, missing, strict=True) if not is_missing]
+    if layout.bitwise and "flex" in available:  # it is compiled
+        available.remove("flex")
     expanded = (available if name == "auto" else [name] for name in requested.attention)
     names = list(dict.fromkeys(chain.from_iterable(expanded)))
     shape = _attention_shape(network.model, world, layout.micro_batch_tokens, network.longest_document)
@@ -66,7 +68,7 @@ def rank_attention(
     if layout.attention != "auto":  # a resumed run keeps the kernel that it chose on this hardware
         return [layout.attention, *(name for name in names if name != layout.attention)]
     # Timing compiles FlexAttention, so a run that is too short to compile is not timed either.
-    if shape is None or len(names) < 2 or requested.deterministic or (is_auto and not compile):
+    if shape is None or len(names) < 2 or requested.deterministic or layout.bitwise or (is_auto and not compile):
         return names
     return _fastest_first(names, shape, world, dtype)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,11 +13,12 @@ from torch import Tensor
 from samestep.data.loader import Loader
 from samestep.data.randomness import preserved_rng, seed_all
 from samestep.distributed import World, local_part
+from samestep.engine import bitwise
 from samestep.engine.generation import scheduler
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.teacher import Teacher
 from samestep.errors import InputError, RunError, first_line
-from samestep.metrics import TOWER_FLOPS, MetricSums, read
+from samestep.metrics import CHECKSUM, TOWER_FLOPS, MetricSums, read, sum_exactly
 from samestep.models.heads import ZeroHead
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
@@ -46,6 +47,14 @@ class Engine:
     #: Lowers the memory that a step needs after it has run out, or raises.
     on_oom: Callable[[str, bool], None] = _give_up
     teacher: Teacher | None = None
+    generation_batch_size: int | None = None  # of a bitwise run
+    #: In a bitwise run, the steps between two comparisons of the ranks, and the last step before one that they passed.
+    cross_check_every: int | None = None
+    trusted_until: int | None = None
+
+    @property
+    def is_bitwise(self) -> bool:
+        return self.loader.batching.bitwise
 
     @property
     def world(self) -> World:
@@ -71,6 +80,8 @@ class Engine:
             values |= routing.metrics(self.world.all_reduce_sum)
         device = self.world.device
         sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
+        if self.is_bitwise:
+            sums.add({CHECKSUM: (bitwise.weights_checksum(self.model), None)})
         return sums
 
     def retrying(self, work: Callable[[bool], T], can_split_again: bool = True) -> T:
@@ -88,12 +99,13 @@ class Engine:
             self.on_oom(cause, can_split_again)
 
     def evaluate(self, steps: Iterable[StepData], objective: Objective) -> dict[str, float]:
-        sums = MetricSums(self.model.in_lockstep)
+        sums = MetricSums(self.model.in_lockstep, self.is_bitwise)
         with self.evaluating(), preserved_rng():
             seed_all(derive_seed(self.seed, "evaluation", self.world.rank), self.world.device)
-            for data in steps:
+            for part, data in enumerate(steps):
                 batches, counts = self._prepare(data, objective)
-                results = self.model.forward(self.with_teacher(batches), objective)
+                with self._numbered(batches, "evaluation", part):
+                    results = self.model.forward(self.with_teacher(batches), objective)
                 self._add_metrics(sums, objective, batches, counts, results)
         (values,), _ = read([sums], self.world)
         values.pop("loss_per_token", None)  # an evaluation's loss is always by token
@@ -104,7 +116,9 @@ class Engine:
     ) -> list[list[Completion]]:
         """See `samestep.types.Generator`."""
         with self.evaluating():
-            return scheduler.generate(self.model, self.loader, requests, sampling, self.seed, between)
+            return scheduler.generate(
+                self.model, self.loader, requests, sampling, self.seed, between, self.generation_batch_size
+            )
 
     def with_teacher(self, batches: Sequence[Any]) -> Sequence[Any]:
         """The micro-batches for one call of the model. See `Teacher.attach`."""
@@ -149,12 +163,24 @@ class Engine:
                 unrun_count = float(objective.count(unrun))
                 total, targets = total + unrun_count, targets + len(unrun.target_ids)
             scale = scaler.scale_for(total).to(device)
-            if routing := getattr(self.model.network, "routing", None):
-                routing.begin(tokens, scale)
             factor = scale / torch.where(total > 0, total, 1.0)
+            routing = getattr(self.model.network, "routing", None)
+            if self.cross_check_every and (step - 1) % self.cross_check_every == 0:
+                if routing:
+                    routing.begin(tokens, scale)
+                bitwise.cross_check(
+                    self.model,
+                    batches,
+                    lambda batch: self.model.forward_backward(self.with_teacher([batch]), objective, factor),
+                    (self.seed, "step", step),
+                )
+                self.trusted_until = step - 1
+            if routing:
+                routing.begin(tokens, scale, self.is_bitwise)
         network = self.model.network
         network.tower_flops = 0.0
-        results = self.model.forward_backward(self.with_teacher(batches), objective, factor)
+        with self._numbered(batches, "step", step):
+            results = self.model.forward_backward(self.with_teacher(batches), objective, factor)
         if not needs.counts_first:
             (targets,) = self._sum_over_step([metrics["loss"][1] for _, metrics in results])
         if not self.model.in_lockstep:
@@ -163,13 +189,20 @@ class Engine:
                 raise InputError("the loss has no gradient: it depends on no parameter that trains")
             if gradients and not needs.counts_first:
                 torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
-        sums = MetricSums(self.model.in_lockstep)
+        sums = MetricSums(self.model.in_lockstep, self.is_bitwise)
         self._add_metrics(sums, objective, batches, counts, results)
         if unrun:
             sums.add({"loss": (total.new_zeros(()), total.new_full((), unrun_count * (self.world.rank == 0)))})
         if getattr(network, "has_media", False):
             sums.add({TOWER_FLOPS: (torch.full((), network.tower_flops, device=device), None)})
         return sums, targets
+
+    def _numbered(self, batches: Sequence[Any], *key: int | str) -> AbstractContextManager[None]:
+        """In a bitwise run, each micro-batch is seeded by `key` and its number."""
+        if not self.is_bitwise:
+            return nullcontext()
+        rank, ranks = self.loader.batching.dp_rank, self.loader.batching.dp_size
+        return bitwise.numbered(self.model, batches, range(rank, ranks * len(batches), ranks), self.seed, *key)
 
     def _prepare(self, data: StepData, objective: Objective) -> tuple[list[Any], list[Tensor]]:
         """The micro-batches on the device, and their counts."""
@@ -180,6 +213,13 @@ class Engine:
 
     def _sum_over_step(self, counts: Sequence[Tensor], *numbers: int) -> Tensor:
         """The sum of `counts`, followed by `numbers`, each summed over all ranks in one collective."""
+        if self.is_bitwise:
+            terms = torch.zeros(len(counts) + 1, 1 + len(numbers), dtype=torch.float64, device=self.world.device)
+            for row, count in zip(terms, counts, strict=False):
+                row[0].copy_(count)
+            for total, number in zip(terms[-1, 1:], numbers, strict=True):
+                total.fill_(number)
+            return sum_exactly(terms * self.model.reports_metrics, self.world).float()
         count = torch.stack(list(counts)).sum().float() if counts else torch.zeros((), device=self.world.device)
         local = torch.stack([count, *(count.new_full((), number) for number in numbers)])
         return self.world.all_reduce_sum(local * self.model.reports_metrics)
@@ -188,6 +228,8 @@ class Engine:
         self, sums: MetricSums, objective: Objective, batches: list[Any], counts: list[Tensor], results: list[Any]
     ) -> None:
         for index, (batch, result) in enumerate(zip(batches, results, strict=True)):
+            if self.is_bitwise and bitwise.is_dummy(batch):
+                continue
             loss, metrics = result or objective(batch, ZeroHead(batch, self.model.network.score_outputs))
             _check_metrics(metrics)
             metrics = {"loss": (loss, counts[index]), **metrics} if counts else metrics

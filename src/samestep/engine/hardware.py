@@ -16,7 +16,7 @@ from samestep.distributed import World
 from samestep.engine import cuda_memory
 from samestep.engine.cpu_allocator import retain_freed_memory
 from samestep.errors import InputError
-from samestep.kernels import cpu_half
+from samestep.kernels import cpu_half, cpu_threads
 from samestep.kernels.attention import set_flash_version
 
 #: The dtype of activations and of the weights' compute copies. fp8 is used only inside matrix multiplications.
@@ -120,10 +120,10 @@ def peak_in(precision: str, half: float, fp32: float) -> float:
 
 
 @contextmanager
-def process_settings(
-    device: torch.device, layout: schema.Layout, precision: str = "auto", full_precision_reductions: bool = False
-) -> Iterator[None]:
+def process_settings(device: torch.device, layout: schema.Layout, train: schema.Train | None = None) -> Iterator[None]:
     """Apply a run's process-wide settings, then restore the caller's settings and random generators."""
+    train = train or schema.Train()
+    precision, bitwise = train.precision, train.bitwise
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         _set_variable(stack, "TORCHINDUCTOR_CACHE_DIR", _compile_cache())
@@ -131,13 +131,15 @@ def process_settings(
         if device.type == "cuda":
             stack.enter_context(tf32(precision == "tf32"))
             stack.enter_context(cuda_memory.expandable_segments(device, layout))
-        if full_precision_reductions:
+        if train.full_precision_reductions:
             _reduce_in_fp32(stack)
         if device.type == "cpu":
             stack.enter_context(retain_freed_memory(psutil.virtual_memory().total // 4))
+        if bitwise:  # beside a GPU, the CPU still computes initial weights, images and audio features
+            stack.enter_context(cpu_threads.same_on_any_number(cut_products=device.type == "cpu"))
         if _is_emulated(precision, device):
             stack.enter_context(cpu_half.multiplying_in_fp32(DTYPES[precision]))
-        if layout.kernels.deterministic:
+        if layout.kernels.deterministic or bitwise:
             from torch._inductor import config as inductor
 
             _use_deterministic_algorithms(stack, "error")  # under "warn", flash attention stays nondeterministic

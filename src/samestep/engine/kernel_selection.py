@@ -102,10 +102,10 @@ def select_kernels(
         cuda_graphs=enabled("cuda_graphs", graphs_need),
         fp8=fp8,
         triton_experts=network.has_experts and experts.suits(world.device, dtype),
-        fused_mixing=_installed_mixing_kernels(network, world),
+        fused_mixing=() if layout.bitwise else _installed_mixing_kernels(network, world),  # they are tuned by timing
     )
     if fp8:
-        _announce_fp8(world, compile)
+        _announce_fp8(world, compile, layout.bitwise)
     if layout.padded:
         network.padding_reason = "it has dropout, and this run began on padded rows"
     attentions = rank_attention(network, world, config, layout, dtype, compile)
@@ -239,8 +239,9 @@ def _passing_kernels(
     return chosen
 
 
-def _announce_fp8(world: World, compile: bool) -> None:
-    log.info("The blocks' linear layers multiply in fp8, scaled per micro-batch, so results depend on the layout")
+def _announce_fp8(world: World, compile: bool, bitwise: bool) -> None:
+    consequence = "" if bitwise else ", so results depend on the layout"
+    log.info(f"The blocks' linear layers multiply in fp8, scaled per micro-batch{consequence}")
     if world.device.type != "cuda":
         log.warning("This device has no fp8, so it is emulated: the rounding is real, and it is slower than bf16")
     elif not compile:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from typing import Any
 
 from samestep.config import schema
 from samestep.engine.divisibility import pipeline_chunks, resolve_degrees
@@ -38,6 +39,12 @@ class Layout:
     recompute_blocks: int | None = None  # if given, selective checkpoints the first blocks instead of every n-th
     micro_batch_rows: int | None = None  # for images, audio and a user's items
     padded: bool = False  # for a run that began on padded rows, and whose dropout masks depend on their shape
+    #: In a bitwise run, the size of the micro-batches. `micro_batch_tokens` is then the largest that one can get.
+    fixed_tokens: int | None = None
+
+    @property
+    def bitwise(self) -> bool:
+        return self.fixed_tokens is not None
 
     @property
     def degrees(self) -> ParallelDims:
@@ -50,6 +57,7 @@ class Layout:
     def __str__(self) -> str:
         shown = {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}
         shown.pop("attention", None)
+        shown.pop("fixed_tokens", None)
         return ", ".join(f"{key} {str(value).lower()}" for key, value in shown.items())
 
 
@@ -142,7 +150,8 @@ def teacher_layout(student: Layout) -> Layout:
     """A teacher is sharded over all ranks of one of the student's replicas, and gathers one block at a time."""
     shard = student.shard * student.tensor * student.context * student.pipeline
     tokens = student.micro_batch_tokens // student.context
-    return Layout(student.replicate, shard, tokens, "none", reshard=True, compile=False, offload=student.offload)
+    inherited: dict[str, Any] = {"offload": student.offload, "fixed_tokens": student.fixed_tokens}
+    return Layout(student.replicate, shard, tokens, "none", reshard=True, compile=False, **inherited)
 
 
 def _tokens_per_dp_rank(degrees: ParallelDims, workload: Workload) -> int:

@@ -38,7 +38,7 @@ def loglikelihoods(
     longest = max([network.longest_document, *(len(context) + len(rest) for context, rest in pairs)])
     batching = replace(batching, max_tokens=max(batching.max_tokens, longest), keep_rows_together=False)
     rows = ([document(index, *pair)] for index, pair in enumerate(pairs))
-    feed, results = Feed(lambda: in_groups(rows, EVAL_ROWS_PER_RANK * batching.dp_size)), list[list[float]]()
+    feed, results = Feed(lambda: in_groups(rows, EVAL_ROWS_PER_RANK * batching.nominal_ranks)), list[list[float]]()
     before, network.longest_document = network.longest_document, longest
     try:
         with engine.evaluating(), closing(replace(engine.loader, batching=batching).steps(feed)) as steps:

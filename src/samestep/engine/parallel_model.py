@@ -12,6 +12,7 @@ from samestep.distributed import World
 from samestep.models.structure import batch_norms
 from samestep.optim.norm import Norm, total_norm
 from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.ordered import OrderedSums
 from samestep.types import LossFunction, Placement, Runner
 
 
@@ -32,6 +33,8 @@ class ParallelModel:
     notes: list[str] = field(default_factory=list)  # what was chosen automatically, for the log
     #: Copies the weights into a user's module, if a sharded copy has trained in its place.
     write_back: Callable[[], None] = lambda: None
+    #: What adds a bitwise run's gradients. One device without FSDP needs none.
+    ordered_sums: OrderedSums | None = None
 
     @property
     def weights(self) -> dict[str, nn.Parameter]:
@@ -41,6 +44,11 @@ class ParallelModel:
     def reports_metrics(self) -> bool:
         """The ranks that share a micro-batch all know its counts and metrics, so only one of them may add them."""
         return self.mesh.reports if self.mesh else True
+
+    @property
+    def place(self) -> tuple[int, int]:
+        """This rank's pipeline stage, and its place among the ranks of that stage that share its micro-batches."""
+        return (self.mesh.pipeline.rank, self.mesh.tokens.rank) if self.mesh else (0, 0)
 
     @property
     def dropout_rank(self) -> int:

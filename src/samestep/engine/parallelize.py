@@ -31,13 +31,15 @@ from samestep.models.eager_network import EagerNetwork
 from samestep.models.network import Kernels, Network
 from samestep.models.quantize import pack_layers
 from samestep.models.structure import aliases, experts_in, stored_tensors
-from samestep.optim.norm import norm_over_stages, total_norm
+from samestep.optim.exact import exact_norm
+from samestep.optim.norm import Norm, norm_over_stages, total_norm
 from samestep.parallel.context import ContextParallel
 from samestep.parallel.deferred import DeferredWeightGradients
 from samestep.parallel.experts import shard_experts
 from samestep.parallel.filling import fill_from_rank0
 from samestep.parallel.fsdp import DataParallel, FSDPPolicy
 from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.ordered import sum_like_ordered
 from samestep.parallel.pipeline import Pipeline
 from samestep.parallel.pipeline_schedule import balance
 from samestep.parallel.replicated import Replicated
@@ -63,9 +65,12 @@ def replicate(network: EagerNetwork, world: World, layout: Layout) -> ParallelMo
         pack_layers(model, torch.float32)
         SingleDevice(model, world.device, torch.float32)  # which allocates the weights
     replicated = Replicated(model, world, layout.replicate, layout.shard, has_values=not is_empty)
+    if layout.bitwise:
+        replicated.sum_in_order()
     return ParallelModel(
-        network, world, replicated, partial(replicated.run, network), replicated.stored, in_lockstep=False
-    )
+        network, world, replicated, partial(replicated.run, network), replicated.stored, _norm(layout),
+        in_lockstep=False, ordered_sums=replicated.ordered_sums,
+    )  # fmt: skip
 
 
 def shard_module(
@@ -87,6 +92,8 @@ def batching_for(model: ParallelModel, layout: Layout, cost: Cost | None, keep_r
     network, mesh, world = model.network, model.mesh, model.world
     ranks = (mesh.dp_rank, mesh.dp_size) if mesh else (world.rank, world.size)
     batching = BatchingConfig("padded", layout.micro_batch_tokens, layout.micro_batch_rows, *ranks, keep_rows_together)
+    if layout.fixed_tokens:
+        batching = replace(batching, max_tokens=layout.fixed_tokens, bitwise=True)
     if not model.in_lockstep or cost is None:
         overhead = getattr(network, "overhead_tokens", None)
         return replace(batching, equal_counts=isinstance(model.placement, ShardedModule), overhead_tokens=overhead)
@@ -116,8 +123,14 @@ def parallelize(
     if world.size == 1 and not layout.offload:
         pack_layers(model, dtype)
         single = SingleDevice(model, world.device, dtype, fp32_masters)
-        runner = _wrapped(SequentialRunner(network, single, backward=backward), requested, layout, None, None)
-        return ParallelModel(network, world, single, runner, (stored_tensors(model) | single.weights).copy)
+        sequential = SequentialRunner(network, single, backward=backward)
+        if layout.bitwise:
+            finish = sum_like_ordered(network.sharded_blocks, list(single.weights.values()))
+            sequential = replace(sequential, after_last_backward=finish)
+        runner = _wrapped(sequential, requested, layout, None, None)
+        return ParallelModel(
+            network, world, single, runner, (stored_tensors(model) | single.weights).copy, _norm(layout)
+        )
     if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # it stays, for later runs too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -148,6 +161,8 @@ def parallelize(
     policy = FSDPPolicy(world.device, dtype, reduce_dtype, layout.reshard, layout.offload, fp32_masters)
     sharded = DataParallel(network, model, blocks, experts, mesh, policy)
     sharded.allow_unused(network.optional_weights, world)
+    if layout.bitwise:
+        sharded.sum_in_order(mesh)
     shards = {name: (shard, mesh.dense.full) for name, shard in dense.shards.items()}
     unsharded = [name for name in dense_names if name not in shards]
     copies = [ReplicatedWeights(unsharded, mesh.tensor)] if layout.tensor > 1 else []
@@ -159,15 +174,16 @@ def parallelize(
         ]
     weights = SplitWeights(sharded, tied, shards, copies)
     stored = {tied.get(name, name): tensor for name, tensor in stored_tensors(model).items()} | weights.weights
-    after_last_backward: Callable[[], None] = _then(sharded.after_last_backward, weights.after_last_backward)
+    after_last_backward: Callable[[], None] = weights.after_last_backward
     if requested.compiled_autograd:
         sharded.defer_reductions()
         backward = _then(backward, sharded.after_compiled_backward)
         after_last_backward = _then(partial(sharded.flush_gradients, last=True), after_last_backward)
     wrap = partial(_wrapped, requested=requested, layout=layout, mesh=mesh, sharded=sharded)
+    placed = partial(ParallelModel, mesh=mesh, notes=notes, ordered_sums=sharded.ordered_sums)
     if stages is None:
         runner = wrap(SequentialRunner(network, weights, after_last_backward, backward))
-        return ParallelModel(network, world, weights, runner, stored.copy, total_norm, mesh, notes=notes)
+        return placed(network, world, weights, runner, stored.copy, _norm(layout))
 
     def empty_hidden_state(batch: Batch) -> Tensor:
         rows, tokens = batch.own().input_ids.shape
@@ -178,10 +194,13 @@ def parallelize(
     deferred = DeferredWeightGradients(stages.blocks) if requested.pipeline_schedule == "zero_bubble" else None
     runner = wrap(Pipeline(network, weights, stages, mesh.pipeline, deferred, empty_hidden_state, backward))
     counted_elsewhere = {*stages.everywhere, *stages.tied} if mesh.pipeline.rank else set()
-    norm = partial(
-        norm_over_stages, counted_elsewhere, mesh.pipeline.all_reduce_, "cpu" if layout.offload else world.device
-    )
-    return ParallelModel(network, world, weights, runner, stored.copy, norm, mesh, notes=notes)
+    device = "cpu" if layout.offload else world.device
+    norm = partial(norm_over_stages, _norm(layout), counted_elsewhere, mesh.pipeline.all_reduce_, device)
+    return placed(network, world, weights, runner, stored.copy, norm)
+
+
+def _norm(layout: Layout) -> Norm:
+    return exact_norm if layout.bitwise else total_norm
 
 
 def _shard_sequences(

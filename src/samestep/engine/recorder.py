@@ -6,7 +6,16 @@ from dataclasses import dataclass
 
 from samestep.distributed import World
 from samestep.engine.gauges import Gauges
-from samestep.metrics import TOWER_FLOPS, MetricSums, largest_over_ranks, perplexity, read, strict
+from samestep.metrics import (
+    CHECKSUM,
+    CHECKSUM_RANGE,
+    TOWER_FLOPS,
+    MetricSums,
+    largest_over_ranks,
+    perplexity,
+    read,
+    strict,
+)
 from samestep.timers import IN_THE_MODEL, Span, Timers
 from samestep.types import Progress, Record, StepData
 
@@ -83,6 +92,8 @@ class Recorder:
 
     def _record(self, step: _PendingStep, values: Mapping[str, float], worst: dict[str, float]) -> Record:
         record: Record = {"kind": "train", **step.fields, **values}
+        if CHECKSUM in record:
+            record[CHECKSUM] %= CHECKSUM_RANGE
         if record.pop("spike", False):
             record |= {"skipped": True, "spike": True}
         elif not math.isfinite(values["grad_norm"]):

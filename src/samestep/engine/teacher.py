@@ -11,6 +11,7 @@ last stage keeps the hidden states in host memory.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,12 +86,15 @@ class _GradedBatches(Sequence[Batch]):
         self._teacher, self._batches, self._groups = teacher, batches, (tokens, pipeline)
         self._ranks, rank = tokens.size * pipeline.size, pipeline.rank * tokens.size + tokens.rank
         documents = [_documents_of(batch.on_host or batch, index) for index, batch in enumerate(batches)]
-        longest = max((document.length for listed in documents for document in listed), default=0)
-        batching = replace(teacher.loader.batching, max_tokens=max(max_tokens, longest), dp_size=self._ranks)
-        rounds = [
-            split_by_tokens([[d] for listed in documents[first : first + self._ranks] for d in listed], batching)[rank]
-            for first in range(0, len(batches), self._ranks)
-        ]
+        # In a bitwise run, nothing about a micro-batch may depend on which others its rank has.
+        is_bitwise = teacher.loader.batching.bitwise
+        self._per_round = 1 if is_bitwise else self._ranks
+        rounds = []
+        for first in range(0, len(batches), self._per_round):
+            of_round = list(chain(*documents[first : first + self._per_round]))
+            longest = max((d.length for d in (of_round if is_bitwise else chain(*documents))), default=0)
+            batching = replace(teacher.loader.batching, max_tokens=max(max_tokens, longest), dp_size=self._ranks)
+            rounds.append(split_by_tokens([[document] for document in of_round], batching)[rank])
         # FSDP needs every rank of the job to run the teacher equally often, if need be on a dummy.
         counts = teacher.model.world.all_reduce_max([len(work) for work in rounds])
         self._rounds = [work + [[]] * (count - len(work)) for work, count in zip(rounds, counts, strict=True)]
@@ -102,8 +106,8 @@ class _GradedBatches(Sequence[Batch]):
     def __getitem__(self, index: Any) -> Any:
         batch, (tokens, pipeline) = self._batches[index], self._groups
         with phase("forward"):
-            if index % self._ranks == 0:
-                self._layer = self._run_round(index // self._ranks)
+            if index % self._per_round == 0:
+                self._layer = self._run_round(index // self._per_round)
             hidden = self._layer.hidden.new_zeros(len(batch.target_ids), self._layer.hidden.shape[1])
             for targets, states in self._states.pop(index, ()):
                 hidden[targets] = states

@@ -7,12 +7,15 @@ That also keeps the cost of a sliding window linear in the document's length.
 All tensors are (1, tokens, heads, dim). Keys and values may have fewer heads.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from samestep.kernels.cpu_threads import run_all
 
 aten = torch.ops.aten
 
@@ -32,10 +35,14 @@ def attend(
     """
     query, key, value = _contiguous_heads(query, key, value)
     output, lse = _empty_results(query)
-    for rows, columns, masking in _blocks(boundaries, window, chunk, unused, query.dtype):
-        inputs = _heads_first(query[:, rows], key[:, columns], value[:, columns])
-        results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, **masking, scale=scale)
-        output[:, rows], lse[:, rows] = _heads_first(*results)
+
+    def document(start: int, stop: int, skipped: int) -> None:
+        for rows, columns, masking in _blocks(start, stop, skipped, window, chunk, query.dtype):
+            inputs = _heads_first(query[:, rows], key[:, columns], value[:, columns])
+            results = aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, **masking, scale=scale)
+            output[:, rows], lse[:, rows] = _heads_first(*results)
+
+    _for_each_document(document, boundaries, unused)
     return output, lse
 
 
@@ -47,32 +54,41 @@ def _attend_backward(
     gradient, query, key, value = _contiguous_heads(gradient, query, key, value)
     d_query = query.new_empty(query.shape)
     d_key, d_value = lse.new_zeros(key.shape), lse.new_zeros(value.shape)  # in fp32 at least, since blocks add up
-    for rows, columns, masking in _blocks(boundaries, window, chunk, unused, query.dtype):
-        inputs = gradient[:, rows], query[:, rows], key[:, columns], value[:, columns], output[:, rows], lse[:, rows]
-        results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_heads_first(*inputs), 0.0, **masking, scale=scale
-        )
-        d_query[:, rows], d_key_block, d_value_block = _heads_first(*results)
-        d_key[:, columns].add_(d_key_block)
-        d_value[:, columns].add_(d_value_block)
+
+    def document(start: int, stop: int, skipped: int) -> None:
+        for rows, columns, masking in _blocks(start, stop, skipped, window, chunk, query.dtype):
+            inputs = gradient[:, rows], query[:, rows], key[:, columns], value[:, columns]
+            results = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+                *_heads_first(*inputs, output[:, rows], lse[:, rows]), 0.0, **masking, scale=scale
+            )
+            d_query[:, rows], d_key_block, d_value_block = _heads_first(*results)
+            d_key[:, columns].add_(d_key_block)
+            d_value[:, columns].add_(d_value_block)
+
+    _for_each_document(document, boundaries, unused)
     return d_query, d_key.to(key.dtype), d_value.to(value.dtype)
 
 
+def _for_each_document(work: Callable[..., None], boundaries: Tensor, unused: Sequence[int] | None) -> None:
+    """In a bitwise run, where an operator has one thread, the documents run side by side."""
+    documents = zip(pairwise(boundaries.tolist()), unused or repeat(0), strict=False)
+    run_all([partial(work, start, stop, skipped) for (start, stop), skipped in documents])
+
+
 def _blocks(
-    boundaries: Tensor, window: int | None, chunk: int | None, unused: Sequence[int] | None, dtype: torch.dtype
+    start: int, stop: int, skipped: int, window: int | None, chunk: int | None, dtype: torch.dtype
 ) -> Iterator[tuple[slice, slice, dict[str, Any]]]:
-    """Each call's queries and keys, and the kernel's arguments that say which of the keys a query sees."""
-    for (start, stop), skipped in zip(pairwise(boundaries.tolist()), unused or repeat(0), strict=False):
-        for first in range(start, stop, chunk or max(1, stop - start)):  # a chunk attends like a document
-            length = min(chunk or stop, stop - first)
-            span = min(window or length, length)
-            is_one_block = span == length > _LONGEST_IN_BLOCKS
-            size, begin = (length, 0) if is_one_block else (_BLOCK_QUERIES, max(0, start + skipped - first))
-            for low in range(begin, length, size):
-                high, earliest = min(low + size, length), max(0, low - span + 1)
-                mask = None if low == 0 and high <= span else _band(high - low, high - earliest, span, dtype)
-                masking = {"is_causal": mask is None, "attn_mask": mask}
-                yield slice(first + low, first + high), slice(first + earliest, first + high), masking
+    """The queries and keys of each call for one document, and the arguments that say which keys a query sees."""
+    for first in range(start, stop, chunk or max(1, stop - start)):  # a chunk attends like a document
+        length = min(chunk or stop, stop - first)
+        span = min(window or length, length)
+        is_one_block = span == length > _LONGEST_IN_BLOCKS
+        size, begin = (length, 0) if is_one_block else (_BLOCK_QUERIES, max(0, start + skipped - first))
+        for low in range(begin, length, size):
+            high, earliest = min(low + size, length), max(0, low - span + 1)
+            mask = None if low == 0 and high <= span else _band(high - low, high - earliest, span, dtype)
+            masking = {"is_causal": mask is None, "attn_mask": mask}
+            yield slice(first + low, first + high), slice(first + earliest, first + high), masking
 
 
 def _band(queries: int, keys: int, span: int, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from samestep.models.structure import experts_in
 from samestep.types import Batch, BatchFormat, SequenceSharding
 
+_EXACT_SCALE = 2.0**16  # multiples of its inverse add up in fp64 without rounding
+
 
 class Routing:
     def __init__(self, model: Any, blocks: Sequence[nn.Module], routers: type, logits_index: int) -> None:
@@ -33,6 +35,7 @@ class Routing:
             for experts in experts_in(block):
                 experts.register_forward_pre_hook(self._record_choices, with_kwargs=True)
         self._sums: Tensor | None = None  # per layer: each expert's tokens, and the loss
+        self._exact = False
 
     @classmethod
     def of(cls, model: Any, blocks: Sequence[nn.Module]) -> "Routing | None":
@@ -47,14 +50,16 @@ class Routing:
             return None
         return cls(model, blocks, routers, getattr(recorder, "index", 0))
 
-    def begin(self, tokens: Tensor, scale: Tensor) -> None:
+    def begin(self, tokens: Tensor, scale: Tensor, exact: bool = False) -> None:
+        """If `exact`, the metrics do not depend on the order of the micro-batches."""
+        self._exact = exact
         self._mean_factor = 1 / (tokens.clamp(min=1) * len(self._layers))
         self._factor = self._mean_factor * scale * self.coefficient
-        self._sums = tokens.new_zeros(len(self._layers), self._experts + 1)
+        self._sums = tokens.new_zeros(len(self._layers), self._experts + 1, dtype=torch.float64 if exact else None)
 
     def metrics(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         assert self._sums is not None
-        sums, self._sums = sum_over_ranks(self._sums), None
+        sums, self._sums = sum_over_ranks(self._sums).float(), None
         load = sums[:, :-1] / sums[:, :-1].mean(dim=1, keepdim=True)
         return {
             "balance_loss": sums[:, -1].sum() * self._mean_factor,
@@ -85,7 +90,7 @@ class Routing:
         documents, copies = len(batch.lengths), sharding.copies(batch, batch_format)
         # Padding and dummy sequences form one extra document.
         document_of = sharding.select_block_tokens(_document_indices(batch), batch, batch_format)
-        loss = self._sums.new_zeros(())
+        loss = self._sums.new_zeros((), dtype=torch.float32)
         for index, logits in enumerate(scores):
             logits = logits.flatten(0, -2).float()
             chosen = choices[index] if len(choices) == len(scores) else logits.topk(self._top_k).indices
@@ -97,7 +102,8 @@ class Routing:
             counts = sharding.sum_(counts)  # a document's tokens may be on several ranks
             per_token = counts * chosen.shape[-1] / counts.sum(dim=1, keepdim=True).clamp(min=1)
             loss = loss + (per_token[document_of] * logits.softmax(dim=-1)).sum() * (self._experts / copies)
-        self._sums[self._layers[block], -1] += loss.detach()
+        term = (loss.detach() * _EXACT_SCALE).round() / _EXACT_SCALE if self._exact else loss.detach()
+        self._sums[self._layers[block], -1] += term
         if not self.coefficient or not loss.requires_grad:
             return output
         if isinstance(output, tuple):

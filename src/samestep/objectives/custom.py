@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from samestep.data.custom_batch import IGNORED_LABEL, CustomBatch
 from samestep.distributed import World
 from samestep.errors import InputError, brief
-from samestep.metrics import FAILED_CHECK, summed_over_ranks, widest_float
+from samestep.metrics import FAILED_CHECK, sum_exactly, summed_over_ranks, widest_float
 from samestep.types import Metrics, Needs, Objective, StepData
 
 _UNNAMED = ""
@@ -34,11 +34,13 @@ class CustomObjective(Objective):
         count: Callable[[Any], Any] | None,
         metrics: Callable[[Any, Any], Mapping[str, Any]] | None,
         training: bool,
+        bitwise: bool = False,
     ) -> None:
         """The user's `metrics` function runs only in evaluations."""
         self._world, self._loss, self._count, self._training = world, loss, count, training
         self._metrics = None if training else metrics
         self._loss_names: set[str] = set()
+        self._bitwise = bitwise
         self.needs = Needs(head="module", counts_first=training and count is not None)
 
     def prepare(self, step: StepData, engine: Any) -> StepData:
@@ -86,8 +88,11 @@ class CustomObjective(Objective):
         names = self._on_any_rank(name for named in counts for name in named)
         if len(names) < 2:
             return {}
-        local = [sum((self._tensor(named.get(name, 0)) for named in counts), self._tensor(0)) for name in names]
-        totals = self._world.all_reduce_sum(torch.stack(local))
+        terms = [torch.stack([self._tensor(named.get(name, 0)) for name in names]) for named in ({}, *counts)]
+        if self._bitwise:
+            totals = sum_exactly(torch.stack(terms), self._world)
+        else:
+            totals = self._world.all_reduce_sum(sum(terms[1:], terms[0]))
         return dict(zip(names, totals.sum() / torch.where(totals > 0, totals, 1.0), strict=True))
 
     def _with_counts(self, losses: Mapping[str, Any], counts: Mapping[str, Any] | None, metrics: Metrics) -> _Sums:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.distributed import local_part
+from samestep.kernels.cpu_threads import all_threads
 from samestep.optim.update import ParamGroup, StepArgs
 
 
@@ -38,12 +39,13 @@ class Elementwise:
         for name in used:
             self._shards[name].grad = gradients[name]
         self._inner.param_groups[0]["lr"] = step.lr if self._fused else float(step.lr)
-        if self._fused:
-            self._inner.grad_scale, self._inner.found_inf = step.divisor, step.skip.float()
-            self._inner.step()
-        elif not step.skip:
-            torch._foreach_div_([gradients[name] for name in used], step.divisor)
-            self._inner.step()
+        with all_threads():
+            if self._fused:
+                self._inner.grad_scale, self._inner.found_inf = step.divisor, step.skip.float()
+                self._inner.step()
+            elif not step.skip:
+                torch._foreach_div_([gradients[name] for name in used], step.divisor)
+                self._inner.step()
         self._inner.zero_grad()
 
 

@@ -37,6 +37,13 @@ def orthogonalize(matrices: Tensor) -> Tensor:
     return (x.mT if tall else x).reshape(matrices.shape).contiguous()
 
 
+def _one_by_one(matrices: Tensor) -> Tensor:
+    """A batched product's rounding depends on the size of the batch, and so on how a stack of experts is sharded."""
+    if matrices.ndim == 2 or not matrices.numel():
+        return orthogonalize(matrices)
+    return torch.stack([_one_by_one(matrix.clone()) for matrix in matrices])  # each clone is aligned alike
+
+
 def _gathered_over(weight: Tensor) -> Any:
     """Returns the weight's mesh, or None if each rank holds full matrices, as with sharded stacks of experts."""
     if not isinstance(weight, DTensor):
@@ -49,6 +56,7 @@ class Muon:
     def __init__(self, group: ParamGroup) -> None:
         self._weights, self._decay = group.weights, group.weight_decay
         self._momentum = group.settings.momentum_in_use
+        self._orthogonalize = _one_by_one if group.bitwise else orthogonalize
         self._dtype = torch.bfloat16 if group.dtype == torch.bfloat16 else torch.float32
         self.state = {f"{name}/muon_momentum": torch.zeros_like(weight) for name, weight in group.weights.items()}
 
@@ -76,7 +84,7 @@ class Muon:
     def _round(self, shards: dict[str, Tensor], mesh: Any) -> Iterator[tuple[str, Tensor]]:
         """Yields this rank's shard of each orthogonalized matrix."""
         if mesh is None:
-            yield from ((name, orthogonalize(shard)) for name, shard in shards.items())
+            yield from ((name, self._orthogonalize(shard)) for name, shard in shards.items())
             return
         owners = {name: [int(at) for at in np.unravel_index(n, mesh.shape)] for n, name in enumerate(shards)}
         coordinate, assigned = list(mesh.get_coordinate()), None
@@ -85,7 +93,7 @@ class Muon:
             split = DTensor.from_local(shard, mesh, weight.placements, shape=weight.shape, stride=weight.stride())
             full = split.full_tensor()
             assigned = full if owners[name] == coordinate else assigned
-        assigned = None if assigned is None else orthogonalize(assigned)
+        assigned = None if assigned is None else self._orthogonalize(assigned)
         for name, owner in owners.items():
             weight = self._weights[name]
             if assigned is not None and owner == coordinate:

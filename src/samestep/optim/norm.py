@@ -29,6 +29,7 @@ def total_norm(gradients: Mapping[str, Tensor]) -> Tensor:
 
 
 def norm_over_stages(
+    norm_of_stage: Norm,
     counted_elsewhere: Collection[str],
     sum_over_stages: Callable[[Tensor], Tensor],
     device: torch.device | str,
@@ -36,7 +37,7 @@ def norm_over_stages(
 ) -> Tensor:
     """The norm for a pipeline. A weight that several stages hold is counted on only one of them."""
     counted = {name: gradient for name, gradient in gradients.items() if name not in counted_elsewhere}
-    norm = total_norm(counted) if counted else torch.zeros((), device=device)
+    norm = norm_of_stage(counted) if counted else torch.zeros((), device=device)
     return sum_over_stages(norm.double().square()).sqrt().float()
 
 

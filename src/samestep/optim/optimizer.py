@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor, nn
 
 from samestep.config import schema
 from samestep.distributed import local_part
-from samestep.errors import first_line
+from samestep.errors import InputError, first_line
 from samestep.null_gpu import read_or_assume
+from samestep.optim.exact import exact_norm
 from samestep.optim.kinds import updates_for
 from samestep.optim.norm import Norm, total_norm
 from samestep.optim.rounding import TemporaryMasters
@@ -24,6 +26,7 @@ from samestep.optim.update import ParamGroup, StepArgs
 log = logging.getLogger(__name__)
 
 _TRIAL_SIZE = 1 << 20  # the compiler tunes a kernel for the first size that it sees
+_SLICES, _SLICE_LENGTH = 96, 7  # shorter than any vector register
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Optimizer:
         dtype: torch.dtype = torch.float32,
         copies: Mapping[str, Tensor] | None = None,
         rounding_seed: int | None = None,
+        bitwise: bool = False,
     ) -> None:
         """If `copies` is given, the update also writes these half-precision working copies of the weights.
 
@@ -66,7 +70,9 @@ class Optimizer:
         self._updates = [
             (update, factor)
             for (factor, decay), members in groups.items()
-            for update in updates_for(ParamGroup(members, decay, settings, roles.matrices, fused, dtype, copies or {}))
+            for update in updates_for(
+                ParamGroup(members, decay, settings, roles.matrices, fused, dtype, copies or {}, bitwise)
+            )
         ]
 
     @torch.no_grad()
@@ -79,7 +85,7 @@ class Optimizer:
         gradients = {name: weight.grad for name, weight in self._weights.items() if weight.grad is not None}
         self.before_update(gradients)
         # A pipeline's norm is a collective, which every stage must join.
-        no_gradients = not gradients and self._norm is total_norm
+        no_gradients = not gradients and self._norm in (total_norm, exact_norm)
         norm = torch.zeros_like(divisor) if no_gradients else self._norm(gradients).to(divisor.device) / divisor
         metrics = {"grad_norm": norm}
         skip = overflowed = ~norm.isfinite()
@@ -113,6 +119,35 @@ class Optimizer:
 def fused_kernel_works(settings: schema.Optimizer, device: torch.device) -> bool:
     """Whether the fused kernel agrees with the unfused one, over a clipped step and a skipped step."""
     return _agrees("the fused optimizer", partial(_two_steps, settings, device, 64), fused=True)
+
+
+def fuses_bitwise(settings: schema.Optimizer, device: torch.device) -> bool:
+    """Whether a bitwise run can take the fused kernel. Raises if it cannot take the unfused one either.
+
+    A shard's last elements miss a kernel's vectorized loop, and on some CPUs the fused kernel rounds them differently.
+    """
+    if settings.kind not in ("adam", "sgd"):  # the others are built from the operators of AdamW
+        settings = schema.Optimizer()
+    if fused_kernel_works(settings, device) and _same_in_slices(settings, device, fused=True):
+        return True
+    if not _same_in_slices(settings, device, fused=False):
+        raise InputError("train.bitwise is not possible on this device, whose update depends on a weight's shards")
+    return False
+
+
+def _same_in_slices(settings: schema.Optimizer, device: torch.device, fused: bool) -> bool:
+    start, *gradients = torch.randn(4, _SLICES * _SLICE_LENGTH, generator=torch.Generator().manual_seed(0)).to(device)
+
+    def update(length: int) -> Tensor:
+        weights = {str(index): nn.Parameter(part[None]) for index, part in enumerate(start.clone().split(length))}
+        group = ParamGroup(weights, 0.1, settings, (), fused, torch.float32)
+        updates, divisor = updates_for(group), start.new_full((), 1.7)
+        for gradient, each in product(gradients, updates):
+            shards = dict(zip(weights, gradient.clone()[None].split(length, dim=1), strict=True))
+            each.update(shards, StepArgs(0.3, divisor, divisor < 0))
+        return torch.cat(list(weights.values()), dim=1)
+
+    return read_or_assume(torch.equal(update(_SLICE_LENGTH), update(len(start))), True)
 
 
 def casting_kernel_works(settings: schema.Optimizer, device: torch.device, dtype: torch.dtype) -> bool:

@@ -22,6 +22,7 @@ class ParamGroup:
     dtype: torch.dtype  # of the run's matrix products
     #: The half-precision working copies that the update must also write. Only Adam and AdamW support this.
     copies: Mapping[str, Tensor] = field(default_factory=dict)
+    bitwise: bool = False  # whether the update has to give the same bits however the weights are sharded
 
     def split(self, predicate: Callable[[str, Tensor], bool]) -> tuple["ParamGroup", "ParamGroup"]:
         """Returns the weights that satisfy `predicate`, and the others."""

@@ -8,6 +8,7 @@ The operators are torch's functional collectives, which torch.compile can trace.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
@@ -34,12 +35,17 @@ class Group:
             dist.all_reduce(tensor, group=self.processes)
         return tensor
 
-    def all_reduce_coalesced_(self, tensors: Sequence[Tensor]) -> None:
-        """Sums several tensors in place with a single all-reduce."""
-        if len(tensors) == 1:
+    def all_reduce_coalesced_(self, tensors: Sequence[Tensor], in_rank_order: bool = False) -> None:
+        """Sums several tensors in place with a single collective.
+
+        An all-reduce adds the ranks in an order that depends on an element's position. Two ranks have only one order.
+        """
+        in_rank_order = in_rank_order and self.size > 2
+        if len(tensors) == 1 and not in_rank_order:
             self.all_reduce_(tensors[0])
         elif tensors:
-            sums = self.all_reduce_(torch.cat([tensor.flatten() for tensor in tensors]))
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            sums = reduce(torch.add, self.all_gather(flat[None], 0)) if in_rank_order else self.all_reduce_(flat)
             for tensor, part in zip(tensors, sums.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 

@@ -25,6 +25,7 @@ from torch.distributed.tensor import Shard
 
 from samestep.distributed import World
 from samestep.parallel.mesh import ParallelMesh
+from samestep.parallel.ordered import Bucket, OrderedSums
 from samestep.parallel.sharding import set_tensor
 from samestep.parallel.unused import UnusedWeights
 
@@ -86,6 +87,7 @@ class DataParallel:
         self._root, self._reshard, self._all_gathered_once = root, policy.reshard, False
         self._model, self._dtype, self._reductions_deferred = model, policy.dtype, False
         self._unused: UnusedWeights | None = None
+        self.ordered_sums: OrderedSums | None = None
         # On CUDA, torch 2.11's FSDP fails on a forward method that has no argument.
         root.idle = lambda _: torch.zeros((), device=policy.device, requires_grad=True) * 1
         register_fsdp_forward_method(root, "idle")
@@ -107,7 +109,20 @@ class DataParallel:
             by_group.setdefault(group_of[self.weights[name]], []).append(name)
         self._unused = UnusedWeights(self._model, by_group, world) if names else None
 
+    def sum_in_order(self, axes: ParallelMesh) -> None:
+        """Replaces FSDP's reductions by `OrderedSums`. `after_last_backward` then has to end each step."""
+        self.ordered_sums = OrderedSums()
+        all_meshes = [axes.dense] if axes.sparse is axes.dense else [axes.dense, axes.sparse]
+        ranks = {meshes.sharding: axes.summing_ranks(meshes) for meshes in all_meshes}
+        for group in self._param_groups():
+            if params := [param for param in group.fsdp_params if param.sharded_param.requires_grad]:
+                weights = [param.sharded_param for param in params]
+                bucket = Bucket(weights, ranks[weights[0].device_mesh])
+                group.post_backward = partial(_send_gradients, self.ordered_sums, bucket, group, params)
+
     def after_last_backward(self) -> None:
+        if self.ordered_sums:
+            self.ordered_sums.finish()
         if self._unused:
             self._unused.drop_gradients(self.weights)
 
@@ -161,6 +176,8 @@ class DataParallel:
                     weight.unsharded_param.grad = None
         if self._unused:
             self._unused.reset()
+        if self.ordered_sums:
+            self.ordered_sums.reset()
         self.refresh()
 
     def defer_reductions(self) -> None:
@@ -204,6 +221,18 @@ class DataParallel:
             group.set_requires_gradient_sync(reduce, recurse=False)
             group.set_requires_all_reduce(all_reduce, recurse=False)
             group.set_reshard_after_backward(reduce, recurse=False)
+
+
+def _send_gradients(sums: OrderedSums, bucket: Bucket, group: Any, params: Sequence[Any], *_: Any) -> None:
+    """FSDP's own hook then finds no gradient, and only frees the gathered weights."""
+    gathered = [getattr(param, "_unsharded_param", None) for param in params]
+    gradients = [None if weight is None else weight.grad for weight in gathered]
+    for weight in gathered:
+        if weight is not None:
+            weight.grad = None
+    type(group).post_backward(group)
+    if any(gradient is not None for gradient in gradients):
+        sums.add(bucket, gradients)
 
 
 def _choose_dtypes(group: Any, fp32_masters: bool) -> None:

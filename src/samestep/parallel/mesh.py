@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from samestep.distributed import World
 from samestep.parallel.collectives import Group
+from samestep.parallel.ordered import Ranks
 
 MODEL_AXES = ("tensor", "context", "pipeline", "expert")  # those that split the model or its micro-batches
 
@@ -36,6 +37,7 @@ class Meshes:
 
     sharding: DeviceMesh  # ([replicate,] shard), for FSDP
     full: DeviceMesh  # (tensor or expert, [replicate,] shard), on the device that stores the weights
+    members: torch.Tensor  # the ranks of each `sharding` mesh, as (meshes, replicate, shard)
 
 
 class ParallelMesh:
@@ -71,6 +73,14 @@ class ParallelMesh:
         """Whether this rank reports metrics for all ranks with its `dp_rank`, so that they are counted once."""
         return self.tokens.rank == 0 and self.pipeline.rank == self.pipeline.size - 1
 
+    def summing_ranks(self, meshes: Meshes) -> Ranks:
+        """The ranks that add their gradients of the weights on `meshes`. It may create groups."""
+        mesh, (replicas, shards) = meshes.sharding, meshes.members.shape[1:]
+        replica_group = mesh.get_group("replicate") if replicas > 1 else None
+        if replicas > 1 and shards > 1:
+            return Ranks(replicas, shards, self._group(meshes.members.flatten(1)).processes, replica_group)
+        return Ranks(replicas, shards, replica_group or mesh.get_group("shard"), replica_group)
+
     def _group(self, members: torch.Tensor) -> Group:
         """Creates a group for each row of `members`, and returns this rank's."""
         if members.shape[1] == 1:
@@ -80,10 +90,11 @@ class ParallelMesh:
 
     def _meshes(self, ranks: torch.Tensor) -> Meshes:
         names: tuple[str, ...] = ("pipeline", "split", "replicate", "shard")
+        members = ranks.flatten(0, 1)
         sharding = names[2:] if self.degrees.replicate > 1 else names[3:]
         used = [dim for dim, name in enumerate(names) if name in sharding or ranks.shape[dim] > 1]
         ranks, names = ranks.reshape([ranks.shape[dim] for dim in used]), tuple(names[dim] for dim in used)
         mesh = stored = self._world.mesh_of(ranks, names, self._world.device.type)
         if "split" in names and self._storage != mesh.device_type:
             stored = self._world.mesh_of(ranks, names, self._storage)
-        return Meshes(mesh[sharding], stored[tuple(name for name in names if name != "pipeline")])
+        return Meshes(mesh[sharding], stored[tuple(name for name in names if name != "pipeline")], members)

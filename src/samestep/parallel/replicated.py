@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from samestep.distributed import NARROWED_ON_MPS, World, local_part
 from samestep.errors import InputError, some
+from samestep.parallel.ordered import Bucket, OrderedSums, Ranks
 from samestep.parallel.sequential import SequentialRunner
 from samestep.timers import phase
 from samestep.types import LossFunction, Placement
@@ -40,6 +41,20 @@ class Replicated(Placement):
         module.zero_grad()
         broadcast_from_rank0([*(self._working.values() if has_values else ()), *module.buffers()], world)
         self.weights = {name: self._master(weight) for name, weight in self._working.items()}
+        self.ordered_sums: OrderedSums | None = None
+        self._ordered_buckets: list[tuple[list[str], Bucket]] = []
+
+    def sum_in_order(self) -> None:
+        """Add the gradients with `OrderedSums`, after each round of micro-batches."""
+        self.ordered_sums, world, mesh = OrderedSums(), self._world, self._mesh
+        ranks = {False: Ranks(world.size, 1, world.group, world.group)}
+        if mesh is not None:
+            ranks[True] = Ranks(mesh.size(0), mesh.size(1), world.group, mesh.get_group("replicate"))
+        for is_sharded, of_weights in ranks.items():
+            names = [n for n, w in self.weights.items() if w.requires_grad and isinstance(w, DTensor) == is_sharded]
+            for indices in _buckets([self.weights[name] for name in names]):
+                members = [names[index] for index in indices]
+                self._ordered_buckets.append((members, Bucket([self.weights[name] for name in members], of_weights)))
 
     def stored(self) -> dict[str, Tensor]:
         """The master weights, and the buffers that a `state_dict` has. Every rank calls it."""
@@ -57,12 +72,45 @@ class Replicated(Placement):
         """See `samestep.types.Runner`. If a user's loss refuses its input on one rank, all ranks raise that error."""
         runner = SequentialRunner(network, self, backward=self._backward)
         try:
+            if self.ordered_sums and factor is not None:
+                return self._run_in_rounds(self.ordered_sums, partial(runner, loss_fn=loss_fn, factor=factor), batches)
             results = self._world.on_all_ranks(partial(runner, batches, loss_fn, factor))
             if factor is not None:
                 with phase("backward"):
                     self._reduce()
         finally:
             self._sums = {}
+        return results
+
+    def _run_in_rounds(self, sums: OrderedSums, run: Callable[..., list[Any]], batches: Sequence[Any]) -> list[Any]:
+        """A rank that has no micro-batch left sends zeros."""
+        sums.reset()
+        results, used = [], set[str]()
+        for index in range(self._world.all_reduce_max([len(batches)])[0]):
+            results += self._world.on_all_ranks(partial(self._without_changes, run, batches[index : index + 1]))
+            used.update(self._sums)
+            with phase("backward"):
+                for names, bucket in self._ordered_buckets:
+                    sums.add(bucket, [self._sums.pop(name, None) for name in names])
+        on_any_rank = dict(
+            zip(self.weights, self._world.all_reduce_max([n in used for n in self.weights]), strict=True)
+        )
+        for names, bucket in self._ordered_buckets:
+            bucket.used = {index for index, name in enumerate(names) if on_any_rank[name]}
+        with phase("backward"):
+            self._take_in_place_changes()
+            sums.finish()
+        return results
+
+    def _without_changes(self, run: Callable[..., list[Any]], batches: Sequence[Any]) -> list[Any]:
+        """What a forward pass leaves in the module would reach only the later micro-batches of its own rank."""
+
+        def versions() -> dict[str, tuple[int, int]]:
+            return {name: (id(t), t._version) for name, t in (self._buffers() | self._working).items()}
+
+        before, results = versions(), run(batches)
+        if changed := [name for name, version in versions().items() if version != before.get(name)]:
+            raise InputError(f"train.bitwise does not work with a model whose forward pass changes {some(changed)}")
         return results
 
     def _buffers(self) -> dict[str, Tensor]:

@@ -36,6 +36,7 @@ class SplitWeights:
         replicas: Sequence[ReplicatedWeights],
     ) -> None:
         self.before_micro_batch, self.flush_gradients = sharded.before_micro_batch, sharded.flush_gradients
+        self._sharded = sharded
         self.before_interleaved_micro_batches = sharded.before_interleaved_micro_batches
         self.refresh, self.bytes_to_gather, self.gathered = sharded.refresh, sharded.bytes_to_gather, sharded.gathered
         # The last stage knows a tied weight only by its output layer's name.
@@ -50,6 +51,7 @@ class SplitWeights:
 
     @torch.no_grad()
     def after_last_backward(self) -> None:
+        self._sharded.after_last_backward()
         for replicas in self._replicas:
             weights = [w for name in replicas.names if (w := self._local.get(name)) is not None and w.requires_grad]
             if replicas.some_idle and weights:
@@ -58,7 +60,8 @@ class SplitWeights:
                 for weight, users in zip(weights, replicas.group.all_reduce_(used).tolist(), strict=True):
                     if users and weight.grad is None:
                         weight.grad = torch.zeros_like(weight, dtype=weight.grad_dtype)
-            replicas.group.all_reduce_coalesced_([local_part(w.grad) for w in weights if w.grad is not None])
+            gradients = [local_part(weight.grad) for weight in weights if weight.grad is not None]
+            replicas.group.all_reduce_coalesced_(gradients, in_rank_order=self._sharded.ordered_sums is not None)
         for name in self._shards:
             if (gradient := self._local[name].grad) is not None:
                 self.weights[name].grad, self._local[name].grad = self._as_global(name, gradient), None

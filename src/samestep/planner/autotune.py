@@ -35,6 +35,7 @@ _TRIAL_ABOVE = 0.5  # of the usable memory. Below this share, the formula's erro
 _SMALL_TRIAL_SHARE, _MAX_SMALL_TRIAL_TOKENS = 0.05, 1024  # the share is of the usable memory, by formula
 _ENOUGH_TRIALS = 4  # from then on, the first layout that is measured to fit is taken
 _ADVICE = "lower data.seq_len, train a LoRA, set layout.offload or layout.swap_activations, or use more devices"
+_BITWISE_SIZES = "train.micro_batch_tokens, train.micro_batch_rows or train.generation_batch_size"
 
 
 @dataclass(frozen=True)
@@ -145,11 +146,13 @@ class MemoryAutotuner:
             if model.in_lockstep:
                 advice = f"lower layout.micro_batch_tokens from {layout.micro_batch_tokens}, or set "
                 advice += "layout.recompute=full or layout.reshard=true"
+            if layout.bitwise:
+                advice = "set layout.recompute=full or layout.reshard=true, or use more devices"
             raise RunError(f"out of memory ({cause}); {advice}. The same command then goes on, with the same result")
         smaller: dict[str, Any] = {}
-        if layout.micro_batch_tokens > self._longest_row > 0:
+        if layout.micro_batch_tokens > self._longest_row > 0 and not layout.bitwise:
             smaller["micro_batch_tokens"] = max(self._longest_row, layout.micro_batch_tokens // 2)
-        counts_rows = layout.micro_batch_rows or not model.in_lockstep
+        counts_rows = (layout.micro_batch_rows or not model.in_lockstep) and not layout.bitwise
         if counts_rows and (rows := min(self._rows_per_rank, layout.micro_batch_rows or math.inf)) > 1:
             smaller["micro_batch_rows"] = int(rows) // 2
         if smaller:
@@ -164,8 +167,15 @@ class MemoryAutotuner:
         else:
             advice = _ADVICE if model.in_lockstep else "use shorter rows, freeze more weights, or use a larger device"
             tried = " and full activation checkpointing" * self._can_recompute
+            if layout.bitwise:
+                advice = f"lower {_BITWISE_SIZES}, which changes the recipe; or {advice}"
+                raise RunError(f"out of memory, with the micro-batches of train.bitwise{tried} ({cause}); {advice}")
             raise RunError(f"out of memory, even with one row in a micro-batch{tried} ({cause}); {advice}")
-        unless = "" if model.in_lockstep else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
+        unless = (
+            ""
+            if model.in_lockstep or layout.bitwise
+            else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
+        )
         log.warning(f"Out of memory: taking the step again with {change}, which gives the same result{unless}")
         if model.world.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -198,9 +208,12 @@ class MemoryAutotuner:
         return layout.reshard == self.layout.reshard and not breaks_graphs
 
     def _use(self, layout: Layout) -> None:
-        self.layout = replace(layout, attention=self.layout.attention)
+        self.layout = replace(layout, attention=self.layout.attention, fixed_tokens=self.layout.fixed_tokens)
         self._network.activation_policy = layout.activation_policy
-        sizes: Any = {"max_tokens": layout.micro_batch_tokens, "max_rows": layout.micro_batch_rows}
+        sizes: Any = {
+            "max_tokens": self.layout.fixed_tokens or layout.micro_batch_tokens,
+            "max_rows": layout.micro_batch_rows,
+        }
         self._loader.batching = replace(self._loader.batching, **sizes)
 
     def _measure_correction(self, candidates: Candidates) -> float:

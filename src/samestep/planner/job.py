@@ -59,7 +59,7 @@ class Job:
         if precision not in device.precisions:
             raise InputError(f"train.precision is {precision}, which the {device.name} lacks; use auto")
         check_weight_dtype(config.train.weight_dtype, precision)
-        seq_len, compile = config.data.seq_len, config.layout.compile
+        seq_len = config.data.seq_len
         if seq_len == "auto":
             seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
         needs, requested = needs_of(config.objective), config.layout
@@ -69,9 +69,8 @@ class Job:
             if requested.micro_batch_tokens != "auto" and requested.micro_batch_tokens < seq_len:
                 layout = requested.model_copy(update={"micro_batch_tokens": seq_len})
                 config = config.model_copy(update={"layout": layout})
-        if compile == "auto":
-            compile = device.kind == "cuda"
-        config = with_processor_layout(config, architecture, seq_len)
+        config = with_processor_layout(config, architecture, seq_len).with_fixed_layout(seq_len)
+        compile = device.kind == "cuda" if config.layout.compile == "auto" else config.layout.compile
         teacher = Sizes.of_teacher(TeacherSpec.of(config)) if needs_of(config.objective).divergence else None
         return cls(
             config, architecture, cluster, precision, seq_len, compile, bool(config.model.add_tokens),

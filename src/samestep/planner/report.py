@@ -33,7 +33,8 @@ class Plan:
     def of(cls, config: Config, cluster: Cluster) -> "Plan":
         config = with_model_source(config, may_resume=False)
         media = plans_with_processor(config, needs_of(config.objective))
-        job = Job.of(config.model_copy(update={"layout": search.with_auto_axes(config.layout)}), cluster, media)
+        requested = search.with_auto_axes(config.layout, config.train.bitwise)
+        job = Job.of(config.model_copy(update={"layout": requested}), cluster, media)
         # A plan reads the data only if these keys are set, because their patterns may match the speech layers.
         look = bool(config.model.freeze or config.model.keep_trainable or config.optimizer.groups)
         if not media and not job.architecture.classifier:

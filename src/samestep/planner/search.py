@@ -35,9 +35,10 @@ class Candidate:
     traced: bool = False  # whether `memory` comes from a trace and not from the formula
 
 
-def with_auto_axes(requested: schema.Layout) -> schema.Layout:
-    """Set each axis that the user left out to `auto`."""
-    return requested.model_copy(update={axis: "auto" for axis in AXES if axis not in requested.model_fields_set})
+def with_auto_axes(requested: schema.Layout, bitwise: bool = False) -> schema.Layout:
+    """Set each axis that the user left out to `auto`. A bitwise run's model axes are in its recipe, and stay."""
+    axes = ("replicate", "shard") if bitwise else AXES
+    return requested.model_copy(update={axis: "auto" for axis in axes if axis not in requested.model_fields_set})
 
 
 def overrides(layout: Layout) -> dict[str, Any]:

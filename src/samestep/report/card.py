@@ -13,6 +13,7 @@ import yaml
 
 from samestep.config.schema.audio import Audio
 from samestep.config.schema.objective import without_unused_keys
+from samestep.config.schema.training import BITWISE_KEYS
 from samestep.report.settings import public
 from samestep.storage import Place
 from samestep.version import installed_version
@@ -75,6 +76,8 @@ def _parsed(line: bytes) -> dict[str, Any]:
 def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the recipe without credentials, local folders, and the keys that do not apply to this run."""
     recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
+    for key in ("cross_check_every",) if recipe["train"].get("bitwise") else ("bitwise", *BITWISE_KEYS):
+        recipe["train"].pop(key, None)
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
     return recipe | {"objective": without_unused_keys(recipe["objective"])}
@@ -129,6 +132,10 @@ def _lines(
     yield f"| Step | {state['step']:,} of {state['total_steps']:,}, with {state['skipped_steps']:,} skipped |"
     yield f"| Trained on | {state['rows']:,} rows" + (f", {state['tokens']:,} tokens |" if state["tokens"] else " |")
     yield f"| Precision | {metadata['precision']} |"
+    if weights_hash := metadata.get("weights_hash"):
+        yield f"| Hash of the checkpoint's weights | {_code(weights_hash)} |"
+    if bitwise := metadata.get("bitwise"):
+        yield f"| Bitwise on | {_code('; '.join(f'{key} {value}' for key, value in bitwise['environment'].items()))} |"
     yield f"| Exported by | samestep {installed_version()} |"
 
     yield "\n## Metrics\n"

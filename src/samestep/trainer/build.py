@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ from samestep.planner.automatic import best_layout
 from samestep.planner.autotune import Candidates, MemoryAutotuner
 from samestep.planner.cluster import GIB, Cluster
 from samestep.planner.job import Job, Sizes, rows_per_step, with_processor_layout
-from samestep.trainer import checks
+from samestep.trainer import bitwise, checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
 from samestep.trainer.rollouts import Rollouts, load_rewards
 from samestep.trainer.teacher import place_teacher
@@ -81,6 +82,9 @@ class Setup:
         if not self.engine.model.in_lockstep:
             layout = {key: layout[key] for key in ("replicate", "shard")}
         known = {"precision": self.precision, "layout": layout, "circumstances": self.hardware_signature}
+        if self.engine.is_bitwise:
+            found = bitwise.environment(self.engine, self.precision)
+            known[bitwise.KEY] = {"environment": found, "trusted_until": self.engine.trusted_until}
         return known | self.modality.model.metadata() | (self.reference.metadata() if self.reference else {})
 
     def flops(self, tokens: int, targets: int, attended_pairs: int) -> float:
@@ -131,6 +135,8 @@ def build(
     if model.in_lockstep:
         loader.shard = network.sharding.divide
     engine = Engine(model, loader, config.seed, modality.needs.dropout, teacher=placed.teacher)
+    if config.train.bitwise:
+        engine.generation_batch_size = config.train.generation_batch_size
     can_recompute = "recompute" in modality.model.supports
     autotuner = MemoryAutotuner(placed.layout, engine, datasets.longest_row, rows_per_step(config), can_recompute)
     engine.on_oom = autotuner.on_oom
@@ -141,6 +147,8 @@ def build(
     _announce(placed, modality.model.packings, autotuner.layout, precision, training)
     if prediction:
         prediction.announce()
+    if training and config.train.bitwise:
+        bitwise.set_up(config, engine, precision, checkpoint)
     if training:
         checks.announce_exceptions(modality, network)
         if checkpoint is None:
@@ -171,7 +179,8 @@ def objectives_for(modality: Modality, world: World, training: bool) -> tuple[Ob
     """The objectives for training and for evaluation."""
     if isinstance(modality, Custom):
         functions = modality.components.loss, modality.components.count, modality.components.metrics
-        return CustomObjective(world, *functions, training=True), CustomObjective(world, *functions, training=False)
+        custom = partial(CustomObjective, world, *functions, bitwise=modality.config.train.bitwise)
+        return custom(training=True), custom(training=False)
     sources = [source.name for source in modality.datasets.train.sources] if training else []
     return registry.for_training(modality.config.objective, sources), registry.for_evaluation(modality.config.objective)
 
@@ -179,8 +188,10 @@ def objectives_for(modality: Modality, world: World, training: bool) -> tuple[Ob
 def _place_replicated(
     modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
 ) -> _Placed:
-    requested, spec = modality.config.layout, modality.model
+    requested, spec, train = modality.config.layout, modality.model, modality.config.train
     dims, (tokens, rows) = divisibility.resolve_degrees(requested, world.size), modality.micro_batch_limits()
+    if train.fixed_tokens:
+        tokens, rows = train.fixed_tokens, None if train.micro_batch_rows == "auto" else train.micro_batch_rows
     is_sharded = bool(requested.blocks) and dims.shard > 1
     layout = replace(
         base_layout(requested, dims, compile=requested.compile is True),
@@ -189,11 +200,14 @@ def _place_replicated(
         recompute="none" if requested.recompute == "auto" else requested.recompute,
         recompute_blocks=None if requested.recompute_blocks == "auto" else requested.recompute_blocks,
         reshard=is_sharded and requested.reshard is not False,
+        fixed_tokens=train.fixed_tokens,
     )
     record_auto_values(
         {"layout.recompute": layout.recompute, "layout.compile": layout.compile, "layout.micro_batch_rows": rows}
     )
     module = spec.build(torch.float32, training=training)
+    if train.bitwise:
+        bitwise.check(modality, module, world)
     network = spec.network(meta_copy(module) if is_sharded else module, 0, world.device, hardware.DTYPES[precision])
     network.activation_policy = layout.activation_policy
     checks.announce_recomputed_statistics(network, layout)
@@ -215,7 +229,10 @@ def _place_with_fsdp(
     """Choose the layout, place the model, load its weights and select its kernels. One device needs no FSDP itself."""
     datasets, spec, dtype = modality.datasets, modality.model, hardware.DTYPES[precision]
     config = with_processor_layout(_with_room_for_rows(modality), spec.architecture, datasets.longest_row)
+    config = config.with_fixed_layout(datasets.longest_row)
     requested, meta_model = config.layout, spec.build(dtype, training=training)
+    if config.train.bitwise:
+        bitwise.check(modality, meta_model, world)
     media = modality.media_sample(_PROBE_PIXELS)
     if training and not spec.architecture.media:
         checks.check_layerdrop(meta_model, world.size)
@@ -249,6 +266,7 @@ def _place_with_fsdp(
             candidates = Candidates.of(job, sizes)
             layout = world.on_rank0(candidates.by_formula)
 
+    layout = replace(layout, fixed_tokens=config.train.fixed_tokens)
     teacher = place_teacher(datasets.teacher, modality, world, layout, dtype) if datasets.teacher else None
     network = spec.network(meta_model, datasets.longest_document, world.device, dtype)
     network.activation_policy = layout.activation_policy
@@ -257,6 +275,7 @@ def _place_with_fsdp(
         and checkpoint
         and "micro_batch_tokens" not in checkpoint.metadata["layout"]
         and network.random_settings()
+        and not layout.bitwise
     ):
         # The run began on replicated weights. Its dropout masks stay the same only in the micro-batches of that time.
         tokens, rows = modality.micro_batch_limits()

@@ -142,7 +142,7 @@ class CheckpointManager:
         best_steps = (best["step"] for best in state.best.values())
         spared = {*state.kept, *best_steps, *self._run.programs.steps_in_use()}
         keep = None if self.is_diverging() and not state.finished else self._run.config.checkpoint.keep
-        return replace(target, newest=keep, spared=spared)
+        return replace(target, newest=keep, spared=spared, trusted_until=self._run.setup.engine.trusted_until)
 
     def _amend(self, metadata: dict[str, Any]) -> None:
         """Update the metadata of a step whose tensors are already saved. A recovery checkpoint becomes a normal one."""

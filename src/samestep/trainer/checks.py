@@ -129,13 +129,13 @@ def check_batch_format(modality: Modality, network: Network, layout: Layout) -> 
 
 def announce_exceptions(modality: Modality, network: Any) -> None:
     """Say what makes this run's results depend on its layout."""
-    sources = _sources_of_randomness(modality, network.model)
-    if sources and modality.needs.dropout:
+    sources, is_bitwise = _sources_of_randomness(modality, network.model), modality.config.train.bitwise
+    if sources and modality.needs.dropout and not is_bitwise:
         log.info(
             f"This model has {some(sources)}, so its results depend on the layout. "
             "Resuming with the same layout is bit-identical"
         )
-    elif sources:
+    elif sources and not modality.needs.dropout:
         log.warning(
             f"Training without {some(sources)}, which objective.kind = {modality.config.objective.kind} turns off"
         )
@@ -143,7 +143,7 @@ def announce_exceptions(modality: Modality, network: Any) -> None:
         return
     text = network.model.config.get_text_config()
     rope = str(getattr(text, "rope_parameters", None))
-    if "'dynamic'" in rope or "'longrope'" in rope:
+    if ("'dynamic'" in rope or "'longrope'" in rope) and not is_bitwise:
         log.info(
             "This model's RoPE scaling follows the longest document of a micro-batch, "
             "so past its original length the results depend on the layout"

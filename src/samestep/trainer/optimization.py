@@ -15,7 +15,7 @@ from samestep.models.patterns import matching
 from samestep.models.structure import aliases, hidden_matrices, plain_name
 from samestep.objectives.registry import needs_of
 from samestep.optim.kinds import CASTING
-from samestep.optim.optimizer import Optimizer, Roles, casting_kernel_works, fused_kernel_works
+from samestep.optim.optimizer import Optimizer, Roles, casting_kernel_works, fused_kernel_works, fuses_bitwise
 from samestep.optim.scaler import LossScaler
 from samestep.parallel.single import SingleDevice
 from samestep.schedule import Timeline, learning_rate
@@ -37,8 +37,9 @@ def optimizer_for(setup: Setup) -> Optimizer:
     device = local_part(next(iter(weights.values()))).device  # the CPU, if the weights are offloaded
     needs_roles = settings.groups or settings.kind == "muon"
     roles = _roles(config, setup.modality.model.unplaced(), weights, model.world) if needs_roles else None
-    scaler, fused = LossScaler(device, enabled=setup.precision == "fp16"), fused_kernel_works(settings, device)
-    make = partial(Optimizer, weights, settings, scaler, fused, model.grad_norm, roles, dtype)
+    scaler, bitwise = LossScaler(device, enabled=setup.precision == "fp16"), config.train.bitwise
+    fused = (fuses_bitwise if bitwise else fused_kernel_works)(settings, device)
+    make = partial(Optimizer, weights, settings, scaler, fused, model.grad_norm, roles, dtype, bitwise=bitwise)
     if config.train.weight_dtype == "bf16":
         return make(rounding_seed=config.seed)
     # Only a single device keeps half-precision copies of the weights. FSDP casts while it fills its all-gather buffer.

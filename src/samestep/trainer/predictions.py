@@ -76,5 +76,6 @@ def macro_f1(outcomes: _Outcomes) -> float:
 
 def _correlation(labels: np.ndarray, predictions: np.ndarray) -> float:
     """NaN if either is constant."""
-    first, second = (values - values.mean() for values in (labels.astype(float), predictions.astype(float)))
+    pairs = np.stack([labels, predictions]).astype(float)
+    first, second = (values - values.mean() for values in pairs[:, np.lexsort(pairs)])  # in one order on any layout
     return float(first @ second) / (math.sqrt((first @ first) * (second @ second)) or math.nan)

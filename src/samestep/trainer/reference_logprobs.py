@@ -21,6 +21,7 @@ from torch import Tensor
 from samestep import storage
 from samestep.callbacks.watchdog import report_progress
 from samestep.checkpoint.store import Checkpoint
+from samestep.config.schema.bitwise import layout_in_recipe
 from samestep.console import progress_logger
 from samestep.data.cache import cache_root
 from samestep.data.logprob_table import LogprobTable
@@ -32,6 +33,7 @@ from samestep.metrics import widest_float
 from samestep.modalities.base import Modality
 from samestep.models.base_weights import base_weights, checksummed
 from samestep.objectives.registry import WrappedObjective
+from samestep.trainer import bitwise
 from samestep.trainer.kl_baseline import kl_baseline
 from samestep.types import Batch, Head, Objective, StepData
 
@@ -156,11 +158,14 @@ class ReferenceLogprobs:
 
     @cached_property
     def _key(self) -> list[Any]:
-        """The cache key. The layout is not part of it, because it changes the scores by rounding only."""
+        """The cache key. The layout changes the scores by rounding only, which matters only to a bitwise run."""
         architecture, spec = self._modality.model.architecture, self._config.model
         model = [architecture.fingerprint, repr(sorted(spec.overrides.items())), architecture.added_tokens]
         model += [spec.quantize, spec.keep_trainable] if spec.quantize else []  # trained layers are not quantized
-        return [self._origin["weights"], model, self._precision, self._world.device.type]
+        key = [self._origin["weights"], model, self._precision, self._world.device.type]
+        if self._engine.is_bitwise:
+            key += [bitwise.environment(self._engine, self._precision), layout_in_recipe(self._config.layout)]
+        return key
 
     def _identity(self, checkpoint: Checkpoint | None) -> str:
         """A hash of the weights themselves, since a folder or a Hub id may hold other weights later."""
@@ -229,8 +234,10 @@ class ReferenceLogprobs:
 
         engine, indices = self._engine, {d.start: index for index, d in enumerate(chain.from_iterable(rows))}
         scores = torch.zeros(len(indices), dtype=torch.float64, device="cpu")
+        # Which rows are scored together depends on what the cache had, and on where a start was interrupted.
+        loader = replace(engine.loader, batching=replace(engine.loader.batching, rows_alone=True))
         with engine.evaluating():
-            for data in engine.loader.steps(self._modality.feed_of(rows, engine.loader.batching)):
+            for data in loader.steps(self._modality.feed_of(rows, loader.batching)):
                 results = engine.model.forward([batch.to(self._world.device) for batch in data.batches], logprobs)
                 for documents, result in zip(data.documents, results, strict=True):
                     if engine.model.reports_metrics:

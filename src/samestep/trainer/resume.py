@@ -79,7 +79,7 @@ def find_start(modality: Modality, folder: RunFolder, world: World, accept_chang
     requested, newest = modality.config.resume, folder.checkpoints.newest(world)
     applied = newest.metadata["config"].get("resume", {}) if newest else {}
     if requested in (schema.Resume(), schema.Resume(**applied)):
-        return _start_from(modality, newest, accept_changes) if newest else Start()
+        return start_from(modality, newest, accept_changes) if newest else Start()
     source = folder if requested.run is None else RunFolder(requested.run)
     if source.path == folder.path:
         if requested.step is None or "data" in requested.without:
@@ -109,7 +109,7 @@ def find_start(modality: Modality, folder: RunFolder, world: World, accept_chang
 
     if "data" in requested.without:  # a new run, which may have any recipe
         return Start(checkpoint, chosen=requested)
-    start = replace(_start_from(modality, checkpoint, accept_changes), chosen=requested)
+    start = replace(start_from(modality, checkpoint, accept_changes), chosen=requested)
     if source.path == folder.path:
         return start
     # The records, the best checkpoints and the kept ones stay in the other run's folder.
@@ -119,7 +119,7 @@ def find_start(modality: Modality, folder: RunFolder, world: World, accept_chang
     return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
 
 
-def _start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
+def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
     saved = checkpoint.metadata
     try:
         previous = Config.model_validate(saved["config"])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from samestep.data.loader import CollateJob, Feed, collate_tokens
-from samestep.data.microbatch import BatchingConfig
+from samestep.data.microbatch import BatchingConfig, nominal_ranks_for
 from samestep.data.prompts import Prompt
 from samestep.data.steps import StepRows
 from samestep.engine.engine import Engine
@@ -132,7 +132,10 @@ class RolloutBatches:
         )
         trained = ([document for document in group if document.rollout.use == "train"] for group in groups)
         groups = [group for group in trained if group]
-        least_parts = math.ceil(batching.dp_size * batching.count_multiple / max(1, len(groups)))
+        least_batches = batching.dp_size * batching.count_multiple
+        if batching.bitwise:
+            least_batches = nominal_ranks_for(sum(d.length for group in groups for d in group) / batching.max_tokens)
+        least_parts = math.ceil(least_batches / max(1, len(groups)))
         for group in groups:
             for parts in range(min(least_parts, len(group)) if is_shared else len(group), len(group) + 1):
                 bundles = [Bundle(group[part::parts]) for part in range(parts)]

@@ -127,7 +127,7 @@ class Rollouts:
             return {"loss": float("nan") if fields["reward"] is None else 0 - fields["reward"]} | fields
 
         def steps() -> Iterator[StepData]:
-            size = EVAL_ROWS_PER_RANK * self._engine.loader.batching.dp_size
+            size = EVAL_ROWS_PER_RANK * self._engine.loader.batching.nominal_ranks
             for first in range(0, len(groups), size):
                 between()
                 yield (data := self.batches.step(groups[first : first + size], StepData([])))

@@ -20,12 +20,12 @@ from samestep.console import Messages
 from samestep.data.randomness import preserved_rng
 from samestep.distributed import World
 from samestep.engine import hardware
-from samestep.errors import Interrupted, RunError
+from samestep.errors import Interrupted, RanksDisagree, RunError
 from samestep.export.publish import publish_export
 from samestep.modalities.base import Modality
 from samestep.models.hub import split_revision
 from samestep.storage import Place
-from samestep.trainer import arguments, optimization, resume, summary
+from samestep.trainer import arguments, bitwise, optimization, resume, summary
 from samestep.trainer.build import Setup, build
 from samestep.trainer.checkpoint_manager import CheckpointManager, open_saver, writing
 from samestep.trainer.context import RunContext
@@ -62,10 +62,7 @@ class Run:
         stack.enter_context(self._releasing(messages))
         unwatched = stack.enter_context(ExitStack())
         stack.enter_context(self._watchdog)
-        layout, train = self.config.layout, self.config.train
-        stack.enter_context(
-            hardware.process_settings(world.device, layout, train.precision, train.full_precision_reductions)
-        )
+        stack.enter_context(hardware.process_settings(world.device, self.config.layout, self.config.train))
         _, commit = split_revision(self.config.model.source.base)
         inputs = modality.fingerprints(), commit
         if world.all_reduce_max([world.on_rank0(lambda: inputs) != inputs])[0]:
@@ -162,7 +159,11 @@ class Run:
         summary.opening(run, chosen)
         world.on_rank0(lambda: writing(self.folder, self._prepare_folder))
         monitoring = Monitoring(run, chosen)
-        Loop(run, monitoring, self._evaluator).run(limits, [*self._callbacks, *self._adapted_callbacks()])
+        try:
+            Loop(run, monitoring, self._evaluator).run(limits, [*self._callbacks, *self._adapted_callbacks()])
+        except RanksDisagree as error:
+            advice = world.on_rank0(lambda: bitwise.how_to_resume(run.setup.engine, self.folder.checkpoints.steps()))
+            raise RanksDisagree(f"before step {self.state.step + 1}, {error}. {advice}") from None
         summary.time_spent(monitoring.time_split.summary, monitoring.display.last_step)
 
     def _adapted_callbacks(self) -> list[Callback]:

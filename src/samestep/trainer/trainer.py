@@ -28,6 +28,7 @@ from samestep.trainer.build import build, choose_modality
 from samestep.trainer.evaluation import Evaluator
 from samestep.trainer.loop import Limits
 from samestep.trainer.predictions import CONFUSIONS
+from samestep.trainer.replay import Replay, replay
 from samestep.trainer.run import Run
 from samestep.trainer.verify import Verdict, verify
 from samestep.types import Record
@@ -90,9 +91,7 @@ class Trainer:
             checkpoint = self._newest(world)
             if checkpoint is None and config.output is not None:
                 log.warning(f"{config.output} has no checkpoint, so this evaluates the initial model")
-            numerics = hardware.process_settings(
-                world.device, config.layout, config.train.precision, config.train.full_precision_reductions
-            )
+            numerics = hardware.process_settings(world.device, config.layout, config.train)
             with Watchdog(world, config.timeout) as watchdog, numerics:
                 evaluator = Evaluator(modality, world, sets, training=False)
                 setup = build(modality, world, checkpoint, sampler=None)
@@ -128,6 +127,13 @@ class Trainer:
             verdict = verify(self.config, steps, self._components)
             log.log(logging.INFO if verdict else logging.WARNING, verdict.summary)
             return verdict
+
+    def replay(self) -> Replay:
+        """Recompute a bitwise run's newest checkpoint from the one before. The result is true if every bit agrees."""
+        with self._call_scope():
+            result = replay(load_config(self.config, needs=["output"], has_eval=True), self._components)
+            log.log(logging.INFO if result else logging.WARNING, result.summary)
+            return result
 
     @contextmanager
     def _call_scope(self) -> Iterator[Messages]:

@@ -92,7 +92,7 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
             modality.datasets.teacher = _simplified_teacher(teacher)
         modality.prepare(training=True)
         sampler = modality.sampler(Progress())
-        with hardware.process_settings(world.device, trial.layout, trial.train.precision):
+        with hardware.process_settings(world.device, trial.layout, trial.train):
             setup = build(modality, world, None, sampler)
             engine, layout, plain = setup.engine, setup.autotuner.layout, None
             # Eval mode turns off a tower's or a user's dropout, and BatchNorm's batch statistics.
@@ -179,7 +179,8 @@ def _trial_config(modality: Modality, steps: int, folder: Path, has_train_data: 
         _write_tokens(folder / "tokens.jsonl", rows * steps, min(seq_len, 256), vocabulary, modality.needs)
         settings["data"] = {"train": str(folder / "tokens.jsonl"), "seq_len": seq_len}
     log.info(f"Comparing {counted(steps, 'step')} of {counted(rows, 'row')} in fp32, with plain gradient descent")
-    settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32"}
+    splitting = {key: settings["train"][key] for key in ("bitwise", "micro_batch_tokens", "micro_batch_rows")}
+    settings["train"] = {"length": steps, "batch_size": rows, "precision": "fp32", **splitting}
     settings["optimizer"] = {"kind": "sgd", "weight_decay": 0, "clip": None}
     settings["layout"]["reduce_dtype"] = "fp32"
     sections = ("seed", "model", "data", "objective", "sampling", "train", "optimizer", "layout")

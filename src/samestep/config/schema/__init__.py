@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from samestep.config.schema.bitwise import fixed_layout, obstacles
 from samestep.config.schema.data import READING, Data, Source
 from samestep.config.schema.fields import Name, NotBool, Section, as_list
 from samestep.config.schema.layout import Layout
@@ -48,10 +49,20 @@ class Config(Section):
             return "layout.blocks"
         return "train.precision = fp8" if self.train.precision == "fp8" else None
 
+    def with_fixed_layout(self, longest_row: int) -> Self:
+        """The config with the layout's values that `train.bitwise` decides."""
+        return self.model_copy(update={"layout": fixed_layout(self.layout, self.train, longest_row)})
+
     @model_validator(mode="after")
     def _check_quantize(self) -> Self:
         if self.model.quantize and self.obstacle_to_4bit:
             raise ValueError(f"model.quantize does not work with {self.obstacle_to_4bit}; leave out one of them")
+        return self
+
+    @model_validator(mode="after")
+    def _check_bitwise(self) -> Self:
+        for setting, reason in obstacles(self.layout, self.optimizer) if self.train.bitwise else ():
+            raise ValueError(f"train.bitwise does not work with {setting}, since {reason}; leave out one of them")
         return self
 
     @model_validator(mode="after")

@@ -23,6 +23,10 @@ from samestep.config.schema.fields import (
 )
 from samestep.config.schema.model import Patterns
 
+#: The keys of `train` that only a bitwise run takes.
+BITWISE_KEYS = ("micro_batch_tokens", "micro_batch_rows", "generation_batch_size", "cross_check_every")
+_FIXED_TOKENS = 2048
+
 
 class BatchRamp(Section):
     start: Count = 1
@@ -48,6 +52,26 @@ class Train(Section):
     full_precision_reductions: bool = False
     weight_dtype: Literal["fp32", "bf16"] = "fp32"
     max_skipped_steps: Count | None = 20
+    bitwise: bool = False
+    micro_batch_tokens: Count | Auto = "auto"
+    micro_batch_rows: Count | Auto = "auto"
+    generation_batch_size: Count = 64
+    cross_check_every: Count | None = None
+
+    @property
+    def fixed_tokens(self) -> int | None:
+        """The size of a bitwise run's micro-batches, and None for any other run."""
+        if not self.bitwise:
+            return None
+        return _FIXED_TOKENS if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
+
+    @model_validator(mode="after")
+    def _check_bitwise_keys(self) -> Self:
+        for key in () if self.bitwise else BITWISE_KEYS:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                advice = f", or set layout.{key}" if key.startswith("micro_batch") else ""
+                raise ValueError(f"{key} needs train.bitwise=true; leave it out{advice}")
+        return self
 
     @model_validator(mode="after")
     def _the_ramp_rises(self) -> Self:

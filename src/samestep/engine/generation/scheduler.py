@@ -5,6 +5,8 @@ group too. Once the weights are gathered these are independent, unless they exch
 """
 
 import logging
+import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 
 from samestep.data.loader import Loader
+from samestep.data.microbatch import nominal_ranks_for
 from samestep.engine import hardware
 from samestep.engine.generation.cached_decoder import CachedDecoder
 from samestep.engine.generation.packed_decoder import PackedDecoder
@@ -44,20 +47,24 @@ def generate(
     sampling: Sampling,
     seed: int,
     between: Callable[[], None],
+    batch_size: int | None = None,
 ) -> list[list[Completion]]:
-    """See `samestep.types.Generator`. The model is in eval mode, and gradients are off."""
+    """See `samestep.types.Generator`. The model is in eval mode, and gradients are off.
+
+    With a `batch_size`, the samples run in batches that depend on neither the ranks nor the free memory.
+    """
     by_request = samples_of(requests, sampling, seed, position_limit(model.network.model.config))
     if to_run := [of_request for of_request in by_request if of_request and of_request[0].limit > 0]:
         longest = max(of_request[0].max_length for of_request in to_run)
-        with _decoder_for(model, loader, sampling, longest) as (decoder, in_lockstep):
-            groups = _groups_of_this_rank(model, decoder, to_run)
-            _Loop(model, decoder, sampling, groups, in_lockstep).run(between)
+        for batch in _batches_of_this_rank(model, to_run, batch_size):
+            with _decoder_for(model, loader, sampling, longest, batch_size) as (decoder, in_lockstep):
+                _Loop(model, decoder, sampling, _groups(decoder, batch), in_lockstep).run(between)
     return gather_completions(by_request, model.world)
 
 
 @contextmanager
 def _decoder_for(
-    model: ParallelModel, loader: Loader, sampling: Sampling, longest: int
+    model: ParallelModel, loader: Loader, sampling: Sampling, longest: int, batch_size: int | None
 ) -> Iterator[tuple[Decoder, bool]]:
     """Yields the decoder, and whether all ranks have to run the same number of forward passes."""
     network, world, mesh = model.network, model.world, model.mesh
@@ -73,9 +80,9 @@ def _decoder_for(
     has_top_p = bool(sampling.temperature) and sampling.top_p < 1
     copies = _COPIES_OF_LOGITS[has_top_p] + _COPIES_FOR_PENALTY * (sampling.repetition_penalty != 1)
     limits = Capacity(
-        bytes=(free - needed * keep) * _CACHE_SHARE,
+        bytes=sys.maxsize if batch_size else (free - needed * keep) * _CACHE_SHARE,
         sample_bytes=4 * copies * config.get_text_config(decoder=True).vocab_size,
-        samples=_MAX_SAMPLES[world.device.type],
+        samples=batch_size or _MAX_SAMPLES[world.device.type],
         prompt_tokens=loader.batching.max_tokens // (mesh.context.size if mesh else 1),
     )
     in_lockstep = not keep or (mesh is not None and mesh.expert.size > 1)
@@ -105,13 +112,26 @@ def _warn_once(message: str) -> None:
     log.warning(message)
 
 
-def _groups_of_this_rank(model: ParallelModel, decoder: Decoder, by_request: list[list[Sample]]) -> list[Group]:
-    """Sorted with the longest last. The ranks take the requests in turn, in that order, so that their work is even."""
+def _batches_of_this_rank(
+    model: ParallelModel, by_request: list[list[Sample]], batch_size: int | None
+) -> list[list[list[Sample]]]:
+    """Every rank gets equally many, and some may be empty. They take the requests in turn, the longest first."""
     rank, size = model.world.rank, model.world.size
     if mesh := model.mesh:
         rank, size = mesh.dp_rank * mesh.context.size + mesh.context.rank, mesh.dp_size * mesh.context.size
+    count = size
+    if batch_size:
+        needed = sum(map(len, by_request)) / batch_size
+        count = math.ceil(needed / nominal_ranks_for(needed)) * nominal_ranks_for(needed)
+    ordered = sorted(by_request, key=lambda samples: -samples[0].max_length)
+    batches = [ordered[number::count] for number in range(min(count, len(ordered)))]
+    return [batches[first + rank] if first + rank < len(batches) else [] for first in range(0, len(batches), size)]
+
+
+def _groups(decoder: Decoder, by_request: list[list[Sample]]) -> list[Group]:
+    """Sorted with the longest last."""
     groups = []
-    for samples in sorted(by_request, key=lambda samples: -samples[0].max_length)[rank::size]:
+    for samples in by_request:
         parts = -(-len(samples) // decoder.group_size(samples[0]))
         groups += [samples[part::parts] for part in range(parts)]
     return groups[::-1]

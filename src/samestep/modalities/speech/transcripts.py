@@ -37,7 +37,7 @@ def error_rates(
         return [sampling.text(completion) for (completion,) in answers]
 
     remaining, sums = chain.from_iterable(rows), np.zeros(len(Errors._fields), np.int64)
-    while group := list(islice(remaining, _CLIPS_PER_RANK * batching.dp_size)):
+    while group := list(islice(remaining, _CLIPS_PER_RANK * batching.nominal_ranks)):
         references = [utterance.text for utterance in group]
         sums += count_errors(references, transcribe(group), datasets.config.data.audio.normalise_text)
     return Errors(*sums.tolist()).rates()
