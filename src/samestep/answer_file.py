@@ -29,6 +29,7 @@ from samestep.data.prompts import ANSWER_ROLES, Prompt, TemplateUse
 from samestep.data.readers import read_records
 from samestep.data.readers.base import Record, Request
 from samestep.data.source_files import SourceFiles
+from samestep.devices import planned_as
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, some, why_unwritten
 from samestep.inference import sampling_for
@@ -88,7 +89,12 @@ def answer_file(run_or_model: str, source: str, output: Path, config: Config, op
 
 def _answer(setup: Loaded, records: "_Input", sampling: Sampling, writer: "_Output", done: int, total: int) -> None:
     world, engine = setup.engine.world, setup.engine
-    size, began, first, cut_off = _RECORDS_PER_RANK[world.device.type] * world.size, time.monotonic(), done, 0
+    size, began, first, cut_off = (
+        _RECORDS_PER_RANK[planned_as(world.device.type)] * world.size,
+        time.monotonic(),
+        done,
+        0,
+    )
     start = done - done % size  # The groups stay the same, since rounding depends on a prompt's neighbors.
     with closing(make_bar()) as bar, closing(records.read()) as remaining:
         bar.show(done, total, "")

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from samestep.config.schema.run import START_SECONDS
+from samestep.devices import accelerator_type, backend_for, is_gpu
 from samestep.errors import InputError, RunError, SamestepError, some
 from samestep.timers import phase
 
@@ -35,10 +36,12 @@ def rank_and_world_size() -> tuple[int, int]:
 
 
 def device_kind(requested: str, processes: int = 1) -> str:
-    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if requested == "cpu":
+        return requested
+    available = accelerator_type()
     if requested == "auto":
-        return next(kind for kind in available if available[kind] and (kind != "mps" or processes == 1))
-    if not available[requested]:
+        return "cpu" if available == "mps" and processes > 1 else available
+    if requested != available:
         raise InputError(f"layout.device is {requested}, but PyTorch finds no such device")
     if requested == "mps" and processes > 1:
         raise InputError("layout.device is mps, which runs in one process only")
@@ -61,8 +64,8 @@ class World:
         device = torch.device(device_kind(requested_device, size))
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
         lacks_gpus = False
-        if device.type == "cuda":
-            gpus, index = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+        if is_gpu(device):
+            gpus, index = torch.accelerator.device_count(), int(os.environ.get("LOCAL_RANK", 0))
             lacks_gpus = max(index + 1, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus
             # With --gpus-per-task, --ntasks-per-gpu or --gpu-bind, srun shows a task only the GPUs that it is bound to.
             if lacks_gpus and not _is_slurm_task():
@@ -70,10 +73,9 @@ class World:
                     f"{local_size} processes need as many GPUs, and this machine has {gpus}; "
                     "start fewer, or set layout.device=cpu"
                 )
-            device = torch.device("cuda", index % gpus)
-            torch.cuda.set_device(device)
-        # Host values go over Gloo, so that exchanging them never waits for a GPU.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            device = torch.device(device.type, index % gpus)
+            torch.accelerator.set_device_index(device)
+        backend = backend_for(device)
         timeout = timedelta(seconds=timeout_s + _MARGIN_SECONDS)
         if size > 1 and not dist.is_initialized():
             store, _, _ = next(dist.rendezvous("env://", rank, size, timeout=timeout))
@@ -82,9 +84,11 @@ class World:
             # A mesh's groups do not inherit the timeout, and torch's default would expire during a long compilation.
             vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
         world = cls(device, rank, size, local_size)
-        if dist.is_initialized() and "cpu:" not in dist.get_backend_config():  # The caller's group is NCCL only.
+        if (
+            dist.is_initialized() and "cpu:" not in dist.get_backend_config()
+        ):  # The caller's group has only the GPUs' backend.
             world = replace(world, group=_cached_group(dist.group.WORLD, backend, timeout), backend=backend)
-        if device.type == "cuda" and _is_slurm_task() and world.all_reduce_max([lacks_gpus])[0]:
+        if is_gpu(device) and _is_slurm_task() and world.all_reduce_max([lacks_gpus])[0]:
             world.on_rank0(partial(_refuse_shared_gpus, world.gather(_identity_of(device))))
         return world
 
@@ -189,7 +193,7 @@ def _is_slurm_task() -> bool:
 
 
 def _identity_of(device: torch.device) -> tuple[str, str]:
-    return socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)
+    return socket.gethostname(), str(torch.get_device_module(device).get_device_properties(device).uuid)
 
 
 def _refuse_shared_gpus(gpus: Sequence[tuple[str, str]]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from samestep.devices import is_gpu
 from samestep.distributed import World, device_kind
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
@@ -33,8 +34,8 @@ def sample(
     raw: bool = False,
 ) -> str:
     """Returns a chat model's answer, a base model's prompt and continuation, or the transcript of an audio file."""
-    kind = device_kind("auto")
-    world = World(torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind))
+    device = torch.device(device_kind("auto"))
+    world = World(torch.device(device.type, torch.accelerator.current_device_index()) if is_gpu(device) else device)
     with load(
         run_or_model,
         world,

@@ -1,6 +1,6 @@
 """Splits a rank's wall time into named phases, such as data, forward and checkpoint.
 
-On a GPU, each change of phase records a CUDA event, so timing never waits for the device until the events are read.
+On a GPU, each change of phase records an event, so timing never waits for the device until the events are read.
 """
 
 import time
@@ -11,6 +11,8 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
+
+from samestep.devices import is_gpu
 
 T = TypeVar("T")
 
@@ -24,8 +26,8 @@ class Timestamp:
 
     def __init__(self, device: torch.device) -> None:
         self._event: Any = None
-        if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
+        if is_gpu(device):
+            self._event = torch.Event(device, enable_timing=True)
             self._event.record()
         self._time = time.perf_counter()
 

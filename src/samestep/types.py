@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
+from samestep.devices import is_gpu
+
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, device, nn
@@ -134,7 +136,7 @@ class Batch:
         return replace(self, **changed)
 
     def to(self, device: device) -> Batch:
-        moved = self.map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+        moved = self.map(lambda tensor: tensor.to(device, non_blocking=is_gpu(device)))
         return replace(moved, on_host=self.on_host or self)
 
     def own(self) -> Batch:

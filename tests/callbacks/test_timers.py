@@ -34,7 +34,7 @@ def test_a_gpus_phases_come_from_its_events_and_nothing_waits_until_they_are_rea
     device = SimpleNamespace(now=0, waits=0, events=0)
 
     class Event:
-        def __init__(self, enable_timing):
+        def __init__(self, on, enable_timing):
             device.events += 1
 
         def __del__(self):
@@ -55,7 +55,7 @@ def test_a_gpus_phases_come_from_its_events_and_nothing_waits_until_they_are_rea
             if inner:
                 work(*inner)
 
-    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch, "Event", Event)
     clocks = Timers(torch.device("cuda"))
     recorder = Recorder(World(torch.device("cpu")), clocks, RunInfo(lambda *_: 0, 1, lambda: 50, staged=False))
     with clocks.running():

@@ -78,11 +78,15 @@ def join_with_gpus(visible):
     init = dist.init_process_group
     with (
         patch.multiple(
-            torch.cuda,
-            is_available=lambda: True,
+            torch.accelerator,
+            current_accelerator=lambda check_available: torch.device("cuda"),
             device_count=lambda: len(visible[int(os.environ["RANK"])]),
-            set_device=lambda device: None,
-            get_device_properties=lambda device: SimpleNamespace(uuid=visible[int(os.environ["RANK"])][device.index]),
+            set_device_index=lambda device: None,
+        ),
+        patch.object(
+            torch.cuda,
+            "get_device_properties",
+            lambda device: SimpleNamespace(uuid=visible[int(os.environ["RANK"])][device.index]),
         ),
         patch.object(dist, "init_process_group", lambda backend, **options: init("gloo", **options)),
     ):

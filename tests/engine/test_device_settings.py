@@ -1,4 +1,4 @@
-"""TF32 settings, and float64 on MPS."""
+"""TF32 settings, accelerators other than CUDA, and float64 on MPS."""
 
 from contextlib import suppress
 
@@ -8,9 +8,11 @@ import torch
 from transformers.utils.import_utils import enable_tf32
 
 from samestep.data.custom_batch import CustomBatch, collate_items
-from samestep.distributed import World
-from samestep.engine.hardware import tf32
+from samestep.devices import backend_for
+from samestep.distributed import World, device_kind
+from samestep.engine.hardware import precision_for, tf32
 from samestep.errors import InputError
+from samestep.kernels import attention
 from samestep.parallel.replicated import Replicated
 
 import jobs
@@ -58,6 +60,35 @@ def check_tf32(how):
 def test_tf32_is_as_asked_during_a_run_and_as_the_caller_had_it_afterwards(how):
     with jobs.Job(1, check_tf32, how) as job:
         assert job.statuses() == [0], job.said()
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "in_two_processes", "backend"), [("xpu", "xpu", "cpu:gloo,xpu:xccl"), ("mps", "cpu", "gloo")]
+)
+def test_the_device_and_its_backend_are_those_of_pytorchs_accelerator(
+    monkeypatch, accelerator, in_two_processes, backend
+):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device(accelerator))
+    assert (device_kind("auto"), device_kind("auto", 2), device_kind("cpu")) == (accelerator, in_two_processes, "cpu")
+    assert backend_for(torch.device(accelerator)) == backend
+    with pytest.raises(InputError, match="is cuda, but PyTorch finds no such device"):
+        device_kind("cuda")
+
+
+def test_another_gpu_gets_its_index_and_bf16_and_none_of_cudas_kernels(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("xpu"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", chosen.append)
+    monkeypatch.setattr(torch.xpu, "is_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.xpu, "get_device_name", lambda device: "Max 1550")
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    device = World.join("xpu").device
+    assert chosen == [device] == [torch.device("xpu", 2)] and precision_for("auto", device) == "bf16"
+    assert not any(attention.is_available(kernel, device, torch.bfloat16) for kernel in ("flash", "cudnn", "efficient"))
+    for precision in ("tf32", "fp8"):
+        with pytest.raises(InputError, match="which the Max 1550 lacks"):
+            precision_for(precision, device)
 
 
 class WithoutDoubles(torch.overrides.TorchFunctionMode):

@@ -72,9 +72,10 @@ def test_an_option_is_checked_and_belongs_to_the_recipe(setup):
     assert load_config({"objective": {"kind": "hinge"}}).objective.options == {"margin": 1.0}
     for objective, message in [
         ({"kind": "hinge", "margin": "wide"}, "objective.margin = 'wide': should be a number"),
-        ({"kind": "hinge", "magrin": 2}, "objective.magrin = 2: unknown key"),
+        ({"kind": "hinge", "magrin": 2}, "objective.magrin = 2: unknown key; did you mean objective.margin"),
+        ({"kind": "hinge", "width": 2}, "unknown key; the keys here are kind, margin"),
         ({"kind": "hinge", "beta": 0.3}, "beta is for the kind"),
-        ({"margin": 2}, "objective.margin = 2: unknown key"),
+        ({"width": 2}, "objective.width = 2: unknown key"),
     ]:
         with pytest.raises(InputError, match=message):
             load_config({"objective": objective})

@@ -15,6 +15,7 @@ import torch
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.watchdog import report_progress
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import why_unwritten
 from samestep.storage import Place
@@ -95,9 +96,9 @@ def _summary(device: torch.device) -> dict[str, Any]:
                 counts[group] += 1
                 sizes[group] += memory.nbytes()
     summary = {"format": FORMAT, "device": str(device), "process_bytes": psutil.Process().memory_info().rss}
-    if device.type == "cuda":
-        summary["allocated_bytes"] = torch.cuda.memory_allocated(device)
-        summary["reserved_bytes"] = torch.cuda.memory_reserved(device)
+    if is_gpu(device):
+        summary["allocated_bytes"] = torch.accelerator.memory_allocated(device)
+        summary["reserved_bytes"] = torch.accelerator.memory_reserved(device)
     largest = [
         {"device": group[0], "dtype": group[1], "shape": group[2], "count": counts[group], "bytes": size}
         for group, size in sizes.most_common(_MAX_TENSOR_GROUPS)

@@ -14,6 +14,7 @@ import torch
 from samestep import storage
 from samestep.callbacks.base import Callback, Requests, State
 from samestep.callbacks.watchdog import report_progress
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import why_unwritten
 from samestep.storage import Place
@@ -32,8 +33,8 @@ class Profiles(Callback):
     def on_start(self, state: State) -> None:
         if state.step + 1 in self._steps and not state.finished:
             os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise Kineto prints over the progress bar.
-            kinds = torch.profiler.ProfilerActivity
-            activities = [kinds.CPU, kinds.CUDA] if self._world.device.type == "cuda" else [kinds.CPU]
+            on_gpu, only_cpu = is_gpu(self._world.device), [torch.profiler.ProfilerActivity.CPU]
+            activities = torch.profiler.supported_activities() if on_gpu else only_cpu
             profiler = torch.profiler.profile(activities=activities, record_shapes=True)
             try:
                 with warnings.catch_warnings():

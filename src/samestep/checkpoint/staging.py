@@ -8,6 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from samestep.devices import is_gpu
+
 Key = TypeVar("Key")
 
 _BLOCK_BYTES = 1 << 26
@@ -33,7 +35,7 @@ class Staging:
 
     def copy(self, tensors: Mapping[Key, Tensor]) -> dict[Key, Callable[[], Tensor]]:
         """Copy the tensors, and return a function for each that reads its copy. They are valid until the next call."""
-        on_gpu = any(tensor.is_cuda for tensor in tensors.values())
+        on_gpu = any(is_gpu(tensor.device) for tensor in tensors.values())
         total = sum(tensor.nbytes for tensor in tensors.values())
         while (missing := total - self._starts[-1]) > 0:
             size = min(_BLOCK_BYTES, 1 << (missing.bit_length() - 1))
@@ -44,10 +46,10 @@ class Staging:
         for key, tensor in tensors.items():
             spans = self._spans(start, start := start + tensor.nbytes)
             for span, part in zip(spans, _split_bytes(tensor.contiguous(), spans), strict=True):
-                span.copy_(part, non_blocking=tensor.is_cuda)
+                span.copy_(part, non_blocking=is_gpu(tensor.device))
             copies[key] = partial(_reassemble, spans, tensor.shape, tensor.dtype)
         if on_gpu:
-            torch.cuda.synchronize(self._device)
+            torch.accelerator.synchronize(self._device)
         return copies
 
     def _spans(self, start: int, end: int) -> list[Tensor]:

@@ -44,7 +44,7 @@ def as_rank(config: Config, processes: int | None) -> Iterator[None]:
     import torch
 
     if not in_job:
-        gpus = torch.cuda.device_count() if config.layout.device in ("auto", "cuda") else 0
+        gpus = torch.accelerator.device_count() if config.layout.device != "cpu" else 0
         if (task is None or task.size == task.nodes) and (processes or gpus) > 1:
             sys.exit(_launch(processes or gpus, task))
         os.environ.update(task.variables() if task else {})

@@ -150,7 +150,7 @@ schedule.decay_end: When the decay ends, counted from the run's start. Later ste
 schedule.restart_every: Restarts the decay at this interval
 schedule.floor: The final learning rate, as a fraction of the peak
 
-layout.device: "`auto` prefers CUDA, then MPS"
+layout.device: "`auto` is PyTorch's accelerator, if there is one. `xpu` and `npu` are [untested](installing.md#other-accelerators)"
 layout.replicate: The DDP degree
 layout.shard: The FSDP degree. `auto` uses the remaining processes
 layout.tensor: The tensor parallel degree

@@ -7,6 +7,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from samestep.config.registry import REGISTERED
 from samestep.config.schema import Config, Section
 from samestep.config.translate import keys as foreign_keys
 from samestep.errors import brief, did_you_mean
@@ -20,7 +21,7 @@ def describe(error: ValidationError, raw: dict[str, Any]) -> list[str]:
         by_key.setdefault(_key_of(detail, raw), []).append(detail)
     # A key with a union type fails once for each member. The deepest error shows which member the user meant.
     parents = {key[:depth] for key in by_key for depth in range(1, len(key))}
-    return [_message(key, details) for key, details in by_key.items() if key not in parents]
+    return [_message(key, details, raw) for key, details in by_key.items() if key not in parents]
 
 
 def _key_of(detail: ErrorDetails, raw: Any) -> Key:
@@ -36,13 +37,13 @@ def _key_of(detail: ErrorDetails, raw: Any) -> Key:
     return tuple(key)
 
 
-def _message(key: Key, details: list[ErrorDetails]) -> str:
+def _message(key: Key, details: list[ErrorDetails], raw: Any) -> str:
     name = ".".join(map(str, key))
     kind, given = details[0]["type"], details[0]["input"]
     if kind == "missing":
         return f"{name} is missing"
     if kind == "extra_forbidden":
-        return f"{name} = {brief(given)}: unknown key{_suggest_key(key)}"
+        return f"{name} = {brief(given)}: unknown key{_suggest_option(key, raw) or _suggest_key(key)}"
     if kind == "value_error" and len(key) <= 1 and isinstance(given, dict):  # a rule over several keys
         return f"{name}: {_expectation(details[0])}".removeprefix(": ")
     expectations = list(dict.fromkeys(_expectation(detail) for detail in details))
@@ -79,6 +80,14 @@ def _fields_under(key: Key) -> list[str]:
         fields = [section.model_fields[part] for section in candidates if part in section.model_fields]
         candidates = [section for field in fields for section in sections(field.annotation)] or candidates
     return [name for section in candidates for name in section.model_fields]
+
+
+def _suggest_option(key: Key, raw: Any) -> str:
+    """The options of a registered objective are not in the schema."""
+    if key[:-1] != ("objective",) or not (registered := REGISTERED["objective"].get(raw["objective"].get("kind"))):
+        return ""
+    hint = did_you_mean(key[-1], registered.options).replace("mean ", "mean objective.")
+    return hint or f"; the keys here are {', '.join(['kind', *registered.options])}"
 
 
 def _suggest_key(key: Key) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
+from samestep.devices import is_gpu
 from samestep.distributed import NARROWED_ON_MPS
 from samestep.types import Batch
 
@@ -58,7 +59,7 @@ class CustomBatch:
 
     def to(self, device: torch.device) -> "CustomBatch":
         def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, _dtype_on(device, tensor.dtype), non_blocking=device.type == "cuda")
+            return tensor.to(device, _dtype_on(device, tensor.dtype), non_blocking=is_gpu(device))
 
         return replace(self, value=_map(self.value, move, device))
 

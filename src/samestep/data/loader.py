@@ -16,6 +16,7 @@ from samestep.data.collate import collate
 from samestep.data.microbatch import BatchingConfig, split_step
 from samestep.data.randomness import preserved_rng
 from samestep.data.steps import StepRows
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import InputError
 from samestep.types import Batch, StepData
@@ -113,10 +114,10 @@ class Loader:
     def finish(self, batch: Any) -> Any:
         """Shard a collated micro-batch, and pin it so that copying it to the GPU does not block the host."""
         batch = self.shard(batch) if self.batching.format == "packed" else batch
-        return batch.map(self.pinned) if self.world.device.type == "cuda" else batch
+        return batch.map(self.pinned) if is_gpu(self.world.device) else batch
 
     def pinned(self, tensor: torch.Tensor) -> torch.Tensor:
-        can_pin = self.world.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided
+        can_pin = is_gpu(self.world.device) and tensor.is_cpu and tensor.layout == torch.strided
         return tensor.pin_memory() if can_pin else tensor
 
     def _prefetched(self, feed: Feed) -> Generator[tuple[_Split, Any]]:

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.devices import is_gpu
+
 T = TypeVar("T")
 
 
@@ -18,8 +20,8 @@ def in_thread(values: Iterator[T], device: torch.device, depth: int) -> Generato
     """Advance `values` on a background thread."""
 
     def use_device() -> None:
-        if device.type == "cuda":  # otherwise, pinning memory would open a context on GPU 0 from every rank
-            torch.cuda.set_device(device)
+        if is_gpu(device):  # otherwise, pinning memory would open a context on GPU 0 from every rank
+            torch.accelerator.set_device_index(device)
 
     thread = ThreadPoolExecutor(1, "samestep-loader", use_device)
     try:

@@ -16,6 +16,7 @@ import torch
 from samestep import storage
 from samestep.config import Config
 from samestep.data.cache import cache_root
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.engine.hardware import device_name
 from samestep.engine.layout import Layout
@@ -152,7 +153,7 @@ def _time_kernel(
     for _ in range(_WARM_UPS + _REPEATS):
         start = time.perf_counter()
         torch.autograd.grad(kernel(*inputs, mask, scores), inputs, gradient)
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if is_gpu(device):
+            torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - start)
     return min(times[_WARM_UPS:])

@@ -28,13 +28,13 @@ def usable_share(device_type: str, processes: int) -> float:
 
 def usable_bytes(world: World) -> float:
     """A fixed share of the GPU, so that every start chooses the same layout. It is less if other processes use it."""
-    total = torch.cuda.get_device_properties(world.device).total_memory
+    total = torch.get_device_module(world.device).get_device_properties(world.device).total_memory
     return min(usable_share("cuda", world.size) * total, _AVAILABLE_SHARE * available_bytes(world.device))
 
 
 def available_bytes(device: torch.device) -> int:
     """The memory that the allocator holds or could still get: all that CUDA, NCCL and other processes leave."""
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    return torch.accelerator.get_memory_info(device)[0] + torch.accelerator.memory_reserved(device)
 
 
 @contextmanager

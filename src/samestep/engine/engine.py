@@ -12,6 +12,7 @@ from torch import Tensor
 
 from samestep.data.loader import Loader
 from samestep.data.randomness import preserved_rng, seed_all
+from samestep.devices import is_gpu
 from samestep.distributed import World, local_part
 from samestep.engine import bitwise
 from samestep.engine.generation import scheduler
@@ -79,7 +80,7 @@ class Engine:
         if routing := getattr(self.model.network, "routing", None):
             values |= routing.metrics(self.world.all_reduce_sum)
         device = self.world.device
-        sums.add_reduced({name: value.to(device, non_blocking=device.type == "cuda") for name, value in values.items()})
+        sums.add_reduced({name: value.to(device, non_blocking=is_gpu(device)) for name, value in values.items()})
         if self.is_bitwise:
             sums.add({CHECKSUM: (bitwise.weights_checksum(self.model), None)})
         return sums

@@ -10,6 +10,7 @@ from typing import Any
 import psutil
 import torch
 
+from samestep.devices import is_gpu
 from samestep.errors import first_line
 
 log = logging.getLogger(__name__)
@@ -27,9 +28,11 @@ class Gauges:
 
     def read(self) -> dict[str, float]:
         retries = math.nan
-        if self._device.type == "cuda":
+        if self._device.type == "cuda":  # the same statistics as below, without the time that flattening them takes
             stats = torch.cuda.memory_stats_as_nested_dict(self._device)
             used, retries = stats["allocated_bytes"]["all"]["peak"], stats["num_alloc_retries"]
+        elif is_gpu(self._device):
+            used = torch.accelerator.max_memory_allocated(self._device)
         else:
             used = torch.mps.driver_allocated_memory() if self._device.type == "mps" else peak_resident_bytes()
         self._peak = max(self._peak, used)

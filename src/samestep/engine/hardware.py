@@ -12,6 +12,7 @@ import torch
 
 from samestep.config import schema
 from samestep.data.cache import cache_root
+from samestep.devices import forked_rng, is_gpu
 from samestep.distributed import World
 from samestep.engine import cuda_memory
 from samestep.engine.cpu_allocator import retain_freed_memory
@@ -51,12 +52,13 @@ PEAK_TFLOPS = {
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return torch.get_device_module(device).get_device_name(device) if is_gpu(device) else device.type
 
 
 def precision_for(requested: str, device: torch.device) -> str:
-    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    if requested == "bf16" and device.type == "cuda" and not has_bf16:
+    options = {"including_emulation": False} if device.type == "cuda" else {}
+    has_bf16 = is_gpu(device) and torch.get_device_module(device).is_bf16_supported(**options)
+    if requested == "bf16" and is_gpu(device) and not has_bf16:
         raise InputError(f"train.precision is bf16, which the {device_name(device)} lacks; use fp16")
     if requested == "fp8" and device.type != "cpu" and not _has_fp8(device):
         raise InputError(f"train.precision is fp8, which the {device_name(device)} lacks; use auto")
@@ -64,7 +66,7 @@ def precision_for(requested: str, device: torch.device) -> str:
         raise InputError(f"train.precision is tf32, which the {device_name(device)} lacks; use fp32")
     if requested != "auto":
         return requested
-    return "bf16" if has_bf16 else "fp16" if device.type == "cuda" else "fp32"
+    return "bf16" if has_bf16 else "fp16" if is_gpu(device) else "fp32"
 
 
 def check_weight_dtype(weight_dtype: str, precision: str) -> None:
@@ -95,15 +97,15 @@ def _has_fp8(device: torch.device) -> bool:
 
 def memory_bytes(world: World) -> float:
     """The memory that one rank's tensors may use."""
-    if world.device.type == "cuda":
+    if is_gpu(world.device):
         return cuda_memory.usable_bytes(world)
     return 0.6 * psutil.virtual_memory().total / world.local_size
 
 
 def free_bytes(world: World) -> float:
     """The memory that one rank's further tensors may use."""
-    if world.device.type == "cuda":
-        return memory_bytes(world) - torch.cuda.memory_allocated(world.device)
+    if is_gpu(world.device):
+        return memory_bytes(world) - torch.accelerator.memory_allocated(world.device)
     return 0.6 * psutil.virtual_memory().available / world.local_size
 
 
@@ -125,7 +127,7 @@ def process_settings(device: torch.device, layout: schema.Layout, train: schema.
     train = train or schema.Train()
     precision, bitwise = train.precision, train.bitwise
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+        stack.enter_context(forked_rng(device))
         _set_variable(stack, "TORCHINDUCTOR_CACHE_DIR", _compile_cache())
         stack.callback(set_flash_version, torch.nn.attention.current_flash_attention_impl())
         if device.type == "cuda":

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from samestep.config import schema
 from samestep.console import record_auto_values
 from samestep.data.microbatch import BatchingConfig
+from samestep.devices import accelerator_type, backend_for
 from samestep.distributed import World
 from samestep.engine.divisibility import Divisible
 from samestep.engine.layout import Layout
@@ -132,7 +133,7 @@ def parallelize(
             network, world, single, runner, (stored_tensors(model) | single.weights).copy, _norm(layout)
         )
     if not dist.is_initialized():  # offloading is FSDP's, which needs a group even for one process
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"  # it stays, for later runs too
+        backend = backend_for(torch.device(accelerator_type()))  # it stays, for later runs too
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
 
     mesh, tied = ParallelMesh(world, layout.degrees, layout.offload), aliases(model)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.data.collate import collate
+from samestep.devices import is_gpu
 from samestep.distributed import local_part
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import InputError, first_line
@@ -52,7 +53,7 @@ class Probe:
         uses_tf32 = dtype == torch.float32 and world.device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
         self._tolerance = _TOLERANCE[torch.float16 if uses_tf32 else dtype]  # TF32 has the digits of fp16
         # The compiler tunes its GPU kernels for the first batch that it sees, so that one has a realistic size.
-        self._compile_tokens = min(micro_batch_tokens, 4096) if world.device.type == "cuda" else 0
+        self._compile_tokens = min(micro_batch_tokens, 4096) if is_gpu(world.device) else 0
         self._has_dropout = bool(world.all_reduce_max([bool(network.random_settings())])[0])  # on any stage
         random_ids = np.random.default_rng(0).integers
         self._before, self._scored, self._after = (

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from samestep.data.loader import Loader
 from samestep.data.microbatch import split_by_tokens
+from samestep.devices import is_gpu
 from samestep.engine.parallel_model import ParallelModel
 from samestep.models.cost import Cost
 from samestep.parallel.collectives import Group
@@ -147,4 +148,4 @@ def _with_states_on_host(batch: Batch) -> Batch:
     """The copy does not block. Nothing reads it but the copy back to the device, which is on the same stream."""
     assert batch.teacher is not None
     hidden = batch.teacher.hidden
-    return replace(batch, teacher=batch.teacher._replace(hidden=hidden.to("cpu", non_blocking=hidden.is_cuda)))
+    return replace(batch, teacher=batch.teacher._replace(hidden=hidden.to("cpu", non_blocking=is_gpu(hidden.device))))

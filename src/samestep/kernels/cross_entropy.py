@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.devices import planned_as
 from samestep.kernels.compiler import for_any_length
 from samestep.null_gpu import read_or_assume
 
@@ -37,9 +38,9 @@ class LogitRule:
 
 def logits_per_chunk(device_type: str, weight_trains: bool = True) -> int:
     """Each chunk reads and writes all of the weight's gradient. Without that cost, smaller chunks suffice."""
-    if device_type not in _CHUNK_LOGITS:
+    if (kind := planned_as(device_type)) not in _CHUNK_LOGITS:
         return _CHUNK_LOGITS_ELSEWHERE
-    return _CHUNK_LOGITS[device_type] // (1 if weight_trains else 4)
+    return _CHUNK_LOGITS[kind] // (1 if weight_trains else 4)
 
 
 def rows_per_chunk(device_type: str, vocabulary: int, weight_trains: bool = True) -> int:

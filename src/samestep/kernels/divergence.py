@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samestep.devices import is_gpu
 from samestep.kernels.cross_entropy import Chunks, LogitRule, compiled_for_logits
 from samestep.types import Divergence, TeacherOutput
 
@@ -45,7 +46,7 @@ def chunked_divergence(
     chunks = _DivergenceChunks(
         **vars(replace(plain, rows=max(1, plain.rows // chunk_divisor(compiled)))),
         # A pipeline keeps the teacher's hidden states on the host until they are needed.
-        teacher=teacher._replace(hidden=teacher.hidden.to(hidden.device, non_blocking=hidden.is_cuda)),
+        teacher=teacher._replace(hidden=teacher.hidden.to(hidden.device, non_blocking=is_gpu(hidden.device))),
         divergence=divergence,
         compare=_compiled_compare() if compiled else _compare,
         divergences=divergences,

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samestep.devices import is_gpu
 from samestep.kernels.attention import AttentionMask, ScoreMod
 
 _MASKED = -1e30  # finite, so that a query with no key has a gradient of 0 and not NaN
@@ -48,4 +49,4 @@ def attend_at(
 
 def _positions(indices: np.ndarray, bounds: np.ndarray, device: torch.device) -> Tensor:
     positions = torch.from_numpy(indices - bounds[bounds.searchsorted(indices, side="right") - 1])
-    return positions.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else positions.to(device)
+    return positions.pin_memory().to(device, non_blocking=True) if is_gpu(device) else positions.to(device)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from samestep.devices import is_gpu
+
 # Selective checkpointing saves the outputs of matrix products and attention, which are the most expensive to recompute.
 _SAVED_OPERATIONS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "aten::_grouped_mm", "aten::_scaled_dot_product")
 _MIN_OFFLOAD_BYTES = 4096
@@ -82,24 +84,24 @@ def _offloading(block: nn.Module) -> AbstractContextManager[Any]:
 class _OffloadedStorage:
     def __init__(self, content: Tensor) -> None:
         self._device, self._copied = content.device, None
-        self._content = torch.empty_like(content, device="cpu", pin_memory=content.is_cuda)
-        if not content.is_cuda:
+        self._content = torch.empty_like(content, device="cpu", pin_memory=is_gpu(content.device))
+        if not is_gpu(content.device):
             self._content.copy_(content)
             return
         stream = _copy_stream(self._device)  # so that the copy overlaps with the forward pass
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
+        stream.wait_stream(torch.accelerator.current_stream())
+        with stream:
             self._content.copy_(content, non_blocking=True)
         content.record_stream(stream)
         self._copied = stream.record_event()
 
     def view(self, dtype: torch.dtype, *geometry: Any) -> Tensor:
         if self._copied is not None:
-            torch.cuda.current_stream().wait_event(self._copied)
-        self._content = self._content.to(self._device, non_blocking=self._device.type == "cuda")
+            torch.accelerator.current_stream().wait_event(self._copied)
+        self._content = self._content.to(self._device, non_blocking=is_gpu(self._device))
         return self._content.new_empty(0, dtype=dtype).set_(self._content.untyped_storage(), *geometry)
 
 
 @cache
 def _copy_stream(device: torch.device) -> Any:
-    return torch.cuda.Stream(device)
+    return torch.Stream(device)

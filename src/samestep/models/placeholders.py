@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from samestep.devices import is_gpu
+
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor without blocking the host."""
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True) if is_gpu(device) else tensor.to(device)
 
 
 @contextmanager

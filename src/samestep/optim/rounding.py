@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from samestep.devices import is_gpu
 from samestep.distributed import local_part, slices_of
 from samestep.schedule import derive_seed
 
@@ -62,9 +63,9 @@ def _noise(weight: Tensor, seed: int, device: torch.device) -> Tensor:
     rounding errors have the same mean and variance as with a number per element, at a fraction of the cost.
     """
     numbers = torch.from_numpy((np.random.PCG64(seed).random_raw(sum(weight.shape) or 1) >> 48).astype(np.int32))
-    if device.type == "cuda":  # a copy from pageable memory would wait for the device
+    if is_gpu(device):  # a copy from pageable memory would wait for the device
         numbers = numbers.pin_memory()
-    numbers = numbers.to(device, non_blocking=device.type == "cuda")
+    numbers = numbers.to(device, non_blocking=is_gpu(device))
     if not weight.ndim:
         return numbers[0]
     by_dim = (part[index] for part, index in zip(numbers.split(list(weight.shape)), slices_of(weight), strict=True))

@@ -23,6 +23,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import Shard
 
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.parallel.mesh import ParallelMesh
 from samestep.parallel.ordered import Bucket, OrderedSums
@@ -61,7 +62,7 @@ class DataParallel:
             fully_shard,
             # Inputs are not cast, to match a single device: loss weights and RoPE's angles may be fp32.
             mp_policy=MixedPrecisionPolicy(policy.dtype, policy.reduce_dtype, cast_forward_inputs=False),
-            offload_policy=CPUOffloadPolicy(policy.device.type == "cuda") if policy.offload else OffloadPolicy(),
+            offload_policy=CPUOffloadPolicy(is_gpu(policy.device)) if policy.offload else OffloadPolicy(),
             reshard_after_forward=policy.reshard,
             ignored_params=ignored,
         )

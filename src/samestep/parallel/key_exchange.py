@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.devices import forked_rng
 from samestep.kernels import attention, scattered
 from samestep.kernels.attention import AttentionKernel, AttentionMask, ScoreMod
 from samestep.parallel.collectives import Group, Transfer
@@ -114,7 +115,7 @@ class _ExchangedAttention(torch.autograd.Function):
 @contextmanager
 def _seeded(seed: int | None, device: torch.device) -> Iterator[None]:
     """Seeds the generator, so that the backward pass draws the same dropout mask as the forward pass."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
+    with forked_rng(device, enabled=seed is not None):
         if seed is not None:
             torch.manual_seed(seed)
         yield

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.devices import is_gpu
 from samestep.distributed import local_part
 from samestep.engine import cuda_memory
 from samestep.engine import layout as layouts
@@ -108,12 +109,12 @@ class MemoryAutotuner:
         """
         engine = self._engine
         candidates = replace(candidates, layouts=list(filter(self._can_switch_to, candidates.layouts)))
-        usable, on_cuda = candidates.usable_bytes, engine.world.device.type == "cuda"
+        usable, on_gpu = candidates.usable_bytes, is_gpu(engine.world.device)
         tight = candidates.memory(candidates.layouts[0]).total > _TRIAL_ABOVE * usable
-        if not on_cuda and not (tight and len(candidates.layouts) > 1):
+        if not on_gpu and not (tight and len(candidates.layouts) > 1):
             return None  # a CPU takes seconds for a trial
         correction = self._measure_correction(candidates) if tight else 1.0
-        can_recover = on_cuda and engine.world.size == 1  # from running out of memory
+        can_recover = on_gpu and engine.world.size == 1  # from running out of memory
         peaks: dict[Layout, float] = {}
         error = 0.0
 
@@ -132,10 +133,10 @@ class MemoryAutotuner:
             if len(peaks) >= _ENOUGH_TRIALS and peaks[layout] <= usable:
                 break
         self._use(layout)
-        if not on_cuda:
+        if not on_gpu:
             return Prediction(peaks[layout], usable, usable)
         (least,) = engine.world.all_reduce_max_float([-cuda_memory.available_bytes(engine.world.device)])
-        torch.cuda.empty_cache()
+        torch.accelerator.empty_cache()
         return Prediction(peaks[layout], usable, -least)
 
     def on_oom(self, cause: str, can_split_again: bool) -> None:
@@ -161,7 +162,7 @@ class MemoryAutotuner:
         elif self._can_recompute and layout.recompute != "full":
             self._use(replace(layout, recompute="full", recompute_blocks=None))
             change = "recompute full"
-        elif model.in_lockstep and model.world.device.type == "cuda" and not layout.swap_activations:
+        elif model.in_lockstep and is_gpu(model.world.device) and not layout.swap_activations:
             self._use(replace(layout, swap_activations=True))
             change = "swap_activations true"
         else:
@@ -177,8 +178,8 @@ class MemoryAutotuner:
             else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
         )
         log.warning(f"Out of memory: taking the step again with {change}, which gives the same result{unless}")
-        if model.world.device.type == "cuda":
-            torch.cuda.empty_cache()
+        if is_gpu(model.world.device):
+            torch.accelerator.empty_cache()
 
     def trial_batch(self, tokens: int) -> Batch:
         """Documents of the greatest length, with random ids. Every token that can be a target is one."""
@@ -240,8 +241,8 @@ class MemoryAutotuner:
         """Measure the peak memory of full micro-batches in the current layout, as the maximum over the ranks."""
         job, tower, layout, engine = candidates.job, candidates.sizes.tower, self.layout, self._engine
         device = engine.world.device
-        if device.type == "cuda":
-            before = torch.cuda.memory_allocated()
+        if is_gpu(device):
+            before = torch.accelerator.memory_allocated()
         else:
             of_teacher = engine.teacher.model.weights.values() if engine.teacher else ()
             weights = map(local_part, {*engine.model.weights.values(), *self._network.parameters(), *of_teacher})

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from samestep.devices import planned_as
 from samestep.engine.cuda_memory import usable_share
 from samestep.engine.hardware import PEAK_TFLOPS
 from samestep.errors import InputError, did_you_mean
@@ -26,7 +27,7 @@ class Device:
 
     @property
     def kind(self) -> str:
-        return self.name if self.name in ("cpu", "mps") else "cuda"
+        return planned_as(self.name)
 
 
 _AMPERE = ("bf16", "fp16", "fp32", "tf32")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from samestep.devices import is_gpu
 from samestep.engine.engine import Engine
 from samestep.types import Batch, Head, Metrics
 
@@ -54,25 +55,25 @@ def _run(engine: Engine, batches: Sequence[Batch]) -> None:
 
 
 def _meter(engine: Engine) -> Any:
-    return _CudaMeter() if engine.world.device.type == "cuda" else _StorageMeter()
+    return _AllocatorMeter() if is_gpu(engine.world.device) else _StorageMeter()
 
 
-class _CudaMeter:
-    def __enter__(self) -> "_CudaMeter":
-        torch.cuda.reset_peak_memory_stats()
-        self._before = torch.cuda.memory_allocated()
+class _AllocatorMeter:
+    def __enter__(self) -> "_AllocatorMeter":
+        torch.accelerator.reset_peak_memory_stats()
+        self._before = torch.accelerator.memory_allocated()
         return self
 
     def __exit__(self, *_: object) -> None:
-        torch.cuda.reset_peak_memory_stats()  # a run reports the peak of its steps, not of its trials
+        torch.accelerator.reset_peak_memory_stats()  # a run reports the peak of its steps, not of its trials
 
     @property
     def live(self) -> int:
-        return torch.cuda.memory_allocated() - self._before
+        return torch.accelerator.memory_allocated() - self._before
 
     @property
     def peak(self) -> int:
-        return torch.cuda.max_memory_allocated() - self._before
+        return torch.accelerator.max_memory_allocated() - self._before
 
 
 class _StorageMeter(TorchDispatchMode):

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from samestep.console import quiet_libraries
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import InputError, first_line, reraise_as, some
 from samestep.models.classifier import ADAPTER_CONFIG_FILE
@@ -28,7 +29,7 @@ class RewardModel:
         self._tokenizer: Any = read_tokenizer(name)
         if self._tokenizer is None:
             raise InputError(f"the reward model {name} has no tokenizer")
-        dtype = "auto" if device.type == "cuda" else "float32"
+        dtype = "auto" if is_gpu(device) else "float32"
         try:
             with quiet_libraries():
                 self._model, missing = _load(name, dtype)

@@ -14,6 +14,7 @@ from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
 from samestep.console import record_auto_values
 from samestep.data.loader import Loader
+from samestep.devices import planned_as
 from samestep.distributed import World
 from samestep.engine import divisibility, hardware, kernel_selection
 from samestep.engine.engine import Engine
@@ -241,7 +242,9 @@ def _place_with_fsdp(
     kernel_selection.check_supported(meta_model, config, precision)
     sizes = Sizes.of(meta_model, config, with_plan=requested.tensor != 1, media=spec.architecture.media)
 
-    workload = Workload(sizes.cost, world.device.type, world.size, datasets.longest_row, rows_per_step(config))
+    workload = Workload(
+        sizes.cost, planned_as(world.device.type), world.size, datasets.longest_row, rows_per_step(config)
+    )
     signature = {
         "device": hardware.device_name(world.device),
         "processes": world.size,

@@ -23,6 +23,7 @@ from pydantic_core import from_json, to_json
 from torch import Tensor
 
 from samestep.callbacks.watchdog import is_lost_peer
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.engine.recorder import Recorder
 from samestep.errors import InputError, first_line, reraise_as
@@ -45,7 +46,7 @@ class _Mark:
     callbacks: dict[str, bytes]
     pending: Pending
     buffers: dict[str, Tensor]
-    updated: torch.cuda.Event | None  # Completes when the GPU has finished the step's update.
+    updated: torch.Event | None  # Completes when the GPU has finished the step's update.
 
 
 class Recovery:
@@ -76,7 +77,7 @@ class Recovery:
 
     def mark(self, pending: Pending) -> None:
         states, failure = self._callback_states()
-        updated = torch.cuda.Event() if self._world.device.type == "cuda" else None
+        updated = torch.Event(self._world.device) if is_gpu(self._world.device) else None
         buffers = self._buffers()
         if updated is not None:
             updated.record()
@@ -167,8 +168,8 @@ class Recovery:
         try:
             with ExitStack() as stack:
                 if self._mark.updated is not None:  # The default stream may be blocked in a collective.
-                    stack.enter_context(torch.cuda.device(self._world.device))
-                    stack.enter_context(torch.cuda.stream(stream := torch.cuda.Stream()))
+                    stack.enter_context(torch.accelerator.device_index(self._world.device.index))
+                    stack.enter_context(stream := torch.Stream(self._world.device))
                     stream.wait_event(self._mark.updated)
                 saver.wait()
                 saver.world.all_reduce_max([0])

@@ -12,7 +12,7 @@ Style = Literal["colwise", "rowwise", "colwise_gather_output", "rowwise_split_in
 
 
 class Layout(Section):
-    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps", "xpu", "npu"] = "auto"
     replicate: Count | Auto = 1
     shard: Count | Auto = "auto"
     tensor: Count | Auto = 1

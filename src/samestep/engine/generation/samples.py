@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import InputError
 from samestep.schedule import derive_seed
@@ -108,6 +109,6 @@ def gather_completions(by_request: list[list[Sample]], world: World) -> list[lis
 def upload(values: Any, device: torch.device) -> Tensor:
     """Copy integers or a tensor to the device, through pinned memory so that the host does not wait."""
     tensor = values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.int64, device="cpu")
-    if device.type == "cuda" and tensor.is_cpu:
+    if is_gpu(device) and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from samestep.data.loader import Loader
 from samestep.data.microbatch import nominal_ranks_for
+from samestep.devices import planned_as
 from samestep.engine import hardware
 from samestep.engine.generation.cached_decoder import CachedDecoder
 from samestep.engine.generation.packed_decoder import PackedDecoder
@@ -82,7 +83,7 @@ def _decoder_for(
     limits = Capacity(
         bytes=sys.maxsize if batch_size else (free - needed * keep) * _CACHE_SHARE,
         sample_bytes=4 * copies * config.get_text_config(decoder=True).vocab_size,
-        samples=batch_size or _MAX_SAMPLES[world.device.type],
+        samples=batch_size or _MAX_SAMPLES[planned_as(world.device.type)],
         prompt_tokens=loader.batching.max_tokens // (mesh.context.size if mesh else 1),
     )
     in_lockstep = not keep or (mesh is not None and mesh.expert.size > 1)
@@ -149,7 +150,7 @@ class _Loop:
         self._sampler = Sampler(sampling, self._device)
 
     def run(self, between: Callable[[], None]) -> None:
-        passes = 1 if self._decoder.reads_every_token else _PASSES_PER_READ[self._device.type]
+        passes = 1 if self._decoder.reads_every_token else _PASSES_PER_READ[planned_as(self._device.type)]
         while self._model.world.all_reduce_max([bool(self._waiting or self._running)])[0]:
             between()
             for _ in range(passes):

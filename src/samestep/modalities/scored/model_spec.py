@@ -123,6 +123,11 @@ class ScoredModelSpec(ModelSpec):
                 tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"  # as positions begin at 0
                 if padding is not None:
                     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)
+            if padding is not None and (asked := self.config.model.pad_token) not in (
+                None,
+                getattr(tokenizer, "pad_token", None),
+            ):
+                log.warning(f"model.pad_token = {asked} ends some document, so the export pads with another token")
             if padding is None:
                 log.warning("Each special token ends some document, so the export has no pad id and takes no batches")
         replace(self.architecture, config=config).save(folder)
