@@ -73,9 +73,9 @@ class _Split(NamedTuple):
 class Loader:
     world: World
     batching: BatchingConfig  # its micro-batch size may fall during a run
-    prefetch_steps: int = 2
     #: Adds this rank's `part` to a packed micro-batch.
     shard: Callable[[Batch], Batch] = lambda batch: batch
+    prefetch_steps: int = 2
     # After the size has fallen, the training thread collates too, and a tokenizer serves one thread at a time.
     _collating: threading.Lock = field(default_factory=threading.Lock)
 
