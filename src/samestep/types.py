@@ -185,6 +185,10 @@ class Rollout:
     #: What the scorers logged: about all the answers that they got with this one, and about this one.
     metrics: Mapping[str, float] = field(default_factory=dict)
     notes: Mapping[str, str] = field(default_factory=dict)
+    #: If the model may call tools: its turns and their results. `text` is then that of its last turn.
+    messages: list[dict[str, Any]] | None = None
+    tool_calls: int = 0
+    tool_failures: int = 0
     #: They become those of `Batch`. `per_target` has a value for each token whose weight is above 0.
     per_document: Mapping[str, float] = field(default_factory=dict)
     per_target: Mapping[str, list[float]] = field(default_factory=dict)
@@ -239,6 +243,15 @@ def _not_offered(head: Head, what: str) -> NotImplementedError:
 
 
 @dataclass(frozen=True)
+class ToolUse:
+    """The functions that the model may call while it answers, and the limits of one answer."""
+
+    functions: tuple[str, ...]  # each is FILE.py:FUNCTION or MODULE:FUNCTION
+    max_turns: int  # of the model
+    max_tokens: int  # of all results, with the template's text around them
+
+
+@dataclass(frozen=True)
 class Needs:
     """What an objective requires of the data, the model and the engine."""
 
@@ -275,10 +288,16 @@ class Needs:
     #: Each row is one answer, and `batch.per_document["label"]` says whether it is desirable. With `reference`,
     #: `per_document["kl"]` has the step's mean log-ratio of its prompts with other rows' answers, clamped at 0.
     feedback: bool = False
+    #: The samples may call tools. The results are in the documents, and are no targets.
+    tools: ToolUse | None = None
 
     @property
     def kl_baseline(self) -> bool:
         return self.feedback and self.reference
+
+    def answer_tokens(self, max_new_tokens: int) -> int:
+        """The most tokens that sampling adds to a prompt."""
+        return max_new_tokens + (self.tools.max_tokens if self.tools else 0) if self.samples else 0
 
     @property
     def whole_rows(self) -> bool:

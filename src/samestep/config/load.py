@@ -24,7 +24,7 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 _SOURCES = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "stages", "train")}
 _PATHS = {("output",), ("resume", "run"), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
-_SCORERS = {("eval", "scores"), ("objective", "rewards")}
+_FUNCTIONS = {("eval", "scores"), ("objective", "rewards"), ("objective", "tools")}
 _PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer"), *((*key, "dataset") for key in _SOURCES)}
 _BUILT_IN = {(("model", "tokenizer"), "bytes"), (("model", "chat_template"), "chatml")}
 _EXAMPLES = {
@@ -144,9 +144,9 @@ def resolve_paths(value: Any, key: tuple[str, ...], folder: Path) -> Any:
         return path
     if key[:2] == ("eval", "tasks") and value.endswith((".yaml", ".yml")):
         return path
-    if key[:2] in _SCORERS and key[-1] not in ("model", "name") and value.rpartition(":")[0].endswith(".py"):
+    if key[:2] in _FUNCTIONS and key[-1] not in ("model", "name") and value.rpartition(":")[0].endswith(".py"):
         return path
-    is_path_or_id = key in _PATHS_OR_IDS or (key[:2] in _SCORERS and key[-1] == "model")
+    is_path_or_id = key in _PATHS_OR_IDS or (key[:2] in _FUNCTIONS and key[-1] == "model")
     if key in _PATHS or (is_path_or_id and (value[0] in ".~" or os.path.exists(path))):
         return path
     return value

@@ -108,6 +108,9 @@ objective.divergence: "`forward` is KL(teacher ‖ student), `reverse` is KL(stu
 objective.temperature: Divides both models' logits in the divergence
 objective.lm_share: The share of the loss that is the plain next-token loss
 objective.on_policy: Distills on the student's own answers, which are drawn as the `sampling` section says
+objective.tools: "[Functions](grpo.md#tools) that the model may call, as `FILE.py:FUNCTION`"
+objective.max_turns: The most turns of the model in one answer
+objective.max_tool_tokens: The most tokens of tools' results in one answer
 
 sampling.max_new_tokens: The longest answer that is sampled for training
 sampling.temperature: Divides the logits, in sampling and in GRPO's loss
@@ -237,6 +240,7 @@ resume.without: Resets the optimizer state or the data position
 timeout.start_s: The limit for startup, the first two steps of a start or stage, saves, evaluation batches and export. `auto` is 7200
 timeout.step_s: The limit for other steps. `auto` is the larger of 600 and ten times the slowest step. Single processes default to no limits
 timeout.scorer_s: The limit for one call of a scoring function. `auto` is 200 in a step and 2400 in an evaluation, or a third of the limit that is set above
+timeout.tool_s: The limit for one call of a tool, after which the model gets an error as the result
 
 hooks.checkpoint: A [program](live-control.md#hook-programs) to run after each checkpoint
 hooks.epoch: A program to run after each epoch, which then gets a checkpoint

@@ -23,6 +23,8 @@ def recipe(config: Config) -> dict[str, Any]:
         }  # files may move
     if config.train.bitwise:
         flat |= {"train.micro_batch_tokens": config.train.fixed_tokens, **layout_in_recipe(config.layout)}
+    if flat.get("objective.tools") and config.objective.kind not in REGISTERED["objective"]:
+        flat["objective.tools"] = [target.rpartition(":")[2] for target in config.objective.tools]
     stages = config.data.training_stages
     flat["data.stages"] = [stage.length and stage.length.written for stage in stages]
     flat["data.train (its weights)"] = [[source.weight for source in stage.train] for stage in stages]

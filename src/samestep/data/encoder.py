@@ -42,7 +42,7 @@ class Encoder:
         return hashlib.sha256(repr((*parts, tokenizer.split_special_tokens)).encode()).hexdigest()
 
     @cached_property
-    def _template(self) -> ChatTemplate:
+    def template(self) -> ChatTemplate:
         if not self.tokenizer.chat_template:
             raise BadRecord("this is a chat, and the tokenizer has no template; set model.chat_template=chatml")
         return ChatTemplate(self.tokenizer)
@@ -55,7 +55,7 @@ class Encoder:
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
         spans: list[Span] | None = None
         if isinstance(example, Chat):
-            text, spans, warnings = self._template.render(example, train_on)
+            text, spans, warnings = self.template.render(example, train_on)
             remarks.update(warnings)
         else:
             text = example.text
@@ -71,7 +71,7 @@ class Encoder:
 
     def render_prompt(self, example: Chat | Text) -> str:
         """The text for the model to continue."""
-        text = self._template.prompt_for(example) if isinstance(example, Chat) else example.text
+        text = self.template.prompt_for(example) if isinstance(example, Chat) else example.text
         refuse_surrogates(text)
         return text
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Te
 from samestep.data.formats import FORMATS, Fields, Format, alpaca_prompt, messages_if_any
 from samestep.data.messages import CHAT_COLUMNS, as_chat, as_text
 from samestep.data.readers.base import Reading
+from samestep.errors import some
 from samestep.types import GenerationRequest
 
 Messages = list[dict[str, Any]]
@@ -33,6 +34,7 @@ class Prompt:
     is_audio: bool = False
     #: Returns what a processor takes: the prompt's text, its images and its clips. None if it has no media.
     media: Callable[[], tuple[str, list[Any], list[Any]]] | None = None
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # with which a chat was rendered
 
     @property
     def media_kind(self) -> int:
@@ -54,6 +56,7 @@ class Asked(NamedTuple):
     reference: str | None
     is_audio: bool = False
     media: Callable[[], tuple[str, list[Any], list[Any]]] | None = None
+    template_kwargs: Mapping[str, Any] = {}
 
 
 class HeldBack(NamedTuple):
@@ -103,7 +106,18 @@ def in_form(prompt: Example, template: TemplateUse, reading: Reading) -> Example
         return Text("\n\n".join(message["content"] for message in prompt.messages))
     if isinstance(prompt, Text) and template == "always":
         prompt = Chat([{"role": "user", "content": prompt.text}], [0.0])
-    return with_template_kwargs(prompt, reading)
+    return with_template_kwargs(_with_tools(prompt, reading) if reading.tools else prompt, reading)
+
+
+def _with_tools(prompt: Example, reading: Reading) -> Chat:
+    """A record may list tools too, as one for fine-tuning does. The functions' own schemas replace those."""
+    if not isinstance(prompt, Chat):
+        raise BadRecord("objective.tools needs the chat template, so a prompt has to be a list of messages")
+    known = [tool["function"]["name"] for tool in reading.tools]
+    listed = (str(tool.get("function", tool).get("name")) for tool in prompt.tools or ())
+    if unknown := [name for name in listed if name not in known]:
+        raise BadRecord(f"it lists the tool {some(unknown)}, which is not in objective.tools")
+    return replace(prompt, tools=list(reading.tools))
 
 
 def with_template_kwargs(example: Example, reading: Reading) -> Example:

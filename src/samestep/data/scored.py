@@ -47,7 +47,7 @@ class ScoredEncoder(Encoder):
             return _with_types(example.ids, example.token_types)
         if self.tokenizer is None:
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
-        texts = (self._template.text(example), None) if isinstance(example, Chat) else (example.text, example.second)
+        texts = (self.template.text(example), None) if isinstance(example, Chat) else (example.text, example.second)
         refuse_surrogates("".join(filter(None, texts)))
         tokenize = partial(self.tokenizer, *texts, add_special_tokens=not isinstance(example, Chat), verbose=False)
         encoded = tokenize()

@@ -30,7 +30,7 @@ class ChatTemplate:
 
     def render(self, chat: Chat, train_on: str = "answers") -> tuple[str, list[Span], set[str]]:
         """Return the chat's text, its weighted spans and its warnings. Where spans overlap, the later one wins."""
-        finder = self._finder(chat.template_kwargs, bool(chat.tools))
+        finder = self.finder(chat.template_kwargs, bool(chat.tools))
         text, answers = finder.find(chat)
         if answers and answers[-1].message == len(chat.messages) - 1:
             text, answers[-1] = _restore_reasoning(chat.messages[-1], text, answers[-1])
@@ -58,7 +58,7 @@ class ChatTemplate:
 
     def text(self, chat: Chat) -> str:
         """Render a chat as transformers' `apply_chat_template` does."""
-        return self._finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools)
+        return self.finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools)
 
     def prompt(self, content: str, kwargs: Mapping[str, Any] | None = None) -> str:
         """Render a user's message, followed by the generation prompt."""
@@ -66,16 +66,17 @@ class ChatTemplate:
 
     def prompt_for(self, chat: Chat) -> str:
         """Render a chat, followed by the generation prompt."""
-        return self._finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools, True)
+        return self.finder(chat.template_kwargs, bool(chat.tools)).renderer.text(chat.messages, chat.tools, True)
 
     def stops(self, kwargs: Mapping[str, Any] | None = None) -> list[str]:
         """The strings that end an answer or a tool call. They are trained on, and generation should stop at them."""
-        stops = list(self._finder(kwargs or {}, with_tools=False).format.stops)
+        stops = list(self.finder(kwargs or {}, with_tools=False).format.stops)
         with suppress(BadRecord):  # the template may refuse tools
-            stops += self._finder(kwargs or {}, with_tools=True).format.stops
+            stops += self.finder(kwargs or {}, with_tools=True).format.stops
         return list(dict.fromkeys(stops))
 
-    def _finder(self, kwargs: Mapping[str, Any], with_tools: bool) -> AnswerFinder:
+    def finder(self, kwargs: Mapping[str, Any], with_tools: bool) -> AnswerFinder:
+        """What has been learned about the template with these `chat_template_kwargs`."""
         return self._finders(json.dumps(kwargs, default=str), with_tools)
 
 

@@ -24,7 +24,7 @@ from samestep.data.examples import Annotated, BadRecord, Chat, Example, Pair, Te
 from samestep.data.formats import ParsedRecord, to_example
 from samestep.data.locations import File
 from samestep.data.prompt_records import encode_prompt_record, prompt_dataset
-from samestep.data.prompts import formats_for, hold_back, with_template_kwargs
+from samestep.data.prompts import formats_for, hold_back, in_form, with_template_kwargs
 from samestep.data.readers.base import Reading, Record
 from samestep.data.template import each_turn
 from samestep.data.token_dataset import DatasetStats, TokenDataset
@@ -108,7 +108,7 @@ class RecordTokenizer:
     def _prompt(self, record: Any, file: File, stats: DatasetStats) -> list[tuple[Tokens, bytes]]:
         example, record_format, _ = read_as(record, self.reading)
         prompt = hold_back(example, self.encoder.tokenizer, needs_answer=False).prompt
-        encoded = encode_prompt_record(self.encoder.encode_prompt(with_template_kwargs(prompt, self.reading)), record)
+        encoded = encode_prompt_record(self.encoder.encode_prompt(in_form(prompt, "chats", self.reading)), record)
         stats.shapes[record_format.name] += 1
         stats.forms[_form(prompt)] += 1
         return [encoded]

@@ -174,6 +174,10 @@ class Modality:
         """The request for an answer to a tokenized prompt. An encoder-decoder gives these ids to its encoder."""
         return GenerationRequest(prompt)
 
+    def continued(self, request: GenerationRequest, tokens: Sequence[int]) -> GenerationRequest:
+        """The request whose prompt goes on with `tokens`."""
+        return replace(request, prompt=[*request.prompt, *tokens])
+
     def evaluation_prompts(self, split: str, name: str) -> list[Prompt]:
         """A prompt for each record that has tokens in the set's rows."""
         if self.model.tokenizer is None:
@@ -194,7 +198,7 @@ class Modality:
         """The record as a prompt, with its last answer held back. See `hold_back`. Raises `BadRecord`."""
         if isinstance(record.value, BadRecord):
             raise record.value
-        request, content, reference, *media = self._ask(file, record.value, reading, needs_answer, template)
+        request, content, reference, *rest = self._ask(file, record.value, reading, needs_answer, template)
         if not len(request.prompt):
             raise BadRecord("its prompt is empty")
         if self._position_limit and len(request.prompt) >= self._position_limit:
@@ -205,7 +209,7 @@ class Modality:
             request = replace(request, inputs=partial(_naming_the_record, request.inputs, file, record.line))
         columns = record.value if isinstance(record.value, dict) else {}
         reference = reference_in(columns) if reference is None and not reading.feedback else reference
-        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), *media)
+        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), *rest)
 
     def prompt_of(self, document: Any) -> Prompt:
         """The prompt of a row, where the rows are prompts. See `Needs.samples`."""
@@ -251,8 +255,10 @@ class Modality:
         if isinstance(prompt, Chat) and not tokenizer.chat_template:
             raise BadRecord("this is a chat, and the model has no chat template; --raw gives it the text alone")
         ids, vocabulary = self.datasets.encoder.encode_prompt(prompt), self.model.architecture.text.vocab_size
-        if isinstance(prompt, Chat | Text):
-            return Asked(self.request(ids), prompt.messages if isinstance(prompt, Chat) else prompt.text, reference)
+        if isinstance(prompt, Chat):
+            return Asked(self.request(ids), prompt.messages, reference, template_kwargs=prompt.template_kwargs)
+        if isinstance(prompt, Text):
+            return Asked(self.request(ids), prompt.text, reference)
         if max(ids, default=0) >= vocabulary:
             raise BadRecord(f"token id {max(ids)} is outside the model's vocabulary of {vocabulary}")
         return Asked(self.request(ids), tokenizer.decode(ids, skip_special_tokens=True), reference)

@@ -23,6 +23,7 @@ from samestep.data.source_files import SourceFiles, names_of
 from samestep.data.sources import IndexedSource, Source
 from samestep.data.splits import Split
 from samestep.data.stream import Stream
+from samestep.data.template import ChatTemplate
 from samestep.data.token_dataset import Document, TokenDataset
 from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
@@ -31,6 +32,7 @@ from samestep.modalities.prompt_format import PromptFormat
 from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.models.architecture import position_limit
 from samestep.schedule import derive_seed
+from samestep.tools.functions import Functions
 from samestep.types import Needs
 
 log = logging.getLogger(__name__)
@@ -153,7 +155,7 @@ class Datasets:
     @property
     def answer_tokens(self) -> int:
         """The most tokens that sampling adds to a prompt."""
-        return self.config.sampling.max_new_tokens if self.needs.samples else 0
+        return self.needs.answer_tokens(self.config.sampling.max_new_tokens)
 
     def _with_answer(self, tokens: int) -> int:
         """An answer ends at the model's last position."""
@@ -203,6 +205,14 @@ class Datasets:
         sources = ((source, split) for split, listed in lists.items() if isinstance(listed, list) for source in listed)
         return any(self._files_of(*source).begins_with_chats() for source in sources)
 
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self.encoder.template
+
+    @cached_property
+    def tools(self) -> Functions | None:
+        return Functions(self.needs.tools.functions) if self.needs.tools else None
+
     @cached_property
     def encoder(self) -> Encoder:
         reason = f"{self.config.model.name} has none, so " if self.config.model.name else ""
@@ -233,7 +243,8 @@ class Datasets:
                 _check_for_whole_documents(self.config)
             if self.needs.samples:
                 _check_for_single_rows(self.config, files, "one prompt")
-                files = replace(files, reading=replace(files.reading, prompts=True))
+                tools = self.tools.schemas if self.tools else ()
+                files = replace(files, reading=replace(files.reading, prompts=True, tools=tools))
             self._files[key] = files
         return self._files[key]
 

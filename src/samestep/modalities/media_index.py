@@ -50,7 +50,7 @@ class MediaIndex:
     def __init__(self, source: SourceFiles) -> None:
         self._source, self._snapshot = source, Snapshot(source.files)
         self._paths = [file.path for file in source.files]  # part of each key, since relative media paths start there
-        key = [_FORMAT, self._paths, replace(source.reading, pairs=False, prompts=False).cache_key]
+        key = [_FORMAT, self._paths, replace(source.reading, pairs=False, prompts=False, tools=()).cache_key]
         self._entry = self._snapshot.cached("media-lists", key, self._build)
         self.kinds = MediaKinds(*map(frozenset, self._entry.metadata))
 

@@ -188,17 +188,26 @@ def has_processor(name: str) -> bool:
     return any(find_file(name, file) for file in _FILES)
 
 
-def per_token(inputs: dict[str, Tensor]) -> list[str]:
-    """Names the processor outputs that have an entry for each token."""
-    shape = inputs["input_ids"].shape
+def per_token(inputs: dict[str, Tensor], shape: tuple[int, int] | None = None) -> list[str]:
+    """Names the processor outputs that have an entry for each token. `shape` stands for that of missing ids."""
+    rows = shape or inputs["input_ids"].shape
     tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
-    return [name for name, value in tensors.items() if value.shape[:2] == shape and not name.startswith(_NOT_PER_TOKEN)]
+    return [name for name, value in tensors.items() if value.shape[:2] == rows and not name.startswith(_NOT_PER_TOKEN)]
 
 
 def beside_ids(inputs: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
     """The processor's outputs other than the ids and their mask, for the first `tokens` of a row."""
     cut = {name: inputs[name][:, :tokens] for name in per_token(inputs)} if "input_ids" in inputs else {}
     return {name: value for name, value in (inputs | cut).items() if name not in ("input_ids", "attention_mask")}
+
+
+def followed_by_text(inputs: dict[str, Tensor], tokens: int, added: int) -> dict[str, Tensor]:
+    """What `beside_ids` gave for a row of `tokens`, with zeros for `added` tokens of text."""
+    padded = dict(inputs)
+    for name in per_token(inputs, (1, tokens)):
+        padded[name] = inputs[name].new_zeros(1, tokens + added, *inputs[name].shape[2:])
+        padded[name][:, :tokens] = inputs[name]
+    return padded
 
 
 def offer_pillow_processors() -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from samestep.config import schema
-from samestep.types import Batch, Head, Metrics, Needs, Objective, Record, Rollout, Sampling
+from samestep.types import Batch, Head, Metrics, Needs, Objective, Record, Rollout, Sampling, ToolUse
 
 _STD_FLOOR = 1e-4  # added to a group's standard deviation, as in TRL
 
@@ -31,7 +31,9 @@ class GRPO(Objective):
     def needs(self) -> Needs:  # type: ignore[override]
         """The trainer has to give the sampler's probabilities, so there is no dropout. The learning rate is TRL's."""
         settings = self.settings
+        tools = ToolUse(tuple(settings.tools), settings.max_turns, settings.max_tool_tokens)
         return Needs(
+            tools=tools if settings.tools else None,
             samples=settings.group_size,
             rewards=True,
             steps_per_round=settings.steps_per_round,

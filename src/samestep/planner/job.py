@@ -64,7 +64,7 @@ class Job:
             seq_len = min(DEFAULT_SEQ_LEN, architecture.positions or DEFAULT_SEQ_LEN)
         needs, requested = needs_of(config.objective), config.layout
         if needs.pairs or needs.samples:  # a micro-batch holds at least one pair, or one prompt with its answer
-            with_answer = seq_len + config.sampling.max_new_tokens
+            with_answer = seq_len + needs.answer_tokens(config.sampling.max_new_tokens)
             seq_len = 2 * seq_len if needs.pairs else min(with_answer, architecture.positions or with_answer)
             if requested.micro_batch_tokens != "auto" and requested.micro_batch_tokens < seq_len:
                 layout = requested.model_copy(update={"micro_batch_tokens": seq_len})

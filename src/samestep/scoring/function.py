@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from samestep.config.registry import import_plugin
 from samestep.data.prompts import Messages, Prompt
 from samestep.errors import Hang, InputError, RunError, brief, did_you_mean, first_line, some
+from samestep.types import Rollout
 from samestep.user_calls import Call, defining_function, wait_for
 
 _ARGUMENTS = ("prompts", "completions", "completion_ids", "reference")
@@ -25,6 +26,10 @@ class Answer(NamedTuple):
     tokens: list[int]
     messages: Messages | None = None  # all that follows the prompt, if the model may call tools
 
+    @classmethod
+    def of(cls, prompt: Prompt, rollout: Rollout) -> "Answer":
+        return cls(prompt, rollout.text, rollout.tokens, rollout.messages)
+
     @property
     def completion(self) -> str | Messages:
         """As TRL gives it to a reward function."""
@@ -33,10 +38,10 @@ class Answer(NamedTuple):
         return self.messages or [{"role": "assistant", "content": self.text}]
 
 
-def import_function(target: str) -> Callable[..., Any]:
+def import_function(target: str, kind: str = "scorer") -> Callable[..., Any]:
     """`target` is FILE.py:FUNCTION or MODULE:FUNCTION."""
     location, _, name = target.rpartition(":")
-    module = import_plugin(location, f"the scorer {name}")
+    module = import_plugin(location, f"the {kind} {name}")
     if not callable(function := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{location} has no function {name}{did_you_mean(name, functions)}")
@@ -101,7 +106,8 @@ class FunctionScorer:
 
     def _lists(self, answers: Sequence[Answer]) -> dict[str, list[Any]]:
         prompts = [answer.prompt for answer in answers]
-        lists = {name: [prompt.columns.get(name) for prompt in prompts] for name in _columns_of(prompts)} | {
+        lists: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in _columns_of(prompts)}
+        lists |= {
             "prompts": [prompt.content for prompt in prompts],
             "completions": [answer.completion for answer in answers],
             "completion_ids": [answer.tokens for answer in answers],

@@ -71,7 +71,7 @@ class RewardModel:
         sequences = [tuple(self.encode(answer)) for answer in answers]
         batches = list(_batches(dict.fromkeys(sequences)))
         by_rank = world.all_gather(self._score(batches[world.rank :: world.size]))
-        values = {}
+        values: dict[_Ids, float] = {}
         for number, batch in enumerate(batches):
             values.update(zip(batch, by_rank[number % world.size][number // world.size], strict=True))
         return [values[sequence] for sequence in sequences]

@@ -42,6 +42,7 @@ from samestep.trainer import bitwise, checks
 from samestep.trainer.reference_logprobs import ReferenceLogprobs
 from samestep.trainer.rollouts import Rollouts, load_rewards
 from samestep.trainer.teacher import place_teacher
+from samestep.trainer.tool_use import check_tools
 from samestep.types import Objective, Progress, StepData
 
 log = logging.getLogger(__name__)
@@ -126,6 +127,7 @@ def build(
     precision = hardware.precision_for(config.train.precision, world.device)
     if training:
         hardware.check_weight_dtype(config.train.weight_dtype, precision)
+        check_tools(modality, world)
     scorers = load_rewards(modality, world, training) if modality.needs.rewards else None
     place = _place_with_fsdp if "fsdp" in modality.model.supports else _place_replicated
     placed = place(modality, world, checkpoint, precision, training)

@@ -18,6 +18,9 @@ def statistics(groups: Groups) -> Record:
         known = ([d.rollout.reward for d in group if d.rollout.reward is not None] for group in groups)
         fields["reward_std"] = known_mean(pstdev(rewards) for rewards in known if len(rewards) > 1)
         fields |= rollouts[0].metrics
+    if rollouts[0].messages is not None:
+        fields["tool_calls"] = sum(rollout.tool_calls for rollout in rollouts)
+        fields["tool_failures"] = sum(rollout.tool_failures for rollout in rollouts)
     return fields | {
         "answer_tokens": fmean(len(rollout.sampler_logprobs) for rollout in rollouts),
         "cut_off": fmean(not rollout.stopped for rollout in rollouts),
@@ -31,7 +34,7 @@ def shown_rollouts(groups: Groups, step: int) -> list[Record]:
     ranked = sorted(group, key=lambda d: (d.rollout.reward is not None, d.rollout.reward or 0))
     return [
         {"kind": "rollout", "step": step}
-        | answer_record(Answer(document.prompt, document.rollout.text, document.rollout.tokens), document.rollout.notes)
+        | answer_record(Answer.of(document.prompt, document.rollout), document.rollout.notes)
         | {"reward": document.rollout.reward, "scores": dict(document.rollout.scores)}
         for document in dict.fromkeys([ranked[-1], ranked[0]])
     ]

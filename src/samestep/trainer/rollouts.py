@@ -26,10 +26,12 @@ from samestep.modalities.base import Modality
 from samestep.scoring.function import Answer
 from samestep.scoring.scorers import Position, Scorers
 from samestep.timers import phase
+from samestep.tools.conversations import Conversations
 from samestep.trainer.reference_policy import ReferencePolicy
 from samestep.trainer.rollout_batches import Groups, RolloutBatches, RolloutDocument
 from samestep.trainer.rollout_records import shown_rollouts, statistics
 from samestep.trainer.rollout_round import Round
+from samestep.trainer.tool_use import conversations_for
 from samestep.types import Objective, Progress, Record, Rollout, Sampling, StepData
 
 log = logging.getLogger(__name__)
@@ -75,6 +77,10 @@ class Rollouts:
         modality = self._modality
         prompt_format = modality.prompt_format(self._checkpoint)
         return modality.training_sampling(prompt_format, raw_logprobs=True, **dict(modality.config.sampling))
+
+    @cached_property
+    def conversations(self) -> Conversations | None:
+        return conversations_for(self._modality, self._world)
 
     def steps(self, feed: Feed) -> Generator[StepData]:
         """Steps without micro-batches. Each goes through `sample_round` and `sampled` before the next is asked for."""
@@ -159,6 +165,8 @@ class Rollouts:
         """A sample's random numbers depend on the seed, the step, its prompt's position in the run and its number."""
         sampling = replace(self.sampling, step=step)
         requests = [replace(p.request, row=at, samples=samples) for p, at in zip(prompts, positions, strict=True)]
+        if self.conversations:
+            return self.conversations.sample(self._engine, prompts, requests, sampling, between)
         return [
             [Rollout(c.tokens, [1.0] * len(c.tokens), c.logprobs, c.stopped, sampling.text(c)) for c in completions]
             for completions in self._engine.generate(requests, sampling, between)
@@ -167,7 +175,7 @@ class Rollouts:
     def _score(self, prompts: Sequence[Prompt], groups: list[list[Rollout]]) -> list[list[Rollout]]:
         if self._scorers is None:
             return groups
-        answers = [Answer(p, r.text, r.tokens) for p, group in zip(prompts, groups, strict=True) for r in group]
+        answers = [Answer.of(p, r) for p, group in zip(prompts, groups, strict=True) for r in group]
         scores = self._scorers.score(answers, self._world, self.position)
         for name, values in scores.items():
             if None in values and name not in self._warned:

@@ -1,7 +1,7 @@
 """`eval.scores`: the model answers each record of an evaluation set, and scorers judge the answers."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
 
@@ -12,7 +12,7 @@ from samestep.scoring.function import Answer
 from samestep.scoring.records import answer_record, known_mean
 from samestep.scoring.scorers import Position, Scorers
 from samestep.trainer.build import Setup
-from samestep.types import Record
+from samestep.types import Record, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,7 @@ class AnswerScores:
         if any(not isinstance(prompt.content, str) for prompt in prompts):  # even if the training data has no chats
             prompt_format = replace(prompt_format, plain_text=False)
         sampling = modality.sampling(prompt_format, max_new_tokens=self._settings.max_new_tokens)
-        completions = [first for (first,) in setup.engine.generate([p.request for p in prompts], sampling, between)]
-        answers = [Answer(p, sampling.text(c), c.tokens) for p, c in zip(prompts, completions, strict=True)]
+        answers, stopped = _answers(setup, prompts, sampling, between)
         scores = self._scorers.score(answers, self._world, position)
         for field, values in scores.items():
             if None in values and (name, field) not in self._warned:
@@ -71,7 +70,7 @@ class AnswerScores:
             scores[WEIGHTED] = self._scorers.weighted(scores)
         fields = {field: known_mean(values) for field, values in scores.items()}
         fields |= scores.metrics
-        fields |= {"answers": len(answers), "cut_off": fmean(not completion.stopped for completion in completions)}
+        fields |= {"answers": len(answers), "cut_off": fmean(not ended for ended in stopped)}
         count = min(_SHOWN_ANSWERS, len(answers))
         shown = [
             answer_record(answers[index], scores.notes_on(index))
@@ -79,3 +78,16 @@ class AnswerScores:
             for index in (number * len(answers) // count for number in range(count))
         ]
         return fields, shown
+
+
+def _answers(
+    setup: Setup, prompts: Sequence[Prompt], sampling: Sampling, between: Callable[[], None]
+) -> tuple[list[Answer], list[bool]]:
+    """Each prompt's answer, with calls of the run's tools if it has any, and whether the model ended it."""
+    requests = [replace(prompt.request, row=row) for row, prompt in enumerate(prompts)]
+    if conversations := setup.rollouts and setup.rollouts.conversations:
+        rollouts = [first for (first,) in conversations.sample(setup.engine, prompts, requests, sampling, between)]
+        return list(map(Answer.of, prompts, rollouts)), [rollout.stopped for rollout in rollouts]
+    completions = [first for (first,) in setup.engine.generate(requests, sampling, between)]
+    answers = [Answer(p, sampling.text(c), c.tokens) for p, c in zip(prompts, completions, strict=True)]
+    return answers, [completion.stopped for completion in completions]

@@ -17,7 +17,7 @@ from pydantic import (
 
 from samestep.config.registry import REGISTERED, or_registered
 from samestep.config.schema.fields import Amount, Auto, BelowOne, Count, Name, NotBool, Positive, Section, Share
-from samestep.config.schema.scoring import Scorers
+from samestep.config.schema.scoring import Scorers, Tools
 
 
 def _as_name(value: object) -> object:
@@ -100,6 +100,16 @@ class _GRPO(_Keys):
     drop_no_signal: bool = False
     sampler_correction: bool | Auto = "auto"
     correction_cap: Annotated[float, Field(gt=1, allow_inf_nan=False), NotBool] = 2.0
+    tools: Tools = []
+    max_turns: Annotated[int, Field(ge=2), NotBool] = 8
+    max_tool_tokens: Count = 1024
+
+    @model_validator(mode="after")
+    def _limits_need_tools(self) -> Self:
+        for key in ("max_turns", "max_tool_tokens"):
+            if not self.tools and getattr(self, key) != _GRPO.model_fields[key].default:
+                raise ValueError(f"{key} needs objective.tools")
+        return self
 
 
 class _Classify(_Keys):

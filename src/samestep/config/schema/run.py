@@ -164,6 +164,7 @@ class Timeout(Section):
     start_s: Positive | Auto = "auto"
     step_s: Positive | Auto = "auto"
     scorer_s: Positive | Auto = "auto"
+    tool_s: Positive = 30.0
 
     def scorer_seconds(self, *, in_step: bool) -> float:
         """The limit for a scorer. By default it leaves time to find the record and to save before the job's limit."""

@@ -1,4 +1,4 @@
-"""The scorers of a model's answers, and the tasks of lm-eval."""
+"""The scorers of a model's answers, the tools that it may call, and the tasks of lm-eval."""
 
 import re
 from typing import Annotated, Self
@@ -49,6 +49,16 @@ def _distinct_fields(scorers: list[Scorer]) -> list[Scorer]:
     return scorers
 
 
+def _check_tools(targets: list[str]) -> list[str]:
+    names = [target.rpartition(":")[2] for target in targets]
+    for target, name in zip(targets, names, strict=True):
+        if not re.fullmatch(r".+:\w+", target):
+            raise ValueError(f"a tool is FILE.py:FUNCTION or MODULE:FUNCTION, not {target}")
+        if names.count(name) > 1:
+            raise ValueError(f"two tools are called {name}")
+    return targets
+
+
 class Task(Section):
     task: Name
     num_fewshot: Annotated[int, Field(ge=0), NotBool] | None = None
@@ -61,4 +71,5 @@ def _as_task(value: object) -> object:
 Scorers = Annotated[
     list[Annotated[Scorer, BeforeValidator(_as_scorer)]], BeforeValidator(as_list), AfterValidator(_distinct_fields)
 ]
+Tools = Annotated[list[Name], BeforeValidator(as_list), AfterValidator(_check_tools)]
 Tasks = Annotated[list[Annotated[Task, BeforeValidator(_as_task)]], BeforeValidator(as_list)]

@@ -1,6 +1,6 @@
 """The arguments and results that all readers share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ class Reading:
     scored: bool = False  # whether a document is scored as a whole, so that no token is a target
     prompts: bool = False  # whether each record is a prompt, less its last answer
     feedback: bool = False  # whether each record is an answer with a label, or a pair that gives two of those
+    tools: Sequence[Mapping[str, Any]] = ()  # the schemas that every prompt shows to the model
 
     @property
     def cache_key(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from samestep.data.origins import Origins
 from samestep.data.rows import RowRules
 from samestep.data.source_files import SourceFiles
 from samestep.data.splits import Split
+from samestep.data.template import ChatTemplate
 from samestep.errors import InputError
 from samestep.modalities.audio import extra
 from samestep.modalities.datasets import Datasets
@@ -31,6 +32,10 @@ class MediaDatasets(Datasets):
         super().__init__(config, needs)
         _check_data(config.data)
         self.encoded: list[MediaDataset] = []
+
+    @property
+    def chat_template(self) -> ChatTemplate:
+        return self.media_encoder.text.template
 
     @cached_property
     def media_encoder(self) -> MediaEncoder:

@@ -56,7 +56,7 @@ def stop_token_of(processor: Processor) -> int | None:
 
 class PartsEncoder(Encoder):
     @cached_property
-    def _template(self) -> PartsTemplate:
+    def template(self) -> PartsTemplate:
         if not self.tokenizer.chat_template:
             raise BadRecord("this is a chat, and the processor has no template; set model.chat_template to a file")
         return PartsTemplate(self.tokenizer)

@@ -26,7 +26,7 @@ from samestep.modalities.processor.prompts import ask, process_prompt, question_
 from samestep.modalities.processor.sample import RandomMedia
 from samestep.modalities.processor.transcripts import error_rates
 from samestep.modalities.prompt_format import PromptFormat
-from samestep.models.processor import Processor
+from samestep.models.processor import Processor, followed_by_text
 from samestep.types import Batch, GenerationRequest, Generator, MediaSample, Sampling
 
 log = logging.getLogger(__name__)
@@ -129,6 +129,12 @@ class Media(Modality):
         sampling, size = self.sampling(prompt_format, **settings), self.model.architecture.text.vocab_size
         placeholders = {token for token in self.model.processor.placeholders if token < size}
         return replace(sampling, suppressed=sampling.suppressed | placeholders)
+
+    def continued(self, request: GenerationRequest, tokens: Sequence[int]) -> GenerationRequest:
+        longer, inputs = super().continued(request, tokens), request.inputs
+        if inputs is None:
+            return longer
+        return replace(longer, inputs=lambda: followed_by_text(dict(inputs()), len(request.prompt), len(tokens)))
 
     def with_media_of(self, prompts: Sequence[Prompt], batch: Batch, batching: BatchingConfig) -> Batch:
         return self._prompt_collator.with_media_of(prompts, batch, batching)

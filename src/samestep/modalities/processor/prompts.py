@@ -94,7 +94,8 @@ def ask(
 
     messages = [message | {"content": _parts(message["content"])} for message in prompt.messages] if slots else None
     decoded = partial(_decoded, processor, text, media[:slots], file) if slots else None
-    return Asked(GenerationRequest(ids, inputs=inputs), messages or prompt.messages, reference, has_audio, decoded)
+    request = GenerationRequest(ids, inputs=inputs)
+    return Asked(request, messages or prompt.messages, reference, has_audio, decoded, prompt.template_kwargs)
 
 
 def _parts(content: str) -> list[dict[str, str]]:
