@@ -26,7 +26,8 @@ def command(
     from samestep.objectives.registry import needs_of
 
     with messages():
-        inputs = modality_for(with_model_source(config, may_resume=False), needs_of(config.objective)).datasets
+        modality = modality_for(with_model_source(config, may_resume=False), needs_of(config.objective))
+        inputs = modality.datasets
         plan, _, _ = inputs.train, inputs.eval, inputs.test
         report = speech_report if isinstance(inputs, SpeechDatasets) else summary
         if dump:
@@ -36,3 +37,7 @@ def command(
             print(json.dumps(report.counts(plan)))
         else:
             report.show(plan, inputs.tokenizer)
+            if modality.needs.rewards:
+                from samestep.trainer.reward_summary import show_rewards
+
+                show_rewards(modality)

@@ -16,7 +16,7 @@ from samestep.data.token_dataset import Document
 
 _COUNTS = ("records", "examples", "tokens", "target_tokens", "cut", "dropped")
 _SHOWN_EXAMPLES, _SHOWN_TOKENS, _BAR_WIDTH = 2, 200, 40
-_SHOWN_SEGMENTS, _LONG_RUN = 8, 16
+_SHOWN_SEGMENTS, _LONG_RUN, _SHOWN_PROMPT_TOKENS = 8, 16, 1000
 
 
 def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
@@ -26,7 +26,7 @@ def examples(sampler: Sampler) -> Iterator[dict[str, Any]]:
             tokens = _as_record(document)
             if rows.dataset.pairs:
                 tokens = {"chosen": tokens, "rejected": _as_record(next(documents))}
-            yield tokens | document.annotation
+            yield tokens if rows.dataset.prompts else tokens | document.annotation
 
 
 def _as_record(document: Document) -> dict[str, Any]:
@@ -54,6 +54,8 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         out.print(source.name + ("" if source.size else " (the first block of a stream)"), style="bold")
         stats = {name.replace("_", " "): f"{getattr(_with_skipped(rows), name):,}" for name in _COUNTS}
         stats["rows"] = f"{len(rows):,}"
+        if rows.dataset.prompts:  # the targets are sampled
+            del stats["target tokens"]
         if rows.packing != "none":  # without packing, rows are not filled
             stats["packing efficiency"] = f"{rows.counts.tokens / max(1, len(rows) * rows.seq_len):.1%}"
         elif not rows.dataset.pairs:
@@ -70,6 +72,10 @@ def show(sampler: Sampler, tokenizer: Any | None) -> None:
         sides = [", chosen", ", rejected"] if rows.dataset.pairs else [""]
         titles = [f"{number}{side}" for number in range(1, _SHOWN_EXAMPLES + 1) for side in sides]
         for title, document in zip(titles, rows.examples(), strict=False):
+            if rows.dataset.prompts:
+                out.print(f"\nPrompt {title}, {document.length:,} tokens, as the model gets it:")
+                out.print(_printable(_shortened(document.read()[0], False, tokenizer, _SHOWN_PROMPT_TOKENS)))
+                continue
             values = "".join(f", {name} {value!r}" for name, value in document.annotation.items())
             marks = "" if rows.dataset.scored else "; «these» are trained on"
             out.print(f"\nExample {title}, {document.length:,} tokens{values}{marks}:")
@@ -89,13 +95,17 @@ def _with_targets_marked(document: Document, tokenizer: Any | None) -> Text:
     segments = np.split(np.arange(len(ids)), 1 + np.flatnonzero(np.diff(weights > 0)))
     for indices in segments[:_SHOWN_SEGMENTS]:
         trained = bool(weights[indices[0]])
-        piece = _shortened(ids[indices], trained, tokenizer)
-        piece = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in piece)  # no escape codes
+        piece = _printable(_shortened(ids[indices], trained, tokenizer, _SHOWN_TOKENS))
         text.append(f"«{piece}»" if trained else piece, style="green" if trained else "dim")
     return text + (" ..." if len(segments) > _SHOWN_SEGMENTS else "")
 
 
-def _shortened(ids: np.ndarray, trained: bool, tokenizer: Any | None) -> str:
+def _printable(text: str) -> str:
+    """Without escape codes."""
+    return "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)
+
+
+def _shortened(ids: np.ndarray, trained: bool, tokenizer: Any | None, limit: int) -> str:
     """Decode a segment without its middle. A long run of one untrained token is shown once, with its count."""
     runs = list[tuple[int, int]]()
     for token, group in groupby(ids.tolist()):
@@ -110,8 +120,8 @@ def _shortened(ids: np.ndarray, trained: bool, tokenizer: Any | None) -> str:
             piece += f"[x{count}]" * (count > 1)
         return piece
 
-    half = _SHOWN_TOKENS // 2
-    if len(runs) <= _SHOWN_TOKENS:
+    half = limit // 2
+    if len(runs) <= limit:
         return decoded(runs)
     left_out = sum(count for _, count in runs[half:-half])
     return f"{decoded(runs[:half])} [... {left_out:,} tokens ...] {decoded(runs[-half:])}"

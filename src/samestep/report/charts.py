@@ -24,7 +24,17 @@ _LEARNING = {
     "loss": "Loss", "loss/": "Loss by source or term", "accuracy": "Token accuracy", "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }  # fmt: skip
+# These lead the Learning section of a run that trains on its own answers, whose loss says little.
+_SAMPLING = {
+    "reward": "Reward", "reward/": "Reward by scorer", "answer_tokens": "Answer length, in tokens",
+    "cut_off": "Share of answers cut off", "no_signal": "Share of groups without signal",
+    "entropy": "Entropy per token", "sampler_gap": "Gap between sampler and trainer, in log-probability",
+    "reward_std": "Deviation of a group's rewards", "kl": "KL divergence", "clipped": "Share of tokens clipped",
+    "tool_calls": "Tool calls", "tool_failures": "Failed tool calls", "scorer/": "Logged by scorers",
+}  # fmt: skip
+_STEP_PARTS = {"sampling_s": "seconds/sampling", "scoring_s": "seconds/scoring", "training_s": "seconds/training"}
 _SPEED = {
+    "seconds/": "Seconds in each part of a step",
     "tokens_per_s": "Tokens per second", "rows_per_s": "Rows per second", "mfu": "MFU",
     "tflops_per_device": "TFLOP/s per device", "data_share": "Fraction of a step spent waiting for data",
     "peak_memory_gib": "Peak memory, GiB", "gpu_temperature_c": "GPU temperature, °C", "gpu_power_w": "GPU power, W",
@@ -53,7 +63,7 @@ def curves(runs: Sequence[RunData]) -> dict[str, list[Chart]]:
     lines: defaultdict[str, list[tuple[int, str, Curve, bool]]] = defaultdict(list)
     for number, run in enumerate(runs):
         for (metric, name), curve in sorted(run.records.curves.items(), key=lambda item: item[0][1] is not None):
-            family, slash, member = metric.partition("/")
+            family, slash, member = _STEP_PARTS.get(metric, metric).partition("/")
             label = " · ".join(filter(None, (name, member))) or "training"
             lines[family + slash].append((number, label, curve, name is not None))
 
@@ -65,13 +75,15 @@ def curves(runs: Sequence[RunData]) -> dict[str, list[Chart]]:
             name = label if len(runs) == 1 else runs[number].name + f": {label}" * (labels != ["training"])
             result.traces += _line(curve, name, hue, style, held_out)
             result.width = max(result.width, curve.width)
-        if metric == "loss":
+        if metric == ("reward" if "answer_tokens" in lines and "reward" in lines else "loss"):
             result.kind = "wide"
             result.traces += [trace for run in runs for trace in _marks(run, f"{run.name}: " * (len(runs) > 1))]
         return result
 
-    others = {metric: metric for metric in lines if metric not in (*_LEARNING, *_SPEED, *_MORE)}
-    sections = {"learning": _LEARNING | others, "speed": _SPEED, "more": {metric: metric for metric in _MORE}}
+    learning = (_SAMPLING if "answer_tokens" in lines else {}) | _LEARNING
+    others = {metric: metric for metric in lines if metric not in (*learning, *_SPEED, *_MORE)}
+    more = {metric: metric for metric in _MORE if metric not in learning}
+    sections = {"learning": learning | others, "speed": _SPEED, "more": more}
     return {
         section: [chart(metric, title) for metric, title in titles.items() if metric in lines]
         for section, titles in sections.items()

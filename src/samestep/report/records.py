@@ -21,7 +21,7 @@ _TRAIN = b'{"kind": "train"'
 
 @dataclass
 class Answers:
-    """The samples for one prompt: evenly spaced ones from the first on, and the newest."""
+    """The samples for one prompt, or those of training: evenly spaced ones from the first on, and the newest."""
 
     seen: int = 0
     _stride: int = 1
@@ -48,6 +48,7 @@ class Records:
         self.samples: defaultdict[str, Answers] = defaultdict(Answers)
         self.answers: dict[str, list[Record]] = {}  # by set, those of its newest evaluation
         self.confusions: dict[str, Record] = {}  # by set, the newest record of them
+        self.rollouts = Answers()  # each entry has a step, and its `records`
         self.skipped: list[int] = []
         self.step = self.tokens = self.all_events = self.unreadable = 0
 
@@ -77,6 +78,8 @@ class Records:
                 self.samples[str(record.get("prompt"))].add(record)
             elif record["kind"] == "answer":
                 self._add_answer(record)
+            elif record["kind"] == "rollout":
+                self._add_rollout(record)
             elif record["kind"] == "confusions":
                 self.confusions[str(record.get("set"))] = record
             else:
@@ -93,6 +96,12 @@ class Records:
             kept.clear()
         if len(kept) < MAX_SAMPLES:
             kept.append(record)
+
+    def _add_rollout(self, record: Record) -> None:
+        if not self.rollouts.seen or self.rollouts.kept[-1]["step"] != record["step"]:
+            self.rollouts.add({"step": record["step"], "records": []})
+        if len(of_step := self.rollouts.kept[-1]["records"]) < MAX_SAMPLES:
+            of_step.append(record)
 
     def _add_columns(self, name: str | None, columns: dict[str, np.ndarray]) -> None:
         steps = columns.pop("step")
