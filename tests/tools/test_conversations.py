@@ -41,17 +41,17 @@ def encode(text):
 
 
 class Scripted:
-    def __init__(self, turns):
-        self.turns, self.requests = iter(turns), []
+    def __init__(self, turns, new_tokens):
+        self.turns, self.new_tokens, self.requests = iter(turns), new_tokens, []
 
-    def generate(self, requests, sampling, between):
+    def generate(self, requests):
         self.requests += requests
         tokens = [*encode(next(self.turns)), END] if requests else []
 
         def completion(limit):
             return Completion(tokens[:limit], [-1.0] * len(tokens[:limit]), len(tokens) <= limit)
 
-        return [[completion(r.max_new_tokens or sampling.max_new_tokens)] * r.samples for r in requests]
+        return [[completion(r.max_new_tokens or self.new_tokens)] * r.samples for r in requests]
 
 
 @pytest.fixture
@@ -66,9 +66,9 @@ def converse(write):
             TOKENIZER, lambda *arguments: Modality.continued(None, *arguments), positions, World(torch.device("cpu")),
             seed=0, seconds=seconds,
         )  # fmt: skip
-        request, engine = GenerationRequest([1, 2], row=5, samples=samples), Scripted(turns)
+        request, engine = GenerationRequest([1, 2], row=5, samples=samples), Scripted(turns, new_tokens)
         prompt, sampling = Prompt(request, [], None, {}, "line 1"), Sampling(new_tokens, stop_tokens=frozenset([END]))
-        (rollouts,) = conversations.sample(engine, [prompt], [request], sampling, lambda: None)
+        (rollouts,) = conversations.sample(engine.generate, [prompt], [request], sampling, lambda: None)
         return (rollouts if samples > 1 else rollouts[0]), engine.requests
 
     return run

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from sampled import gradients_at, gradients_of
+from transformers import GenerationConfig
 from transformers.utils import get_json_schema
 
 from samestep.config.schema import Model
@@ -16,9 +17,11 @@ from samestep.errors import InputError
 from samestep.models.tokenizer import load_vocabulary
 from samestep.report import page
 from samestep.report.run import read_runs
+from samestep.tools.call_format import CallFormat, Turn
 
 import families
 import jobs
+import media_models
 import plain
 from answering import chat
 from layouts import configure
@@ -178,3 +181,25 @@ def test_mistakes_are_found_before_the_weights_load(with_tools, write, monkeypat
     for message, settings in mistakes.items():
         with pytest.raises(InputError, match=message):
             jobs.fit(with_tools(**settings))
+
+
+def test_later_turns_see_the_prompts_image_as_the_trainer_does(with_tools, write, tmp_path, monkeypatch):
+    """Every turn of this random model counts as a call, and a third of its tokens end a turn."""
+    pytest.importorskip("PIL")
+    folder = Path(media_models.folder_of("gemma3", tmp_path))
+    GenerationConfig(eos_token_id=list(range(90))).save_pretrained(folder)
+    calls = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}<end>"
+    template = "{{ tools | tojson if tools }}" + (folder / "chat_template.jinja").read_text()
+    call = {"type": "function", "function": {"name": "half", "arguments": {"n": 2}}}
+    turn = Turn({"role": "assistant", "content": "", "tool_calls": [call]})
+    monkeypatch.setattr(CallFormat, "parse", lambda *arguments: turn)
+    media_models.picture(0).save(tmp_path / "0.png")
+    settings = {"model__name": str(folder), "model__chat_template": write("t.jinja", template.replace("<end>", calls))}
+    records = [RECORDS[0] | {"images": ["0.png"]}, RECORDS[1]]
+    jobs.fit(
+        config := with_tools(
+            layout={"micro_batch_tokens": 2000}, records=records, data__seq_len=400, train__length=1, **settings
+        )
+    )
+    (record,) = jobs.records(config)
+    assert record["tool_calls"] >= 8 and record["sampler_gap"] < 1e-5 and record["grad_norm"] > 0

@@ -55,8 +55,9 @@ class CallFormat:
             #: The text with which the model hands over to the tools.
             self.stop = self._render_results(["look_up"], [mark(2)])[0]
         except BadRecord as error:
+            cause = str(error).partition("; set model.chat_template")[0]
             raise InputError(
-                f"objective.tools cannot be used with the chat template of {name}: {error}. "
+                f"objective.tools cannot be used with the chat template of {name}: {cause}. "
                 "Set model.chat_template to chatml, or to a template of a model that calls tools"
             ) from None
         self._takes_several_calls = False

@@ -19,7 +19,7 @@ from samestep.errors import RunError, reraise_as
 from samestep.schedule import derive_seed
 from samestep.tools.call_format import UNKNOWN, CallFormat, Turn
 from samestep.tools.functions import Functions, Result, ToolCall
-from samestep.types import Completion, GenerationRequest, Generator, Rollout, Sampling, ToolUse
+from samestep.types import Completion, GenerationRequest, Rollout, Sampling, ToolUse
 
 log = logging.getLogger(__name__)
 
@@ -85,13 +85,13 @@ class Conversations:
 
     def sample(
         self,
-        engine: Generator,
+        generate: Callable[[Sequence[GenerationRequest]], list[list[Completion]]],
         prompts: Sequence[Prompt],
         requests: Sequence[GenerationRequest],
         sampling: Sampling,
         between: Callable[[], None],
     ) -> list[list[Rollout]]:
-        """`sampling.max_new_tokens` limits the model's own tokens, over all turns."""
+        """`generate` follows `sampling`, whose `max_new_tokens` limits the model's own tokens, over all turns."""
         groups = [
             [
                 _Conversation(prompt, replace(request, samples=1, first_sample=number), self.format_for(prompt))
@@ -101,7 +101,7 @@ class Conversations:
         ]
         running = [conversation for group in groups for conversation in group]
         for number in range(1, self.settings.max_turns + 1):
-            completions = [c for of_request in engine.generate(requests, sampling, between) for c in of_request]
+            completions = [c for of_request in generate(requests) for c in of_request]
             for conversation, completion in zip(running, completions, strict=True):
                 self._add_turn(conversation, completion, sampling)
             running = [

@@ -32,7 +32,7 @@ from samestep.trainer.rollout_batches import Groups, RolloutBatches, RolloutDocu
 from samestep.trainer.rollout_records import shown_rollouts, statistics
 from samestep.trainer.rollout_round import Round
 from samestep.trainer.tool_use import conversations_for
-from samestep.types import Objective, Progress, Record, Rollout, Sampling, StepData
+from samestep.types import Completion, GenerationRequest, Objective, Progress, Record, Rollout, Sampling, StepData
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Rollouts:
     ) -> list[list[RolloutDocument]]:
         with phase("sampling"):
             prompts = self._world.on_all_ranks(lambda: [self._modality.prompt_of(row[0]) for row in rows])
-            groups = self._engine.retrying(lambda _: self._sample(prompts, positions, samples, step, between))
+            groups = self._sample(prompts, positions, samples, step, between)
         with phase("scoring"):
             groups = self._score(prompts, groups)
         return [
@@ -165,11 +165,16 @@ class Rollouts:
         """A sample's random numbers depend on the seed, the step, its prompt's position in the run and its number."""
         sampling = replace(self.sampling, step=step)
         requests = [replace(p.request, row=at, samples=samples) for p, at in zip(prompts, positions, strict=True)]
+
+        def generate(of_turn: Sequence[GenerationRequest]) -> list[list[Completion]]:
+            """Only the turn that runs out of memory runs again, so no tool is called twice."""
+            return self._engine.retrying(lambda _: self._engine.generate(of_turn, sampling, between))
+
         if self.conversations:
-            return self.conversations.sample(self._engine, prompts, requests, sampling, between)
+            return self.conversations.sample(generate, prompts, requests, sampling, between)
         return [
             [Rollout(c.tokens, [1.0] * len(c.tokens), c.logprobs, c.stopped, sampling.text(c)) for c in completions]
-            for completions in self._engine.generate(requests, sampling, between)
+            for completions in generate(requests)
         ]
 
     def _score(self, prompts: Sequence[Prompt], groups: list[list[Rollout]]) -> list[list[Rollout]]:

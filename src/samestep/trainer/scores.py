@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from samestep.data.prompts import Prompt
@@ -85,9 +86,10 @@ def _answers(
 ) -> tuple[list[Answer], list[bool]]:
     """Each prompt's answer, with calls of the run's tools if it has any, and whether the model ended it."""
     requests = [replace(prompt.request, row=row) for row, prompt in enumerate(prompts)]
+    generate = partial(setup.engine.generate, sampling=sampling, between=between)
     if conversations := setup.rollouts and setup.rollouts.conversations:
-        rollouts = [first for (first,) in conversations.sample(setup.engine, prompts, requests, sampling, between)]
+        rollouts = [first for (first,) in conversations.sample(generate, prompts, requests, sampling, between)]
         return list(map(Answer.of, prompts, rollouts)), [rollout.stopped for rollout in rollouts]
-    completions = [first for (first,) in setup.engine.generate(requests, sampling, between)]
+    completions = [first for (first,) in generate(requests)]
     answers = [Answer(p, sampling.text(c), c.tokens) for p, c in zip(prompts, completions, strict=True)]
     return answers, [completion.stopped for completion in completions]
