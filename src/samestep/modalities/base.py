@@ -198,7 +198,8 @@ class Modality:
         """The record as a prompt, with its last answer held back. See `hold_back`. Raises `BadRecord`."""
         if isinstance(record.value, BadRecord):
             raise record.value
-        request, content, reference, *rest = self._ask(file, record.value, reading, needs_answer, template)
+        asked = self._ask(file, record.value, reading, needs_answer, template)
+        request, reference = asked.request, asked.reference
         if not len(request.prompt):
             raise BadRecord("its prompt is empty")
         if self._position_limit and len(request.prompt) >= self._position_limit:
@@ -209,7 +210,10 @@ class Modality:
             request = replace(request, inputs=partial(_naming_the_record, request.inputs, file, record.line))
         columns = record.value if isinstance(record.value, dict) else {}
         reference = reference_in(columns) if reference is None and not reading.feedback else reference
-        return Prompt(request, content, reference, columns, file.describe(record.line, "").removesuffix(": "), *rest)
+        origin = file.describe(record.line, "").removesuffix(": ")
+        return Prompt(
+            request, asked.content, reference, columns, origin, asked.is_audio, asked.media, asked.template_kwargs
+        )
 
     def prompt_of(self, document: Any) -> Prompt:
         """The prompt of a row, where the rows are prompts. See `Needs.samples`."""

@@ -27,7 +27,8 @@ def span(seconds: float) -> str:
 
 def scores(answer: dict[str, Any]) -> str:
     """Each on a line: the reward if it has one, each scorer's value, and what the scorers noted."""
-    values, notes = (answer[key] if isinstance(answer.get(key), dict) else {} for key in ("scores", "notes"))
+    values = answer["scores"] if isinstance(answer.get("scores"), dict) else {}
+    notes = answer["notes"] if isinstance(answer.get("notes"), dict) else {}
     numbers = [*([("reward", answer["reward"])] if "reward" in answer and values else []), *values.items()]
     lines = [f"{name} {f'{value:.4g}' if isinstance(value, float) else 'n/a'}" for name, value in numbers]
     return "\n".join([*lines, *(f"{name}: {note}" for name, note in notes.items())])

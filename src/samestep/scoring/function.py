@@ -106,7 +106,9 @@ class FunctionScorer:
 
     def _lists(self, answers: Sequence[Answer]) -> dict[str, list[Any]]:
         prompts = [answer.prompt for answer in answers]
-        lists: dict[str, list[Any]] = {name: [prompt.columns.get(name) for prompt in prompts] for name in _columns_of(prompts)}
+        lists: dict[str, list[Any]] = {
+            name: [prompt.columns.get(name) for prompt in prompts] for name in _columns_of(prompts)
+        }
         lists |= {
             "prompts": [prompt.content for prompt in prompts],
             "completions": [answer.completion for answer in answers],
