@@ -39,6 +39,10 @@ class Interrupted(RunError):
         super().__init__(message)
         self.status = 128 + signal_number
 
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of the traceback."""
+        return [str(self)]
+
 
 def did_you_mean(word: object, choices: Iterable[str]) -> str:
     """A suffix for an error message that suggests the closest choice. Empty if none is close."""

@@ -119,7 +119,7 @@ def test_a_custom_module_has_the_same_fields_and_a_callback_may_fill_them(setup)
 
 
 def test_a_custom_causal_model_has_its_flops_counted(setup, model_of):
-    config = setup(DOCUMENTS, train__length=1)
+    config = setup(DOCUMENTS, train__length=1, layout__micro_batch_rows=8)
     del config["model"]
     Trainer(config, model=plain.load(model_of("llama"))).fit()
     (record,) = jobs.records(config)

@@ -74,7 +74,9 @@ def collate_items(items: list[Any]) -> Any:
     lengths, batch = [len(item["input_ids"]) for item in items], {}
     for key in items[0]:
         values = [item[key] for item in items]
-        if _is_sequence(values[0]) and list(map(len, values)) == lengths:
+        sizes = list(map(len, values)) if _is_sequence(values[0]) else []
+        # An encoder-decoder's labels have lengths of their own.
+        if sizes == lengths or (len(set(sizes)) > 1 and key.startswith(("labels", "decoder_"))):
             rows = [torch.as_tensor(value, dtype=torch.float32 if key == "weights" else None) for value in values]
             batch[key] = pad_sequence(rows, batch_first=True, padding_value=IGNORED_LABEL if key == "labels" else 0)
         else:

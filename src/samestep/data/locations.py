@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 _TEXT_KINDS = (".txt", ".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 RECORD_KINDS = (*_TEXT_KINDS, ".parquet", ".arrow", ".feather", ".pt")
+#: See `readers.iterable`.
+ITERABLE_KIND = ".iterable"
 TOKEN_KINDS = (".bin", ".npy")
 _README_OR_LICENSE = re.compile(r"/(readme|licen[cs]e)\.txt$", re.IGNORECASE)
 _CARD_OPTIONS = ("field", "filters", "columns", "column_names", "names", "skiprows", "sample_by")
@@ -96,6 +98,8 @@ def begins_with(head: bytes) -> str:
 
 
 def find_files(pattern: str) -> list[File]:
+    if pattern.endswith(ITERABLE_KIND):
+        return [File(pattern)]
     kinds = (*RECORD_KINDS, *TOKEN_KINDS)
     paths = _remote_paths(pattern) if "://" in pattern else _local_paths(Path(pattern))
     # A Megatron .idx file is read together with its .bin file, and either one names the pair.

@@ -14,7 +14,7 @@ from samestep.data.readers.base import Reading, Request
 from samestep.data.tokenizing import read_as
 from samestep.errors import InputError
 
-_PEEKED_FILES, _PEEKED_RECORDS = 10, 100
+_PEEKED_FILES, PEEKED_RECORDS = 10, 100
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class SourceFiles:
         for file in self.files[:_PEEKED_FILES]:
             if file.has_columns:
                 with closing(read_records(Request(file, reading, lambda note: None))) as records:
-                    for record in islice(records, _PEEKED_RECORDS):
+                    for record in islice(records, PEEKED_RECORDS):
                         with suppress(BadRecord):
                             example = read_as(record.value, reading)[0]
                             example = example.example if isinstance(example, Annotated) else example

@@ -33,6 +33,9 @@ class ExportBase:
         loaded = self._metadata.get("base_model") or {}
         self._name = loaded.get("name") if self._is_custom else self._spec.source.base
         self._is_pretrained = bool(loaded.get("pretrained")) if self._is_custom else self._spec.init == "pretrained"
+        self._is_named = not self._is_custom  # whether the run read this model's own files
+        if (given := self._spec.source.loaded) and given.origin != self._name:  # The run read a copy in the cache.
+            self._name, self._is_pretrained, self._is_named = given.origin, given.pretrained, False
 
     def plan(self, meta_model: Any, config: Any, *, weights: bool) -> ExportPlan:
         if self._model is not None:
@@ -72,7 +75,7 @@ class ExportBase:
         with _skip_on_error(f"what it would copy from {self._name}, such as untrained tensors and processor files"):
             base = BaseFiles(self._name)
             _ = base.files, base.path("config.json")
-            if not self._is_custom:
+            if self._is_named:
                 now = saved_architecture(self._checkpoint, self._name)
                 if now.fingerprint[:16] not in self._metadata["fingerprints"].values():
                     raise InputError("its config.json has changed since the run")

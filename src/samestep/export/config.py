@@ -29,9 +29,9 @@ def write_config(plan: ExportPlan, dtype: torch.dtype | None, overrides: dict[st
         try:
             fields = with_overrides(read_json(plan.base.path("config.json")), overrides, plan.base.config)
             write_json(file, fields)
-            _merge(fields, _changes(read_config(file, plan.base.config_class), plan.config))
+            _merge(fields, changed_fields(read_config(file, plan.base.config_class), plan.config))
             write_json(file, _finalize(fields, plan.class_name, dtype, add_rope_theta=False))
-            if not (remaining := _changes(read_config(file, plan.base.config_class), plan.config)):
+            if not (remaining := changed_fields(read_config(file, plan.base.config_class), plan.config)):
                 return
             reason = f"it would read back with other values for {some(sorted(remaining))}"
         except InputError as error:
@@ -65,13 +65,13 @@ def _nested_configs(fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
             yield from _nested_configs(value)
 
 
-def _changes(actual: Any, expected: Any) -> dict[str, Any]:
+def changed_fields(actual: Any, expected: Any) -> dict[str, Any]:
     """Returns the fields of `expected` that differ in `actual`, nested as in the file."""
     before, after = (json.loads(config.to_json_string(use_diff=False)) for config in (actual, expected))
     changes: dict[str, Any] = {}
     for key in sorted(after.keys() - _NOT_COMPARED):
         if key in expected.sub_configs and after[key] and before.get(key):
-            changes |= {key: inner} if (inner := _changes(getattr(actual, key), getattr(expected, key))) else {}
+            changes |= {key: inner} if (inner := changed_fields(getattr(actual, key), getattr(expected, key))) else {}
         elif after[key] != before.get(key):
             changes[key] = after[key]
     return changes

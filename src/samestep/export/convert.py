@@ -15,6 +15,7 @@ from transformers.models.auto import modeling_auto
 from samestep import storage
 from samestep.checkpoint.run_folder import exported_step, mark_export
 from samestep.checkpoint.store import Checkpoint
+from samestep.config.schema.model import ModelSource
 from samestep.engine.hardware import DTYPES
 from samestep.errors import InputError, RunError, some, why_unwritten
 from samestep.export.base import ExportBase
@@ -164,11 +165,12 @@ def _write_adapter(
     spec, buffers = model_of(checkpoint), dict(meta_model.named_buffers())
     assert spec.lora is not None
     trained = {n: t if n in buffers else t.to(dtype) for n, t in _read(checkpoint, _names(checkpoint)).items()}
+    base = _base_of_adapter(spec.source)
     if multimodal is None:
-        lora.write_adapter(meta_model, spec.source.base, spec.lora, trained, folder)
+        lora.write_adapter(meta_model, base, spec.lora, trained, folder)
     else:
         renamed = {name_in_multimodal(name, meta_model, multimodal): tensor for name, tensor in trained.items()}
-        lora.write_adapter(multimodal, spec.source.base, spec.lora, renamed, folder, name_class=True)
+        lora.write_adapter(multimodal, base, spec.lora, renamed, folder, name_class=True)
         log.info(f"The adapter is for {type(multimodal).__name__}: load its base with that class, or use AutoPeftModel")
     if classifier.is_classifier(meta_model):
         write_config(ExportPlan(type(meta_model).__name__, meta_model.config), None, {}, folder)
@@ -180,6 +182,16 @@ def _write_adapter(
         log.info("The adapter was trained on a 4-bit base: load its base in NF4 with bitsandbytes, or merge")
     if spec.overrides:
         log.warning(f"An adapter cannot record model.overrides: load its base with {some(spec.overrides)}, or merge")
+
+
+def _base_of_adapter(source: ModelSource) -> str:
+    """A loaded model's own files, if the adapter fits them, rather than its copy in the cache."""
+    if source.loaded is None:
+        return source.base
+    if source.loaded.origin and source.loaded.is_based_on_origin:
+        return source.loaded.origin
+    log.warning(f"The adapter's base is {source.base}, in the cache; export it merged to have a model that lasts")
+    return source.base
 
 
 def _write_full_model(

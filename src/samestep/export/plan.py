@@ -40,7 +40,7 @@ def plan_export(meta_model: Any, config: Any, base: BaseFiles | None, pretrained
     trained_class = type(meta_model).__name__
     if base is None:
         return ExportPlan(trained_class, meta_model.config)
-    named, part = named_class(base.config), _sub_config_key(base.config, meta_model.config)
+    named, part = named_class(base.config), sub_config_key(base.config, meta_model.config)
     causal = set(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
     if part is not None:
         if not pretrained or named is None or trained_class not in causal:
@@ -91,7 +91,7 @@ def custom_meta_model(folder: Path, shapes: Mapping[str, torch.Size]) -> Any | N
 def multimodal_model(meta_model: Any, config: Any) -> Any | None:
     """Builds the multimodal model that `config` names on the meta device, if `meta_model` is its language model."""
     named = named_class(config)
-    if named is None or isinstance(meta_model, named) or _sub_config_key(config, meta_model.config) is None:
+    if named is None or isinstance(meta_model, named) or sub_config_key(config, meta_model.config) is None:
         return None
     return build_on_meta(named, config)
 
@@ -120,7 +120,7 @@ def build_on_meta(kind: Any, config: Any) -> Any:
         return kind(copy.deepcopy(config))
 
 
-def _sub_config_key(multimodal: Any, config: Any) -> str | None:
+def sub_config_key(multimodal: Any, config: Any) -> str | None:
     if multimodal.model_type == config.model_type:
         return None
     kinds = {getattr(getattr(multimodal, key, None), "model_type", None): key for key in multimodal.sub_configs}

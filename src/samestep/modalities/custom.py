@@ -33,6 +33,9 @@ from samestep.types import TRAIN_SAMPLE, Needs, Progress
 log = logging.getLogger(__name__)
 
 _MICRO_BATCH_TOKENS = 2048
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+#: A checkpoint has this fingerprint if its run took the items of `train_data` as they are.
+ITEMS_FINGERPRINT = "train_data (its size)"
 #: The layout keys that apply once `layout.blocks` names the module's blocks.
 BLOCK_KEYS = ("recompute", "recompute_every", "recompute_blocks", "swap_activations", "reshard", "compile")
 
@@ -48,6 +51,11 @@ class UserComponents:
     loss: Callable[[Any, Any], Any] | None = None
     count: Callable[[Any], Any] | None = None
     metrics: Callable[[Any, Any], Mapping[str, Any]] | None = None
+    #: Identifies the module's initial weights, and says whether they came from files.
+    weights_id: str | None = None
+    is_pretrained: bool = False
+    #: Whether the module has 16-bit weights that are held in fp32 during a call. Its inputs then are widened too.
+    is_widened: bool = False
 
 
 class CustomModelSpec(ModelSpec):
@@ -104,6 +112,8 @@ class Custom(Modality):
     def __init__(self, config: Config, components: UserComponents) -> None:
         super().__init__(config, Needs(head="module"))
         self.components, self.model.module = components, components.model
+        if components.model is not None:
+            self.model.weights_id, self.model.has_random_weights = components.weights_id, not components.is_pretrained
 
     def prepare(self, *, training: bool) -> list[str]:
         self._check_config()
@@ -116,11 +126,12 @@ class Custom(Modality):
         _ = self.model.module is not None and matching_blocks(self.model.module, self.config.layout.blocks)
         sets = list(self.components.sets or self.datasets.eval)
         _ = training and self.datasets.test
+        self._grow_embeddings()
         return self._checked_names(sets)
 
     def fingerprints(self) -> dict[str, str]:
         if train := self.components.train:
-            return {"train_data (its size)": str(train.size)} | self.model.fingerprints()
+            return {ITEMS_FINGERPRINT: str(train.size)} | self.model.fingerprints()
         return super().fingerprints()
 
     def evaluation_contents(self) -> dict[str, Any]:
@@ -172,7 +183,8 @@ class Custom(Modality):
         return Feed(steps, partial(_or_dummy, lambda job: CustomBatch.of_documents(collate_tokens(job))))
 
     def _item_feed(self, items: ItemDataset, steps: Callable[[], Iterator[StepRows]]) -> Feed:
-        collator = partial(_or_dummy, ItemCollator(items, self.components.collate or collate_items, self.config.seed))
+        collate = ItemCollator(items, self.components.collate or collate_items, self.config.seed)
+        collator = partial(_or_dummy, partial(_widened, collate) if self.components.is_widened else collate)
         return Feed(
             steps, collator, True, self.config.layout.loader_workers, "map" if items.is_map_style else "iterable"
         )
@@ -182,6 +194,20 @@ class Custom(Modality):
         """An iterable's sample. It is drawn before training, because reading it again later could disturb its epoch."""
         train, rows = self.components.train, self.config.eval.train_rows
         return train.first(rows, self.config.seed) if train and rows and not train.is_map_style else []
+
+    def _grow_embeddings(self) -> None:
+        """For the tokens that the tokenizer has beyond a transformers model's, if the config's files have any."""
+        module: Any = self.model.module
+        if not hasattr(module, "resize_token_embeddings") or not (largest := self.datasets.largest_id):
+            return
+        embeddings, size = module.get_input_embeddings(), len(self.model.tokenizer or ())
+        if largest >= (rows := embeddings.weight.shape[0]):
+            if largest >= size:
+                raise InputError(f"the data has the token id {largest}, and the model has {rows} embeddings")
+            log.info(f"The model's embeddings grow from {rows:,} to {size:,}, for the tokenizer's added tokens")
+            custom_model.grow_embeddings(module, size)
+            if not module.get_input_embeddings().weight.requires_grad:
+                log.warning("The embeddings are frozen, so the new tokens are not learned")
 
     def _check_config(self) -> None:
         config, given = self.config, self.components
@@ -211,6 +237,10 @@ class Custom(Modality):
             raise InputError("train_data can be read only once, so eval.train_rows cannot take a sample of it")
         if given.train and any(isinstance(share, float) for share in (config.data.eval, config.data.test)):
             raise InputError("a share cannot be taken from train_data; split it yourself, and give eval_data")
+
+
+def _widened(collate: Callable[[CollateJob], CustomBatch], job: CollateJob) -> CustomBatch:
+    return collate(job).map(lambda tensor: tensor.float() if tensor.dtype in HALF_DTYPES else tensor)
 
 
 def _or_dummy(collate: Callable[[CollateJob], CustomBatch], job: CollateJob) -> CustomBatch:

@@ -171,6 +171,11 @@ class Datasets:
                 return found
         raise LookupError("the document is in none of the prepared sets")
 
+    @property
+    def largest_id(self) -> int:
+        """The largest token id in the sets that have been prepared so far, or 0."""
+        return max((rows.dataset.stats.largest_id[0] for rows in self._prepared), default=0)
+
     def records_of(self, documents: Iterable[Document]) -> Iterator[tuple[File, Record, Reading]]:
         """The records that these documents were made from, as they are in their files. Each is listed once."""
         starts: dict[TokenDataset, list[int]] = {}

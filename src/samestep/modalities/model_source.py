@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from samestep.checkpoint.run_folder import RunFolder
+from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.config.schema.model import Lora, Model, ModelSource
 from samestep.errors import InputError, RunError
@@ -25,7 +26,7 @@ def with_model_source(config: Config, *, may_resume: bool) -> Config:
         return config
     if spec.revision and is_folder(spec.name):
         raise InputError(f"model.revision is for a model on the Hub, and {spec.name} is a folder; leave it out")
-    previous = _model_so_far(config) if may_resume else None
+    previous = model_of(checkpoint) if may_resume and (checkpoint := checkpoint_so_far(config)) else None
     if previous and (previous.name, previous.revision) == (spec.name, spec.revision):
         source = previous.source
         source = replace(source, base=pinned(source.base)) if source.legacy else source
@@ -34,6 +35,7 @@ def with_model_source(config: Config, *, may_resume: bool) -> Config:
         adapter = StoredAdapter.find(name)
         source = ModelSource(pinned(adapter.base), name) if adapter else ModelSource(name)
         source = replace(source, legacy=bool(previous and previous.source.legacy))
+    source = replace(source, loaded=spec.source.loaded or source.loaded)
     for repository, commit in map(split_revision, filter(None, (source.adapter, source.base))):
         if commit:
             log.info(f"Reading {repository} at commit {commit}")
@@ -43,13 +45,14 @@ def with_model_source(config: Config, *, may_resume: bool) -> Config:
     return config.model_copy(update={"model": spec.with_source(source)})
 
 
-def _model_so_far(config: Config) -> Model | None:
-    """The model of the run's checkpoints, or else of the run that it starts from. Resuming reports any damage."""
+def checkpoint_so_far(config: Config) -> Checkpoint | None:
+    """The run's newest readable checkpoint, or else that of the run that it starts from. Resuming reports damage."""
     for run in filter(None, (config.output, config.resume.run)):
         checkpoints = RunFolder(run).checkpoints
         for step in reversed(checkpoints.steps()):
             with suppress(RunError, KeyError, TypeError, ValueError):
-                return model_of(checkpoints.at(step))
+                model_of(checkpoint := checkpoints.at(step))
+                return checkpoint
     return None
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.config.schema import Model
-from samestep.config.schema.model import ModelSource
+from samestep.config.schema.model import LoadedSource, ModelSource
 from samestep.data.locations import File
 from samestep.data.snapshot import sha256_of
 from samestep.data.template import single_tokens
@@ -38,6 +38,8 @@ log = logging.getLogger(__name__)
 BASE_CHECKSUM = "base/checksum"
 #: The key of a checkpoint's metadata that holds the `ModelSource`.
 SOURCE = "model_source"
+#: The key that holds `ModelSpec.weights_id`.
+WEIGHTS_ID = "initial_weights"
 #: The key that is true if the run trained both halves of an encoder-decoder on text.
 ENCODER_DECODER = "encoder_decoder"
 #: The key that holds the problem type and the names of the outputs, if the model has a score head.
@@ -52,6 +54,8 @@ class ModelSpec:
     supports = frozenset({"fsdp", "recompute", "model_parallel", "prompts"})
     #: A module that the user gave, which is trained in place.
     module: nn.Module | None = None
+    #: Whether that module's weights may have been drawn at random, since no files are known to have them.
+    has_random_weights = False
     #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.
     base: tuple[Architecture, Model] | None = None
 
@@ -59,6 +63,8 @@ class ModelSpec:
         """`has_chats` looks at the data, to decide whether a model without a chat template needs one."""
         self.config, self.needs, self._has_chats = config, needs, has_chats
         self._base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set when a LoRA's base is read
+        #: Identifies the initial weights of a model that the Trainer was given.
+        self.weights_id = loaded.weights if (loaded := config.model.source.loaded) else None
         self._tuned: set[str] = set()  # the weights that a LoRA checkpoint had, which later ones must have too
         #: The weights that are held in 4 bits. `build` chooses them.
         self.packings: dict[str, Packing] = {}
@@ -183,6 +189,8 @@ class ModelSpec:
 
 def model_of(checkpoint: Checkpoint) -> Model:
     spec, source = Model.model_validate(checkpoint.metadata["config"]["model"]), checkpoint.metadata.get(SOURCE)
+    if source and source.get("loaded"):
+        source = source | {"loaded": LoadedSource(**source["loaded"])}
     return spec.with_source(ModelSource(**source) if source else replace(spec.source, legacy=True))
 
 

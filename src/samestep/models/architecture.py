@@ -119,6 +119,7 @@ class Architecture:
         fields.pop("quantization_config", None)  # the model is built with plain layers
         # An adapter's own file has the tokens that end a turn in its chat template.
         generation = read_json(spec.source.named, "generation_config.json") or read_json(name, "generation_config.json")
+        generation = (spec.source.loaded and spec.source.loaded.generation) or generation
         code, auto_class = RemoteCode(), _auto_class(fields.get("model_type"), media, encoder_decoder, classifier)
         if spec.trust_remote_code and (auto_map := fields.get("auto_map")):
             code = RemoteCode.load(name, auto_map, auto_class.__name__)

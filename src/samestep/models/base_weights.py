@@ -34,4 +34,4 @@ def checksum_of(tensor: Tensor) -> int:
     """
     bits = torch.atleast_2d(tensor.float()).flatten(0, -2).contiguous().view(torch.int32)
     sums = torch.cat([bits.sum(dim, dtype=torch.int32) for dim in (0, 1)])
-    return zlib.crc32(sums.numpy().tobytes())
+    return zlib.crc32(sums.cpu().numpy().tobytes())

@@ -4,7 +4,11 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
+
+from samestep.console import quiet_libraries
+from samestep.models.pretrained import with_new_tokens
 
 
 def loaded_from(module: Any) -> dict[str, Any] | None:
@@ -14,6 +18,17 @@ def loaded_from(module: Any) -> dict[str, Any] | None:
         return None
     pretrained = hasattr(module, "_weight_conversions")  # which only from_pretrained sets
     return {"name": str(Path(name).absolute()) if Path(name).is_dir() else name, "pretrained": pretrained}
+
+
+@torch.no_grad()
+def grow_embeddings(model: Any, size: int) -> None:
+    """The new rows are those that a model which samestep builds would get."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    with quiet_libraries(), torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(size, mean_resizing=False)
+    for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
+        for weight in layer.parameters(recurse=False):
+            weight.copy_(with_new_tokens(weight[:rows].float(), weight.shape))
 
 
 def save_files(module: Any, folder: Path) -> None:

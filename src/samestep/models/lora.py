@@ -91,6 +91,14 @@ def inject(model: Any, spec: Lora, layers: list[str]) -> None:
             layer.__class__ = LoraLinear
 
 
+def wrapped(model: Any, spec: Lora, layers: list[str]) -> Any:
+    """Returns peft's wrapper of a model that has weights, and adds adapters to it if it has none."""
+    from peft import get_peft_model
+
+    config = getattr(model, "peft_config", {}).get("default") or _peft_config(model, spec, layers)
+    return get_peft_model(model, config)
+
+
 def initial_value(name: str, shape: torch.Size, seed: int) -> Tensor:
     """Draws from peft's distribution, with a generator that depends only on the seed and the name."""
     if name.endswith(_B):

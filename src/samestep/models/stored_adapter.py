@@ -58,10 +58,7 @@ class StoredAdapter:
     def settings(self) -> Lora:
         """Its `targets` are only the last part of each layer's name. `keys_in` has the exact layers."""
         config = self.config
-        unsupported = [key for key in _UNSUPPORTED if config.get(key)]
-        unsupported += ["peft_type"] * (config.get("peft_type") != "LORA")
-        unsupported += ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS)
-        for key in unsupported:
+        for key in unsupported_settings(config):
             raise self._cannot_continue(f"it has {key} = {brief(config.get(key))}")
         layers = [key.removesuffix(".lora_A.weight") for key in self._shapes if key.endswith(".lora_A.weight")]
         try:
@@ -119,6 +116,12 @@ class StoredAdapter:
             f"cannot go on training the adapter {self.name}: {reason}. "
             "Merge it into its base model with peft or `samestep export --merge`, and set model.name to the result"
         )
+
+
+def unsupported_settings(config: Mapping[str, Any]) -> list[str]:
+    """The keys of peft's config whose values samestep's adapters do not follow."""
+    keys = ["peft_type"] * (config.get("peft_type") != "LORA") + [key for key in _UNSUPPORTED if config.get(key)]
+    return keys + ["init_lora_weights"] * (config.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS)
 
 
 def _base_weight(key: str) -> tuple[str, str]:

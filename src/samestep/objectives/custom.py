@@ -162,6 +162,8 @@ def _default_loss(model: nn.Module, batch: CustomBatch) -> Any:
     """The loss of a module that was given without a loss function."""
     value = batch.value
     is_text = isinstance(value, Mapping) and "input_ids" in value
+    if is_text and isinstance(labels := value.get("labels"), Tensor) and _is_causal(model):
+        _check_labels(value["input_ids"], labels)
     if is_text and ("weights" in value or ("labels" not in value and _is_causal(model))):
         return _next_token_loss(model, value)
     if isinstance(value, Mapping) and not _takes_one_argument(model, value):
@@ -181,6 +183,14 @@ def _default_loss(model: nn.Module, batch: CustomBatch) -> Any:
     else:
         count = batch.label_counts[_is_causal(model)] if batch.label_counts else batch.rows
     return mean * count, count
+
+
+def _check_labels(ids: Any, labels: Tensor) -> None:
+    if isinstance(ids, Tensor) and labels.ndim == ids.ndim and labels.shape != ids.shape:
+        raise InputError(
+            f"labels has {labels.shape[-1]} entries and input_ids has {ids.shape[-1]}; "
+            "a causal language model needs a label for each token, which is that token or -100"
+        )
 
 
 def _takes_one_argument(model: nn.Module, keys: Any = ()) -> bool:

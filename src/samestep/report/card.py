@@ -108,6 +108,8 @@ def _lines(
     resolved = metadata.get("model_source") or {"base": model["name"], "adapter": None}
     source = loaded.get("name") if is_custom else resolved["base"]
     pretrained = source and (loaded["pretrained"] if is_custom else model["init"] == "pretrained")
+    if given := resolved.get("loaded"):
+        source, pretrained, is_custom = given["origin"], given["pretrained"], True
     name, repository = _without_folders(source, "name"), str(source).partition("@")[0]
     header = {
         "library_name": library,
@@ -122,7 +124,7 @@ def _lines(
         yield "| Base model | A module that was given to `samestep.Trainer` |"
     else:
         yield f"| Base model | {'' if pretrained else 'Random weights, with the shape of '}{_code(name)} |"
-    if resolved["adapter"]:
+    if resolved["adapter"] and not given:
         yield f"| Started from the adapter | {_code(_without_folders(resolved['adapter'], 'name'))} |"
     if started := metadata["config"].get("resume", {}).get("run"):
         yield f"| Started from the run | {_code(_without_folders(public(started), 'run'))} |"

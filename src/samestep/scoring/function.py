@@ -5,6 +5,7 @@ import inspect
 import linecache
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,6 +19,9 @@ _ARGUMENTS = ("prompts", "completions", "completion_ids", "reference")
 #: What TRL passes beside the lists that have an entry for each answer.
 _OTHER_ARGUMENTS = ("trainer_state", "log_metric", "log_extra")
 _RETRY_SECONDS = 10.0
+#: Stands in a scorer for the module of a function that a Trainer was given. `GIVEN` has those functions by name.
+GIVEN_MODULE = "<python>"
+GIVEN: ContextVar[dict[str, Callable[..., Any]] | None] = ContextVar("given_scorers", default=None)
 
 
 class Answer(NamedTuple):
@@ -41,6 +45,10 @@ class Answer(NamedTuple):
 def import_function(target: str, kind: str = "scorer") -> Callable[..., Any]:
     """`target` is FILE.py:FUNCTION or MODULE:FUNCTION."""
     location, _, name = target.rpartition(":")
+    if location == GIVEN_MODULE:
+        if (function := (GIVEN.get() or {}).get(name)) is None:
+            raise InputError(f"the scorer {name} is a function that was given to a Trainer; give it again in rewards=")
+        return function
     module = import_plugin(location, f"the {kind} {name}")
     if not callable(function := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if callable(value)]

@@ -214,6 +214,7 @@ def _place_replicated(
     network = spec.network(meta_copy(module) if is_sharded else module, 0, world.device, hardware.DTYPES[precision])
     network.activation_policy = layout.activation_policy
     checks.announce_recomputed_statistics(network, layout)
+    checks.announce_half_weights(module, precision)
     if layout.compile:
         network.compile_blocks()
     if is_sharded:

@@ -11,7 +11,7 @@ from samestep.engine import divisibility
 from samestep.engine.layout import Layout
 from samestep.errors import InputError, some
 from samestep.modalities.base import Modality
-from samestep.modalities.custom import BLOCK_KEYS
+from samestep.modalities.custom import BLOCK_KEYS, HALF_DTYPES
 from samestep.modalities.text import TextModality
 from samestep.models.network import Network
 from samestep.models.structure import random_settings
@@ -107,6 +107,14 @@ def announce_recomputed_statistics(network: Any, layout: Layout) -> None:
     modules = (module for block in getattr(network, "blocks", ()) for module in block.modules())
     if layout.recompute != "none" and any(getattr(module, "track_running_stats", False) for module in modules):
         log.warning("Activation checkpointing runs a block twice, so its BatchNorm counts each micro-batch twice")
+
+
+def announce_half_weights(module: nn.Module, precision: str) -> None:
+    """`train.precision = auto` leaves a user's module in its dtype, whatever it resolves to."""
+    if precision == "fp32" and (dtypes := {weight.dtype for weight in module.parameters()} & {*HALF_DTYPES}):
+        log.warning(
+            f"The module has weights in {some(map(str, dtypes))}, and computes in that; set train.precision=fp32"
+        )
 
 
 def check_batch_format(modality: Modality, network: Network, layout: Layout) -> None:

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from itertools import islice
 from typing import Any
 
+from samestep.config import schema
 from samestep.config.schema.run import GAPS, MINIMIZED, TRAIN_LOSS
 from samestep.data.loader import Feed
 from samestep.distributed import World
@@ -101,7 +102,7 @@ class Evaluator:
     def check_metrics(self, setup: Setup, callbacks_add_metrics: bool) -> None:
         """Refuse a rule of `eval.best` whose metric no evaluation will have, and a score that would replace a metric.
 
-        The objective's metrics are learned by evaluating one row. A user's own loss may have others for other rows.
+        The objective's metrics are learned by evaluating one row.
         """
         settings, modality = self._settings, self._modality
         scores = list(self._scores.fingerprints()) if self._scores else []
@@ -112,7 +113,7 @@ class Evaluator:
         }
         of_sets = ["loss", *scores, *modality.set_metric_names, *["gap"] * bool(settings.train_rows)]
         if modality.needs.head == "module":
-            return
+            return self._check_own_metrics(setup, {n: r for n, r in rules.items() if r.metric not in of_sets})
         if self.sets and (scores or any(rule.metric not in of_sets for rule in rules.values())):
             row = islice(modality.evaluation_sets("eval")[self.sets[0]], 1)
             of_objective = list(_evaluate(setup, modality.feed_of(row, setup.engine.loader.batching), lambda: None))
@@ -128,6 +129,22 @@ class Evaluator:
                 if metric not in available:
                     hint = did_you_mean(metric, available) or f"; it has {some(available, 20)}"
                     raise InputError(f"eval.best.{name}.metric: {set_name} has no {rule.metric}{hint}")
+
+    def _check_own_metrics(self, setup: Setup, rules: Mapping[str, schema.Best]) -> None:
+        """A user's functions may give a metric for some rows only, so all rows are tried before one is refused."""
+        feeds = setup.modality.evaluation_feeds("eval", setup.engine.loader.batching) if rules else {}
+        for set_name, feed in feeds.items():
+            missing = {name: rule.metric for name, rule in rules.items() if set_name in (rule.sets or self.sets)}
+            first_rows = replace(feed, steps=lambda: islice(feed.steps(), 1))  # noqa: B023
+            for rows in (first_rows, feed):
+                if missing:
+                    available = list(_evaluate(setup, rows, lambda: None))
+                    missing = {
+                        n: metric for n, metric in missing.items() if metric.removesuffix("_gap") not in available
+                    }
+            for name, metric in missing.items():
+                hint = did_you_mean(metric, available) or f"; it has {some(available, 20)}"
+                raise InputError(f"eval.best.{name}.metric: {set_name} has no {metric}{hint}")
 
     def _check_score_names(self, metrics: Sequence[str]) -> None:
         for name in (scorer.field for scorer in self._settings.scores):

@@ -100,14 +100,16 @@ def load(
         kinds = media_of(adapter.base if adapter else name).kinds
         media = (media and bool(kinds)) or (may_be_audio and "audio" in kinds)
         # These checkpoints lack a part of the model, or name its weights in their own way. An export completes them.
+        source = model_of(checkpoint).source if checkpoint else ModelSource(name)
+        has_layers = source.loaded and Path(source.named).is_dir()  # A loaded adapter's folder has no other files.
         if checkpoint and (
             checkpoint.metadata.get("own_model")
-            or model_of(checkpoint).source.adapter
+            or (source.adapter and not has_layers)
             or (media and not checkpoint.metadata.get("media"))
         ):
             name, checkpoint = str(export_checkpoint(checkpoint, Path(scratch, "model"), merge=True, check=False)), None
         if adapter:
-            name, adapted = str(Path(scratch, "adapted")), _with_peft(adapter, media, trust_remote_code, world)
+            name, adapted = str(Path(scratch, "adapted")), with_peft(adapter, media, trust_remote_code, world)
             obstacle = _write_merged(adapted, adapter, trust_remote_code, world, Path(name))
             if obstacle:
                 modality = _modality_for(
@@ -118,13 +120,27 @@ def load(
                 return
             del adapted
         stored = model_of(checkpoint).model_dump(include=_MODEL_KEYS) if checkpoint else {}
-        config = Config(seed=seed, model=_spec(name, trust_remote_code, **stored), layout=layout)
+        spec = _spec(name, trust_remote_code, source.adapter if checkpoint else None, **stored)
+        config = Config(seed=seed, model=spec, layout=layout)
         uses_processor = bool(checkpoint.metadata.get("media")) if checkpoint else _uses_processor(name, media)
         has_encoder = checkpoint.metadata.get(ENCODER_DECODER) if checkpoint else encoder_decoder_of(name)
         modality = EncoderDecoder(config, Needs()) if has_encoder else _modality_for(config, uses_processor)
         if checkpoint and BASE_CHECKSUM in checkpoint.tensors.entries:
             modality.model.base = saved_architecture(checkpoint), model_of(checkpoint)
         yield build(modality, world, checkpoint, sampler=None)
+
+
+@contextmanager
+def load_initial(config: Config, world: World) -> Iterator[Loaded]:
+    """Place the model that a run of `config` would start from, without reading its data."""
+    if _is_classifier(config.model.source.base, None):
+        raise InputError("the model is a classifier or a reward model, which generates no text")
+    data, base = schema.Data(chat_template_kwargs=config.data.chat_template_kwargs), config.model.source.base
+    config = Config(seed=config.seed, model=config.model, data=data, layout=config.layout)
+    uses_processor = _uses_processor(base, media=False)
+    modality = EncoderDecoder(config, Needs()) if encoder_decoder_of(base) else _modality_for(config, uses_processor)
+    with hardware.process_settings(world.device, config.layout):
+        yield build(modality, world, None, sampler=None)
 
 
 def locate(run_or_model: str, world: World) -> tuple[str, Checkpoint | None]:
@@ -149,9 +165,11 @@ def _is_classifier(name: str, checkpoint: Checkpoint | None) -> bool:
     )
 
 
-def _spec(name: str, trusted: bool, **keys: Any) -> schema.Model:
+def _spec(name: str, trusted: bool, adapter: str | None = None, **keys: Any) -> schema.Model:
     # With `legacy`, the embeddings keep their stored size whichever tokens the tokenizer has.
-    return schema.Model(name=name, trust_remote_code=trusted, **keys).with_source(ModelSource(name, legacy=True))
+    return schema.Model(name=name, trust_remote_code=trusted, **keys).with_source(
+        ModelSource(name, adapter, legacy=True)
+    )
 
 
 def _uses_processor(name: str, media: bool) -> bool:
@@ -176,7 +194,7 @@ def _modality_for(config: Config, uses_processor: bool) -> Modality:
     return TextModality(config, Needs())
 
 
-def _with_peft(stored: StoredAdapter, media: bool, trusted: bool, world: World) -> Any:
+def with_peft(stored: StoredAdapter, media: bool, trusted: bool, world: World) -> Any:
     """The base with its adapter, in the host's memory. peft loads it, so every kind of adapter works."""
     from peft import PeftModel
 

@@ -21,12 +21,14 @@ from samestep.callbacks.trackers.mlflow import MLflow
 from samestep.callbacks.trackers.tensorboard import TensorBoard
 from samestep.callbacks.trackers.wandb import WeightsAndBiases
 from samestep.config.recipe import differences
+from samestep.console import in_notebook
 from samestep.engine import hardware
 from samestep.engine.engine import is_out_of_memory, when_out_of_memory
 from samestep.engine.recorder import Recorder, RunInfo
 from samestep.errors import counted, some
 from samestep.timers import Timers
 from samestep.trainer.context import RunContext
+from samestep.trainer.notebook_curves import NotebookCurves
 from samestep.types import StepData
 
 log = logging.getLogger(__name__)
@@ -69,6 +71,7 @@ class Monitoring:
         self.callbacks: list[Callback] = [
             *([means] if names else []),
             *([self.metrics_file, *self._trackers, self.display] if world.rank == 0 else []),
+            *([NotebookCurves(folder.metrics)] if world.rank == 0 and in_notebook() else []),
             self._histograms,
             self.time_split,
             self._memory,

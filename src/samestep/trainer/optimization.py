@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from samestep.config import Config
+from samestep.config import Config, schema
+from samestep.config.schema.model import Lora
 from samestep.distributed import World, local_part
 from samestep.engine.hardware import DTYPES
 from samestep.errors import InputError
+from samestep.models import custom_adapter
 from samestep.models.patterns import matching
 from samestep.models.structure import aliases, hidden_matrices, plain_name
 from samestep.objectives.registry import needs_of
@@ -58,6 +60,19 @@ def peak_lr(config: Config) -> float:
         return config.optimizer.lr
     defaults = _DEFAULT_RELATIVE_LR if config.optimizer.kind == "adafactor" else _DEFAULT_LR
     return defaults["lora" if config.model.lora else config.model.init] * needs_of(config.objective).lr_scale
+
+
+def default_lr_reason(config: Config, module: nn.Module | None) -> str:
+    """Says which default `optimizer.lr = auto` has taken. `module` is a user's own."""
+    case = "LoRA" if config.model.lora else "random weights" if config.model.init == "random" else "pretrained weights"
+    if (scale := needs_of(config.objective).lr_scale) != 1:
+        case += f", times {scale:g} for objective.kind = {config.objective.kind}"
+    if module is not None:
+        case += ", which a module of your own is taken to have"
+    if custom_adapter.is_adapted(module):
+        lora = peak_lr(config.model_copy(update={"model": schema.Model(lora=Lora())}))
+        case += f". It has peft's adapters, for which you may want {lora:g}, the default with model.lora"
+    return f"optimizer.lr is not set, so it is {peak_lr(config):g}: the default for {case}"
 
 
 def lr_schedule(config: Config, timeline: Timeline) -> Callable[[int], float]:

@@ -20,7 +20,7 @@ from samestep.config.recipe import differences, recipe
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, some
 from samestep.modalities.base import Modality
-from samestep.modalities.model_spec import SOURCE
+from samestep.modalities.model_spec import SOURCE, WEIGHTS_ID
 from samestep.types import Progress, Record
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 PENDING = "pending"
 #: Increment this when a fix gives some files other tokens or targets than before. Checkpoints without it have 1.
 _DATA_RULES = 2
+_GIVEN_WEIGHTS = "model (its initial weights)"
 _CORRECTED = (
     "The checkpoint is from an earlier samestep, and this one corrects which tokens some files give and which of them "
     "are trained on: tool calls and their results, stop tokens, reasoning, weights on turns and parts, Json columns "
@@ -66,6 +67,7 @@ def metadata(modality: Modality, state: State, origin: Progress) -> dict[str, An
         "config": modality.config.model_dump(mode="json"),
         "fingerprints": modality.fingerprints(),
         "data_rules": _DATA_RULES,
+        WEIGHTS_ID: modality.model.weights_id,
         SOURCE: asdict(modality.config.model.source) if modality.config.model.name else None,
     }
 
@@ -76,6 +78,7 @@ def find_start(modality: Modality, folder: RunFolder, world: World, accept_chang
     The `resume` section applies only once. Later checkpoints have it in their config, and the same command then resumes
     from the newest of them, as a requeued job must.
     """
+    _agree_on_weights(modality, world)
     requested, newest = modality.config.resume, folder.checkpoints.newest(world)
     applied = newest.metadata["config"].get("resume", {}) if newest else {}
     if requested in (schema.Resume(), schema.Resume(**applied)):
@@ -119,6 +122,33 @@ def find_start(modality: Modality, folder: RunFolder, world: World, accept_chang
     return replace(start, state=state, callbacks=callbacks, is_ours=False, pending=None)
 
 
+def check_same_weights(modality: Modality, checkpoint: Checkpoint, world: World) -> None:
+    """For an evaluation, which also gives the checkpoint's weights to a model that the Trainer was given."""
+    _agree_on_weights(modality, world)
+    if _other_weights(modality, checkpoint, may_be_redrawn=True):
+        raise InputError(f"{checkpoint.path} was trained from another model than the one given; set another output")
+
+
+def _agree_on_weights(modality: Modality, world: World) -> None:
+    """Each rank may have drawn its own module, and rank 0's is the one that trains."""
+    if modality.model.module is not None:
+        modality.model.weights_id = world.on_rank0(lambda: modality.model.weights_id)
+
+
+def _other_weights(modality: Modality, checkpoint: Checkpoint, may_be_redrawn: bool) -> list[str]:
+    """The ids of the checkpoint's initial weights and of the given model's, if both are known and they differ.
+
+    A program that sets no seed gives other random weights each time. With `may_be_redrawn`, that is only a warning.
+    """
+    ids = [checkpoint.metadata.get(WEIGHTS_ID), modality.model.weights_id]
+    if None in ids or ids[0] == ids[1]:
+        return []
+    if may_be_redrawn and modality.model.has_random_weights:
+        log.warning(f"The module has other weights than the run began with, and gets those of {checkpoint.path}")
+        return []
+    return [*map(str, ids)]
+
+
 def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
     saved = checkpoint.metadata
     try:
@@ -129,6 +159,10 @@ def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool)
             f"{checkpoint.path} needs a part that is not registered, or a newer samestep: {problems}"
         ) from None
     changes = differences(recipe(previous) | saved["fingerprints"], recipe(modality.config) | modality.fingerprints())
+    if ids := _other_weights(modality, checkpoint, may_be_redrawn=not State(**saved["state"]).finished):
+        changes[_GIVEN_WEIGHTS] = ids
+    elif modality.config.model.source.loaded and saved.get(WEIGHTS_ID):  # The same model, perhaps in another cache.
+        changes = {key: change for key, change in changes.items() if key not in ("model.name", "model.revision")}
     details = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
     new_tokens = any(key.startswith("data.train (its tokens") for key in changes)
     if saved.get("data_rules", 1) < _DATA_RULES:
@@ -139,6 +173,8 @@ def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool)
             )
         elif previous.data.stream or any(s.stream for stage in previous.data.training_stages for s in stage.train):
             log.warning(f"{_CORRECTED}. The stream's first block is as it was, and later ones may not be")
+    if ids:
+        details += "\nA model with random weights is the same only if torch.manual_seed is called before it is made."
     if changes and not accept_changes:
         raise InputError(
             f"{checkpoint.path} was trained with another recipe:{details}\n"
@@ -146,7 +182,7 @@ def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool)
         )
     if changes:
         log.warning("Continuing with a changed recipe:%s", details)
-    if changes.keys() & {"model.name", "model.revision", "model.init"}:
+    if changes.keys() & {"model.name", "model.revision", "model.init", _GIVEN_WEIGHTS}:
         log.warning("The weights are still the checkpoint's")
     if new_tokens:
         log.warning("A new or changed source starts at its first row. The rows done so far count towards train.length")

@@ -15,6 +15,7 @@ from samestep.callbacks.programs import Programs
 from samestep.callbacks.stopping import Signals
 from samestep.callbacks.watchdog import Watchdog, start_seconds
 from samestep.checkpoint.run_folder import RunFolder, is_export_of, mark_outdated
+from samestep.checkpoint.store import Checkpoint
 from samestep.config.load import to_yaml
 from samestep.console import Messages
 from samestep.data.randomness import preserved_rng
@@ -132,6 +133,15 @@ class Run:
             no_callbacks = Callbacks([], [], self.state, self.world)
             CheckpointManager(run, saver, no_callbacks).save(checkpoint=True, snapshot=False, last=True)
         return self.folder.checkpoints.at(self.state.step).path
+
+    def checkpoint(self) -> Checkpoint | None:
+        """The last one that this call has saved or resumed from. It needs no other rank, since one may have failed."""
+        steps = [step for step in self.folder.checkpoints.steps() if step <= self.state.step]
+        return self.folder.checkpoints.at(steps[-1]) if steps else None
+
+    def free(self) -> None:
+        """Let go of the model, so that its memory can be used while this object lives on."""
+        vars(self).pop("_setup", None)
 
     @cached_property
     def _setup(self) -> Setup:

@@ -54,6 +54,8 @@ def opening(run: RunContext, chosen: Mapping[str, Any]) -> None:
     if chosen:  # as overrides, ready to be copied
         values = {key: str(value).lower() if isinstance(value, bool) else str(value) for key, value in chosen.items()}
         log.info(f"Auto: {' '.join(f'{key}={shlex.quote(value)}' for key, value in values.items())}")
+    if config.optimizer.lr == "auto":
+        log.info(optimization.default_lr_reason(config, run.setup.modality.model.module))
     if state.steered:
         log.info(f"As control files asked: {', '.join(f'{key} = {value}' for key, value in state.steered.items())}")
     warmup = run.live.sampler.timeline.steps(config.schedule.warmup)

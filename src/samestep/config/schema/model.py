@@ -19,6 +19,17 @@ class Lora(Section):
 
 
 @dataclass(frozen=True)
+class LoadedSource:
+    """What the files that stand for a loaded model do not say about it."""
+
+    weights: str  # identifies its initial weights
+    origin: str | None  # the folder or repository that its config came from
+    pretrained: bool  # whether its weights came from there too
+    is_based_on_origin: bool  # whether an adapter for it fits the origin's weights
+    generation: dict[str, Any] | None  # its generation config, if the program has changed it
+
+
+@dataclass(frozen=True)
 class ModelSource:
     """What `model.name` and `model.revision` resolve to. Each name is a folder, or REPOSITORY@COMMIT on the Hub."""
 
@@ -27,6 +38,7 @@ class ModelSource:
     #: Set for a run that began in version 0.1.0, which added no embeddings for a tokenizer's own added tokens and
     #: trained only the decoder of an encoder-decoder.
     legacy: bool = False
+    loaded: LoadedSource | None = None  # if the model was given to a Trainer
 
     @property
     def named(self) -> str:

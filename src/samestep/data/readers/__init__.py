@@ -4,8 +4,10 @@ import zlib
 from collections.abc import Callable, Generator
 from itertools import islice
 
+from samestep.data.locations import ITERABLE_KIND
 from samestep.data.readers.base import Record, Records, Request
 from samestep.data.readers.binary import read_arrow, read_parquet, read_tensors
+from samestep.data.readers.iterable import read_iterable
 from samestep.data.readers.json_text import read_json
 from samestep.data.readers.plain_text import read_text
 from samestep.data.readers.tables import read_table
@@ -22,6 +24,7 @@ _READERS: dict[str, Callable[[Request], Records]] = {
     ".arrow": read_arrow,
     ".feather": read_arrow,
     ".pt": read_tensors,
+    ITERABLE_KIND: read_iterable,
 }
 
 
