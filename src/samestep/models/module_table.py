@@ -22,6 +22,7 @@ def module_table(model: nn.Module) -> str:
     """A module's counts include its children's, and a tied weight counts where it first appears.
 
     Equal modules that follow each other in a list, such as blocks, are shown once, with the counts of one.
+    Modules without parameters are left out.
     """
     rows = _rows(model, "", 0, set())
     labels = ["  " * row.depth + (f"{row.name}: {row.kind}" if row.name else row.kind) for row in rows]
@@ -36,13 +37,15 @@ def _rows(module: nn.Module, name: str, depth: int, seen: set[int]) -> list[_Row
     own = [(key, weight) for key, weight in module.named_parameters(recurse=False) if id(weight) not in seen]
     seen.update(id(weight) for _, weight in own)
     sizes = [(_size(module, key, weight), weight.requires_grad) for key, weight in own]
-    children = [_rows(child, key, depth + 1, seen) for key, child in module.named_children()]
+    named = ((key, child) for key, child in module.named_children() if next(child.parameters(), None) is not None)
+    children = [_rows(child, key, depth + 1, seen) for key, child in named]
     parameters = sum(size for size, _ in sizes) + sum(rows[0].parameters for rows in children)
     trainable = sum(size for size, trains in sizes if trains) + sum(rows[0].trainable for rows in children)
     is_tied = len(own) < len(list(module.parameters(recurse=False)))
     kind = type(module).__name__.removeprefix("FSDP") + " (tied)" * is_tied
     below = _without_repeats(children) if isinstance(module, nn.ModuleList | nn.Sequential) else children
-    return [_Row(depth, name, kind, parameters, trainable), *(row for rows in below for row in rows)]
+    inner = [] if hasattr(module, "base_layer") else [row for rows in below for row in rows]  # an adapter is one line
+    return [_Row(depth, name, kind, parameters, trainable), *inner]
 
 
 def _size(module: nn.Module, name: str, weight: nn.Parameter) -> int:
