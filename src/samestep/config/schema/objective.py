@@ -206,7 +206,7 @@ class Objective(_AllKeys):
             return given  # which fails for its type, or for its kind
         foreign = {key for key in given if key in DEFAULTS and key not in keys.model_fields}
         own = keys.model_validate({key: value for key, value in given.items() if key not in foreign})
-        for key in (key for key in given if key in foreign - {"kind"} and given[key] != DEFAULTS[key]):
+        for key in (key for key in given if key in foreign - {"kind"} and not _is_default(key, given[key])):
             kinds = " or ".join(name for name in _KINDS if key in keys_of(name) and name != kind)
             raise ValueError(
                 f"{key} is for the kind {kinds}, and this is {kind}" if kinds else f"{key} is no option of your {kind}"
@@ -221,6 +221,10 @@ class Objective(_AllKeys):
         if self.kind in REGISTERED["objective"]:  # so that `exclude_defaults` gives what it gave before the key existed
             values |= {key: value for key, value in self.options.items() if key not in _FIRST_KEYS}
         return values
+
+
+def _is_default(key: str, value: Any) -> bool:
+    return value == DEFAULTS[key] and isinstance(value, bool) == isinstance(DEFAULTS[key], bool)  # True equals 1
 
 
 def _class_of(kind: str) -> type[Section] | None:
