@@ -48,6 +48,21 @@ def test_values_and_gradients_are_those_of_full_logits(kind):
         check(seed, kind)
 
 
+@pytest.mark.parametrize("kind", ["forward", "reverse", "jsd"])
+def test_a_large_vocabulary_with_one_likely_token_loses_no_digits(kind):
+    torch.manual_seed(0)
+    hidden, weight, teacher_weight = torch.ones(1, 1), *(2.5 * torch.randn(2, 152_000, 1))
+    weight[7], teacher_weight[7] = 17.0, 18.0
+    arguments = torch.tensor([7]), torch.ones(1), LogitRule(), TeacherOutput(hidden, teacher_weight), Divergence(kind)
+    weight = weight.clone().requires_grad_()
+    losses = (
+        chunked_divergence(hidden, weight, None, *arguments)[0],
+        teachers.divergences(weight.T, teacher_weight.T, kind),
+    )
+    assert losses[0].item() == pytest.approx(losses[1].item(), rel=2e-5)
+    plain.assert_close(*({"weight": torch.autograd.grad(loss, weight)[0]} for loss in losses))
+
+
 @pytest.mark.slow
 def test_the_compiled_kernel_agrees_too(fresh_compiler):
     check(5, "jsd", compiled=True)

@@ -70,6 +70,7 @@ def assert_plain_step(config, records=UNEVEN, teacher=None, **options):
         ("llama", "lfm2", {"tensor": 2, "context": 2, "pipeline": 2}, {"divergence": "jsd", **SOFT}),
         ("deep_moe", "gpt2", {"shard": 2, "expert": 2}, {"divergence": "reverse"}),
         jobs.slow("llama", "mixtral", {"replicate": 2, "context": 2}, {}),
+        jobs.slow("llama", "qwen3", {"replicate": 2}, {}),
         jobs.slow("deep", "mamba", {"pipeline": 2, "pipeline_schedule": "interleaved"}, {}),
         jobs.slow("bloom", "llama", {"shard": 2, "offload": True}, {}),
     ],
@@ -239,6 +240,11 @@ def test_on_policy_the_teacher_grades_the_students_own_samples(on_policy, write,
     assert "tokenizer" not in jobs.said(config)
 
 
+@pytest.mark.slow
+def test_on_policy_can_be_verified(on_policy):
+    assert Trainer(on_policy()).verify()
+
+
 def test_on_policy_a_resume_draws_the_same_samples(on_policy):
     whole, broken = (on_policy(output=name, train__length=2, model__lora={"rank": 2}) for name in ("whole", "broken"))
     samples = fit_and_keep_samples(whole)
@@ -282,6 +288,20 @@ def test_verify_runs_the_teacher_in_plain_pytorch(distill, monkeypatch, is_large
     assert verdict and len(verdict.losses) == 2
     with mock.patch("samestep.kernels.divergence._rows_of", return_value=torch.linspace(0, 1, families.VOCABULARY)):
         assert not Trainer(config).verify(steps=1)
+
+
+@pytest.mark.slow
+def test_verify_works_for_a_student_that_starts_as_its_teacher(distill):
+    config = distill()
+    config["objective"]["teacher"] = config["model"]["name"]
+    verdict = Trainer(config).verify(steps=1)
+    assert verdict and verdict.losses[0][1] > 0.01
+
+
+def test_a_teachers_folder_is_relative_to_the_config_file(write, tmp_path):
+    write("configs/big/config.json", "{}")
+    file = write("configs/run.yaml", "objective: {kind: distill, teacher: big}")
+    assert load_config(file).objective.teacher == str(tmp_path / "configs" / "big")
 
 
 def test_what_cannot_work_is_refused_before_weights_load(distill, tmp_path):

@@ -25,7 +25,12 @@ ConfigLike = Config | Mapping[str, Any] | str | os.PathLike[str]
 _SOURCES = {("data", "train"), ("data", "eval"), ("data", "test"), ("data", "stages", "train")}
 _PATHS = {("output",), ("resume", "run"), ("model", "chat_template"), *_SOURCES, *((*key, "path") for key in _SOURCES)}
 _FUNCTIONS = {("eval", "scores"), ("objective", "rewards"), ("objective", "tools")}
-_PATHS_OR_IDS = {("model", "name"), ("model", "tokenizer"), *((*key, "dataset") for key in _SOURCES)}
+_PATHS_OR_IDS = {
+    ("model", "name"),
+    ("model", "tokenizer"),
+    ("objective", "teacher"),
+    *((*key, "dataset") for key in _SOURCES),
+}
 _BUILT_IN = {(("model", "tokenizer"), "bytes"), (("model", "chat_template"), "chatml")}
 _EXAMPLES = {
     "model.name": "HuggingFaceTB/SmolLM2-135M",

@@ -100,6 +100,7 @@ class _GradedBatches(Sequence[Batch]):
         counts = teacher.model.world.all_reduce_max([len(work) for work in rounds])
         self._rounds = [work + [[]] * (count - len(work)) for work, count in zip(rounds, counts, strict=True)]
         self._states: dict[int, list[tuple[slice, Tensor]]] = {}  # what this rank has computed of each micro-batch
+        self._layer: TeacherOutput  # set by the first round
 
     def __len__(self) -> int:
         return len(self._batches)

@@ -59,7 +59,7 @@ def chunked_divergence(
 def full_divergence(logits: Tensor, teacher_logits: Tensor, divergence: Divergence) -> Tensor:
     """Each row's divergence by the textbook's formula, for autograd to differentiate."""
     shared = min(logits.shape[1], teacher_logits.shape[1])
-    student, teacher = ((each[:, :shared] / divergence.temperature).log_softmax(1) for each in (logits, teacher_logits))
+    student, teacher = (_log_softmax(each[:, :shared], divergence.temperature) for each in (logits, teacher_logits))
 
     def kl(first: Tensor, second: Tensor) -> Tensor:
         return (first.exp() * (first - second)).sum(dim=1)
@@ -100,6 +100,13 @@ def _rows_of(bias: Tensor | None, ids: slice) -> Tensor | None:
     return None if bias is None else bias[ids]
 
 
+def _log_softmax(logits: Tensor, temperature: float, all_gather: _AllGather | None = None) -> Tensor:
+    """On a CPU, torch's own is off by up to 1e-4 for a large vocabulary, because it adds the terms one by one."""
+    logits = logits if temperature == 1 else logits / temperature
+    total = logits.logsumexp(dim=1)
+    return logits - (total if all_gather is None else all_gather(total[None], 0).logsumexp(dim=0))[:, None]
+
+
 def _compare(
     raw: Tensor,
     teacher_raw: Tensor,
@@ -116,12 +123,6 @@ def _compare(
     latter, with r = (p + q) / 2: the terms that come from the dependence of r on p cancel.
     """
 
-    def log_softmax(logits: Tensor) -> Tensor:
-        logits = logits if divergence.temperature == 1 else logits / divergence.temperature
-        if all_gather is None:
-            return logits.log_softmax(dim=1)
-        return logits - all_gather(logits.logsumexp(dim=1)[None], 0).logsumexp(dim=0)[:, None]
-
     def kl(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """KL(first ‖ second), its term for each token, and the first distribution, which overwrites `first`."""
         terms = (first - second).mul_(probabilities := first.exp_())
@@ -129,7 +130,8 @@ def _compare(
         return total if all_gather is None else all_gather(total[None], 0).sum(dim=0), terms, probabilities
 
     shared = raw[:, : teacher_raw.shape[1]]
-    student, teacher = log_softmax(rule(shared.float())), log_softmax(teacher_rule(teacher_raw.float()))
+    student = _log_softmax(rule(shared.float()), divergence.temperature, all_gather)
+    teacher = _log_softmax(teacher_rule(teacher_raw.float()), divergence.temperature, all_gather)
     factor = rule.scale / divergence.temperature
     if divergence.kind == "forward":
         values, teacher = kl(teacher, student)[::2]

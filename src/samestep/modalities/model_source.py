@@ -31,10 +31,7 @@ def with_model_source(config: Config, *, may_resume: bool) -> Config:
         source = previous.source
         source = replace(source, base=pinned(source.base)) if source.legacy else source
     else:
-        name = pinned(spec.source.base)
-        adapter = StoredAdapter.find(name)
-        source = ModelSource(pinned(adapter.base), name) if adapter else ModelSource(name)
-        source = replace(source, legacy=bool(previous and previous.source.legacy))
+        source = replace(source_of(spec.source.base), legacy=bool(previous and previous.source.legacy))
     source = replace(source, loaded=spec.source.loaded or source.loaded)
     for repository, commit in map(split_revision, filter(None, (source.adapter, source.base))):
         if commit:
@@ -43,6 +40,13 @@ def with_model_source(config: Config, *, may_resume: bool) -> Config:
         spec = spec.model_copy(update={"lora": _lora_from(StoredAdapter(source.adapter), spec)})
         log.info(f"Starting from the adapter {source.adapter}, on its base model {source.base}")
     return config.model_copy(update={"model": spec.with_source(source)})
+
+
+def source_of(name: str) -> ModelSource:
+    """The files that a model's or an adapter's name stands for now."""
+    name = pinned(name)
+    adapter = StoredAdapter.find(name)
+    return ModelSource(pinned(adapter.base), name) if adapter else ModelSource(name)
 
 
 def checkpoint_so_far(config: Config) -> Checkpoint | None:

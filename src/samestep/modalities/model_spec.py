@@ -58,6 +58,7 @@ class ModelSpec:
     has_random_weights = False
     #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.
     base: tuple[Architecture, Model] | None = None
+    _quantizing_keys = "model.quantize=nf4 'model.lora={}'"
 
     def __init__(self, config: Config, needs: Needs, has_chats: Callable[[], bool]) -> None:
         """`has_chats` looks at the data, to decide whether a model without a chat template needs one."""
@@ -116,7 +117,7 @@ class ModelSpec:
         architecture, spec = self.base or (self.architecture, self.config.model)
         self.packings = choose_packings(model, spec, architecture, not self.config.obstacle_to_4bit)
         if self._adapter and not spec.quantize and find_file(self._adapter.name, SETTINGS_FILE):
-            advice = "set model.quantize=nf4 'model.lora={}' to use the same one"
+            advice = f"set {self._quantizing_keys} to use the same one"
             log.warning(f"{self._adapter.name} was trained on a 4-bit base; {advice}")
         return model if training else model.requires_grad_(False)
 

@@ -12,11 +12,12 @@ from samestep.config.schema.model import Lora, Model
 from samestep.data.locations import File
 from samestep.data.snapshot import Snapshot
 from samestep.errors import InputError
-from samestep.modalities.model_source import with_model_source
+from samestep.modalities.model_source import source_of
 from samestep.modalities.model_spec import ModelSpec
 from samestep.models.architecture import encoder_decoder_of
 from samestep.models.pretrained import weights_files
 from samestep.models.quantize import choose_packings
+from samestep.models.stored_adapter import StoredAdapter
 from samestep.types import Needs
 
 log = logging.getLogger(__name__)
@@ -25,17 +26,23 @@ log = logging.getLogger(__name__)
 class TeacherSpec(ModelSpec):
     """Its `config` has the teacher as `model`."""
 
-    def __init__(self, model: Model) -> None:
-        super().__init__(Config().model_copy(update={"model": model}), Needs(), has_chats=lambda: False)
+    _quantizing_keys = "objective.teacher_quantize=nf4"
+
+    def __init__(self, model: Model, seed: int = 0) -> None:
+        super().__init__(Config(seed=seed).model_copy(update={"model": model}), Needs(), has_chats=lambda: False)
         self.name = str(model.name)
 
     @classmethod
     def of(cls, run: Config) -> Self:
         model = Model(name=run.objective.teacher, trust_remote_code=run.model.trust_remote_code)
-        config = with_model_source(Config(model=model), may_resume=False)
-        if encoder_decoder_of(config.model.source.base):
+        source = source_of(run.objective.teacher)
+        if encoder_decoder_of(source.base):
             raise InputError(f"objective.teacher has to be a causal language model, and {model.name} has an encoder")
-        return cls(config.model.model_copy(update={"quantize": run.objective.teacher_quantize}))
+        lora = StoredAdapter(source.adapter).settings if source.adapter else None
+        # Validating these keys would refuse `quantize` without `lora`.
+        return cls(
+            model.model_copy(update={"lora": lora, "quantize": run.objective.teacher_quantize}).with_source(source)
+        )
 
     def build(self, dtype: torch.dtype, *, training: bool = False, open_files: bool = True) -> Any:
         """The frozen model on the meta device. `open_files` reads which weights were published in 4 bits."""

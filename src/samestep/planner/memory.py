@@ -52,7 +52,8 @@ def with_teacher(student: Memory, job: Job, sizes: Sizes, layout: Layout) -> Mem
         block = itemsize * teacher.block_weights(placed) - teacher.bytes_saved_by_packing(itemsize)
         weights += outer
         forward = max(forward + 2 * block, outer + block)  # an all-gather's buffer lasts until the next one's exists
-    states = itemsize * tokens * hidden * (1 if placed.shard == layout.shard else 2)
+    # Ranks that share micro-batches hold their part of the next ones, beside the one that is put together.
+    states = itemsize * job.max_micro_batch_tokens(layout) * hidden * (1 if placed.shard == layout.shard else 2)
     more_logits = max(0, _logit_bytes(job, sizes, layout, divergence=True) - _logit_bytes(job, sizes, layout))
     activations = states + max(student.activations + more_logits, forward)
     return student._replace(weights=student.weights + weights, activations=activations)

@@ -57,6 +57,7 @@ class Run:
         self._callbacks, self._from_transformers = arguments.callbacks_of(self.config, callbacks)
         # The data is prepared before the process group exists, so that no collective can time out meanwhile.
         self._sets = modality.prepare(training=True)
+        fingerprints = modality.fingerprints()  # which may download and read a teacher's weights
         self.world = world = World.join(self.config.layout.device, start_seconds(self.config.timeout))
         self.folder = RunFolder(str(self.config.output))
         self._watchdog = Watchdog(world, self.config.timeout)
@@ -65,7 +66,7 @@ class Run:
         stack.enter_context(self._watchdog)
         stack.enter_context(hardware.process_settings(world.device, self.config.layout, self.config.train))
         _, commit = split_revision(self.config.model.source.base)
-        inputs = modality.fingerprints(), commit
+        inputs = fingerprints, commit
         if world.all_reduce_max([world.on_rank0(lambda: inputs) != inputs])[0]:
             raise RunError("the ranks read different training data or model configs under the same paths")
         self._evaluator = evaluator = Evaluator(modality, world, self._sets, training=True)

@@ -1,7 +1,6 @@
 """Placing the teacher of an objective with `Needs.divergence`."""
 
 import logging
-from dataclasses import replace
 
 import torch
 
@@ -23,14 +22,12 @@ log = logging.getLogger(__name__)
 def place_teacher(spec: TeacherSpec, modality: Modality, world: World, student: Layout, dtype: torch.dtype) -> Teacher:
     """Load it and select its kernels, in the way of a model that is only evaluated."""
     layout, meta_model = teacher_layout(student), spec.build(dtype)
-    cost, network = (
-        Cost.of(meta_model),
-        spec.network(meta_model, modality.datasets.longest_document, world.device, dtype),
-    )
+    cost = Cost.of(meta_model)
+    network = spec.network(meta_model, modality.datasets.longest_document, world.device, dtype)
     held = f", {len(spec.packings)} matrices in 4 bits" if spec.packings else ""
     log.info(
-        f"Teacher: {meta_model.config.model_type}, {cost.parameters:,} parameters{held}, "
-        f"replicate {layout.replicate}, shard {layout.shard}"
+        f"Teacher: {spec.config.model.source.named}, {meta_model.config.model_type}, {cost.parameters:,} parameters"
+        f"{held}, replicate {layout.replicate}, shard {layout.shard}"
     )
     requested = schema.Layout(kernels=modality.config.layout.kernels)
     model = parallelize(network, world, requested, layout, dtype)
@@ -48,7 +45,5 @@ def place_teacher(spec: TeacherSpec, modality: Modality, world: World, student: 
             f"The student has {sizes[0]:,} logits and the teacher {sizes[1]:,}; the first {min(sizes):,} are compared"
         )
     assert modality.needs.divergence is not None
-    batching = replace(batching_for(model, layout, cost, keep_rows_together=False), dp_rank=0)
-    return Teacher(
-        model, Loader(world, batching, shard=network.sharding.divide), min(sizes), cost, modality.needs.divergence
-    )
+    loader = Loader(world, batching_for(model, layout, cost, keep_rows_together=False), shard=network.sharding.divide)
+    return Teacher(model, loader, min(sizes), cost, modality.needs.divergence)

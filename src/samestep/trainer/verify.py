@@ -52,7 +52,7 @@ class Verdict:
     #: For each parameter, the largest over the steps of max|g - r| / (max|r| + R / 200). Here g is its gradient, r is
     #: plain PyTorch's, and R is the largest element of any r.
     differences: dict[str, float] = field(default_factory=dict)
-    #: A loss is compared as if it were at least this large, since advantages of either sign may cancel in it.
+    #: A loss is compared as if it were at least this large, where it is a sum of terms that cancel.
     least_loss: float = 0.0
 
     @property
@@ -87,9 +87,9 @@ def verify(config: Config, steps: int, components: UserComponents | None = None)
     with tempfile.TemporaryDirectory() as folder, preserved_rng():
         trial = _trial_config(choose_modality(config, components), steps, Path(folder), components.train is not None)
         modality, world, verdict = choose_modality(trial, components), World.join(config.layout.device), Verdict()
-        verdict.least_loss = float(modality.needs.rewards)
+        verdict.least_loss = float(modality.needs.rewards or bool(modality.needs.divergence))
         if teacher := modality.datasets.teacher:
-            modality.datasets.teacher = _simplified_teacher(teacher)
+            modality.datasets.teacher = _simplified_teacher(teacher, modality.config)
         modality.prepare(training=True)
         sampler = modality.sampler(Progress())
         with hardware.process_settings(world.device, trial.layout, trial.train):
@@ -226,14 +226,18 @@ def _simplify_model(modality: Modality, settings: dict[str, Any], dims: Parallel
     settings["overrides"] |= _for_text_config(model.config, overrides, config.model.overrides)
 
 
-def _simplified_teacher(teacher: TeacherSpec) -> TeacherSpec:
-    model = teacher.architecture.meta_model()
-    if (parameters := sum(weight.numel() for weight in model.parameters())) <= _LARGEST_PARAMETERS:
+def _simplified_teacher(teacher: TeacherSpec, config: Config) -> TeacherSpec:
+    """One that plain PyTorch can run on one CPU, and that gives the student a gradient other than rounding."""
+    spec, model, overrides = teacher.config.model, teacher.architecture.meta_model(), dict[str, Any]()
+    if (parameters := sum(weight.numel() for weight in model.parameters())) > _LARGEST_PARAMETERS:
+        log.info(f"The teacher has {parameters:,} parameters, so a smaller one with random weights is used")
+        overrides = _for_text_config(model.config, _smaller_config(model.config.get_text_config(), 1, 1), {})
+    elif all(getattr(spec, key) == getattr(config.model, key) for key in ("source", "init", "quantize")):
+        log.info("The student starts as the teacher, so a teacher with random weights is used")
+    else:
         return teacher
-    log.info(f"The teacher has {parameters:,} parameters, so a smaller one with random weights is used")
-    overrides = _for_text_config(model.config, _smaller_config(model.config.get_text_config(), 1, 1), {})
-    base = teacher.config.model.with_source(ModelSource(teacher.config.model.source.base))  # without any adapter
-    return TeacherSpec(base.model_copy(update={"init": "random", "overrides": overrides, "lora": None}))
+    random = spec.model_copy(update={"init": "random", "overrides": overrides, "lora": None})
+    return TeacherSpec(random.with_source(ModelSource(spec.source.base)), config.seed + 1)
 
 
 def _for_text_config(config: Any, overrides: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
