@@ -74,7 +74,7 @@ def test_objects_mix_with_names_and_files(folder, reference, tmp_path):
     jobs.assert_identical(weights(trainer.model), jobs.stored(config, "model/"))
 
     config = settings(tmp_path / "b", data={"train": reference["data"]["train"]})
-    Trainer(config, model=load(folder), eval_data=CHATS[:2]).fit()
+    Trainer(config, model=torch.compile(load(folder)), eval_data=CHATS[:2]).fit()
     assert_same_run(config, reference)
 
 
@@ -149,6 +149,8 @@ def test_a_peft_model_trains_its_adapter_and_resumes_from_a_new_one(folder, tmp_
     config, model = settings(tmp_path / "run", optimizer={"lr": "auto"}), with_adapter(folder, **options)
     model.save_pretrained(tmp_path / "adapter")
     Trainer(config, model=model, train_data=CHATS).fit(stop_at=1)
+    with pytest.raises(InputError, match="another recipe"):
+        Trainer(config, model=with_adapter(folder, lora_alpha=3, **options), train_data=CHATS).fit()
     trainer = Trainer(config, model=(model := with_adapter(folder, **options)), train_data=CHATS)
     trainer.fit()
     named = by_names(tmp_path / "names", str(tmp_path / "adapter"), CHATS, optimizer={"lr": "auto"})
@@ -193,7 +195,9 @@ def test_a_model_in_bf16_computes_in_fp32_if_asked(folder, tmp_path, has_loss):
     rows = [{"input_ids": record["input_ids"]} for record in records]
     Trainer(config, model=model, train_data=rows, loss=loss if has_loss else None).fit()
     assert jobs.column(config, "loss") == pytest.approx([expected], rel=1e-6)
-    jobs.assert_identical(weights(model), {name: t.bfloat16() for name, t in jobs.stored(config, "model/").items()})
+    dtype = torch.bfloat16 if has_loss else torch.float32
+    jobs.assert_identical(weights(model), {name: t.to(dtype) for name, t in jobs.stored(config, "model/").items()})
+    assert model.dtype == dtype
 
 
 def test_a_base_model_grows_for_chats(base_folder, tmp_path):

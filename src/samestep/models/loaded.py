@@ -105,7 +105,8 @@ class LoadedModel:
 
     def digest(self, with_adapter: bool = True) -> str:
         """A hash of the tensors and the config. Neither the device nor a wider dtype changes it."""
-        return self._hash(self._base_content + self._content(self.adapter if with_adapter else {}))
+        of_adapter = [self._adapter_settings, *self._content(self.adapter)] if with_adapter else []
+        return self._hash(self._base_content + of_adapter)
 
     def identity(self, rows: Mapping[str, int] | None) -> str:
         """`digest`, without the values that are drawn anew each time that the program runs.
@@ -116,7 +117,9 @@ class LoadedModel:
         content = self._base_content if rows is None else self._content(base)
         is_trained = any(tensor.any() for name, tensor in self.adapter.items() if ".lora_B." in name)
         shapes = [(name, tuple(tensor.shape)) for name, tensor in self.tensors.items()]
-        return self._hash([*shapes, *content, *self._content(self.adapter if is_trained else {})])
+        return self._hash(
+            [self._adapter_settings, *shapes, *content, *self._content(self.adapter if is_trained else {})]
+        )
 
     def adapter_file(self) -> dict[str, Tensor]:
         """The adapter's tensors, as peft names them in a file."""
@@ -124,6 +127,12 @@ class LoadedModel:
         for in_file, in_model in lora.SUFFIXES.items():
             tensors = {name.replace(in_model, in_file): tensor for name, tensor in tensors.items()}
         return {lora.FILE_PREFIX + name: tensor for name, tensor in tensors.items()}
+
+    @property
+    def _adapter_settings(self) -> list[Any]:
+        """Those that its tensors' shapes do not show."""
+        keys = ("lora_alpha", "lora_dropout", "use_rslora")
+        return [getattr(config, key, None) for config in self.adapters.values() for key in keys]
 
     @cached_property
     def _base_content(self) -> list[Any]:

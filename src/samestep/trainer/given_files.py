@@ -226,8 +226,7 @@ def _write_adapter(model: LoadedModel, base: str) -> str:
         config.save_pretrained(str(folder))
         lora.save_weights(model.adapter_file(), folder)
 
-    settings = [config.lora_alpha, config.lora_dropout, config.use_rslora]
-    return _in_cache("adapter", [model.digest(), base, settings], write)
+    return _in_cache("adapter", [model.digest(), base], write)
 
 
 def _in_cache(kind: str, key: Any, write: Callable[[Path], None]) -> str:

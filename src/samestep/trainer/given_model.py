@@ -84,7 +84,7 @@ class GivenModel:
                 restore(checkpoint := result() or self._held)
                 if checkpoint:
                     self.trained = write_back(self._module, checkpoint)
-                    self._module = self.trained or self._module
+                    self._module = self._module if self.trained is None else self.trained
                     content = _content_of(LoadedModel(self._module))
                     _TRAINED[model.inner] = _Trained(_run_id(checkpoint), content, self._files)
 

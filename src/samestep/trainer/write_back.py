@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 from samestep.checkpoint.store import Checkpoint
 from samestep.console import quiet_libraries
 from samestep.data.randomness import preserved_rng
+from samestep.engine.hardware import DTYPES
 from samestep.errors import some
 from samestep.export.plan import name_in_multimodal, sub_config_key
 from samestep.modalities.model_spec import model_of, saved_architecture
@@ -63,6 +64,9 @@ def write_back(module: nn.Module, checkpoint: Checkpoint) -> nn.Module | None:
     """
     model, trained, settings = LoadedModel(module), _architecture(checkpoint), model_of(checkpoint).lora
     places, inner = _places(model, checkpoint), model.inner
+    if not settings and DTYPES[checkpoint.metadata["precision"]] == torch.float32 and inner.dtype != torch.float32:
+        log.info(f"The model that was given is now in fp32, like the export, since {inner.dtype} would round updates")
+        inner.float().config.dtype = torch.float32
     if (size := trained.text.vocab_size) > inner.config.get_text_config().vocab_size:
         custom_model.grow_embeddings(inner, size)
     if trained.classifier and classifier.is_classifier(inner):
