@@ -48,7 +48,7 @@ def test_the_notebook_trains_with_curves_and_goes_on_after_an_interrupt(tmp_path
     (folder := tmp_path / "examples").mkdir()
     shutil.copy(EXAMPLES / "chats.jsonl", folder)
     cells["load"].source = cells["load"].source.replace("HuggingFaceTB/SmolLM2-135M-Instruct", chat_model(tmp_path))
-    cells["train"].source = cells["train"].source.replace("3 epochs", "1 epoch")
+    cells["train"].source = cells["train"].source.replace('"3 epochs"', "6")
 
     new_cell, again = nbformat.v4.new_code_cell, cells["train"].source.replace("runs/notebook", "runs/interrupted")
     interrupted, resumed = new_cell(again, metadata={"tags": ["raises-exception"]}), new_cell(again)
