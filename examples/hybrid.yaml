@@ -12,6 +12,6 @@ train:
   length: 3 epochs
   batch_size: 8
 optimizer:
-  lr: 2e-4
+  lr: 1e-3
 schedule:
   warmup: 5%

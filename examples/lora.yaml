@@ -11,7 +11,7 @@ train:
   length: 3 epochs
   batch_size: 8
 optimizer:
-  lr: 2e-3 # for a run of 18 steps; the default of 2e-4 suits thousands
+  lr: 2e-3 # ten times the default, because this run has only 18 steps
 schedule:
   warmup: 5%
 eval:

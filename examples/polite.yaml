@@ -1,7 +1,7 @@
 # SimPO towards polite answers, on real pairs. See docs/preferences.md. For the other losses:
 # samestep train examples/polite.yaml
-# samestep train examples/polite.yaml objective.loss=ipo output=runs/ipo
-# samestep train examples/polite.yaml objective.loss=orpo output=runs/orpo
+# samestep train examples/polite.yaml objective.loss=ipo train.length=10 output=runs/ipo
+# samestep train examples/polite.yaml objective.loss=orpo train.length=10 output=runs/orpo
 output: ../runs/polite
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
