@@ -8,12 +8,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from samestep import InputError
 from samestep.checkpoint import weights_hash
+from samestep.config import schema
 from samestep.data.microbatch import BatchingConfig, split_step
 from samestep.distributed import World
 from samestep.kernels import cpu_threads
 from samestep.metrics import sum_exactly
-from samestep.optim import exact
+from samestep.optim import exact, optimizer
+from samestep.optim.elementwise import Elementwise
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,22 @@ def test_exact_sums_are_accurate_and_ignore_the_order(scale):
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
 def test_a_gradient_that_is_not_finite_has_no_finite_norm(bad):
     assert not exact.exact_norm({"a": torch.ones(3), "b": torch.tensor([1.0, bad, 2.0])}).isfinite()
+
+
+@pytest.mark.parametrize("settings", [{"kind": "adamw"}, {"kind": "adam"}, {"kind": "sgd", "momentum": 0.9}])
+def test_the_fused_update_is_the_same_on_short_slices(settings):
+    assert optimizer.fuses_bitwise(schema.Optimizer(**settings), torch.device("cpu"))
+
+
+def test_a_device_whose_update_depends_on_the_shards_is_refused(monkeypatch):
+    def update(self, gradients, step):
+        for name, gradient in gradients.items():
+            if name in self._shards:
+                self._shards[name].add_(gradient + 1e-3 * gradient.numel())
+
+    monkeypatch.setattr(Elementwise, "update", update)
+    with pytest.raises(InputError, match="update depends on a weight's shards"):
+        optimizer.fuses_bitwise(schema.Optimizer(), torch.device("cpu"))
 
 
 def test_counts_are_summed_without_rounding():

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import same_bits
 import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
@@ -311,6 +312,24 @@ def test_deterministic_mode_repeats_and_resumes_bit_for_bit(setup, wide, family)
     torch.compiler.reset()
     jobs.fit(resumed)
     jobs.assert_identical(jobs.stored(resumed), jobs.stored(straight))
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(count, marks=gpus(count)) for count in (1, 2, 3, 4)])
+@pytest.mark.parametrize("precision", [pytest.param("bf16", marks=needs_flash), "fp32"])
+def test_a_bitwise_run_exports_the_same_bytes_on_any_number_of_gpus(setup, wide, ranks, precision):
+    """It is paused, and goes on with another number of them and with recomputation."""
+    documents = plain.documents([1500, 900, 2048, 300, 700, 41] * 2)  # long, so that attention adds over many blocks
+    settings = {"model__name": wide("llama"), "model__lora": {"dropout": 0.1}, "model__keep_trainable": ["head"]}
+    settings |= {"data__seq_len": 2048, "train__precision": precision, "train__length": 4, "train__bitwise": True}
+    straight, resized = (
+        setup(documents, output=name, layout__device="cuda", **settings) for name in ("one", "resized")
+    )
+    jobs.fit(straight)
+    jobs.fit(resized | {"train": resized["train"] | {"cross_check_every": 1}}, ranks, stop_at=2)
+    jobs.fit(resized | {"layout": {"device": "cuda", "recompute": "full"}}, max(1, ranks - 1))
+    if not null_gpu.ACTIVE:
+        same_bits.assert_same(resized, straight)
+    assert Trainer(resized).replay() or null_gpu.ACTIVE
 
 
 @gpus(2)

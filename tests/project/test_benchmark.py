@@ -106,6 +106,14 @@ def test_a_step_is_split_into_parts_that_add_up(capsys):
     assert sum(parts.values()) == pytest.approx(1000 * float(re.search(r"step 3: (\S+) s", said)[1]), abs=1)
 
 
+@pytest.mark.slow
+def test_the_bitwise_benchmark_gives_a_verdict():
+    script = Path(__file__).parents[2] / "benchmarks" / "bitwise.py"
+    command = [sys.executable, script, "--workload", "sft-tiny", "--processes", "1"]
+    *_, row, _, verdict = subprocess.run(command, check=True, capture_output=True, text=True).stdout.splitlines()
+    assert row.startswith("| 1 |") and "a cost of at most 10%" in verdict
+
+
 def test_the_cpu_workload_is_the_documented_one(smollm, shared_data, tmp_path):
     import workloads
 

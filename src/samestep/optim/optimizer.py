@@ -124,7 +124,7 @@ def fused_kernel_works(settings: schema.Optimizer, device: torch.device) -> bool
 def fuses_bitwise(settings: schema.Optimizer, device: torch.device) -> bool:
     """Whether a bitwise run can take the fused kernel. Raises if it cannot take the unfused one either.
 
-    A shard's last elements miss a kernel's vectorized loop, and on some CPUs the fused kernel rounds them differently.
+    A kernel may round an element differently at the end of a shard, or in a shard that is not aligned.
     """
     if settings.kind not in ("adam", "sgd"):  # the others are built from the operators of AdamW
         settings = schema.Optimizer()
@@ -140,7 +140,7 @@ def _same_in_slices(settings: schema.Optimizer, device: torch.device, fused: boo
 
     def update(length: int) -> Tensor:
         weights = {str(index): nn.Parameter(part[None]) for index, part in enumerate(start.clone().split(length))}
-        group = ParamGroup(weights, 0.1, settings, (), fused, torch.float32)
+        group = ParamGroup(weights, 0.1, settings, (), fused, torch.float32, bitwise=True)
         updates, divisor = updates_for(group), start.new_full((), 1.7)
         for gradient, each in product(gradients, updates):
             shards = dict(zip(weights, gradient.clone()[None].split(length, dim=1), strict=True))

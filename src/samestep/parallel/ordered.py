@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from samestep.distributed import local_part
+from samestep.kernels.cpu_threads import all_threads
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,8 @@ def sum_like_ordered(blocks: Sequence[nn.Module], weights: Sequence[Tensor]) -> 
 
     def without_negative_zeros() -> None:
         if gradients := [weight.grad for weight in weights if weight.grad is not None]:
-            torch._foreach_add_(gradients, 0.0)
+            with all_threads():
+                torch._foreach_add_(gradients, 0.0)
 
     return without_negative_zeros
 
@@ -150,7 +152,7 @@ def _pack(bucket: Bucket, gradients: Sequence[Tensor | None]) -> Tensor:
     tensors = []
     for weight, gradient in zip(bucket.weights, gradients, strict=True):
         full = torch.atleast_1d(like.new_zeros(weight.shape) if gradient is None else gradient)
-        dim = weight.placements[-1].dim if isinstance(weight, DTensor) else 0  # type: ignore[attr-defined]
+        dim = _sharded_dim(weight)
         tensors.append(torch.cat(full.chunk(shards, dim)) if dim and shards > 1 else full)
     if padding := -sum(_padded_shard_numel(weight, shards) for weight in bucket.weights) % replicas:
         tensors.append(like.new_zeros(shards, padding))
@@ -158,8 +160,12 @@ def _pack(bucket: Bucket, gradients: Sequence[Tensor | None]) -> Tensor:
     return by_shard.view(shards, replicas, -1).transpose(0, 1).flatten(0, 1).contiguous()
 
 
-def _padded_shard_numel(weight: Any, shards: int) -> int:
-    length = weight.shape[weight.placements[-1].dim] if isinstance(weight, DTensor) else 1
+def _sharded_dim(weight: Tensor) -> int:
+    return getattr(weight.placements[-1], "dim", 0) if isinstance(weight, DTensor) else 0
+
+
+def _padded_shard_numel(weight: Tensor, shards: int) -> int:
+    length = weight.shape[_sharded_dim(weight)] if weight.ndim else 1
     return -(-length // shards) * (weight.numel() // length)
 
 
