@@ -65,7 +65,6 @@ SLOW_RECIPES = {
     "recurrent": ("qwen3_5_text", {}, THREE),
     "mamba": ("mamba", {}, {"shard": 2}),
     "longrope": ("longrope", {}, THREE),
-    "more_ranks_than_micro_batches": ("llama", {"train__micro_batch_tokens": "auto"}, {"shard": 4}),
 }
 
 
@@ -90,6 +89,11 @@ def test_a_recipe_gives_the_same_bits_on_another_layout(setup, name):
 def test_the_model_axes_are_fixed_and_the_data_axes_are_free(setup, family, axes, settings):
     fixed = {f"layout__{axis}": degree for axis, degree in axes.items()}
     assert_same_on(configure(setup, family=family, **fixed, **settings), {"shard": 2})
+
+
+def test_ranks_beyond_the_micro_batches_idle_with_a_warning(setup):
+    assert_same_on(config := configure(setup, train__micro_batch_tokens="auto"), {"shard": 3})
+    assert jobs.said(same_bits.on_layout(config, {"shard": 3})).count("micro-batches for only 2 of 3 ranks") == 1
 
 
 def test_running_out_of_memory_keeps_the_micro_batches(setup):

@@ -92,13 +92,15 @@ def _counts(batch):
 def _fit_module(config, last=nn.Identity):
     items = list(torch.randn(45, 5, generator=torch.Generator().manual_seed(0)))
     parts = {"train_data": items, "eval_data": items[:20], "collate": _noisy, "loss": _losses, "count": _counts}
-    Trainer(config, model=Regression(last), **parts).fit()
+    (trainer := Trainer(config, model=Regression(last), **parts)).fit()
+    assert trainer.replay()
 
 
 @pytest.fixture
 def module_config(tmp_path):
     train = {"bitwise": True, "batch_size": 15, "micro_batch_rows": 3, "length": 3}
-    return {"output": str(tmp_path / "run"), "train": train, "layout": {"device": "cpu"}, "log": {"to": []}}
+    others = {"layout": {"device": "cpu"}, "log": {"to": []}, "checkpoint": {"every": 2}}
+    return {"output": str(tmp_path / "run"), "train": train, **others}
 
 
 def test_a_users_module_with_dropout_a_branch_and_a_random_collate_function(module_config):

@@ -13,6 +13,8 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from samestep import Callback, InputError, RunError, Trainer
 from samestep.config import load_config
+from samestep.planner.cluster import Cluster
+from samestep.planner.report import Plan
 from samestep.trainer import bitwise
 
 import jobs
@@ -74,6 +76,17 @@ def test_a_key_that_would_be_ignored_is_refused(setup):
         load_config(None, ["train.cross_check_every=10"])
     with pytest.raises(InputError, match=r"train\.micro_batch_rows is for a model with a processor"):
         jobs.fit(configure(setup, train__micro_batch_rows=2))
+
+
+def test_a_plan_keeps_the_recipes_size_and_axes_and_does_not_compile(setup):
+    config = load_config(configure(setup, train__micro_batch_tokens=96, layout__device="auto", train__batch_size=64))
+    layouts = [candidate.layout for candidate in Plan.of(config, Cluster.named("h100", 4, 8)).candidates]
+    found = {(layout.micro_batch_tokens, layout.degrees.splits_the_model, layout.compile) for layout in layouts}
+    assert found == {(96, False, False)}
+
+
+def test_verify_compares_a_bitwise_run_with_plain_pytorch(setup):
+    assert Trainer(configure(setup)).verify(steps=1)
 
 
 def test_rope_that_remembers_earlier_micro_batches_is_refused(setup):

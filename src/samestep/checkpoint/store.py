@@ -25,6 +25,7 @@ import torch
 from samestep import storage
 from samestep.checkpoint import manifest
 from samestep.checkpoint.tensors import StoredTensors
+from samestep.config import Config
 from samestep.distributed import World
 from samestep.errors import InputError, RunError, reraise_as, some
 from samestep.storage import Place, Url
@@ -78,6 +79,11 @@ class Checkpoint:
             for name in folder.files():
                 storage.copy(folder / name, copy / name)
         return copy
+
+    def is_continued_by(self, config: Config) -> bool:
+        """False if a new run of `config` only starts from these weights."""
+        is_ours = config.output is not None and self.path.parent.parent == storage.place(config.output)
+        return is_ours or "data" not in config.resume.without
 
     def damage(self, world: World = _SINGLE_PROCESS) -> str | None:
         """Describe the checkpoint's damage, or return None. The ranks divide its files among them."""

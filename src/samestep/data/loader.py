@@ -1,5 +1,6 @@
 """The loader: it splits each step's rows into micro-batches, collates this rank's, and prefetches them."""
 
+import logging
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -20,6 +21,8 @@ from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import InputError
 from samestep.types import Batch, StepData
+
+log = logging.getLogger(__name__)
 
 
 class CollateJob(NamedTuple):
@@ -78,6 +81,7 @@ class Loader:
     prefetch_steps: int = 2
     # After the size has fallen, the training thread collates too, and a tokenizer serves one thread at a time.
     _collating: threading.Lock = field(default_factory=threading.Lock)
+    _has_warned: bool = False  # of idle ranks
 
     def steps(self, feed: Feed) -> Generator[StepData]:
         """Every rank takes every step."""
@@ -144,6 +148,13 @@ class Loader:
     def _split(self, feed: Feed, rows: StepRows) -> _Split:
         batching = self.batching
         by_rank = split_step(rows.rows, batching, feed.by_rows)
+        working = sum(any(batches) for batches in by_rank)
+        if batching.bitwise and rows.progress.step and working < len(by_rank) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"Step {rows.progress.step} has micro-batches for only {working} of {len(by_rank)} ranks, so the "
+                "others idle. A lower train.micro_batch_tokens or train.micro_batch_rows gives more, in another recipe"
+            )
         local = enumerate(by_rank[batching.dp_rank])
         spare = rows.rows[0][:1] if rows.rows else ()
         jobs = [CollateJob(part, batching, rows.progress.step, number, () if part else spare) for number, part in local]

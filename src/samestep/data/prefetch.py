@@ -19,11 +19,12 @@ T = TypeVar("T")
 def in_thread(values: Iterator[T], device: torch.device, depth: int) -> Generator[T]:
     """Advance `values` on a background thread."""
 
-    def use_device() -> None:
+    def set_up() -> None:
+        torch.get_num_threads()  # A new thread's BLAS ignores `torch.set_num_threads` until torch has been asked there.
         if is_gpu(device):  # otherwise, pinning memory would open a context on GPU 0 from every rank
             torch.accelerator.set_device_index(device)
 
-    thread = ThreadPoolExecutor(1, "samestep-loader", use_device)
+    thread = ThreadPoolExecutor(1, "samestep-loader", set_up)
     try:
         coming = deque(thread.submit(next, values, None) for _ in range(depth))
         while (value := coming.popleft().result()) is not None:

@@ -14,7 +14,7 @@ from samestep.data.randomness import seed_all
 from samestep.distributed import local_part
 from samestep.engine.parallel_model import ParallelModel
 from samestep.errors import RanksDisagree
-from samestep.metrics import CHECKSUM_RANGE
+from samestep.metrics import CHECKSUM_RANGE, sum_exactly
 from samestep.schedule import derive_seed
 from samestep.types import Batch
 
@@ -48,6 +48,16 @@ def numbered(model: ParallelModel, batches: Sequence[Any], numbers: Sequence[int
         if ordered and torch.is_grad_enabled():
             stack.enter_context(model.network.register_forward_hook(after_forward))
         yield
+
+
+def sum_over_step(model: ParallelModel, counts: Sequence[Tensor], numbers: Sequence[int]) -> Tensor:
+    """The exact sum of the micro-batches' `counts` over all ranks, followed by that of each of the `numbers`."""
+    terms = torch.zeros(1 + len(counts), 1 + len(numbers), dtype=torch.float64, device=model.world.device)
+    for term, number in zip(terms[0, 1:], numbers, strict=True):
+        term.fill_(number)
+    if counts:
+        terms[1:, 0] = torch.stack(list(counts)).flatten()
+    return sum_exactly(terms * model.reports_metrics, model.world).float()
 
 
 @torch.no_grad()

@@ -19,7 +19,7 @@ from samestep.engine.generation import scheduler
 from samestep.engine.parallel_model import ParallelModel
 from samestep.engine.teacher import Teacher
 from samestep.errors import InputError, RunError, first_line
-from samestep.metrics import CHECKSUM, TOWER_FLOPS, MetricSums, read, sum_exactly
+from samestep.metrics import CHECKSUM, TOWER_FLOPS, MetricSums, read
 from samestep.models.heads import ZeroHead
 from samestep.optim.optimizer import Optimizer
 from samestep.optim.scaler import LossScaler
@@ -215,12 +215,7 @@ class Engine:
     def _sum_over_step(self, counts: Sequence[Tensor], *numbers: int) -> Tensor:
         """The sum of `counts`, followed by `numbers`, each summed over all ranks in one collective."""
         if self.is_bitwise:
-            terms = torch.zeros(len(counts) + 1, 1 + len(numbers), dtype=torch.float64, device=self.world.device)
-            for row, count in zip(terms, counts, strict=False):
-                row[0].copy_(count)
-            for total, number in zip(terms[-1, 1:], numbers, strict=True):
-                total.fill_(number)
-            return sum_exactly(terms * self.model.reports_metrics, self.world).float()
+            return bitwise.sum_over_step(self.model, counts, numbers)
         count = torch.stack(list(counts)).sum().float() if counts else torch.zeros((), device=self.world.device)
         local = torch.stack([count, *(count.new_full((), number) for number in numbers)])
         return self.world.all_reduce_sum(local * self.model.reports_metrics)

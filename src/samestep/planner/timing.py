@@ -171,6 +171,11 @@ def _fsdp_s(job: Job, sizes: Sizes, layout: Layout, blocks: int, compute_s: floa
     outer_bytes = sizes.outer_weights(layout, 0) * (itemsize + reduce_itemsize * sizes.outer_trainable)
     forward = cluster.ring_s(outer_bytes, shards, tensor) + gather + reduce + exposed(blocks * gather, compute_s / 3)
     count, pipelined, backward_s = job.micro_batches(layout).count, layout.pipeline > 1, 2 * compute_s / 3
+    if job.config.train.bitwise:  # every micro-batch sends its gradient, to the replicas too
+        ranks = shards * layout.replicate
+        sent = blocks * cluster.all_to_all_s(trainable * shards * itemsize / blocks, ranks, tensor)
+        gathers = count if layout.reshard else 1
+        return gathers * forward + count * exposed(blocks * gather * layout.reshard + sent, backward_s) + all_reduce / 2
     if not layout.reshard:
         return forward + exposed(blocks * reduce + all_reduce, 0 if pipelined else backward_s)
     earlier, final = (exposed(blocks * (gather + reduce) + all_reduce * n, backward_s) for n in (pipelined, 1))

@@ -81,7 +81,7 @@ def curves(runs: Sequence[RunData]) -> dict[str, list[Chart]]:
         return result
 
     learning = (_SAMPLING if "answer_tokens" in lines else {}) | _LEARNING
-    others = {metric: metric for metric in lines if metric not in (*learning, *_SPEED, *_MORE)}
+    others = {metric: metric for metric in lines if metric not in (*learning, *_SPEED, *_MORE, "weights_checksum")}
     more = {metric: metric for metric in _MORE if metric not in learning}
     sections = {"learning": learning | others, "speed": _SPEED, "more": more}
     return {

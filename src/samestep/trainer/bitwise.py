@@ -59,6 +59,8 @@ def set_up(config: Config, engine: Engine, precision: str, checkpoint: Checkpoin
     for key in ("micro_batch_tokens", "micro_batch_rows"):
         if getattr(config.layout, key) != "auto":
             log.info(f"layout.{key} has no effect in a bitwise run. train.{key} sets it, as a part of the recipe")
+    if checkpoint and not checkpoint.is_continued_by(config):
+        checkpoint = None
     stored = checkpoint.metadata.get(KEY, {}) if checkpoint else {}
     if train.cross_check_every and ranks == 1:
         log.warning("train.cross_check_every has no effect, as there is one data-parallel rank")

@@ -142,9 +142,7 @@ class ReferenceLogprobs:
 
     def _continues(self, checkpoint: Checkpoint) -> bool:
         """False if the checkpoint's own weights are the reference: in a new run, or after another objective."""
-        config = self._config
-        is_ours = checkpoint.path.parent.parent == storage.place(str(config.output))
-        return "reference" in checkpoint.metadata and (is_ours or "data" not in config.resume.without)
+        return "reference" in checkpoint.metadata and checkpoint.is_continued_by(self._config)
 
     def _table(self, dataset: Any) -> LogprobTable:
         if dataset not in self._tables:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from samestep.callbacks.base import State
+from samestep.checkpoint import weights_hash
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config, schema
@@ -85,18 +85,21 @@ def replay(config: Config, components: UserComponents | None = None) -> Replay:
 
 def _start(modality: Modality, earlier: Checkpoint | None, newest: Checkpoint) -> resume.Start:
     """The recipe is the newest checkpoint's, which may have been changed at the earlier one."""
-    end = resume.start_from(modality, newest, accept_changes=False)
-    began = end.origin.step
-    if schema.Resume(**newest.metadata["config"].get("resume", {})).run and earlier is None:
-        raise InputError(f"{newest.path} is the only checkpoint of a run that began from another; a replay needs two")
+    began = resume.start_from(modality, newest, accept_changes=False).origin.step
+    chosen = schema.Resume(**newest.metadata["config"].get("resume", {}))
     if began > (earlier.step if earlier else 0):
         raise InputError(f"the recipe changed after step {began}, whose checkpoint is gone; a replay needs it")
-    return resume.start_from(modality, earlier, accept_changes=True) if earlier else resume.Start()
+    if earlier is None:
+        if chosen != schema.Resume() or modality.model.module is not None:
+            raise InputError(f"{newest.path} is the run's only checkpoint, and the weights before it are not at hand")
+        return resume.Start()
+    start = resume.start_from(modality, earlier, accept_changes=True)
+    return replace(start, chosen=chosen) if (chosen.run, chosen.step) == (None, earlier.step) else start
 
 
 def _recompute(modality: Modality, world: World, folder: RunFolder, start: resume.Start, newest: Checkpoint) -> Replay:
-    state: State = start.state
-    result = Replay(state.step + 1, newest.step, newest.metadata.get("weights_hash"))
+    state = start.state
+    result = Replay(state.step + 1, newest.step, newest.metadata.get(weights_hash.KEY))
     log.info(f"Replaying steps {result.first_step} to {result.last_step}")
     records = world.on_rank0(lambda: list(_records(folder, result.first_step, result.last_step)))
     stored = {record["step"]: record for record in records if record["kind"] == "train"}

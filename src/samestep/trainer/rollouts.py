@@ -13,7 +13,6 @@ from typing import Any
 
 from torch import Tensor
 
-from samestep import storage
 from samestep.callbacks.watchdog import report_progress
 from samestep.checkpoint.store import Checkpoint
 from samestep.data.loader import Feed
@@ -62,7 +61,7 @@ class Rollouts:
         self._modality, self._engine, self._scorers, self._checkpoint = modality, engine, scorers, checkpoint
         self._needs, self._world = modality.needs, engine.world
         self.batches = RolloutBatches(modality, engine, modality.feed_of((), engine.loader.batching).by_rows)
-        continued = checkpoint if training and checkpoint and self._continues(checkpoint) else None
+        continued = checkpoint if training and checkpoint and checkpoint.is_continued_by(modality.config) else None
         self._reference = (
             ReferencePolicy(engine.model, continued) if training and self._needs.reference_policy else None
         )
@@ -222,9 +221,3 @@ class Rollouts:
 
         prepared, fields = objective.prepare_rollouts([[document.rollout for document in group] for group in groups])
         return [list(map(updated, *pair)) for pair in zip(groups, prepared, strict=True)], fields
-
-    def _continues(self, checkpoint: Checkpoint) -> bool:
-        """False if a new run only starts from the checkpoint's weights."""
-        config = self._modality.config
-        is_ours = config.output and checkpoint.path.parent.parent == storage.place(str(config.output))
-        return bool(is_ours) or "data" not in config.resume.without

@@ -201,7 +201,7 @@ class Trainer:
         """Recompute a bitwise run's newest checkpoint from the one before. The result is true if every bit agrees."""
         with self._call_scope():
             config = load_config(self.config, needs=["output"], has_eval=True)
-            result = replay(self._with_objects(config), self._components)
+            result = replay(self._with_objects(config), given_model.identified(self._components, config))
             log.log(logging.INFO if result else logging.WARNING, result.summary)
             return result
 
