@@ -1,6 +1,6 @@
 """Two plain SVG charts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from html import escape
 
 _WIDTH, _OURS, _THEIRS, _OTHER = 640, "#1f6fb2", "#9aa5ad", "#d9730d"
@@ -21,21 +21,25 @@ def bars(groups: Mapping[str, Mapping[str, float]], unit: str) -> str:
     return _picture(parts, top + 6)
 
 
-def curves(title: str, first: tuple[str, Sequence[float]], second: tuple[str, Sequence[float]]) -> str:
-    """Two named series over the steps."""
-    steps, low, high = len(first[1]), min(*first[1], *second[1]), max(*first[1], *second[1])
+def curves(title: str, first: tuple[str, Mapping[int, float]], second: tuple[str, Mapping[int, float]]) -> str:
+    """Two named series, each with its values by step. Their names are in the corner that the curves leave free."""
+    (begin, *_, end), (low, *_, high) = (
+        sorted({*first[1], *second[1]}),
+        sorted([*first[1].values(), *second[1].values()]),
+    )
+    names_top = 60 if first[1][max(first[1])] < (low + high) / 2 else 240
 
     def height(value: float) -> float:
         return 280 - 240 * (value - low) / (high - low)
 
-    parts = [_text(8, 22, title, 'font-weight="bold"'), _text(50, 300, "step 1"), _text(590, 300, str(steps))]
+    parts = [_text(8, 22, title, 'font-weight="bold"'), _text(50, 300, f"step {begin}"), _text(590, 300, str(end))]
     for value in (low + (high - low) * quarter / 4 for quarter in range(5)):
         parts.append(f'<path d="M50 {height(value):.1f}h560" stroke="#e3e6e8"/>')
         parts.append(_text(44, height(value) + 4, f"{value:.2f}", 'text-anchor="end"'))
     for index, ((name, values), colour) in enumerate(((first, _OURS), (second, _OTHER))):
-        points = " ".join(f"{50 + 560 * at / (steps - 1):.1f},{height(value):.1f}" for at, value in enumerate(values))
+        points = " ".join(f"{50 + 560 * (at - begin) / (end - begin):.1f},{height(y):.1f}" for at, y in values.items())
         parts.append(f'<polyline points="{points}" fill="none" stroke="{colour}"/>')
-        parts.append(_text(600, 60 + 18 * index, name, f'fill="{colour}" text-anchor="end"'))
+        parts.append(_text(600, names_top + 18 * index, name, f'fill="{colour}" text-anchor="end"'))
     return _picture(parts, 310)
 
 

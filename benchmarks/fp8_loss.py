@@ -57,7 +57,9 @@ def main() -> None:
 
     arguments.chart.parent.mkdir(parents=True, exist_ok=True)
     title = f"Training loss on {arguments.text.name}, in nats a byte"
-    arguments.chart.write_text(charts.curves(title, ("bf16", curves["bf16"]), (fp8, curves[fp8])))
+    arguments.chart.write_text(
+        charts.curves(title, *((name, dict(enumerate(curves[name], 1))) for name in ("bf16", fp8)))
+    )
     print(f"| Steps | {' | '.join(curves)} |\n| --- |{' ---: |' * len(curves)}")
     stretch = max(1, steps // 4)
     for start in range(0, steps, stretch):

@@ -113,6 +113,12 @@ def test_the_fine_tuning_examples_run_on_a_tiny_model(name, tmp_path):
     assert trains(ROOT / "examples" / f"{name}.yaml", tmp_path, *TINY)
 
 
+def test_the_grpo_example_runs_on_a_tiny_model(tmp_path):
+    short = f"output={tmp_path}/run", "train.length=1", "eval.max_rows=2", "layout.device=cpu", "log.to=[]"
+    assert samestep.Trainer(load_config(ROOT / "examples" / "grpo.yaml", [*short, *TINY])).fit().finished
+    assert jobs.column({"output": tmp_path / "run"}, "reward/starts_right") == [0]
+
+
 def test_the_hybrid_example_runs_packed_on_a_tiny_model(tmp_path, model_of):
     tiny = f"model.name={model_of('qwen3_5_text')}", "model.overrides.vocab_size=258", *TINY[1:]
     assert trains(ROOT / "examples" / "hybrid.yaml", tmp_path, *tiny)

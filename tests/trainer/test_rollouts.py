@@ -76,6 +76,15 @@ def test_a_round_and_the_reference_resume_on_another_layout(grpo):
         plain.assert_close(sampled.gradients_at(moved, step), sampled.gradients_at(whole, step))
 
 
+def test_a_round_is_sampled_anew_if_the_objective_changes_within_it(grpo):
+    config = grpo(records=MANY, options={"steps_per_round": 2}, train__length=2, train__batch_size=2)
+    jobs.fit(config, stop_at=1)
+    config["objective"]["kl_weight"] = 0.1
+    jobs.fit(config, accept_changes=True)
+    assert [len(groups_of(config, call)) for call in (0, 1)] == [4, 2]
+    assert "since the run had none until now" in jobs.said(config) and jobs.records(config)[1]["kl"] < 1e-9
+
+
 def test_a_prompt_runs_once_and_samples_without_an_advantage_not_at_all(grpo, monkeypatch):
     records = [{"prompt": letter + "abcdefghijklmnopqrstuvwxyz", "kind": "varied"} for letter in "123"]
     config, tokens = grpo(layout={"micro_batch_tokens": 100}, records=[*records, PROMPTS[2]]), []
@@ -137,12 +146,13 @@ def test_a_long_prompt_is_dropped_and_an_answer_ends_at_the_last_position(grpo):
 
 def test_an_evaluation_gives_the_held_out_reward_and_leaves_training_alone(grpo, write):
     settings = {"data__eval": write("held.jsonl", MANY), "eval__at_start": True, "eval__scores": ["valid_json"]}
-    settings |= {"eval__max_new_tokens": 2, "eval__best": {"best": {"metric": "reward"}}}
+    settings |= {"eval__max_new_tokens": 1, "eval__train_rows": 2, "eval__best": {"best": {"metric": "reward"}}}
     config, without = grpo(**settings), grpo(output="without")
     state, _ = jobs.fit(config), jobs.fit(without)
     jobs.assert_identical(jobs.stored(config, "model/"), jobs.stored(without, "model/"))
-    last = json.loads(Path(f"{config['output']}-rewards", "samples.jsonl").read_text().splitlines()[-1])
-    records = jobs.records(config, "eval")
+    last = json.loads(Path(f"{config['output']}-rewards", "samples.jsonl").read_text().splitlines()[-2])
+    records = [record for record in jobs.records(config, "eval") if record["set"] == "eval"]
+    assert records[-1]["sampled_cut_off"] == fmean(not sampled.is_stopped(answer) for _, answer, _ in last)
     assert records[-1]["reward"] == -records[-1]["loss"] == pytest.approx(fmean(reward for *_, reward in last))
     assert len(last) == records[-1]["answers"] == len(MANY)
     assert state.best["best"]["value"] == max(record["reward"] for record in records)

@@ -72,7 +72,7 @@ SOURCE.split: The dataset's split. Defaults to `train`, `validation` or `test`, 
 SOURCE.name: The name in metrics. Defaults to the file's
 SOURCE.weight: The sampling weight in a [mixture](mixing.md#mixtures)
 
-objective.kind: Next-token prediction, [DPO](preferences.md), [KTO](kto.md), [classification](classification.md), a [reward model](reward-models.md), [distillation](distillation.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
+objective.kind: Next-token prediction, [DPO](preferences.md), [KTO](kto.md), [GRPO](grpo.md), [classification](classification.md), a [reward model](reward-models.md), [distillation](distillation.md) or [BEST-RQ](speech.md#pretraining-without-transcripts)
 objective.average: Whether tokens or documents are weighted equally
 objective.normalize: Divides the loss by the `sum` of target weights or the `count` of targets
 objective.loss: DPO's own, or [IPO, SimPO or ORPO](preferences.md#ipo-simpo-and-orpo)
@@ -133,7 +133,7 @@ train.generation_batch_size: The samples that a bitwise run generates at once
 train.cross_check_every: Steps between a bitwise run's comparisons of its ranks. Not part of the recipe
 
 optimizer.kind: The [optimizer](optimizers.md#optimizers)
-optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO and KTO divide these by 20, and ORPO by 2.5. Adafactor has [other defaults](optimizers.md#optimizers)
+optimizer.lr: Peak learning rate. `auto` is 2e-5, or 3e-4 from scratch, or 2e-4 with LoRA. DPO, KTO and GRPO divide these by 20, and ORPO by 2.5. Adafactor has [other defaults](optimizers.md#optimizers)
 optimizer.lr_at_targets: Scales each step's learning rate by `sqrt(target_tokens / this value)`
 optimizer.betas: Adam's betas
 optimizer.eps: Adam's epsilon

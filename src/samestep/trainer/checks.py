@@ -147,6 +147,8 @@ def announce_exceptions(modality: Modality, network: Any) -> None:
         log.warning(
             f"Training without {some(sources)}, which objective.kind = {modality.config.objective.kind} turns off"
         )
+    if modality.needs.samples and not modality.config.train.bitwise:
+        log.info("Another layout gives the same samples, except where rounding decides between two tokens")
     if not isinstance(network, Network):
         return
     text = network.model.config.get_text_config()

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from samestep.checkpoint.store import Checkpoint
+from samestep.config import Config
+from samestep.config.recipe import differences, recipe
 from samestep.data.prompt_records import prompt_from_json, prompt_to_json
 from samestep.errors import InputError
 from samestep.modalities.base import Modality
@@ -48,8 +50,8 @@ class Round:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, modality: Modality) -> "Round | None":
-        """None if the checkpoint is between two rounds, or is from other data."""
-        if _TENSOR not in checkpoint.tensors.entries or checkpoint.metadata["fingerprints"] != modality.fingerprints():
+        """None if the checkpoint is between two rounds, or its round was made from other data or settings."""
+        if _TENSOR not in checkpoint.tensors.entries or _has_changed(checkpoint, modality):
             return None
         stored = json.loads(checkpoint.tensors.read([_TENSOR])[_TENSOR].numpy().tobytes())
         if stored["format"] > _FORMAT:
@@ -62,3 +64,9 @@ class Round:
 
         updates: Any = [([group(*entry) for entry in groups], fields) for groups, fields in stored["updates"]]
         return cls(stored["first_step"], stored["ends"], updates)
+
+
+def _has_changed(checkpoint: Checkpoint, modality: Modality) -> bool:
+    changes = differences(recipe(Config.model_validate(checkpoint.metadata["config"])), recipe(modality.config))
+    is_other_data = checkpoint.metadata["fingerprints"] != modality.fingerprints()
+    return is_other_data or any(key.startswith(("objective.", "sampling.")) for key in changes)

@@ -127,6 +127,8 @@ class Rollouts:
         rows = [row for step in feed.steps() for row in step.rows]
         groups = self._rollouts(rows, range(len(rows)), 1, 0, between)
         fields = {name: value for name, value in statistics(groups).items() if name != "reward_std"}
+        if self._modality.config.eval.scores:  # which report `cut_off` for their greedy answers
+            fields["sampled_cut_off"] = fields.pop("cut_off")
         if self._scorers:
             after_batch([])  # The set is one batch, and scoring it needs no micro-batch.
             return {"loss": float("nan") if fields["reward"] is None else 0 - fields["reward"]} | fields
