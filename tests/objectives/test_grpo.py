@@ -245,6 +245,7 @@ def test_images_give_plain_pytorchs_gradient(grpo, tmp_path, tmp_path_factory, f
     groups = zip(inputs, groups_of(config, tokenize=repr), strict=True)
     groups = [[(prompt, answer, reward) for _, answer, reward in group] for prompt, group in groups]
     plain_loss(model, groups, logprobs=logprobs).backward()
-    found = gradients_at(config, 1)
-    plain.assert_close(found, {name: weight.grad for name, weight in model.named_parameters() if name in found})
+    found, weights = gradients_at(config, 1), dict(model.named_parameters())
+    unused = {name: torch.zeros_like(weights[name]) for name in found if weights[name].grad is None}
+    plain.assert_close(found, {name: weights[name].grad for name in found} | unused)
     assert jobs.column(config, "sampler_gap")[0] < 1e-5

@@ -117,6 +117,7 @@ def test_the_grpo_example_runs_on_a_tiny_model(tmp_path):
     short = f"output={tmp_path}/run", "train.length=1", "eval.max_rows=2", "layout.device=cpu", "log.to=[]"
     assert samestep.Trainer(load_config(ROOT / "examples" / "grpo.yaml", [*short, *TINY])).fit().finished
     assert jobs.column({"output": tmp_path / "run"}, "reward/starts_right") == [0]
+    assert "sampling:\n  max_new_tokens: 5" in (tmp_path / "run" / "model" / "README.md").read_text()
 
 
 def test_the_hybrid_example_runs_packed_on_a_tiny_model(tmp_path, model_of):

@@ -13,6 +13,7 @@ import yaml
 
 from samestep.config.schema.audio import Audio
 from samestep.config.schema.objective import without_unused_keys
+from samestep.config.schema.sampling import Sampling
 from samestep.config.schema.training import BITWISE_KEYS
 from samestep.report.settings import public
 from samestep.storage import Place
@@ -21,7 +22,7 @@ from samestep.version import installed_version
 log = logging.getLogger(__name__)
 
 NAME, BESIDE = "README.md", "README.samestep.md"
-_RECIPE = ("seed", "model", "data", "objective", "train", "optimizer", "schedule")
+_RECIPE = ("seed", "model", "data", "objective", "sampling", "train", "optimizer", "schedule")
 _SHOWN_LABELS = 100
 _PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run", "teacher")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -75,11 +76,13 @@ def _parsed(line: bytes) -> dict[str, Any]:
 
 def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the recipe without credentials, local folders, and the keys that do not apply to this run."""
-    recipe = _without_folders(public({key: config[key] for key in _RECIPE}))
+    recipe = _without_folders(public({key: config[key] for key in _RECIPE if key in config}))
     for key in ("cross_check_every",) if recipe["train"].get("bitwise") else ("bitwise", *BITWISE_KEYS):
         recipe["train"].pop(key, None)
     if recipe["data"].get("audio") == Audio().model_dump(mode="json"):
         del recipe["data"]["audio"]
+    if recipe.get("sampling") == Sampling().model_dump(mode="json"):
+        del recipe["sampling"]
     return recipe | {"objective": without_unused_keys(recipe["objective"])}
 
 
@@ -148,7 +151,7 @@ def _lines(
         yield "| Set | Step | Metric | Value |\n| --- | --- | --- | --- |"
     for record in records:
         training = record["kind"] == "train"
-        for metric in ("loss", "accuracy", "reward_accuracy") if training else record:
+        for metric in ("loss", "accuracy", "reward", "reward_accuracy") if training else record:
             if metric not in ("step", "eval_s") and isinstance(value := record.get(metric), int | float):
                 shown = f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
                 where = "training" if training else _code(_without_folders(record.get("set")))
