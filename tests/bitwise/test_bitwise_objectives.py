@@ -97,6 +97,18 @@ def test_an_objective_gives_the_same_bits_on_another_layout(setup, tmp_path, emp
     assert Trainer(config | {"output": other["output"]}).replay()
 
 
+def test_a_step_in_which_nothing_trains_gives_the_same_bits(setup, tmp_path):
+    """Adam's momentum still moves the weights in it."""
+    (tmp_path / "rewards.py").write_text(sampled.REWARDS)
+    rewards = f"{tmp_path / 'rewards.py'}:varied"
+    config = sampling(setup, tmp_path, kind="grpo", rewards=rewards, group_size=4, drop_no_signal=True)
+    config["data"] |= {"eval": None, "shuffle": False}
+    config["train"] |= {"batch_size": 1, "cross_check_every": 1}
+    same_bits.assert_same_on(config, {"shard": 2})
+    assert [record["loss"] is None for record in jobs.records(config)] == [False, False, True]
+    assert len(set(jobs.column(config, "weights_checksum"))) == 3
+
+
 def test_a_references_cached_scores_depend_on_no_other_run(setup, tmp_path, empty_cache):
     """A run without train.bitwise, and a shorter bitwise one, fill the cache first."""
     same_bits.fit(config := preferences(setup, tmp_path, kind="dpo"))

@@ -160,6 +160,7 @@ class Engine:
             else:
                 sizes = sum(len(batch.target_ids) for batch in batches), sum(batch.tokens for batch in batches)
                 total, targets, tokens = self._sum_over_step(counts, *sizes)
+            unrun_count = 0.0
             if unrun := data.only_counted:
                 unrun_count = float(objective.count(unrun))
                 total, targets = total + unrun_count, targets + len(unrun.target_ids)
@@ -192,7 +193,7 @@ class Engine:
                 torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
         sums = MetricSums(self.model.in_lockstep, self.is_bitwise)
         self._add_metrics(sums, objective, batches, counts, results)
-        if unrun:
+        if unrun or self.is_bitwise:  # where dummies have no metrics, and a step may have nothing else
             sums.add({"loss": (total.new_zeros(()), total.new_full((), unrun_count * (self.world.rank == 0)))})
         if getattr(network, "has_media", False):
             sums.add({TOWER_FLOPS: (torch.full((), network.tower_flops, device=device), None)})
