@@ -16,6 +16,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 from samestep import Callback, Trainer
 from samestep.config import load_config
+from samestep.config.recipe import differences, recipe
 from samestep.data import summary
 from samestep.errors import InputError
 from samestep.planner.cluster import Cluster
@@ -172,6 +173,18 @@ def test_the_recipe_has_the_sampling_and_the_references_but_not_the_place_of_a_r
 
 
 @pytest.mark.parametrize(
+    "rewards",
+    [
+        ({"model": "first/model"}, {"model": "second/model"}),
+        [{"scorer": s, "name": "right"} for s in ("number", "math")],
+    ],
+)
+def test_another_reward_with_the_same_name_is_another_recipe(rewards):
+    before, after = (recipe(load_config({"objective": {"kind": "grpo", "rewards": [reward]}})) for reward in rewards)
+    assert list(differences(before, after)) == ["objective.rewards"]
+
+
+@pytest.mark.parametrize(
     ("settings", "message"),
     [
         ({"objective__rewards": []}, "objective.rewards is missing"),
@@ -181,6 +194,7 @@ def test_the_recipe_has_the_sampling_and_the_references_but_not_the_place_of_a_r
         ({"sampling__temperature": 0}, "sampling.temperature"),
         ({"data__packing": "concat"}, "where a row is one prompt"),
         ({"data__overlong": "error", "data__seq_len": 8}, "set data.overlong to drop"),
+        ({"layout__loader_workers": 2}, "layout.loader_workers does not apply to a run that samples"),
         ({"train__length": "1000 tokens"}, "lengths are not known in advance"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

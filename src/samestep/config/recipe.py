@@ -18,9 +18,10 @@ def recipe(config: Config) -> dict[str, Any]:
     flat |= {f"data.audio.{key}": value for key, value in flat.pop("data.audio").items() if key != "normalise_text"}
     flat["optimizer.momentum"] = config.optimizer.momentum_in_use
     if flat.get("objective.rewards") and config.objective.kind not in REGISTERED["objective"]:
-        flat["objective.rewards"] = {
-            scorer.field: scorer.weight for scorer in config.objective.rewards
-        }  # files may move
+        flat["objective.rewards"] = {  # A function's file may move, or be mended.
+            scorer.field: [scorer.model or scorer.scorer.rpartition(":")[2], scorer.weight]
+            for scorer in config.objective.rewards
+        }
     if config.train.bitwise:
         flat |= {"train.micro_batch_tokens": config.train.fixed_tokens, **layout_in_recipe(config.layout)}
     if flat.get("objective.tools") and config.objective.kind not in REGISTERED["objective"]:

@@ -54,6 +54,9 @@ def check_config(modality: Modality) -> None:
         "eval.micro_batch_tokens": config.eval.micro_batch_tokens,
         "eval.micro_batch_rows": config.eval.micro_batch_rows,
         "layout.prefetch_steps": config.layout.prefetch_steps != schema.Layout().prefetch_steps,
+        "layout.loader_workers": config.layout.loader_workers,
+        "data.audio.speeds": config.data.audio.speeds != [1.0],
+        "data.audio.spec_augment": config.data.audio.spec_augment,
     }
     for key in (key for key, is_set in for_fixed_rows.items() if is_set and modality.needs.samples):
         raise InputError(f"{key} does not apply to a run that samples its own answers; leave it out")
