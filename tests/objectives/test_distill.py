@@ -263,8 +263,9 @@ def test_on_policy_refuses_answers_that_are_too_long_for_the_teacher_and_a_plain
 
 def test_a_resume_is_exact_and_refuses_other_teacher_weights(distill, write):
     settings = {"train__length": 3, "data__eval": write("held.jsonl", HELD), "model__overrides": {"resid_pdrop": 0.5}}
+    settings["eval__best"] = {"nearest": {"metric": "divergence"}}
     whole, broken = (distill("gpt2", output=name, **settings) for name in ("whole", "broken"))
-    jobs.fit(whole)
+    assert jobs.fit(whole).best["nearest"]["mode"] == "min"
     jobs.fit(broken, stop_at=1)
     folder = broken["objective"]["teacher"]
     teachers.make("qwen3", seed=2).save_pretrained(folder)

@@ -63,7 +63,10 @@ TRAIN_LOSS = "train_loss"
 #: The fields that say how much worse a set is than the sample of `eval.train_rows`, each with its metric.
 GAPS = {"gap": "loss", "accuracy_gap": "accuracy", "perplexity_gap": "perplexity"}
 #: The built-in metrics for which lower is better, and those for which higher is.
-MINIMIZED = ("loss", "loss_per_document", "perplexity", *GAPS, TRAIN_LOSS, "wer", "cer", "mae", "cut_off")
+MINIMIZED = (
+    "loss", "loss_per_document", "perplexity", *GAPS, TRAIN_LOSS, "wer", "cer", "mae", "cut_off", "divergence",
+    "lm_loss",
+)  # fmt: skip
 _MAXIMIZED = (*MAXIMIZED, "weighted_score")
 
 
