@@ -64,7 +64,7 @@ def test_rewards_are_functions_lambdas_and_partials(folder, tmp_path):
     trainer = Trainer(config, model=load(folder), train_data=records, rewards=rewards)
     Trainer(config, model=folder, train_data=records, rewards=[lambda **arguments: 1 / 0])  # is never called
     trainer.fit(stop_at=1)
-    with pytest.raises(InputError, match=r"objective.rewards: .*'lambda': 0.5, 'remainder_3'"):
+    with pytest.raises(InputError, match=r"objective.rewards: .*'lambda': \['lambda', 0.5\], 'remainder_3'"):
         Trainer(config, model=load(folder), train_data=records, rewards=rewards[0]).fit()
     with pytest.raises(InputError, match="remainder is a function that was given to a Trainer"):
         Trainer(tmp_path / "run" / "config.yaml").fit()

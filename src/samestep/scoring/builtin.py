@@ -61,11 +61,13 @@ def valid_json(answer: str, reference: str) -> bool:
 _SCORERS: dict[str, Callable[[str, str], bool | None]] = {
     scorer.__name__: scorer for scorer in (exact_match, contains, number, math, valid_json)
 }
+#: The scorers that need a reference.
+COMPARING = _SCORERS.keys() - {"valid_json"}
 
 
 def score(name: str, answer: str, reference: str | None) -> bool | None:
     """Reasoning, and the whitespace around a text, are not compared."""
-    if reference is None and name != "valid_json":
+    if reference is None and name in COMPARING:
         return None
     return _SCORERS[name](*(text.rpartition("</think>")[2].strip() for text in (answer, reference or "")))
 

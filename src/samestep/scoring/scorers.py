@@ -73,6 +73,11 @@ class Scorers:
         }
         self._models: dict[str, RewardModel] = {}
 
+    @property
+    def need_references(self) -> bool:
+        """Whether it is known that no scorer applies to a record without a reference."""
+        return all(spec.scorer in builtin.COMPARING for spec in self.specs.values())
+
     def load_models(self, world: World) -> None:
         """Every rank calls this before `check` and `score`."""
         for name, spec in self.specs.items():

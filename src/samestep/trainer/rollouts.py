@@ -46,8 +46,15 @@ def load_rewards(modality: Modality, world: World, training: bool) -> Scorers:
     if not scorers.specs:
         raise InputError("objective.rewards is missing; set it like objective.rewards=[number] or [FILE.py:FUNCTION]")
     scorers.load_models(world)
+    checked: list[Prompt] = []
     for source in modality.datasets.train.sources if training else ():
-        scorers.check([modality.prompt_of(document) for document in islice(source.rows.examples(), _CHECKED_PROMPTS)])
+        scorers.check(prompts := list(map(modality.prompt_of, islice(source.rows.examples(), _CHECKED_PROMPTS))))
+        checked += prompts
+    if checked and scorers.need_references and all(prompt.reference is None for prompt in checked):
+        raise InputError(
+            f"objective.rewards compares answers with references, and the records from {checked[0].origin} on have "
+            "none; name their column in data.columns, like `columns: {prompt: question, completion: target}`"
+        )
     return scorers
 
 
