@@ -190,6 +190,7 @@ def test_another_reward_with_the_same_name_is_another_recipe(rewards):
         ({"objective__rewards": []}, "objective.rewards is missing"),
         ({"objective__rewards": ["number", "contains"]}, "compares answers with references, and the records from"),
         ({"objective__group_size": 1}, "group_size"),
+        ({"objective__sampler_correction": False, "objective__correction_cap": 3}, "correction_cap needs"),
         ({"objective__iterations": 3}, "a train.batch_size that is a multiple of it"),
         ({"objective": {"kind": "lm"}}, "the sampling section is for"),
         ({"sampling__temperature": 0}, "sampling.temperature"),

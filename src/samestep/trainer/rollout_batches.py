@@ -110,7 +110,7 @@ class RolloutBatches:
         model, world = self.engine.model, self.engine.world
         numbers = {document: number for number, document in enumerate(d for group in groups for d in group)}
         step, results = self.engine.retrying(run)
-        local = {}
+        local: dict[int, list[float]] = {}
         for documents, result in zip(step.documents, results, strict=True) if model.reports_metrics else ():
             values = iter(result[0].tolist())
             local |= {numbers[d]: [next(values) for _ in d.rollout.sampler_logprobs] for d in documents}

@@ -111,6 +111,12 @@ class _GRPO(_Keys):
                 raise ValueError(f"{key} needs objective.tools")
         return self
 
+    @model_validator(mode="after")
+    def _cap_needs_correction(self) -> Self:
+        if self.sampler_correction is False and self.correction_cap != _GRPO.model_fields["correction_cap"].default:
+            raise ValueError("correction_cap needs objective.sampler_correction")
+        return self
+
 
 class _Classify(_Keys):
     maximized = ("accuracy", "f1", "pearson")

@@ -108,7 +108,5 @@ def _encode_prompts(source: SourceFiles, encoder: MediaEncoder, chunk: Chunk) ->
         return [(encoded, digest, IMAGE * bool(images) + AUDIO * bool(clips))]
 
     results, origins, stats = map_records(encode, chunk, source.files, source.reading)
-    encoded, hashes, flags = ([result[index] for result in results] for index in range(3))
-    return prompt_dataset(
-        encoded, origins, stats, source.reading, kinds=np.array(flags, np.uint8), **hash_array(hashes)
-    )
+    kinds, hashes = np.array([kind for *_, kind in results], np.uint8), hash_array([digest for _, digest, _ in results])
+    return prompt_dataset([encoded for encoded, *_ in results], origins, stats, source.reading, kinds=kinds, **hashes)
