@@ -141,6 +141,7 @@ def test_a_long_prompt_is_dropped_and_an_answer_ends_at_the_last_position(grpo):
     config = grpo("gpt2", records=records, data__seq_len=64, sampling__max_new_tokens=200)
     jobs.fit(config)
     assert "1 dropped, being longer than" in jobs.said(config)
+    assert "as plain text, without the model's chat template" in jobs.said(config)
     ((*group,),) = groups_of(config)
     assert max(len(prompt + answer) for prompt, answer, _ in group) == 64
 

@@ -59,8 +59,8 @@ def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
 
 
 def warn_of_plain_prompts(name: str, dataset: TokenDataset) -> None:
-    if count := dataset.stats.forms["completion"]:
-        roles = "instruction: prompt" if dataset.pairs else "instruction: prompt, output: completion"
+    if count := dataset.stats.forms["text" if dataset.prompts else "completion"]:
+        roles = "instruction: prompt" if dataset.pairs or dataset.prompts else "instruction: prompt, output: completion"
         log.warning(
             f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
             f"chat template. To train on them as chats, give the prompt the role instruction, like "

@@ -53,7 +53,7 @@ def load_rewards(modality: Modality, world: World, training: bool) -> Scorers:
     if checked and scorers.need_references and all(prompt.reference is None for prompt in checked):
         raise InputError(
             f"objective.rewards compares answers with references, and the records from {checked[0].origin} on have "
-            "none; name their column in data.columns, like `columns: {prompt: question, completion: target}`"
+            "none; call their column answer, or give it the role completion in data.columns"
         )
     return scorers
 
