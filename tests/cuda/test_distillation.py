@@ -35,7 +35,7 @@ def planned_bytes(config, ranks):
 
 
 def steady_step(config, ranks=1):
-    steps = [each[-1] for each in launch.run(count_steps, config, ranks=ranks)]
+    steps = [each[-1] for each in launch.run(count_steps, config, ranks=ranks, one_machine=False)]
     assert "Not " not in jobs.said(config)
     for step in steps:
         assert (step.counts.waits, step.counts.pageable_copies, step.counts.compiled_graphs) == (0, 0, 0)
@@ -46,23 +46,23 @@ def steady_step(config, ranks=1):
     return step
 
 
-@pytest.mark.parametrize("compile", [False, jobs.slow(True)])
-def test_the_whole_job_takes_less_memory_than_one_micro_batchs_logits(tmp_path, compile):
+@pytest.mark.parametrize(("compile", "ranks"), [(False, 1), jobs.slow(True, 2)])
+def test_the_whole_job_takes_less_memory_than_one_micro_batchs_logits(tmp_path, compile, ranks):
     teacher = workloads.SHAPES["gemma3"] | {"vocab_size": VOCABULARY + 128, "hidden_size": 512}
     settings = {"objective.divergence": "jsd", "objective.temperature": 2, "objective.lm_share": 0.1}
-    settings |= {"layout.compile": compile, "layout.kernels.attention": "flash"}
-    step = steady_step(distillation(tmp_path, "llama", teacher, settings))
+    settings |= {"layout.compile": compile, "layout.kernels.attention": "flash", "layout.tensor": ranks}
+    step = steady_step(distillation(tmp_path, "llama", teacher, settings), ranks)
     assert step.tokens == step.micro_batches * TOKENS
     assert step.peak_allocated < 2 * TOKENS * VOCABULARY  # in bf16, of one model
     # Three products with the student's output layer, and one with the teacher's.
-    assert step.counts.flops > 0.99 * 2 * step.tokens * VOCABULARY * (3 * 256 + 512)
+    assert step.counts.flops > 0.99 * 2 * step.tokens * VOCABULARY * (3 * 256 + 512) / ranks
 
 
-@pytest.mark.parametrize("layout", [{"tensor": 2, "pipeline": 2}, jobs.slow({"context": 2})], ids=str)
+@pytest.mark.parametrize("layout", [{"pipeline": 2}, jobs.slow({"context": 2})], ids=str)
 def test_a_4_bit_teacher_beside_a_student_on_model_axes(tmp_path, layout):
     settings = {f"layout.{axis}": degree for axis, degree in layout.items()} | {"objective.teacher_quantize": "nf4"}
     teacher = workloads.SHAPES["deep"] | {"vocab_size": VOCABULARY, "hidden_size": 512}
-    steady_step(distillation(tmp_path, "llama", teacher, settings | {"train.batch_size": 8}), 2 ** len(layout))
+    steady_step(distillation(tmp_path, "llama", teacher, settings | {"train.batch_size": 8}), ranks=2)
 
 
 @pytest.mark.slow
