@@ -51,3 +51,10 @@ def test_a_bitwise_step_costs_no_wait_no_traffic_and_less_than_a_gradient(tmp_pa
 def test_other_bitwise_steps_do_not_wait(tmp_path, shape, ranks, settings):
     step, _ = steady_step(tmp_path, shape, ranks, settings | {"train.bitwise": True})
     assert (step.counts.waits, step.counts.pageable_copies) == (0, 0)
+
+
+@pytest.mark.slow
+def test_a_context_exchange_that_would_compile_is_refused(tmp_path):
+    settings = {"train.bitwise": True, "layout.context": 2, "layout.context_exchange": "ring"}
+    with pytest.raises(AssertionError, match=r"train\.bitwise does not work with layout\.context_exchange = ring"):
+        steady_step(tmp_path, "llama", 2, settings)

@@ -1,7 +1,7 @@
 """Splitting a step's rows into micro-batches for the data-parallel ranks.
 
 The gradient is a sum over documents, so every split gives the same step. Each rank computes the same split from the
-documents' lengths alone, without communication.
+documents' lengths alone, without communication. A bitwise run's micro-batches do not depend on the ranks at all.
 """
 
 import heapq
@@ -61,8 +61,8 @@ def split_step(rows: Sequence[Sequence[Any]], config: BatchingConfig, by_rows: b
     else:
         max_tokens, max_rows = max([config.max_tokens, *map(_tokens, units)]), config.max_rows or _FIXED_ROWS
         needed = max(sum(map(_tokens, rows)) / max_tokens, len(rows) / max_rows if by_rows else 0)
-        sizes = {"max_tokens": max_tokens, "max_rows": max_rows, "dp_size": nominal_ranks_for(needed)}
-        by_nominal_rank = split_among_ranks(rows, replace(config, count_multiple=1, **sizes))  # type: ignore[arg-type]
+        nominal = replace(config, max_tokens=max_tokens, max_rows=max_rows, dp_size=nominal_ranks_for(needed))
+        by_nominal_rank = split_among_ranks(rows, replace(nominal, count_multiple=1))
         numbered = [batch for batches in zip_longest(*by_nominal_rank) for batch in batches if batch]
     return _with_dummies([numbered[rank :: config.dp_size] for rank in range(config.dp_size)], config)
 

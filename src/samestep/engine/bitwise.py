@@ -30,7 +30,8 @@ def numbered(model: ParallelModel, batches: Sequence[Any], numbers: Sequence[int
     """While `batches` run in order, each draws the random numbers of its number, and a dummy adds no gradient."""
     remaining, ordered = iter(zip(batches, numbers, strict=True)), model.ordered_sums
     # The ranks that share a micro-batch draw differently, unless they hold the same activations.
-    place = model.place[0], model.place[1] - (model.world.rank - model.dropout_rank)
+    stage, index = model.place
+    place = stage, index - (model.world.rank - model.dropout_rank)
     current: Any = None
 
     def before_forward(network: nn.Module, args: Any) -> None:

@@ -146,7 +146,8 @@ def parallelize(
         divisible, cost = Divisible.of(model, requested), Cost.of(model)
         layers = model.get_submodule(divisible.layers) if divisible.layers else torch.nn.ModuleList()
         costs = [block_flops(block, model) for block in layers]
-        network.sharding = _shard_sequences(model, divisible, requested, mesh, dense, notes)
+        refuses_flex = layout.bitwise and world.device.type == "cuda"
+        network.sharding = _shard_sequences(model, divisible, requested, mesh, dense, notes, refuses_flex)
         for module in experts if layout.expert > 1 else ():
             shard_experts(module, mesh.expert, sparse)
         if layout.pipeline > 1:
@@ -211,6 +212,7 @@ def _shard_sequences(
     mesh: ParallelMesh,
     sharder: WeightSharder,
     notes: list[str],
+    refuses_flex: bool,
 ) -> ModelParallelSharding:
     tensor = vocabulary = context = None
     if mesh.tensor.size > 1:
@@ -223,6 +225,11 @@ def _shard_sequences(
         exchange, key_heads = requested.context_exchange, divisible.heads_per_rank(mesh.tensor.size)[1]
         if exchange == "auto":
             exchange = "gather" if key_heads % mesh.context.size else "heads"
+        if refuses_flex and exchange != "heads":
+            raise InputError(
+                f"train.bitwise does not work with layout.context_exchange = {exchange} on a GPU, "
+                "where it compiles FlexAttention; set it to heads"
+            )
         context = ContextParallel(model, mesh.context, exchange)
         notes.append(f"context_exchange {exchange}")
         record_auto_values({"layout.context_exchange": exchange})

@@ -8,6 +8,7 @@ weights, and the updated weights are all-gathered.
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -92,11 +93,9 @@ class Replicated(Placement):
             with phase("backward"):
                 for names, bucket in self._ordered_buckets:
                     sums.add(bucket, [self._sums.pop(name, None) for name in names])
-        on_any_rank = dict(
-            zip(self.weights, self._world.all_reduce_max([n in used for n in self.weights]), strict=True)
-        )
+        used = set(compress(self.weights, self._world.all_reduce_max([name in used for name in self.weights])))
         for names, bucket in self._ordered_buckets:
-            bucket.used = {index for index, name in enumerate(names) if on_any_rank[name]}
+            bucket.used = {index for index, name in enumerate(names) if name in used}
         with phase("backward"):
             self._take_in_place_changes()
             sums.finish()

@@ -172,11 +172,8 @@ class MemoryAutotuner:
                 advice = f"lower {_BITWISE_SIZES}, which changes the recipe; or {advice}"
                 raise RunError(f"out of memory, with the micro-batches of train.bitwise{tried} ({cause}); {advice}")
             raise RunError(f"out of memory, even with one row in a micro-batch{tried} ({cause}); {advice}")
-        unless = (
-            ""
-            if model.in_lockstep or layout.bitwise
-            else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
-        )
+        is_exact = model.in_lockstep or layout.bitwise
+        unless = "" if is_exact else ", unless dropout, BatchNorm or the loss depends on the micro-batch"
         log.warning(f"Out of memory: taking the step again with {change}, which gives the same result{unless}")
         if is_gpu(model.world.device):
             torch.accelerator.empty_cache()
@@ -211,11 +208,8 @@ class MemoryAutotuner:
     def _use(self, layout: Layout) -> None:
         self.layout = replace(layout, attention=self.layout.attention, fixed_tokens=self.layout.fixed_tokens)
         self._network.activation_policy = layout.activation_policy
-        sizes: Any = {
-            "max_tokens": self.layout.fixed_tokens or layout.micro_batch_tokens,
-            "max_rows": layout.micro_batch_rows,
-        }
-        self._loader.batching = replace(self._loader.batching, **sizes)
+        tokens = self.layout.fixed_tokens or layout.micro_batch_tokens
+        self._loader.batching = replace(self._loader.batching, max_tokens=tokens, max_rows=layout.micro_batch_rows)
 
     def _measure_correction(self, candidates: Candidates) -> float:
         """The ratio of the activations that this model really saves to those that the formula expects.
