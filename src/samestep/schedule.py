@@ -220,7 +220,9 @@ def learning_rate(peak: float, schedule: Schedule, timeline: Timeline) -> Callab
     if schedule.decay_end and total <= warmup:
         log.warning("schedule.decay_end is not after the warm-up, so the learning rate falls to its floor in one step")
     if max(total, warmup) < timeline.total_steps and not schedule.floor:
-        log.warning(f"schedule.floor is 0, so the steps after {max(total, warmup)} (schedule.decay_end) learn nothing")
+        log.warning(
+            f"schedule.floor is 0, so with schedule.decay_end the steps after {max(total, warmup)} learn nothing"
+        )
     stable_until = warmup if schedule.decay is None else timeline.steps_before_last(schedule.decay, total)
     if stable_until < warmup:
         span = "the time from the warm-up to schedule.decay_end" if schedule.decay_end else "the run after its warm-up"

@@ -127,6 +127,13 @@ def test_the_batch_size_is_global(given, devices, rows):
             AXOLOTL | {"datasets": [{"path": "a/b", "split": "train[:100]", "field_messages": "chat"}]},
             {"data.train": [{"dataset": "a/b", "split": "train", "max_records": 100, "columns": {"messages": "chat"}}]},
         ),
+        (AXOLOTL | {"datasets": [{"path": "a.txt", "type": "completion"}]}, {"data.overlong": "split"}),
+        (AXOLOTL | {"max_steps": 20_000}, {"schedule.warmup": 100}),
+        (AXOLOTL | {"cosine_min_lr_ratio": 0.1, "cosine_constant_lr_ratio": 0.8}, {"schedule.decay_end": "80%"}),
+        (
+            TRL | {"datasets": [{"path": "json", "data_files": {"train": "a.json", "test": "b.json"}}]},
+            {"data.train": [{"path": "a.json"}]},
+        ),
         (LLAMAFACTORY | {"lora_rank": 4}, {"model.lora.rank": 4, "model.lora.alpha": 8}),
         (LLAMAFACTORY | {"stage": "pt"}, {"data.packing": "concat"}),
         (LLAMAFACTORY | {"stage": "rm"}, {"objective.kind": "reward"}),
@@ -195,6 +202,11 @@ def test_what_cannot_be_translated_writes_nothing(given, message):
     assert not Path("new.yaml").exists()
 
 
+def test_a_config_that_truncates_nothing_still_truncates_nothing():
+    translation = translated(TRL | {"max_length": None})
+    assert load_config(translation.config).data.overlong == "error" and "max_length" in translation.unsupported
+
+
 def test_the_name_of_a_trl_config_tells_its_method():
     assert translated(TRL | {"beta": 0.1}, "kto_config.yaml").values["objective.kind"] == "kto"
     with pytest.raises(InputError, match="no training method 'rloo'"):
@@ -221,6 +233,8 @@ def test_a_translated_config_trains(model_of):
         ({"data": {"cutoff_len": 512}}, "did you mean data.seq_len"),
         ({"model": {"lora": {"r": 8}}}, "did you mean model.lora.rank"),
         ({"objective": {"kind": "grpo", "num_generations": 4}}, "did you mean objective.group_size"),
+        ({"gradient_accumulation_steps": 4}, "train.batch_size. That is the global batch, so multiply"),
+        ({"eval": {"batch_size": 4}}, "did you mean eval.micro_batch_tokens"),
         ({"pad_to_sequence_len": True}, "not needed, because samestep computes no padding"),
     ],
 )

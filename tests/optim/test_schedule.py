@@ -42,7 +42,7 @@ def test_the_decays_end_may_be_anywhere_and_says_when_steps_are_wasted(caplog):
     assert rates(kind="linear", restart_every=2, decay_end=4, floor=0.5) == [1, 0.75, 1, 0.75, *[0.5] * 6]
     assert not caplog.text
     assert rates(kind="linear", decay_end=4) == [1, 0.75, 0.5, 0.25, *[0] * 6]
-    assert "the steps after 4 (schedule.decay_end) learn nothing" in caplog.text
+    assert "the steps after 4 learn nothing" in caplog.text
     assert rates(warmup=2, decay_end=2, floor=0.1) == [0.5, 1, *[0.1] * 8]
     assert "schedule.decay_end is not after the warm-up" in caplog.text
 

@@ -170,7 +170,7 @@ def sweep(write, tmp_path):
     return [str(tmp_path / name) for name in results]
 
 
-@pytest.mark.parametrize(("sort", "order"), [(None, "badc"), ("accuracy", "adbc"), ("train_loss", "bdca")])
+@pytest.mark.parametrize(("sort", "order"), [(None, "badc"), ("eval_accuracy", "adbc"), ("train_loss", "bdca")])
 def test_a_sweep_shows_the_keys_that_differ_with_the_best_run_first(sort, order, write, tmp_path):
     runs = read_runs(sweep(write, tmp_path))
     rows = comparison.rows(runs, sort)

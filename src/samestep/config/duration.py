@@ -12,7 +12,7 @@ _MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _SECONDS = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 _INTEGER_UNITS = ("steps", "rows", "tokens")
 UNITS = (*_INTEGER_UNITS, "epochs", *_SECONDS)
-_EXAMPLES = "write it like 500, 2B tokens, 1e6 rows, 3 epochs, 5% or 30 minutes"
+_EXAMPLES = "write it like 500, 2B tokens, 1e6 rows or 3 epochs, or for an interval also 5% or 30 minutes"
 
 
 @dataclass(frozen=True)

@@ -116,7 +116,7 @@ sampling.max_new_tokens: The longest answer that is sampled for training
 sampling.temperature: Divides the logits, in sampling and in GRPO's loss
 sampling.top_p: Samples from the likeliest tokens that have this much probability
 
-train.length: The run's length. With several, the first to pass ends the run. `auto` is one epoch, or all stages
+train.length: The run's length. With several, as in `[3 epochs, 1000]`, the first to pass ends the run. `auto` is one epoch, or all stages
 train.batch_size: The global batch size, in rows
 train.batch_ramp: Enables [batch size ramp-up](optimizers.md#batch-size-ramp-up)
 train.batch_ramp.start: The initial batch size
@@ -200,8 +200,8 @@ eval.every: The evaluation interval. The last step is always evaluated
 eval.at_start: Also evaluates before the first step
 eval.max_rows: Limits each validation set to a fixed random sample
 eval.train_rows: Also evaluates this many fixed training rows, to show overfitting
-eval.micro_batch_tokens: Replaces `layout.micro_batch_tokens` in evaluation, up to 64 rows
-eval.micro_batch_rows: Replaces `layout.micro_batch_rows` in evaluation
+eval.micro_batch_tokens: Replaces `layout.micro_batch_tokens` in evaluation. A micro-batch there has at most 64 rows
+eval.micro_batch_rows: Replaces `layout.micro_batch_rows` in evaluation, where that applies
 eval.prompts: Prompts to generate from at each evaluation. Each token costs a full forward pass
 eval.sample_tokens: Maximum new tokens per prompt, and the minimum limit for a [transcript](speech.md#error-rates)
 eval.temperature: The sampling temperature. 0 is greedy

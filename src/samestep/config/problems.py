@@ -49,6 +49,8 @@ def _message(key: Key, details: list[ErrorDetails], raw: Any) -> str:
     expectations = list(dict.fromkeys(_expectation(detail) for detail in details))
     expected = " or ".join([expectations[0], *(other.removeprefix("should be ") for other in expectations[1:])])
     literals = " ".join(detail["msg"] for detail in details if detail["type"] == "literal_error")
+    if kind == "string_type" and isinstance(given, list | int | float):
+        return f"{name} = {brief(given)}: {expected}; put it in quotes"
     choices = re.findall(r"'(\w+)'", literals)
     return f"{name} = {brief(given)}: {expected}{did_you_mean(given, choices)}"
 
@@ -92,11 +94,12 @@ def _suggest_option(key: Key, raw: Any) -> str:
 
 def _suggest_key(key: Key) -> str:
     word, parent = str(key[-1]), "".join(f"{part}." for part in key[:-1])
-    ours = foreign_keys.our_key(word)
+    foreign = "eval_batch_size" if key == ("eval", "batch_size") else word
+    ours, advice = foreign_keys.our_key(foreign), foreign_keys.advice_for(foreign)
     if len(key) > 2 and not (ours or "").startswith(parent):
         return did_you_mean(word, _fields_under(key[:-1]))
     if ours:
-        return f"; did you mean {ours}?"
+        return f"; did you mean {ours}?" + (f" {advice[0].upper()}{advice[1:]}" if advice else "")
     if word in _keys() and not parent:
         return f"; in a file, {word} is written as nested keys"
     elsewhere = [known for known in _keys() if known.endswith(f".{word}")]
@@ -104,7 +107,7 @@ def _suggest_key(key: Key) -> str:
         return f"; did you mean {' or '.join(elsewhere)}?"
     if reason := foreign_keys.why_needless(word):
         return f"; it is not needed, because {reason}"
-    if advice := foreign_keys.advice_for(word):
+    if advice:
         return f"; {advice}"
     siblings = [known.removeprefix(parent) for known in _keys() if known.rpartition(".")[0] == parent[:-1]]
     hint = did_you_mean(word, siblings).replace("mean ", f"mean {parent}")

@@ -133,6 +133,6 @@ def _discard(file: Path) -> RunError:
 def _mention_old_entries(folder: Path) -> None:
     if any(folder.glob("*/facts.json")):
         log.info(
-            f"{folder} has data that an earlier samestep prepared without checksums, so it is prepared again. "
+            f"{folder} has data that an earlier samestep prepared without checksums, which is no longer used. "
             "The folders there that hold a facts.json may be deleted"
         )

@@ -1,6 +1,7 @@
 """The table at the top of the report: a row for each run, with the keys in which the runs differ, best run first."""
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -30,6 +31,7 @@ class Row(NamedTuple):
 def rows(runs: Sequence[RunData], sort: str | None = None) -> list[Row]:
     """Sorted by the last value of the metric `sort`, or else of the loss. Runs that lack it come last."""
     known = _metrics(runs)
+    sort = sort and re.sub("^eval[_/](?!s$)", "", sort)  # as transformers and the trackers write it
     sort = next((name for name in (sort or "loss", _TRAINING + (sort or "loss")) if name in known), sort)
     if sort and sort not in known:
         raise InputError(f"--sort {sort}: no run has recorded that metric{did_you_mean(sort, known)}")

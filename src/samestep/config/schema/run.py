@@ -105,7 +105,7 @@ class Eval(Section):
         known = [*MINIMIZED, *_MAXIMIZED, *(scorer.field for scorer in self.scores)]
         for name, rule in self.best.items():
             if rule.mode == "auto" and rule.metric not in known and rule.metric.partition("/")[0] not in known:
-                hint = did_you_mean(rule.metric, known)
+                hint = did_you_mean(rule.metric.removeprefix("eval_"), known)
                 raise ValueError(
                     f"best.{name}: {rule.metric} is neither built in nor in eval.scores, and a metric of your own "
                     f"needs a mode, min or max{hint}"

@@ -24,7 +24,7 @@ _ROLES = {"system", "user", "assistant", "tool", "human", "gpt", "model"}
 
 
 def translate(source: Translation) -> None:
-    source.defaults = _DEFAULTS
+    source.defaults = dict(_DEFAULTS)
     if source.get("process_reward_model", bool):
         method = "process_reward_model"
     else:
@@ -35,6 +35,7 @@ def translate(source: Translation) -> None:
     if adapter not in (None, "", "lora", "qlora"):
         source.mark_unsupported(f"samestep has no adapter {adapter!r}, so LoRA is used", "adapter")
     models.carry_weights(source, bool(source.get("load_in_4bit", bool)), "load_in_4bit")
+    _warmup(source)
     _freezing(source)
     _template(source)
     _datasets(source, method)
@@ -42,6 +43,16 @@ def translate(source: Translation) -> None:
         source.mark_unsupported(f"samestep does not have {', '.join(map(repr, others))}", "plugins")
     else:
         source.mark_needless("samestep picks its own kernels", "plugins")
+
+
+def _warmup(source: Translation) -> None:
+    """By default it is 3% of the run, and at most 100 steps."""
+    if source.has("warmup_steps") or source.has("warmup_ratio"):
+        return
+    if (steps := source.get("max_steps", int) or 0) > 0:
+        source.defaults["warmup_ratio"] = min(int(0.03 * steps), 100)
+    else:
+        source.notes.append("Axolotl limits its default warm-up to 100 steps, so set that in a run of over 3,333")
 
 
 def _freezing(source: Translation) -> None:
@@ -79,7 +90,9 @@ def _datasets(source: Translation, method: str) -> None:
         source.carry("data.packing", packing, "packing")
         if source.get("train_on_prompt", bool):
             source.carry("data.train_on", "all", "train_on_prompt")
-    if not is_text and method != "grpo":
+    if method == "sft" and any(source.get(prefix + "type") == "completion" for prefix in source.entries("datasets")):
+        source.carry("data.overlong", "split")
+    elif not is_text and method != "grpo":
         strategy = source.get("excess_length_strategy", str)
         overlong = {"truncate": "cut", "raise": "error"}.get(strategy, "drop")
         source.carry("data.overlong", overlong, "excess_length_strategy")

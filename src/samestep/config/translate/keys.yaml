@@ -45,7 +45,6 @@ aliases:
   sequence_parallel_degree: context_parallel_size
   special_tokens.bos_token: bos_token
   special_tokens.eos_token: eos_token
-  special_tokens.pad_token: pad_token
   tensor_model_parallel_size: tensor_parallel_size
   test_split_size: val_size
   tokenizer_config: tokenizer_name_or_path
@@ -114,6 +113,7 @@ related:
   log.to: [report_to, use_wandb, use_tensorboard, use_mlflow]
   model.add_tokens: [add_tokens]
   model.chat_template: [template, chat_template_path, chat_template_jinja]
+  model.eos_token: [special_tokens]
   model.freeze: [unfrozen_parameters, freeze_vision_tower, freeze_trainable_layers]
   model.init: [train_from_scratch]
   model.keep_trainable: [lora_modules_to_save, modules_to_save]
@@ -146,6 +146,7 @@ related:
   optimizer.kind: [optim]
   resume.run: [resume_from_checkpoint]
   sampling.max_new_tokens: [max_completion_length]
+  schedule.decay_end: [cosine_constant_lr_ratio]
   schedule.floor: [cosine_min_lr_ratio, lr_scheduler_kwargs]
   schedule.kind: [lr_scheduler_type]
   schedule.warmup: [warmup_steps, warmup_ratio]
@@ -174,7 +175,7 @@ needless:
   samestep computes no padding, and keeps documents apart: [
     pad_to_sequence_len, pad_to_multiple_of, padding_free, batch_flattening, group_by_length, eval_sample_packing,
     eval_packing, "sample_packing_*", max_packed_sequence_len, pretrain_multipack_attn, batching_strategy,
-    resize_token_embeddings_to_32x]
+    resize_token_embeddings_to_32x, special_tokens.pad_token]
   samestep prepares and caches the data by itself: [
     dataset_prepared_path, dataset_num_proc, dataset_processes, preprocessing_num_workers, preprocessing_batch_size,
     overwrite_cache, tokenized_path, skip_prepare_dataset, remove_unused_columns, dataloader_num_workers,
@@ -215,6 +216,8 @@ neutral:
 # What to do in place of a key that samestep lacks.
 advice:
   center_rewards_coefficient: the rewards are not centered
+  gradient_accumulation_steps: &batch that is the global batch, so multiply by the accumulation steps and the devices
+  per_device_train_batch_size: *batch
   "hub_*": upload the export with a program in hooks.end
   push_to_hub: upload the export with a program in hooks.end
   data_seed: seed decides the order of the data too

@@ -49,6 +49,8 @@ def translate(source: Translation, folder: Path) -> None:
         source.carry(
             "data.packing", "none" if not packs else "concat" if stage == "pt" else "whole", "packing", "neat_packing"
         )
+    if stage != "pt":
+        source.notes.append("An overlong example loses its end here, where LLaMA-Factory shortens its prompt too")
     for key, targets in (("train_on_prompt", "all"), ("mask_history", "last_answer")):
         if source.get(key, bool):
             source.carry("data.train_on", targets, key)
@@ -98,7 +100,9 @@ def _datasets(source: Translation, folder: Path, is_text: bool) -> None:
             )
         elif entries:
             source.carry(target, list(entries.values()), key)
-    weights, entries_to_mix = source.names("interleave_probs"), source.values.get("data.train", ())
+    with reraise_as(InputError, "interleave_probs", ValueError):
+        weights = [float(weight) for weight in source.names("interleave_probs")]
+    entries_to_mix = source.values.get("data.train", ())
     if str(source.get("mix_strategy")).startswith("interleave") and len(weights) == len(entries_to_mix) > 0:
         mixture = [entry | {"weight": weight} for entry, weight in zip(entries_to_mix, weights, strict=True)]
         source.carry("data.train", mixture, "mix_strategy", "interleave_probs")

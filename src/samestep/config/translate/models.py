@@ -69,5 +69,10 @@ def carry_template(source: Translation, key: str) -> None:
     """Axolotl and LLaMA-Factory choose among templates of their own by name."""
     if source.get(key, str) == "chatml":
         source.carry("model.chat_template", "chatml", key)
-    else:
-        source.mark_needless("samestep uses the tokenizer's template, or ChatML if it has none", key)
+    elif source.has(key):
+        source.mark_needless("samestep uses the tokenizer's template", key)
+        if not (name := source.get(key, str)).startswith("tokenizer_default"):
+            source.notes.append(
+                f"Chats get the tokenizer's template, or ChatML if it has none. If that is not the template {name!r}, "
+                "the run will differ; model.chat_template takes a Jinja file"
+            )

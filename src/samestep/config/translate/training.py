@@ -125,6 +125,8 @@ def _schedule(source: Translation) -> None:
         return
     for key in ("cosine_min_lr_ratio", f"{options}min_lr_rate", f"{options}min_lr_ratio"):
         source.rename(key, "schedule.floor")
+    if (end := source.get("cosine_constant_lr_ratio", float)) and source.get("cosine_min_lr_ratio", float):
+        source.carry("schedule.decay_end", f"{100 * end:.6g}%", "cosine_constant_lr_ratio")
     if (lowest := source.get(f"{options}min_lr", float)) and (peak := source.get("learning_rate", float)):
         source.carry("schedule.floor", _rounded(lowest / peak), f"{options}min_lr")
     if name == "warmup_stable_decay":
@@ -145,7 +147,7 @@ def _precision(source: Translation) -> None:
         precision = "fp16"
     else:
         precision = "auto" if bf16 == "auto" else "bf16" if bf16 else "tf32" if source.get("tf32", bool) else "fp32"
-    source.carry("train.precision", precision, "bf16", "fp16", "fp8")
+    source.carry("train.precision", precision, "bf16", "fp16", "fp8", "pure_bf16")
     if precision.endswith("32"):
         source.carry("train.precision", precision, "tf32")
     else:
@@ -173,7 +175,7 @@ def _evaluation(source: Translation) -> None:
                 "data.eval takes a fraction of the training data, or else separate sets", "val_size"
             )
     if "data.eval" not in source.values:
-        source.mark_needless("the config has no evaluation data", *timing, *best, "eval_on_start")
+        source.mark_needless("data.eval is not set", *timing, *best, "eval_on_start")
         return
     source.carry("eval.every", _interval(source, *timing, fallback=source.get("logging_steps", float)), *timing)
     source.rename("eval_on_start", "eval.at_start")

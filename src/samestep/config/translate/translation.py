@@ -51,6 +51,10 @@ class Translation:
         """Whether the user set the key."""
         return key in self._written_as
 
+    def is_null(self, key: str) -> bool:
+        """Whether the user wrote the key with the value null, which otherwise counts as leaving it out."""
+        return key in self._given and self._given[key] is None
+
     def get(self, key: str, kind: Any = Any) -> Any:
         """The user's value, or else the other trainer's default, or else None. It has to be of the type `kind`."""
         if not self.has(key):

@@ -46,6 +46,12 @@ def translate(source: Translation, method: str) -> None:
     source.defaults = DEFAULTS | _BY_METHOD.get(method, {}) | source.defaults
     if method in ("grpo", "distillation") or source.trainer != "TRL":  # which cut nothing
         del source.defaults["max_length"]
+    elif source.is_null("max_length"):
+        del source.defaults["max_length"]
+        source.values["data.overlong"] = "error"
+        source.mark_unsupported(
+            "there is always a limit; a longer example stops the run until you raise data.seq_len", "max_length"
+        )
     objectives.carry_method(source, method)
     models.carry_lora(source, bool(source.get("use_peft", bool)), "use_peft")
     models.carry_weights(source, bool(source.get("load_in_4bit", bool)), "load_in_4bit")
@@ -56,7 +62,7 @@ def translate(source: Translation, method: str) -> None:
             "save that model's template as a Jinja file, for model.chat_template", "chat_template_path"
         )
     _datasets(source)
-    if method == "reward":
+    if method == "reward" and not source.is_null("max_length"):
         source.carry("data.overlong", "drop")
     if method == "sft" and source.trainer == "TRL":
         _targets(source)
