@@ -10,8 +10,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, TypeAlias
 
-from samestep.devices import is_gpu
-
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, device, nn
@@ -136,6 +134,8 @@ class Batch:
         return replace(self, **changed)
 
     def to(self, device: device) -> Batch:
+        from samestep.devices import is_gpu  # which imports torch, and `samestep report` has to start without it
+
         moved = self.map(lambda tensor: tensor.to(device, non_blocking=is_gpu(device)))
         return replace(moved, on_host=self.on_host or self)
 
