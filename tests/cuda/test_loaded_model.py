@@ -23,7 +23,7 @@ def _fit_and_generate(config, folder, device):
     return counter.steps, base
 
 
-@pytest.mark.parametrize(("device", "lora"), [("cuda", {}), ("cpu", None)])
+@pytest.mark.parametrize(("device", "lora"), [("cuda", {}), pytest.param("cpu", None, marks=pytest.mark.slow)])
 def test_a_loaded_model_trains_without_waiting_and_keeps_its_device(tmp_path, device, lora):
     shape = AutoConfig.for_model(**workloads.SHAPES["llama"] | {"vocab_size": 258})
     AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16).save_pretrained(tmp_path / "base")

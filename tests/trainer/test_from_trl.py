@@ -37,7 +37,7 @@ RECORDS = {
 }
 
 
-@pytest.mark.parametrize(("form", "lora"), [("chats", False), ("completions", True), ("texts", False)])
+@pytest.mark.parametrize(("form", "lora"), [("chats", False), ("completions", True), jobs.slow("texts", False)])
 def test_the_changed_script_has_the_same_losses(tmp_path, form, lora):
     (changes,) = re.findall(r"(?s)```diff\n(.*?)```", MANUAL.read_text())
     before, after = ("\n".join(line[1:] for line in changes.splitlines() if line[0] == sign) for sign in "-+")

@@ -53,7 +53,9 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize(
+    "container", ["dataset", "frame", "generator", *map(jobs.slow, ("list", "iterable dataset", "frame from arrow"))]
+)
 def test_a_loaded_model_and_records_give_the_run_of_a_name_and_files(folder, reference, tmp_path, container):
     config, model, make = settings(tmp_path), load(folder), CONTAINERS[container]
     parts = {"tokenizer": hf.AutoTokenizer.from_pretrained(folder)} if container == "dataset" else {}
@@ -78,7 +80,7 @@ def test_objects_mix_with_names_and_files(folder, reference, tmp_path):
     assert_same_run(config, reference)
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.parametrize("is_loaded", [False, jobs.slow(True)])
 def test_records_are_tokenized_beside_a_metrics_function(folder, reference, tmp_path, is_loaded):
     def metrics(model, batch):
         return {"length": (batch["attention_mask"].sum(), len(batch["input_ids"]))}
@@ -115,6 +117,7 @@ def test_a_changed_model_trains_from_its_own_weights_and_settings(folder, tmp_pa
     assert os.environ["SAMESTEP_CACHE"] not in (tmp_path / "run" / "model" / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_changes_to_the_configs_need_no_copy_of_the_weights(folder, tmp_path):
     model = load(folder, rms_norm_eps=0.1, use_cache=False)
     model.generation_config.repetition_penalty = 1.5
@@ -175,6 +178,7 @@ def _fit_with_own_adapter(config, folder):
     return weights(model)
 
 
+@pytest.mark.slow
 def test_every_rank_gets_the_weights_that_began_as_rank_0s_on_a_parallel_axis(folder, tmp_path):
     sgd = {"kind": "sgd", "lr": 0.5}
     alone = _fit_with_own_adapter(settings(tmp_path / "a", optimizer=sgd), folder)
@@ -214,7 +218,9 @@ def test_a_base_model_grows_for_chats(base_folder, tmp_path):
     assert jobs.column(own, "loss") == pytest.approx(jobs.column(named, "loss"), rel=1e-5)
 
 
-@pytest.mark.parametrize(("tags", "resizes"), [(["<a>"], False), (["<a>", "<b>"], False), (["<a>", "<b>"], True)])
+@pytest.mark.parametrize(
+    ("tags", "resizes"), [(["<a>"], False), jobs.slow(["<a>", "<b>"], False), jobs.slow(["<a>", "<b>"], True)]
+)
 def test_a_tokenizers_added_tokens_train_under_lora(base_folder, tmp_path, tags, resizes):
     model, tokenizer = load(base_folder), hf.AutoTokenizer.from_pretrained(base_folder)
     tokenizer.add_tokens(tags)
@@ -281,6 +287,7 @@ def test_the_weights_are_freed_during_a_run_and_come_back_after_an_error(folder,
     jobs.assert_identical(weights(model), before)
 
 
+@pytest.mark.slow
 def test_a_trained_model_goes_on_to_another_run_and_is_verified_and_replayed(folder, tmp_path):
     config, model = settings(tmp_path / "first", train={"bitwise": True}, model={"lora": LORA}), load(folder)
     (trainer := Trainer(config, model=model, train_data=CHATS)).fit()

@@ -28,7 +28,7 @@ def folder(tmp_path_factory):
     return chat_model(tmp_path_factory.mktemp("chat"))
 
 
-@pytest.mark.parametrize(("kind", "records"), [("dpo", PAIRS), ("kto", FEEDBACK), ("distill", CHATS)])
+@pytest.mark.parametrize(("kind", "records"), [("dpo", PAIRS), jobs.slow("kto", FEEDBACK), jobs.slow("distill", CHATS)])
 def test_an_objective_resumes_with_the_model_that_it_has_trained(folder, tmp_path, kind, records):
     objective = {"kind": kind} | ({"teacher": chat_model(tmp_path, "qwen3")} if kind == "distill" else {})
     config, model = settings(tmp_path / "run", objective=objective), load(folder)
@@ -83,7 +83,7 @@ def scores(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "outputs", "lora"), [("bert", 3, None), ("llama", 2, {}), jobs.slow("distilbert", 2, {})]
+    ("family", "outputs", "lora"), [jobs.slow("bert", 3, None), ("llama", 2, {}), jobs.slow("distilbert", 2, {})]
 )
 def test_a_loaded_classifier_gets_the_labels_and_the_head_of_the_run(tmp_path, family, outputs, lora):
     name, sections = (
@@ -102,6 +102,7 @@ def test_a_loaded_classifier_gets_the_labels_and_the_head_of_the_run(tmp_path, f
         assert_same_run(config, by_names(tmp_path / "names", name, LABELED, **sections))
 
 
+@pytest.mark.slow
 def test_a_loaded_classifier_keeps_its_head_and_is_not_taken_for_a_language_model(tmp_path):
     name = classifiers.folder_of(tmp_path, "bert", ["eel", "cat", "dog"])
     model, objective = hf.AutoModelForSequenceClassification.from_pretrained(name), {"kind": "classify"}
@@ -112,6 +113,7 @@ def test_a_loaded_classifier_keeps_its_head_and_is_not_taken_for_a_language_mode
     jobs.assert_identical(weights(model), jobs.stored(config, "model/"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_adapter", [False, True])
 def test_a_reward_model_from_a_language_model_or_from_pefts_classifier(folder, tmp_path, has_adapter):
     config, model = settings(tmp_path / "run", objective={"kind": "reward"}), load(folder)
@@ -127,6 +129,7 @@ def test_a_reward_model_from_a_language_model_or_from_pefts_classifier(folder, t
         jobs.assert_identical(weights(model.model), weights(merged.model))
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_that_was_never_saved_trains_with_lora(tmp_path):
     name = chat_model(tmp_path, "mixtral")
     (model := hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(name))).load_state_dict(
@@ -140,6 +143,7 @@ def test_a_mixture_of_experts_that_was_never_saved_trains_with_lora(tmp_path):
     plain.assert_close({"logits": logits(trainer.model)}, {"logits": logits(merged)})
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder(tmp_path):
     name, records = encoder_decoders.folder_of("flan", tmp_path), [{"prompt": "a b", "completion": "b a"}] * 3
     model = hf.AutoModelForSeq2SeqLM.from_pretrained(name)
@@ -148,6 +152,7 @@ def test_an_encoder_decoder(tmp_path):
     jobs.assert_identical(weights(model), jobs.stored(config, "model/"))
 
 
+@pytest.mark.slow
 def test_a_processor_and_pictures_in_a_dataset(tmp_path):
     name, records = media_models.folder_of("llava", tmp_path), []
     for number, row in enumerate(CHATS[:3]):

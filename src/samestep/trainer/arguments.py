@@ -74,8 +74,9 @@ def resolve(config: Config, given: UserComponents, has_tokenizer: bool, has_call
 
     has_functions = any((given.collate, given.loss, given.count, given.metrics))
     layout, spec = config.layout, config.model
-    by_rows = layout.micro_batch_rows != "auto" or layout.loader_workers or (model and layout.blocks)
-    may_be_standard = not (has_functions or by_rows or began_as_own or "other" in forms)
+    rows = {layout.micro_batch_rows, config.train.micro_batch_rows, config.eval.micro_batch_rows or "auto"}
+    has_own_keys = rows != {"auto"} or layout.loader_workers or (model and layout.blocks)
+    may_be_standard = not (has_functions or has_own_keys or began_as_own or "other" in forms)
     # Without these, a user's own path would do as well. It is kept for what may rely on it: a callback that looks at
     # the module, and a dataset that gives other items in each epoch.
     edits_model = bool(spec.lora or spec.quantize or spec.add_tokens or spec.overrides)
