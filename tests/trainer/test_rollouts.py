@@ -12,6 +12,7 @@ import pytest
 import sampled
 import torch
 from sampled import PROMPTS, groups_of
+from transformers import AutoModelForSequenceClassification
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from samestep import Callback, Trainer
@@ -173,14 +174,20 @@ def test_the_recipe_has_the_sampling_and_the_references_but_not_the_place_of_a_r
     assert jobs.fit(config | {"objective": config["objective"] | {"rewards": f"{moved}:varied"}}).finished
 
 
-@pytest.mark.parametrize(
-    "rewards",
-    [
-        ({"model": "first/model"}, {"model": "second/model"}),
-        [{"scorer": s, "name": "right"} for s in ("number", "math")],
-    ],
-)
-def test_another_reward_with_the_same_name_is_another_recipe(rewards):
+def test_a_reward_model_that_was_trained_again_is_another_recipe(grpo, tmp_path):
+    config = grpo(options={"rewards": [{"model": str(tmp_path / "judge")}]}, train__length=2)
+    judge = AutoModelForSequenceClassification.from_pretrained(config["model"]["name"], num_labels=1)
+    for part in (judge, sampled.TOKENIZER):
+        part.save_pretrained(tmp_path / "judge")
+    Trainer(config).save()
+    judge.score.weight.data.neg_()
+    judge.save_pretrained(tmp_path / "judge")
+    with pytest.raises(InputError, match=r"objective.rewards \(the weights of judge\)"):
+        jobs.fit(config)
+
+
+def test_another_scorer_under_the_same_name_is_another_recipe():
+    rewards = [{"scorer": scorer, "name": "right"} for scorer in ("number", "math")]
     before, after = (recipe(load_config({"objective": {"kind": "grpo", "rewards": [reward]}})) for reward in rewards)
     assert list(differences(before, after)) == ["objective.rewards"]
 

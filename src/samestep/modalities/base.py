@@ -1,6 +1,8 @@
 """The base class of the modalities. Its defaults are those of tokenized documents from the config's files."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain
@@ -31,6 +33,7 @@ from samestep.data.steps import (
 from samestep.data.template import single_tokens
 from samestep.errors import InputError
 from samestep.modalities.datasets import Datasets
+from samestep.modalities.model_source import weights_hashes
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.models.architecture import position_limit
 from samestep.schedule import Timeline
@@ -91,7 +94,7 @@ class Modality:
         stages = (" ".join(sampler.sources[at].fingerprint[:16] for at in stage.members) for stage in sampler.stages)
         data = {"data.train (its tokens, after the tokenizer and template)": " | ".join(stages)}
         teacher = self.datasets.teacher
-        return data | self.model.fingerprints() | (teacher.fingerprints() if teacher else {})
+        return data | self.model.fingerprints() | (teacher.fingerprints() if teacher else {}) | self._reward_models
 
     def evaluation_contents(self) -> dict[str, Any]:
         """JSON values that identify the data in each evaluation set."""
@@ -266,6 +269,17 @@ class Modality:
         if max(ids, default=0) >= vocabulary:
             raise BadRecord(f"token id {max(ids)} is outside the model's vocabulary of {vocabulary}")
         return Asked(self.request(ids), tokenizer.decode(ids, skip_special_tokens=True), reference)
+
+    @cached_property
+    def _reward_models(self) -> dict[str, str]:
+        """Their fingerprints."""
+        fingerprints = {}
+        for scorer in self.config.objective.rewards if self.needs.rewards else ():
+            if scorer.model:
+                with suppress(InputError):  # Loading it says better what is wrong.
+                    digest = hashlib.sha256("".join(weights_hashes(scorer.model)).encode()).hexdigest()
+                    fingerprints[f"objective.rewards (the weights of {scorer.field})"] = digest[:16]
+        return fingerprints
 
     @cached_property
     def _position_limit(self) -> int | None:

@@ -8,9 +8,12 @@ from samestep.checkpoint.run_folder import RunFolder
 from samestep.checkpoint.store import Checkpoint
 from samestep.config import Config
 from samestep.config.schema.model import Lora, Model, ModelSource
+from samestep.data.locations import File
+from samestep.data.snapshot import Snapshot
 from samestep.errors import InputError, RunError
 from samestep.modalities.model_spec import model_of
 from samestep.models.hub import is_folder, pinned, split_revision
+from samestep.models.pretrained import weights_files
 from samestep.models.stored_adapter import StoredAdapter
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,13 @@ def source_of(name: str) -> ModelSource:
     name = pinned(name)
     adapter = StoredAdapter.find(name)
     return ModelSource(pinned(adapter.base), name) if adapter else ModelSource(name)
+
+
+def weights_hashes(name: str) -> list[str]:
+    """Of each file with a model's or an adapter's weights. They are cached, so only the first start reads the files."""
+    adapter = StoredAdapter.find(name)
+    files = [adapter.weights_file] if adapter else weights_files(name)
+    return [digest for digest, *_ in Snapshot([File(str(path.resolve())) for path in files]).key]
 
 
 def checkpoint_so_far(config: Config) -> Checkpoint | None:

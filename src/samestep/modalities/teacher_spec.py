@@ -9,13 +9,10 @@ import torch
 
 from samestep.config import Config
 from samestep.config.schema.model import Lora, Model
-from samestep.data.locations import File
-from samestep.data.snapshot import Snapshot
 from samestep.errors import InputError
-from samestep.modalities.model_source import source_of
+from samestep.modalities.model_source import source_of, weights_hashes
 from samestep.modalities.model_spec import ModelSpec
 from samestep.models.architecture import encoder_decoder_of
-from samestep.models.pretrained import weights_files
 from samestep.models.quantize import choose_packings
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.types import Needs
@@ -79,8 +76,7 @@ class TeacherSpec(ModelSpec):
 
     @cached_property
     def _fingerprint(self) -> str:
-        """The files' hashes are cached, so only the first start reads them an extra time."""
-        files = Snapshot([File(str(path.resolve())) for path in weights_files(self.config.model.source.base)])
-        parts = [*super().fingerprints().values(), *(digest for digest, *_ in files.key), self.added_weights_id()]
+        files = weights_hashes(self.config.model.source.base)
+        parts = [*super().fingerprints().values(), *files, self.added_weights_id()]
         adapter = self.config.model.lora
         return hashlib.sha256(repr([*parts, adapter and adapter.alpha]).encode()).hexdigest()[:16]
