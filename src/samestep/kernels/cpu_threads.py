@@ -86,8 +86,12 @@ def _torch_threads(count: int) -> Iterator[None]:
 
 def _override_products(library: Any) -> None:
     """The parts are computed by `addmm.out`, which therefore keeps torch's kernel."""
-    kernels: dict[Any, Callable[..., Tensor]] = {aten.mm.default: _mm, aten.mm.out: _mm}
-    kernels |= {aten.addmm.default: _addmm, aten.addmm_.default: _addmm_}
+    kernels: dict[Any, Callable[..., Tensor]] = {
+        aten.mm.default: _mm,
+        aten.mm.out: _mm,
+        aten.addmm.default: _addmm,
+        aten.addmm_.default: _addmm_,
+    }
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for overload, in_parts in kernels.items():
