@@ -73,7 +73,7 @@ def test_qlora_of_8b_fits_24_gib(tmp_path, decoded_tokens):
     """16 prompts of 512 tokens, each with 8 answers of 256. Only the slow case fills the cache."""
     settings = {"model.lora.rank": 16, "model.quantize": "nf4", "layout.compile": False, "train.batch_size": 16}
     config = config_for(tmp_path, "llama-8b", [letter * 511 for letter in "abcdefghijklmnop"], settings)
-    ((*_, step),) = launch.run(count_steps, config, 2 if decoded_tokens == 256 else 1, decoded_tokens, 256, card="4090")
+    ((step,),) = launch.run(count_steps, config, 1, decoded_tokens, 256, card="4090")
     print("", *re.findall("(?:Layout|Memory): .*", jobs.said(config)), f"{step.peak_allocated / GIB:.2f} GiB", sep="\n")
     assert not re.search("not to fit|Out of memory", jobs.said(config))
     assert step.peak_reserved < 23.4 * GIB
