@@ -23,6 +23,14 @@ from samestep.types import Batch, Head, Objective, StepData, TeacherOutput
 _CPU = torch.device("cpu")
 
 
+class _ExactHead(FullHead):
+    """Takes the softmax in fp64. In fp32, a CPU's sum over a real vocabulary loses more than `verify` allows."""
+
+    def logprobs_and_hits(self) -> tuple[Tensor, Tensor]:
+        logits, targets = self.logits[0], self.batch.target_ids
+        return -F.cross_entropy(logits.double(), targets, reduction="none").float(), logits.argmax(dim=1) == targets
+
+
 class PlainTrainer:
     """It starts from the run's initial weights. An objective's reference is a second model, as it usually is."""
 
@@ -115,7 +123,7 @@ class PlainTrainer:
         if has_scores:
             return ScoreHead(torch.cat(logits)), balancing
         targets_only = replace(batch, target_positions=torch.arange(len(batch.target_ids)))
-        return FullHead(targets_only, torch.cat(logits)[None]), balancing
+        return _ExactHead(targets_only, torch.cat(logits)[None]), balancing
 
     def _imbalance(self, layers: Sequence[Tensor]) -> Tensor:
         choices, terms = self._model.config.get_text_config().num_experts_per_tok, []

@@ -40,6 +40,7 @@ from samestep.types import Needs, Progress, StepData
 log = logging.getLogger(__name__)
 
 WITHIN, _FLOOR = 2e-5, 1e-7  # see docs/guarantees.md
+_ROUNDING_OF_DEEP_MODELS = 1e-4  # it only chooses the explanation of a failure
 _LARGEST_PARAMETERS = 400_000_000
 _ROWS_PER_RANK = 3
 _LR = 1e-3
@@ -69,7 +70,10 @@ class Verdict:
         sizes = f"the worst gradient is off by {self.differences[worst]:.1e} ({worst}), and {WITHIN:.0e} is allowed"
         if self.agrees:
             return f"This layout takes the same step as plain PyTorch: {sizes}."
-        return f"this layout and plain PyTorch disagree: {sizes}. A loss that returns a mean for a sum is one cause"
+        cause = "A loss that returns a mean for a sum is one cause"
+        if self.differences[worst] < _ROUNDING_OF_DEEP_MODELS:
+            cause = "In a deep pretrained model, fp32's rounding alone can be this large, in plain PyTorch too"
+        return f"this layout and plain PyTorch disagree: {sizes}. {cause}"
 
     def add(self, gradients: Mapping[str, Tensor], reference: Mapping[str, Tensor]) -> None:
         largest, zero = max(float(tensor.abs().max()) for tensor in reference.values()), torch.zeros(())
