@@ -57,6 +57,11 @@ def test_the_labels_decide_the_problem_type_and_the_outputs(write, labels, objec
     assert read(datasets_of(write("data.jsonl", records(labels)), objective)) == expected
 
 
+def test_amounts_that_became_classes_get_a_warning(write, caplog):
+    read(datasets_of(write("data.jsonl", records(range(100, 130)))))
+    assert "30 records have 30 different labels" in caplog.text
+
+
 def test_a_csv_column_is_named_in_the_columns_and_the_choice_is_announced(write, caplog):
     caplog.set_level("INFO", "samestep")
     file = write("data.csv", 'Exported today\n\ntext,category\r\n"a, b",3\r\nc,12\r\n')
@@ -106,6 +111,7 @@ def test_a_stream_takes_its_labels_from_its_first_block_unless_they_are_listed(w
         (["a", None], {}, "line 2: its label is missing"),
         ([1.5, float("nan")], {}, "line 2: its label is nan"),
         (["a", {"b": 1}], {}, "line 2: a label should be a name, a number or a list of them"),
+        (["0.5", "n/a", "2"], {}, "line 2: its label is 'n/a', and this regression needs a number"),
         (["a", "a"], {}, "a classifier needs at least two"),
         ([1, "high"], {"problem_type": REGRESSION}, "line 2: its label is 'high', and this regression needs a number"),
         (["a", ["a", "b"]], {"problem_type": SINGLE_LABEL}, "line 2: .* a record has exactly one"),

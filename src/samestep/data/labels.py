@@ -104,13 +104,14 @@ def infer_problem_type(values: Sequence[Any]) -> tuple[str, str]:
     """The problem type that the training labels suggest, and the reason."""
     has_lists = any(type(value) is list for value in values)
     items = [item for value in values for item in (value if type(value) is list else [value])]
-    all_numbers = bool(items) and all(as_number(item) is not None for item in items)
-    has_decimals = all_numbers and not all(_INTEGER.fullmatch(str(item)) for item in items)
+    numbers = [item for item in items if as_number(item) is not None]
+    # A stray "n/a" among decimal numbers should be refused, and not turn each of them into a class.
+    has_decimals = 2 * len(numbers) > len(items) and not all(_INTEGER.fullmatch(str(item)) for item in numbers)
     if has_decimals and not (has_lists and _are_flags(items)):
         return REGRESSION, "the labels are decimal numbers"
     if has_lists:
         return MULTI_LABEL, "the labels are lists"
-    return SINGLE_LABEL, "the labels are whole numbers" if all_numbers else "the labels are names"
+    return SINGLE_LABEL, "the labels are whole numbers" if numbers == items else "the labels are names"
 
 
 def names_in(labels: Sequence[tuple[Any, LabelColumn]], problem_type: str) -> tuple[str, ...]:

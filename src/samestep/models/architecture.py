@@ -28,7 +28,7 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema import Model
 from samestep.console import quiet_libraries
 from samestep.errors import InputError, brief, did_you_mean, first_line, reraise_as, some
-from samestep.models.classifier import describes_classifier, reads_last_token, use_score_layer_as_output
+from samestep.models.classifier import describes_classifier, use_score_layer_as_output
 from samestep.models.hub import find_file, missing_file_error, untrusted_code_error
 from samestep.models.pretrained import stores_different
 from samestep.models.quantized_files import FileFormat
@@ -225,8 +225,7 @@ class Architecture:
                     model.all_tied_weights_keys.pop("lm_head.weight", None)
                 if self.classifier:
                     model.keeps_head = self.keeps_head
-                    if reads_last_token(config.to_dict()):
-                        use_score_layer_as_output(model)
+                    use_score_layer_as_output(model)
                 return _replace_modules(model)
         except (ValueError, TypeError, AssertionError, ImportError, RuntimeError, ArithmeticError) as error:
             raise InputError(f"cannot build a {self.config.model_type} from its config: {first_line(error)}") from None

@@ -54,5 +54,5 @@ def output_layer(model: Any) -> str:
 
 
 def use_score_layer_as_output(model: Any) -> None:
-    """A decoder's score layer then takes the place of an LM head, such as on the last stage of a pipeline."""
+    """It then takes the place of an LM head, such as on a pipeline's last stage and outside Muon's matrices."""
     model.get_output_embeddings = partial(model.get_submodule, output_layer(model))

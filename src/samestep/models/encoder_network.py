@@ -11,7 +11,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from samestep.console import quiet_libraries
 from samestep.metrics import widest_float
-from samestep.models.classifier import output_layer
 from samestep.models.eager_network import EagerNetwork
 from samestep.models.heads import ScoreHead
 from samestep.models.structure import blocks
@@ -31,7 +30,7 @@ class EncoderNetwork(EagerNetwork):
         if model.config._attn_implementation == "sdpa":
             with quiet_libraries():
                 model.set_attn_implementation(_ALWAYS_MASKED)
-        layer = model.get_submodule(output_layer(model))
+        layer = model.get_output_embeddings()
         layer.forward = partial(_forward_in_full_precision, layer)
 
     def _head(self, batch: Batch) -> ScoreHead:

@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from statistics import fmean
+from contextlib import suppress
+from statistics import correlation, fmean
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ def macro_f1(outcomes: _Outcomes) -> float:
 
 
 def _correlation(labels: np.ndarray, predictions: np.ndarray) -> float:
-    """NaN if either is constant."""
-    pairs = np.stack([labels, predictions]).astype(float)
-    first, second = (values - values.mean() for values in pairs[:, np.lexsort(pairs)])  # in one order on any layout
-    return float(first @ second) / (math.sqrt((first @ first) * (second @ second)) or math.nan)
+    """NaN if either is constant. Its sums are exact, so the order in which the ranks saw the examples is no matter."""
+    with suppress(ValueError):
+        return correlation(labels.tolist(), predictions.tolist())
+    return math.nan

@@ -43,6 +43,8 @@ from samestep.types import Needs
 
 log = logging.getLogger(__name__)
 
+_FEW_LABELS = 20
+
 
 class ScoredDatasets(Datasets):
     """Each row is one document, or one pair."""
@@ -132,9 +134,8 @@ class LabeledDatasets(ScoredDatasets):
     @cached_property
     def train(self) -> Sampler:
         sampler = super().train
-        self.labels = (
-            self._labels_for([source.rows for source in sampler.sources]) if "labels" not in vars(self) else self.labels
-        )
+        if "labels" not in vars(self):
+            self.labels = self._labels_for([source.rows for source in sampler.sources])
         for source in sampler.sources:
             self._check_training_labels(source.rows)
         return sampler
@@ -158,6 +159,11 @@ class LabeledDatasets(ScoredDatasets):
             raise InputError("every training record has an empty list of labels")
         outputs = f"{len(names):,} output{'s' * (len(names) > 1)} ({some(names, 8)})"
         log.info(f"Labels: {problem_type}, since {reason}; {outputs}")
+        if problem_type == SINGLE_LABEL and len(names) > max(_FEW_LABELS, (records := sum(map(len, parts))) / 2):
+            log.warning(
+                f"{records:,} records have {len(names):,} different labels. Is that the right column? "
+                f"If the labels are amounts, set objective.problem_type={REGRESSION}"
+            )
         self.model.use_labels(labels := Labels(problem_type, names))
         return labels
 

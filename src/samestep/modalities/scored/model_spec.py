@@ -121,13 +121,10 @@ class ScoredModelSpec(ModelSpec):
             padding = config.get_text_config().pad_token_id = self._padding_id(last_tokens)
             if tokenizer is not None:
                 tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "right"  # as positions begin at 0
-                if padding is not None:
+                if padding not in (None, tokenizer.pad_token_id):
                     tokenizer.pad_token = tokenizer.convert_ids_to_tokens(padding)
-            if padding is not None and (asked := self.config.model.pad_token) not in (
-                None,
-                getattr(tokenizer, "pad_token", None),
-            ):
-                log.warning(f"model.pad_token = {asked} ends some document, so the export pads with another token")
+                    level = logging.WARNING if self.config.model.pad_token else logging.INFO
+                    log.log(level, f"The export pads with {tokenizer.pad_token}, since that token ends no document")
             if padding is None:
                 log.warning("Each special token ends some document, so the export has no pad id and takes no batches")
         replace(self.architecture, config=config).save(folder)
