@@ -80,6 +80,9 @@ OTHERS = {
     "qwen2_audio": Path("audio", "packed", "FSDP"),
     "whisper": Path("audio", "padded", "FSDP"),
     **dict.fromkeys(["t5", "bart"], Path("text, encoder-decoder", "padded", "replicated weights")),
+    **dict.fromkeys(
+        ["bert", "roberta", "distilbert", "modernbert"], Path("text, encoder", "padded", "replicated weights")
+    ),
 }
 
 
