@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from transformers import LlamaForCausalLM
 
 from samestep import Callback, InputError, Trainer
 from samestep.models.tokenizer import byte_tokenizer
@@ -252,6 +253,21 @@ def test_another_model_or_dataset_is_refused_and_left_as_it_is(folder, tmp_path)
     with pytest.raises(InputError, match=r"data.train \(its tokens"):
         Trainer(config, model=load(folder), train_data=CHATS[1:] + CHATS[1:2]).fit()
     assert Trainer(config, model=load(folder), train_data=pd.DataFrame(CHATS)).fit().finished
+
+
+def test_a_program_that_draws_its_model_without_a_seed_resumes(tmp_path):
+    def fit(name, seed, **options):
+        torch.manual_seed(seed)
+        model = LlamaForCausalLM(families.config_of("llama"))
+        records = [{"input_ids": list(range(start, start + 6))} for start in range(4)]
+        Trainer(settings(tmp_path / name), model=model, train_data=records).fit(**options)
+        return weights(model)
+
+    fit("paused", 0, stop_at=1)
+    jobs.assert_identical(fit("paused", 1), fit("whole", 0))
+    assert "has other weights than the run began with" in jobs.said(settings(tmp_path / "paused"))
+    with pytest.raises(InputError, match="its initial weights"):  # a finished run would only overwrite the model
+        fit("paused", 2)
 
 
 def test_a_module_of_ones_own_is_not_overwritten_silently(folder, tmp_path):

@@ -54,8 +54,6 @@ class ModelSpec:
     supports = frozenset({"fsdp", "recompute", "model_parallel", "prompts"})
     #: A module that the user gave, which is trained in place.
     module: nn.Module | None = None
-    #: Whether that module's weights may have been drawn at random, since no files are known to have them.
-    has_random_weights = False
     #: The model that has an adapter's base weights, if `model.name` is only a checkpoint's config and tokenizer.
     base: tuple[Architecture, Model] | None = None
     _quantizing_keys = "model.quantize=nf4 'model.lora={}'"
@@ -66,6 +64,8 @@ class ModelSpec:
         self._base_checksum = torch.zeros((), dtype=torch.int64, device="cpu")  # set when a LoRA's base is read
         #: Identifies the initial weights of a model that the Trainer was given.
         self.weights_id = loaded.weights if (loaded := config.model.source.loaded) else None
+        #: Whether those may have been drawn at random, so that a checkpoint may replace them all.
+        self.has_random_weights = bool(loaded and not loaded.pretrained and config.model.lora is None)
         self._tuned: set[str] = set()  # the weights that a LoRA checkpoint had, which later ones must have too
         #: The weights that are held in 4 bits. `build` chooses them.
         self.packings: dict[str, Packing] = {}

@@ -144,7 +144,7 @@ def _other_weights(modality: Modality, checkpoint: Checkpoint, may_be_redrawn: b
     if None in ids or ids[0] == ids[1]:
         return []
     if may_be_redrawn and modality.model.has_random_weights:
-        log.warning(f"The module has other weights than the run began with, and gets those of {checkpoint.path}")
+        log.warning(f"The model has other weights than the run began with, and gets those of {checkpoint.path}")
         return []
     return [*map(str, ids)]
 
