@@ -16,7 +16,7 @@ PAGE = Path(__file__).with_name("config.md")
 TABLE = re.compile(r"^<!-- keys: (.+) -->\n(?:\|.*\n)*", re.MULTILINE)
 HEAD = "| Key | Type | Default | Meaning |\n| --- | --- | --- | --- |\n"
 BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
-WORDS = {"integer": "integer", "number": "number", "string": "text", "boolean": "true or false", "object": "mapping"}
+WORDS = {"integer": "integer", "number": "number", "string": "text", "boolean": "boolean", "object": "mapping"}
 
 
 def forms(schema):
@@ -43,8 +43,8 @@ def forms(schema):
         if "prefixItems" in schema:
             return [f"{len(schema['prefixItems'])} of {forms(schema['prefixItems'][0])[0]}"]
         return [f"list of {(', ' if 'enum' in schema['items'] else ' or ').join(forms(schema['items']))}"]
-    bounds = [f"{sign} {schema[key]:g}" for key, sign in BOUNDS.items() if key in schema and kind != "boolean"]
-    return [f"{WORDS[kind]} {' and '.join(bounds)}".strip()]
+    bounds = [f"{sign}{schema[key]:g}" for key, sign in BOUNDS.items() if key in schema and kind != "boolean"]
+    return [f"{WORDS[kind]} {', '.join(bounds)}".strip()]
 
 
 def row(key, schema):
