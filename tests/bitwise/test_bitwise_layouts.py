@@ -55,7 +55,6 @@ SLOW_RECIPES = {
     "spikes": ("llama", {"optimizer__skip_spikes": 1.01, "train__length": 14}, {"shard": 2}),
     "fp8": ("llama", {"train__precision": "fp8"}, THREE),
     "lora": ("llama", {"model__lora": LORA}, {"shard": 3, "recompute": "selective"}),
-    "experts_with_saved_products": ("gpt_oss", BF16, {"recompute": "operations"}),
     "dora": ("llama", {"model__lora": {"rank": 4, "dora": True}}, THREE),
     "qlora": ("llama", {"model__lora": LORA, "model__quantize": "nf4", **BF16}, THREE),
     "muon_in_bf16": ("mixtral", {"optimizer__kind": "muon", **BF16}, THREE),
@@ -90,6 +89,11 @@ def test_a_recipe_gives_the_same_bits_on_another_layout(setup, name):
 def test_the_model_axes_are_fixed_and_the_data_axes_are_free(setup, family, axes, settings):
     fixed = {f"layout__{axis}": degree for axis, degree in axes.items()}
     assert_same_on(configure(setup, family=family, **fixed, **settings), {"shard": 2})
+
+
+def test_recomputing_by_operation_which_rounds_experts_differently_is_replaced(setup):
+    assert_same_on(config := configure(setup, family="gpt_oss", **BF16), layout := {"recompute": "operations"})
+    assert "takes layout.recompute=full in place of operations" in jobs.said(same_bits.on_layout(config, layout))
 
 
 def test_ranks_beyond_the_micro_batches_idle_with_a_warning(setup):

@@ -17,9 +17,6 @@ class LoraLinear(Linear):
     Here the scale goes on A's narrow output, and B's product accumulates into the base layer's output.
     """
 
-    #: A bitwise run turns it off, since `recompute: operations` cannot add in place and would round differently.
-    adds_in_place = True
-
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if args or kwargs:
             return super().forward(x, *args, **kwargs)
@@ -32,7 +29,7 @@ class LoraLinear(Linear):
             return self._dora(x, dropped, b(low_rank))
         # The in-place addition is useless under the compiler, and wrong for a saved product or another layer class.
         is_plain = (type(base) is nn.Linear or hasattr(base, "weight_packed")) and type(b) is nn.Linear
-        if torch.compiler.is_compiling() or products_are_saved.get() or not (is_plain and self.adds_in_place):
+        if torch.compiler.is_compiling() or products_are_saved.get() or not is_plain:
             output = base(x)
             return (output + b(low_rank)).to(output.dtype)
         # A 2-D output is not a view. Writing into a view would make the backward pass copy the gradient.

@@ -24,12 +24,24 @@ log = logging.getLogger(__name__)
 KEY = "bitwise"
 
 
-def prepare_model(modality: Modality, model: Any, world: World) -> None:
-    """Refuse what the config does not show, and give LoRA's layers one way to compute. `model` needs no weights."""
-    _check(modality, model, world)
-    for module in model.modules():
-        if hasattr(module, "adds_in_place"):
-            module.adds_in_place = False
+def check(modality: Modality, model: Any, world: World) -> None:
+    """Refuse what the config does not show. `model` needs no weights."""
+    if world.device.type not in ("cpu", "cuda"):
+        raise InputError(f"train.bitwise does not work on {world.device.type}; set layout.device=cpu")
+    has_items = isinstance(modality, Custom) and modality.components.train is not None
+    has_media = modality.model.module is None and modality.model.architecture.media
+    if modality.config.train.micro_batch_rows != "auto" and not (has_items or has_media):
+        raise InputError("train.micro_batch_rows is for a model with a processor, or your own items; leave it out")
+    if modality.needs.dropout and (norms := [norm for norm in batch_norms(model) if norm.track_running_stats]):
+        raise InputError(
+            f"train.bitwise does not work with {type(norms[0]).__name__}, "
+            "whose running statistics follow the micro-batches of one rank"
+        )
+    teacher = modality.datasets.teacher
+    modules = [*model.modules(), *(teacher.architecture.meta_model().modules() if teacher else ())]
+    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules):
+        raise InputError("train.bitwise does not work with dynamic RoPE, which remembers its rank's longest document")
+    _refuse_mixed_hardware(world.all_gather(_platform(world.device)))
 
 
 def environment(engine: Engine, precision: str) -> dict[str, str]:
@@ -47,6 +59,8 @@ def set_up(config: Config, engine: Engine, precision: str, checkpoint: Checkpoin
     for key in ("micro_batch_tokens", "micro_batch_rows"):
         if getattr(config.layout, key) != "auto":
             log.info(f"layout.{key} has no effect in a bitwise run. train.{key} sets it, as a part of the recipe")
+    if config.layout.recompute == "operations":
+        log.warning("A bitwise run takes layout.recompute=full in place of operations, which would round differently")
     if checkpoint and not checkpoint.is_continued_by(config):
         checkpoint = None
     stored = checkpoint.metadata.get(KEY, {}) if checkpoint else {}
@@ -69,25 +83,6 @@ def how_to_resume(engine: Engine, saved_steps: list[int]) -> str:
     if not trusted:
         return "No checkpoint is from before they last agreed. Replace the faulty device, and start in a new output"
     return f"The last good checkpoint is kept. Replace the faulty device, and go on with resume.step={trusted[-1]}"
-
-
-def _check(modality: Modality, model: Any, world: World) -> None:
-    if world.device.type not in ("cpu", "cuda"):
-        raise InputError(f"train.bitwise does not work on {world.device.type}; set layout.device=cpu")
-    has_items = isinstance(modality, Custom) and modality.components.train is not None
-    has_media = modality.model.module is None and modality.model.architecture.media
-    if modality.config.train.micro_batch_rows != "auto" and not (has_items or has_media):
-        raise InputError("train.micro_batch_rows is for a model with a processor, or your own items; leave it out")
-    if modality.needs.dropout and (norms := [norm for norm in batch_norms(model) if norm.track_running_stats]):
-        raise InputError(
-            f"train.bitwise does not work with {type(norms[0]).__name__}, "
-            "whose running statistics follow the micro-batches of one rank"
-        )
-    teacher = modality.datasets.teacher
-    modules = [*model.modules(), *(teacher.architecture.meta_model().modules() if teacher else ())]
-    if any("dynamic" in str(getattr(module, "rope_type", "")) for module in modules):
-        raise InputError("train.bitwise does not work with dynamic RoPE, which remembers its rank's longest document")
-    _refuse_mixed_hardware(world.all_gather(_platform(world.device)))
 
 
 def _platform(device: torch.device) -> dict[str, str]:

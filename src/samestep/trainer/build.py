@@ -191,7 +191,7 @@ def objectives_for(modality: Modality, world: World, training: bool) -> tuple[Ob
 def _place_replicated(
     modality: Modality, world: World, checkpoint: Checkpoint | None, precision: str, training: bool
 ) -> _Placed:
-    requested, spec, train = modality.config.layout, modality.model, modality.config.train
+    requested, spec, train = modality.config.with_fixed_layout(0).layout, modality.model, modality.config.train
     dims, (tokens, rows) = divisibility.resolve_degrees(requested, world.size), modality.micro_batch_limits()
     if train.fixed_tokens:
         tokens, rows = train.fixed_tokens, None if train.micro_batch_rows == "auto" else train.micro_batch_rows
@@ -210,7 +210,7 @@ def _place_replicated(
     )
     module = spec.build(torch.float32, training=training)
     if train.bitwise:
-        bitwise.prepare_model(modality, module, world)
+        bitwise.check(modality, module, world)
     network = spec.network(meta_copy(module) if is_sharded else module, 0, world.device, hardware.DTYPES[precision])
     network.activation_policy = layout.activation_policy
     checks.announce_recomputed_statistics(network, layout)
@@ -236,7 +236,7 @@ def _place_with_fsdp(
     config = config.with_fixed_layout(datasets.longest_row)
     requested, meta_model = config.layout, spec.build(dtype, training=training)
     if config.train.bitwise:
-        bitwise.prepare_model(modality, meta_model, world)
+        bitwise.check(modality, meta_model, world)
     media = modality.media_sample(_PROBE_PIXELS)
     if training and not spec.architecture.media:
         checks.check_layerdrop(meta_model, world.size)

@@ -60,6 +60,8 @@ def fixed_layout(layout: Layout, train: Train, longest_row: int) -> Layout:
         "micro_batch_tokens": max(train.fixed_tokens, longest_row),
         "micro_batch_rows": train.micro_batch_rows,
         "compile": False,
+        # Saving some operators' results takes a dispatch mode, under which others choose another implementation.
+        "recompute": "full" if layout.recompute == "operations" else layout.recompute,
         "kernels": layout.kernels.model_copy(update={"deterministic": True}),
     }
     return layout.model_copy(update=fixed)
