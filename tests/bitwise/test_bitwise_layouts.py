@@ -41,16 +41,16 @@ def test_the_gradient_is_that_of_plain_pytorch(setup, model_of):
 
 
 RECIPES = {
+    "lora_in_bf16": ("llama", {"model__lora": LORA, **BF16}, {"recompute": "operations", "shard": 3}),
+    "adafactor": ("mixtral", {"optimizer__kind": "adafactor"}, THREE),
+}
+SLOW_RECIPES = {
     "bf16": ("llama", BF16, THREE),
     "fp16": ("qwen3", {"train__precision": "fp16", "optimizer__lr_at_targets": 100}, {"replicate": 3}),
     "bf16_weights": ("llama", {"train__weight_dtype": "bf16", **BF16}, THREE),
-    "lora_in_bf16": ("llama", {"model__lora": LORA, **BF16}, {"recompute": "operations", "shard": 3}),
     "sgd": ("phi", {"optimizer__kind": "sgd", "optimizer__momentum": 0.9}, THREE),
-    "adafactor": ("mixtral", {"optimizer__kind": "adafactor"}, THREE),
     "muon": ("deep_moe", {"optimizer__kind": "muon"}, {"shard": 2}),
     "adamw8bit": ("llama", {"optimizer__kind": "adamw8bit", **WIDE}, THREE),
-}
-SLOW_RECIPES = {
     "adam": ("gemma2", {"optimizer__kind": "adam"}, THREE),
     "spikes": ("llama", {"optimizer__skip_spikes": 1.01, "train__length": 14}, {"shard": 2}),
     "fp8": ("llama", {"train__precision": "fp8"}, THREE),
@@ -77,7 +77,7 @@ def test_a_recipe_gives_the_same_bits_on_another_layout(setup, name):
 @pytest.mark.parametrize(
     ("family", "axes", "settings"),
     [
-        ("llama", {"tensor": 2}, {"optimizer__kind": "adafactor"}),
+        slow("llama", {"tensor": 2}, {"optimizer__kind": "adafactor"}),
         slow("gpt2", {"pipeline": 2}, DROPOUT),
         slow("deep", {"pipeline": 3}, {}),
         slow("llama", {"context": 2}, {"model__lora": LORA}),
@@ -96,6 +96,7 @@ def test_recomputing_by_operation_which_rounds_experts_differently_is_replaced(s
     assert "takes layout.recompute=full in place of operations" in jobs.said(same_bits.on_layout(config, layout))
 
 
+@pytest.mark.slow
 def test_ranks_beyond_the_micro_batches_idle_with_a_warning(setup):
     assert_same_on(config := configure(setup, train__micro_batch_tokens="auto"), {"shard": 3})
     assert jobs.said(same_bits.on_layout(config, {"shard": 3})).count("micro-batches for only 2 of 3 ranks") == 1

@@ -71,12 +71,12 @@ def reward(setup, tmp_path):
 
 OBJECTIVES = {
     "dpo": (preferences, {"kind": "dpo"}),
-    "kto": (feedback, {}),
-    "distill": (distill, {}),
-    "classify_with_an_encoder": (classify, {"family": "bert", "labels": ["a", "b", "c"]}),
     "grpo": (grpo, {"steps_per_round": 2, "kl_weight": 0.1}),
 }
 SLOW_OBJECTIVES = {
+    "kto": (feedback, {}),
+    "distill": (distill, {}),
+    "classify_with_an_encoder": (classify, {"family": "bert", "labels": ["a", "b", "c"]}),
     "orpo": (preferences, {"kind": "dpo", "loss": "orpo"}),
     "reward": (reward, {}),
     "regression": (classify, {"family": "llama", "labels": [0.1, 2.7, 1.3]}),
@@ -109,6 +109,7 @@ def test_a_step_in_which_nothing_trains_gives_the_same_bits(setup, tmp_path):
     assert len(set(jobs.column(config, "weights_checksum"))) == 3
 
 
+@pytest.mark.slow
 def test_a_references_cached_scores_depend_on_no_other_run(setup, tmp_path, empty_cache):
     """A run without train.bitwise, and a shorter bitwise one, fill the cache first."""
     same_bits.fit(config := preferences(setup, tmp_path, kind="dpo"))
