@@ -93,7 +93,8 @@ def test_error_rates_are_those_of_the_exports_transcripts(hearing, tmp_path, fam
     assert (record["wer"], record["cer"]) == pytest.approx((jiwer.wer(TEXTS, said), jiwer.cer(TEXTS, said)))
     assert 0 < record["cer"] != 1
     (spread,) = jobs.evaluate(config, 3)
-    assert spread == record | {name: pytest.approx(record[name], rel=1e-5) for name in ("loss", "perplexity")}
+    sums = "loss", "loss_per_document", "perplexity"
+    assert spread == record | {name: pytest.approx(record[name], rel=1e-5) for name in sums}
     assert sample(config["output"], str(tmp_path / "1.wav"), 32, None, 0).split() == said[1].split()
     with pytest.raises(InputError, match=r"a clip has 1\.2 s, and the model hears 1 s"):
         sample(config["output"], str(tmp_path / "4.wav"), 32, None, 0)

@@ -56,7 +56,7 @@ def weights_hashes(name: str) -> list[str]:
     """Of each file with a model's or an adapter's weights. They are cached, so only the first start reads the files."""
     adapter = StoredAdapter.find(name)
     files = [adapter.weights_file] if adapter else weights_files(name)
-    return [digest for digest, *_ in Snapshot([File(str(path.resolve())) for path in files]).key]
+    return [str(digest) for digest, *_ in Snapshot([File(str(path.resolve())) for path in files]).key]
 
 
 def checkpoint_so_far(config: Config) -> Checkpoint | None:
