@@ -86,7 +86,7 @@ def trl_distill(model: str, options: Options, dataset: Any, watch: Any) -> Any:
     return GKDTrainer(model, _TEACHER, arguments, train_dataset=dataset, processing_class=tokenizer)
 
 
-_UNPADDED = {"pad_to_multiple_of": None}  # by default it pads prompts and answers to multiples of 128
+_UNPADDED = {"pad_to_multiple_of": None}  # On an H100 it would pad prompts and answers to multiples of 128.
 _TEACHER = "HuggingFaceTB/SmolLM2-135M"
 _PRECOMPUTED = {"precompute_ref_log_probs": True}
 
