@@ -70,7 +70,9 @@ def test_a_notebook_gets_one_bar_that_is_replaced_in_place(setup, monkeypatch, c
     monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=None)))
     monkeypatch.setitem(sys.modules, "IPython.display", SimpleNamespace(display=display))
     jobs.fit(setup(DOCUMENTS, train__length=3))
-    assert len(shown) == 1 and '<progress value="0" max="3"' in shown[0]["text/html"]
+    (bar,) = (forms for forms in shown if "<progress" in forms["text/html"])  # the other display has the curves
+    assert '<progress value="0" max="3"' in bar["text/html"]
+    updates = [forms for forms in updates if "<progress" in forms["text/html"]]
     assert '<progress value="3" max="3"' in updates[-1]["text/html"] and "3/3  loss" in updates[-1]["text/plain"]
     assert "step 3/3" not in capsys.readouterr().err
 

@@ -79,7 +79,8 @@ def join_with_gpus(visible):
     with (
         patch.multiple(
             torch.accelerator,
-            current_accelerator=lambda check_available: torch.device("cuda"),
+            # torch itself asks without `check_available`, and has to see that there is none.
+            current_accelerator=lambda check_available=False: torch.device("cuda") if check_available else None,
             device_count=lambda: len(visible[int(os.environ["RANK"])]),
             set_device_index=lambda device: None,
         ),

@@ -203,7 +203,7 @@ def test_doubtful_pairs_are_counted_and_bad_ones_skipped_whole(prepare):
 
 @pytest.mark.parametrize("objective", [{"beta": 0.5}, {"kind": "dpo", "average": "document"}])
 def test_no_key_of_the_objective_is_ignored(objective):
-    with pytest.raises(InputError, match=r"is for the kind (dpo|lm or bestrq), and this is"):
+    with pytest.raises(InputError, match=r"is for the kind (dpo|lm) or .*, and this is"):
         load_config({"objective": objective})
 
 
