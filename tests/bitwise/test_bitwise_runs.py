@@ -134,6 +134,8 @@ def test_a_replay_names_the_first_step_that_differs(setup):
     jobs.fit(config, callbacks=[_FlipOneBit()])  # its only checkpoint is the last, so the replay begins at step 1
     done = jobs.forked_command("verify", config["output"], "--replay", status=1)
     assert "step 4 is the first that differs: weights_checksum was" in done.stderr
+    with pytest.raises(InputError, match="A replay needs the recipe"):
+        Trainer(config | {"seed": 77}).replay()
     Path(config["output"], "metrics.jsonl").unlink()
     assert "after step 6, the checkpoint differs in model/" in Trainer(config).replay().summary
 

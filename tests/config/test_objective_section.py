@@ -12,6 +12,7 @@ from samestep.config.registry import REGISTERED
 from samestep.config.schema.objective import _KINDS, DEFAULTS, RESERVED_KINDS, keys_of
 from samestep.errors import InputError
 from samestep.objectives import registry
+from samestep.trainer.optimization import default_lr_reason
 from samestep.types import Needs, Objective
 
 FIRST_STORED = {
@@ -76,3 +77,10 @@ def test_a_registered_option_at_a_newer_keys_default_stays_in_the_fingerprint_of
 def test_a_wrong_key_is_named(section, message):
     with pytest.raises(InputError, match=message):
         load_config({"objective": section})
+
+
+def test_a_loss_that_is_given_as_a_kind_is_pointed_to_dpo_and_named_for_its_learning_rate():
+    with pytest.raises(InputError, match=r"set objective\.kind=dpo objective\.loss=orpo"):
+        load_config({"objective": {"kind": "orpo"}})
+    config = load_config({"objective": {"kind": "dpo", "loss": "orpo"}})
+    assert default_lr_reason(config, None).endswith("times 0.4 for objective.loss = orpo")

@@ -67,6 +67,12 @@ def test_a_csv_file_with_other_column_names(modality, tmp_path, caplog):
     assert "1 answers are desirable, and 2 undesirable" in caplog.text
 
 
+def test_a_set_with_one_label_is_told_what_follows(modality, write, caplog):
+    labeled_answers(modality(write("a.jsonl", [{"prompt": "Go", "completion": "Yes", "label": True}] * 2)))
+    assert "0 undesirable. So this set's loss only asks for likelier answers" in caplog.text
+    assert "the prompts and their answers are trained on as plain text" in caplog.text
+
+
 def test_the_sides_of_a_pair_are_held_out_together_and_only_a_good_answer_is_a_reference(modality, write):
     records = [{"prompt": f"{number}?", "chosen": " Yes", "rejected": " No"} for number in range(20)]
     records += [{"prompt": f"{number}!", "completion": " No", "label": False} for number in range(20)]

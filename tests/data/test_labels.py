@@ -40,6 +40,8 @@ def records(labels):
         (["10", "2", 2], {}, (SINGLE_LABEL, ["2", "10"], [1, 0, 0])),
         ([True, False], {}, (SINGLE_LABEL, ["false", "true"], [1, 0])),
         ([1, 0, "no"], {"labels": ["no", "yes", "maybe"]}, (SINGLE_LABEL, ["no", "yes", "maybe"], [1, 0, 0])),
+        ([True, False], {"labels": [True, False]}, (SINGLE_LABEL, ["true", "false"], [0, 1])),
+        ([1, 0], {"labels": ["false", "true"]}, (SINGLE_LABEL, ["false", "true"], [1, 0])),
         ([1.0, 0.0], {"problem_type": SINGLE_LABEL}, (SINGLE_LABEL, ["0", "1"], [1, 0])),
         ([1.0, 2], {}, (REGRESSION, ["score"], [[1], [2]])),
         (["0.5", "-1e1"], {}, (REGRESSION, ["score"], [[0.5], [-10]])),
@@ -60,6 +62,48 @@ def test_the_labels_decide_the_problem_type_and_the_outputs(write, labels, objec
 def test_amounts_that_became_classes_get_a_warning(write, caplog):
     read(datasets_of(write("data.jsonl", records(range(100, 130)))))
     assert "30 records have 30 different labels" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("train", "held", "objective", "expected", "said"),
+    [
+        ("ba", [0, 1], {}, [-2, -1], "list those in their order in objective.labels"),
+        ("ba", [0, 1], {"labels": [*"ba"]}, [0, 1], "a position among them, counted from 0"),
+        ("ba", [1, 2], {"labels": [*"ba"]}, [1, -1], "Whole numbers count the labels from 0"),
+        (["1", "2"], ["2.0", "1.00"], {}, [1, 0], "2 outputs (1, 2)\n"),
+        (["1.0", "2.0"], ["2", 1], {"problem_type": SINGLE_LABEL}, [1, 0], "2 outputs (1.0, 2.0)\n"),
+    ],
+    ids=str,
+)
+def test_held_out_numbers_are_positions_only_in_a_given_order(write, caplog, train, held, objective, expected, said):
+    caplog.set_level("INFO", "samestep")
+    modality = datasets_of(write("a.jsonl", records(train)), objective, eval=write("b.jsonl", records(held)))
+    ((rows,),) = modality.datasets.eval.values()
+    assert read(modality, list(rows.examples()))[2] == expected and said in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("labels", "objective", "warning"),
+    [
+        (["a,b", "a"], {"problem_type": MULTI_LABEL}, 'is one class. For several, write a list, like ["a", "b"]'),
+        (["Yes", "no", "yes"], {}, "Yes, yes differ only in case"),
+        ([0, 1, -1], {}, "-1 is a class of its own"),
+        (["0.0", "1.0"], {}, f"For two classes, set objective.problem_type={SINGLE_LABEL}"),
+        (["a,b", "a"], {}, None),
+        ([-2, -1, 0], {}, None),
+        ([0.0, 1.0], {"problem_type": REGRESSION}, None),
+    ],
+    ids=str,
+)
+def test_labels_that_look_like_mistakes_get_a_warning(write, caplog, labels, objective, warning):
+    caplog.set_level("WARNING", "samestep")
+    read(datasets_of(write("data.jsonl", records(labels)), objective))
+    assert warning in caplog.text if warning else "Labels:" not in caplog.text
+
+
+def test_a_pair_of_texts_with_nothing_between_gets_a_warning(write, caplog):
+    read(datasets_of(write("data.jsonl", [record | {"text_pair": "more"} for record in records("ab")])))
+    assert caplog.text.count("in 2 records, the tokenizer puts nothing between text and text_pair") == 1
 
 
 def test_a_csv_column_is_named_in_the_columns_and_the_choice_is_announced(write, caplog):
@@ -116,6 +160,8 @@ def test_a_stream_takes_its_labels_from_its_first_block_unless_they_are_listed(w
         ([1, "high"], {"problem_type": REGRESSION}, "line 2: its label is 'high', and this regression needs a number"),
         (["a", ["a", "b"]], {"problem_type": SINGLE_LABEL}, "line 2: .* a record has exactly one"),
         (["a", "c"], {"labels": ["a", "b"]}, "line 2: the label 'c' is not among a, b"),
+        ([1, 2], {"labels": ["a", "b"]}, "line 2: the label '2' is not among a, b; .* counted from 0"),
+        ([0, 1], {"labels": [False, True]}, "objective.labels has false, true, .* put the names in quotes"),
     ],
     ids=str,
 )

@@ -14,10 +14,12 @@ from transformers import AutoConfig, AutoTokenizer, pipeline
 from samestep import Trainer, inference
 from samestep.config import load_config
 from samestep.errors import InputError
+from samestep.modalities.teacher_spec import TeacherSpec
 from samestep.planner.cluster import Cluster
 from samestep.planner.report import Plan
-from samestep.report import page
+from samestep.report import charts, page
 from samestep.report.run import read_runs
+from samestep.scoring.reward_model import RewardModel
 from samestep.trainer.verify import verify
 
 import jobs
@@ -168,6 +170,7 @@ def test_the_export_gives_the_runs_scores_in_a_pipeline_on_padded_batches(classi
     exports = {Path(config["output"], "model"): {}}
     if "lora" in model:
         (adapter,) = exports
+        assert "--merge" in jobs.said(config) and "--merge" in (adapter / "README.md").read_text()
         exports[adapter] = {"config": AutoConfig.from_pretrained(adapter / "classifier_config.json")}
         exports[Trainer(config).export(adapter.with_name("merged"), merge=True)] = {}
     for export, options in exports.items():
@@ -189,12 +192,32 @@ def test_the_export_gives_the_runs_scores_in_a_pipeline_on_padded_batches(classi
     assert record["loss"] == pytest.approx(jobs.column(config, "loss", "eval")[-1], rel=2e-5)
 
 
+def test_a_run_with_boolean_labels_is_stored_reported_and_no_teacher(classify):
+    config = classify(labeled([True, False] * 4), "llama", train__length=1, objective={"kind": "classify"})
+    config["objective"]["labels"], config["model"]["lora"] = [True, False], {"rank": 2}
+    jobs.fit(config)
+    run = config["output"]
+    assert load_config(f"{run}/config.yaml").objective.labels == ["true", "false"]
+    assert "Accuracy" in [chart.title for chart in charts.curves(read_runs([run]))["learning"]]
+    for teacher, message in {run: "is a run folder; its model is", f"{run}/model": "has a score head"}.items():
+        with pytest.raises(InputError, match=message):
+            TeacherSpec.of(load_config({"objective": {"kind": "distill", "teacher": teacher}}))
+    with pytest.raises(InputError, match="is a run folder; its model is"):
+        RewardModel(run, torch.device("cpu"))
+    with pytest.raises(InputError, match=r"is a run folder, and its config is .*config\.yaml"):
+        load_config(run)
+    with pytest.raises(InputError, match="put the names in quotes"):
+        jobs.fit(classify(labeled([0, 1] * 4), "llama") | {"objective": config["objective"], "output": f"{run}-2"})
+
+
 def test_a_label_that_only_the_evaluation_set_has_is_named_and_counts_as_wrong(classify, write):
     held = labeled(["cat", "<fox>", "dog", "<fox>", "eel"])
     config = classify(labeled(SINGLE), head=NAMES, data__eval=write("held.jsonl", held), eval__at_start=True)
     config["eval"]["best"] = {"best": {"metric": "f1"}}
     assert jobs.fit(config).best["best"]["mode"] == "max"
     assert "no output for the labels '<fox>' (2)" in jobs.said(config)
+    numbers = config["data"] | {"eval": write("numbers.jsonl", labeled([0, 1, 2] * 2))}
+    assert jobs.evaluate(config | {"data": numbers})[0]["accuracy"] == 0  # no order was given, so they are no positions
     scores = classifiers.scores(classifiers.load(folder := config["model"]["name"]), encodings(folder, held))
     predicted, found = [NAMES[index] for index in scores.argmax(dim=1)], jobs.records(config, "eval")[0]
     assert found["loss"] == pytest.approx(plain_loss(scores[0::2], NAMES).item(), rel=2e-5)

@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from unittest import mock
 
+import classifiers
 import encoder_decoders
 import pytest
 import teachers
@@ -320,6 +321,12 @@ def test_what_cannot_work_is_refused_before_weights_load(distill, tmp_path):
     tokenizer.add_tokens(["<tool>"])
     tokenizer.save_pretrained(config["objective"]["teacher"])
     refused(config, "another tokenizer .* such as 258, which is no token for the student and '<tool>' for the teacher")
+    refused(config, "Only added tokens differ, so you can set model.tokenizer=")
+    refused(config | {"sampling": {"max_new_tokens": 3}}, "or set objective.on_policy=true")
+    classifiers.word_tokenizer(encoder=False).save_pretrained(config["objective"]["teacher"])
+    refused(config, "Choose a teacher with the student's tokenizer$")
+    classifier = classifiers.folder_of(tmp_path, "llama", ["reward"])
+    refused(config | {"objective": {"kind": "distill", "teacher": classifier}}, "has a score head")
     refused(config | {"objective": {"kind": "distill", "teacher": t5}}, "has to be a causal language model")
     refused(config | {"model": {"name": t5}}, "objective.kind = distill is for causal language models on text")
     refused(config | {"objective": {"kind": "distill"}}, "needs objective.teacher")

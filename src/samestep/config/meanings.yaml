@@ -216,7 +216,7 @@ eval.tasks[].task: A name or a YAML file
 eval.tasks[].num_fewshot: Replaces the task's own
 eval.best: Named rules for [best checkpoints and early stopping](checkpoints.md#the-best-checkpoint)
 eval.best.NAME.metric: An evaluation metric, or `train_loss`, the mean since the previous evaluation. Custom metrics need a `mode`
-eval.best.NAME.mode: "The better direction. `auto` is `max` for scores, `accuracy`, `reward_accuracy`, `reward_margin` and `reward_chosen`"
+eval.best.NAME.mode: "The better direction. `auto` is `min` for losses and errors, otherwise `max`"
 eval.best.NAME.sets: The sets to average. Defaults to all
 eval.best.NAME.threshold: The minimum improvement that counts
 eval.best.NAME.patience: Evaluations without improvement before stopping

@@ -112,6 +112,11 @@ def parse(content: bytes | str, suffix: str = ".yaml") -> Any:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
+        if (path / "run.json").is_file():
+            raise InputError(
+                f"{path} is a run folder, and its config is {path / 'config.yaml'}. "
+                f"To replay a bitwise run, use: samestep verify {path} --replay"
+            )
         with path.open("rb") as stream:
             return _as_mapping(parse(stream.read(MAX_BYTES + 1), path.suffix.lower()))
     except OSError as error:

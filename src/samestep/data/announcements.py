@@ -42,8 +42,14 @@ def announce_dropped_rows(epochs: EpochInfo, shuffled: bool) -> None:
 
 def announce_feedback(name: str, rows: Rows) -> None:
     desirable = sum(document.annotation["label"] for document in rows.examples())
-    level = logging.INFO if 0 < desirable < len(rows) else logging.WARNING
-    log.log(level, f"Data, {name}: {desirable:,} answers are desirable, and {len(rows) - desirable:,} undesirable")
+    counts = f"Data, {name}: {desirable:,} answers are desirable, and {len(rows) - desirable:,} undesirable"
+    if 0 < desirable < len(rows):
+        log.info(counts)
+    else:
+        log.warning(
+            f"{counts}. So this set's loss only asks for {'likelier' if desirable else 'less likely'} answers, "
+            "and it has no reward_margin"
+        )
 
 
 def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
@@ -61,8 +67,9 @@ def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
 def warn_of_plain_prompts(name: str, dataset: TokenDataset) -> None:
     if count := dataset.stats.forms["text" if dataset.prompts else "completion"]:
         roles = "instruction: prompt" if dataset.pairs or dataset.prompts else "instruction: prompt, output: completion"
+        which = "the" if count == dataset.stats.forms.total() else "some"  # the count includes held-out records
         log.warning(
-            f"Data, {name}: {count:,} prompts and their answers are trained on as plain text, without the model's "
+            f"Data, {name}: {which} prompts and their answers are trained on as plain text, without the model's "
             f"chat template. To train on them as chats, give the prompt the role instruction, like "
             f"data.columns={{{roles}}}"
         )

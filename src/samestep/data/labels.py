@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 from samestep.data.examples import BadRecord
 from samestep.data.formats import column_key
 from samestep.data.locations import File
-from samestep.errors import brief
+from samestep.errors import brief, some
 
 # The problem types, by transformers' names.
 SINGLE_LABEL, MULTI_LABEL, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
@@ -55,6 +56,12 @@ class Labels:
     problem_type: str
     names: tuple[str, ...]  # of the model's outputs
     unseen: tuple[str, ...] = ()  # the labels that only held-out sets have
+    is_ordered: bool = True  # False if the names were only sorted, so that their positions mean nothing
+
+    @property
+    def has_positions(self) -> bool:
+        """Whether a whole number stands for the class at that position. It does not if numbers are classes' names."""
+        return self.is_ordered and self.problem_type != REGRESSION and not any(map(is_whole_number, self.names))
 
     def unknown(self, value: Any, column: LabelColumn) -> list[str]:
         """The classes of a record's label that the model has no output for. Raises `BadRecord`."""
@@ -64,7 +71,7 @@ class Labels:
         names = column.names(value)
         if self.problem_type == SINGLE_LABEL and len(names) != 1:
             raise BadRecord(f"its label is {brief(value)}, and in {SINGLE_LABEL} a record has exactly one")
-        return [name for name in names if not 0 <= self._indices.get(name, -1) < len(self.names)]
+        return [name for name in names if self._index(name, missing=-1) < 0]
 
     def tensor(self, labels: Sequence[tuple[Any, LabelColumn]]) -> Tensor:
         """The labels of a micro-batch's documents, in a form that depends on the problem type.
@@ -76,7 +83,7 @@ class Labels:
         if self.problem_type == REGRESSION:
             numbers = [self._numbers(value) for value, _ in labels]
             return torch.tensor(numbers, dtype=torch.float32).view(-1, len(self.names))
-        indices = [[self._indices[name] for name in column.names(value)] for value, column in labels]
+        indices = [[self._index(name) for name in column.names(value)] for value, column in labels]
         if self.problem_type == SINGLE_LABEL:
             return torch.tensor([index for (index,) in indices], dtype=torch.long)
         flags = torch.zeros(len(labels), len(self.names) + len(self.unseen), dtype=torch.bool)
@@ -84,11 +91,15 @@ class Labels:
             row[columns] = True
         return flags
 
+    def _index(self, name: str, missing: int | None = None) -> int:
+        key = name if name in self._indices else _without_zero_decimals(name)
+        return self._indices[key] if missing is None else self._indices.get(key, missing)
+
     @cached_property
     def _indices(self) -> dict[str, int]:
-        """A whole number is a class's index, unless the classes have numbers as their names."""
         by_name = {name: index for index, name in enumerate(self.names)}
-        numbered = {} if any(map(_INTEGER.fullmatch, self.names)) else {str(index): index for index in by_name.values()}
+        numbered = {str(index): index for index in by_name.values()} if self.has_positions else {}
+        numbered |= {_without_zero_decimals(name): index for name, index in by_name.items()}
         return numbered | by_name | {name: index - len(self.unseen) for index, name in enumerate(self.unseen)}
 
     def _numbers(self, value: Any) -> list[float]:
@@ -125,6 +136,29 @@ def names_in(labels: Sequence[tuple[Any, LabelColumn]], problem_type: str) -> tu
     return *declared, *sorted(found - declared.keys(), key=_numbers_first)
 
 
+def likely_mistakes(values: Sequence[Any], labels: Labels, is_inferred: bool) -> Iterator[str]:
+    """Warnings about the training labels `values`. `is_inferred` says that they chose the problem type."""
+    names = labels.names
+    if labels.problem_type == REGRESSION:
+        if is_inferred and {*map(as_number, values)} == {0, 1}:
+            yield f"0.0 and 1.0 are taken as amounts. For two classes, set objective.problem_type={SINGLE_LABEL}"
+        return
+    joined = [value for value in values if isinstance(value, str) and re.search("[,;|]", value)]
+    if joined and labels.problem_type == MULTI_LABEL:
+        example = json.dumps([part.strip() for part in re.split("[,;|]", joined[0])], ensure_ascii=False)
+        yield f"{brief(joined[0])} is one class. For several, write a list, like {example}"
+    spellings = Counter(name.casefold() for name in names)
+    if alike := sorted((name for name in names if spellings[name.casefold()] > 1), key=str.casefold):
+        yield f"{some(alike, 8)} differ only in case, and each is a class of its own"
+    negative = [number for number in map(as_number, names) if number is not None and number < 0]
+    if negative == [-1]:
+        yield "-1 is a class of its own. If it marks records without a label, remove those"
+
+
+def is_whole_number(name: str) -> bool:
+    return bool(_INTEGER.fullmatch(_without_zero_decimals(name)))
+
+
 def class_names_in(file: File, column: str | None) -> tuple[str, ...]:
     """The names of a `ClassLabel` column, which the `datasets` package writes into a table's schema."""
     if file.kind not in (".parquet", ".arrow", ".feather"):
@@ -158,6 +192,11 @@ def _name(item: Any) -> str:
     if isinstance(item, bool):
         return str(item).lower()
     return str(int(item)) if isinstance(item, float) and item.is_integer() else str(item)
+
+
+def _without_zero_decimals(name: str) -> str:
+    """pandas writes 1 as 1.0 in a column that has ever had a gap."""
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 
 def _numbers_first(name: str) -> tuple[float, str]:

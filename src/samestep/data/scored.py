@@ -29,6 +29,7 @@ _ADVICE = (
     "this objective needs a text or messages with a label, and the columns are {}; "
     "name the roles in data.columns, like `columns: {text: sentence, label: category}`"
 )
+_JOINED = "the tokenizer puts nothing between text and text_pair; begin text_pair with a separator, such as a newline"
 
 
 class ScoredEncoder(Encoder):
@@ -42,6 +43,11 @@ class ScoredEncoder(Encoder):
         inputs = getattr(self.tokenizer, "model_input_names", None), getattr(self.tokenizer, "truncation_side", None)
         return f"scored {self._cut_at} {inputs} {super().fingerprint}"
 
+    @cached_property
+    def _separates_pairs(self) -> bool:
+        tokenizer: Any = self.tokenizer
+        return tokenizer.num_special_tokens_to_add(pair=True) > tokenizer.num_special_tokens_to_add()
+
     def render(self, example: Example, train_on: str, remarks: Counter[str]) -> Tokens:
         if isinstance(example, Tokens):
             return _with_types(example.ids, example.token_types)
@@ -49,6 +55,8 @@ class ScoredEncoder(Encoder):
             raise BadRecord(f"text needs a tokenizer; {self._missing}")
         texts = (self.template.text(example), None) if isinstance(example, Chat) else (example.text, example.second)
         refuse_surrogates("".join(filter(None, texts)))
+        if texts[1] is not None and not self._separates_pairs:
+            remarks.update([_JOINED])
         tokenize = partial(self.tokenizer, *texts, add_special_tokens=not isinstance(example, Chat), verbose=False)
         encoded = tokenize()
         ids, types = encoded["input_ids"], encoded.get("token_type_ids")

@@ -12,7 +12,9 @@ from samestep.config.schema.model import Lora, Model
 from samestep.errors import InputError
 from samestep.modalities.model_source import source_of, weights_hashes
 from samestep.modalities.model_spec import ModelSpec
-from samestep.models.architecture import encoder_decoder_of
+from samestep.models.architecture import encoder_decoder_of, read_json
+from samestep.models.classifier import ADAPTER_CONFIG_FILE, describes_classifier
+from samestep.models.hub import refuse_run_folder
 from samestep.models.quantize import choose_packings
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.types import Needs
@@ -32,9 +34,15 @@ class TeacherSpec(ModelSpec):
     @classmethod
     def of(cls, run: Config) -> Self:
         model = Model(name=run.objective.teacher, trust_remote_code=run.model.trust_remote_code)
+        refuse_run_folder(run.objective.teacher, "the teacher")
         source = source_of(run.objective.teacher)
         if encoder_decoder_of(source.base):
             raise InputError(f"objective.teacher has to be a causal language model, and {model.name} has an encoder")
+        fields = (
+            read_json(source.adapter, ADAPTER_CONFIG_FILE) if source.adapter else read_json(source.base, "config.json")
+        )
+        if describes_classifier(fields or {}):
+            raise InputError(f"objective.teacher has to be a causal language model, and {model.name} has a score head")
         lora = StoredAdapter(source.adapter).settings if source.adapter else None
         # Validating these keys would refuse `quantize` without `lora`.
         return cls(
@@ -63,10 +71,13 @@ class TeacherSpec(ModelSpec):
         if differing := {token_id for token_id, _ in by_student.items() ^ by_teacher.items()}:
             first = min(differing)
             meanings = [repr(tokens[first]) if first in tokens else "no token" for tokens in (by_student, by_teacher)]
+            advice = "Choose a teacher with the student's tokenizer"
+            if differing <= {*ours.added_tokens_decoder, *theirs.added_tokens_decoder}:
+                advice = f"Only added tokens differ, so you can set model.tokenizer={self.name}"
             raise InputError(
                 f"objective.teacher = {self.name} has another tokenizer than the student: {len(differing):,} ids "
                 f"differ, such as {first}, which is {meanings[0]} for the student and {meanings[1]} for the teacher. "
-                f"Choose another teacher or, if it only has more special tokens, set model.tokenizer={self.name}"
+                + advice
             )
         if ours.chat_template and theirs.chat_template and ours.chat_template != theirs.chat_template:
             log.warning(

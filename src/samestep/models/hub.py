@@ -35,6 +35,11 @@ def is_folder(name: str) -> bool:
     return Path(name).is_absolute() or Path(name).is_dir()
 
 
+def refuse_run_folder(name: str, role: str) -> None:
+    if Path(name, "run.json").is_file() and not Path(name, "config.json").exists():
+        raise InputError(f"{role} {name} is a run folder; its model is {Path(name, 'model')}")
+
+
 def pinned(name: str) -> str:
     """REPOSITORY@COMMIT, which names the same files even after its branch has moved. A folder's name is unchanged."""
     for file in () if is_folder(name) else ("config.json", "adapter_config.json"):

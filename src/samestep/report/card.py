@@ -28,6 +28,12 @@ _PATH_KEYS = ("name", "tokenizer", "chat_template", "path", "dataset", "run", "t
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TRAIN_STEP = re.compile(rb'\{"kind": "train", "step": (\d+),')
 _CHECKSUM_LINE = "<!-- A later export replaces this card, unless it was edited. {} -->\n"
+_LOADING_A_SCORE_HEAD = (
+    "`pipeline` cannot load this adapter with its labels. Merge it with `samestep export RUN --to DIR --merge`, and "
+    'use `pipeline("text-classification", DIR)`. Without the run folder, give `pipeline` this folder as `tokenizer`, '
+    "and as its model `AutoModelForSequenceClassification.from_pretrained(FOLDER, "
+    'config=AutoConfig.from_pretrained("FOLDER/classifier_config.json"))`.'
+)
 
 
 def write(metadata: Mapping[str, Any], run: Place, folder: Path, to: Place, task: str | None = None) -> None:
@@ -142,6 +148,9 @@ def _lines(
     if bitwise := metadata.get("bitwise"):
         yield f"| Bitwise on | {_code('; '.join(f'{key} {value}' for key, value in bitwise['environment'].items()))} |"
     yield f"| Exported by | samestep {installed_version()} |"
+
+    if head and library == "peft":
+        yield f"\n## Loading\n\n{_LOADING_A_SCORE_HEAD}"
 
     yield "\n## Metrics\n"
     if not records:

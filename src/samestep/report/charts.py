@@ -81,6 +81,8 @@ def curves(runs: Sequence[RunData]) -> dict[str, list[Chart]]:
         return result
 
     learning = (_SAMPLING if "answer_tokens" in lines else {}) | _LEARNING
+    if "f1" in lines or any(map(_classifies, runs)):
+        learning["accuracy"] = "Accuracy"
     others = {metric: metric for metric in lines if metric not in (*learning, *_SPEED, *_MORE, "weights_checksum")}
     more = {metric: metric for metric in _MORE if metric not in learning}
     sections = {"learning": learning | others, "speed": _SPEED, "more": more}
@@ -99,6 +101,10 @@ def time_split(shares: dict[str, dict[str, float]]) -> Chart:
         for n, phase in enumerate(phases)
     ]
     return Chart("Share of the run's time", bars, "bars")
+
+
+def _classifies(run: RunData) -> bool:
+    return isinstance(objective := run.config.get("objective"), dict) and "problem_type" in objective
 
 
 def _text(name: str) -> str:

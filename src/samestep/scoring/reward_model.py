@@ -11,7 +11,7 @@ from samestep.devices import is_gpu
 from samestep.distributed import World
 from samestep.errors import InputError, first_line, reraise_as, some
 from samestep.models.classifier import ADAPTER_CONFIG_FILE
-from samestep.models.hub import find_file, from_pretrained
+from samestep.models.hub import find_file, from_pretrained, refuse_run_folder
 from samestep.models.quantize import SETTINGS_FILE, round_base
 from samestep.models.stored_adapter import StoredAdapter
 from samestep.models.tokenizer import read_tokenizer
@@ -26,6 +26,7 @@ class RewardModel:
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._name, self._device = name, device
+        refuse_run_folder(name, "the reward model")
         self._tokenizer: Any = read_tokenizer(name)
         if self._tokenizer is None:
             raise InputError(f"the reward model {name} has no tokenizer")

@@ -29,7 +29,8 @@ _KEYS_WITHOUT_FSDP = (
 def check_config(modality: Modality) -> None:
     """Refuse the keys that the modality's model does not support. This needs no data and no weights."""
     config, supports, when = modality.config, modality.model.supports, modality.when
-    if modality.needs.feedback and not (isinstance(modality, TextModality) and "model_parallel" in supports):
+    is_causal_on_text = isinstance(modality, TextModality) and "model_parallel" in supports
+    if (modality.needs.feedback or modality.needs.divergence) and not is_causal_on_text:
         raise InputError(f"objective.kind = {config.objective.kind} is for causal language models on text, not {when}")
     if modality.needs.reference and (config.data.audio.speeds != [1.0] or config.data.audio.spec_augment):
         raise InputError(
@@ -49,6 +50,8 @@ def check_config(modality: Modality) -> None:
         raise InputError(
             f"the sampling section is for training on the model's own answers, and this run's objective "
             f"({config.objective.kind}) samples none; leave it out"
+            + ", or set objective.on_policy=true"
+            * bool(modality.needs.divergence)
         )
     for_fixed_rows = {
         "eval.micro_batch_tokens": config.eval.micro_batch_tokens,
@@ -60,8 +63,6 @@ def check_config(modality: Modality) -> None:
     }
     for key in (key for key, is_set in for_fixed_rows.items() if is_set and modality.needs.samples):
         raise InputError(f"{key} does not apply to a run that samples its own answers; leave it out")
-    if modality.needs.divergence and not (isinstance(modality, TextModality) and "model_parallel" in supports):
-        raise InputError(f"objective.kind = {config.objective.kind} is for causal language models on text, not {when}")
     if config.layout.blocks and "blocks" not in supports:
         raise InputError(f"layout.blocks does not apply {when}, whose blocks are known; leave it out")
     if config.train.weight_dtype == "bf16" and (kind := config.optimizer.kind) not in OPTIMIZERS:
@@ -70,9 +71,7 @@ def check_config(modality: Modality) -> None:
     if config.eval.scores and not predicts_tokens:
         cause = when if modality.needs.head == "module" else f"with objective.kind = {config.objective.kind}"
         raise InputError(f"eval.scores does not apply {cause}; leave it out")
-    if config.eval.tasks and not (
-        predicts_tokens and isinstance(modality, TextModality) and "model_parallel" in supports
-    ):
+    if config.eval.tasks and not (predicts_tokens and is_causal_on_text):
         raise InputError("eval.tasks is for a causal language model that trains on text; leave it out")
     if "model_parallel" in supports:
         return

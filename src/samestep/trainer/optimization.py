@@ -9,6 +9,7 @@ from torch import nn
 
 from samestep.config import Config, schema
 from samestep.config.schema.model import Lora
+from samestep.config.schema.objective import DEFAULTS, keys_of
 from samestep.distributed import World, local_part
 from samestep.engine.hardware import DTYPES
 from samestep.errors import InputError
@@ -66,7 +67,10 @@ def default_lr_reason(config: Config, module: nn.Module | None) -> str:
     """Says which default `optimizer.lr = auto` has taken. `module` is a user's own."""
     case = "LoRA" if config.model.lora else "random weights" if config.model.init == "random" else "pretrained weights"
     if (scale := needs_of(config.objective).lr_scale) != 1:
-        case += f", times {scale:g} for objective.kind = {config.objective.kind}"
+        key = (
+            "loss" if "loss" in keys_of(config.objective.kind) and config.objective.loss != DEFAULTS["loss"] else "kind"
+        )
+        case += f", times {scale:g} for objective.{key} = {getattr(config.objective, key)}"
     if module is not None:
         case += ", which a module of your own is taken to have"
     if custom_adapter.is_adapted(module):

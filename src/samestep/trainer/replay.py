@@ -85,7 +85,8 @@ def replay(config: Config, components: UserComponents | None = None) -> Replay:
 
 def _start(modality: Modality, earlier: Checkpoint | None, newest: Checkpoint) -> resume.Start:
     """The recipe is the newest checkpoint's, which may have been changed at the earlier one."""
-    began = resume.start_from(modality, newest, accept_changes=False).origin.step
+    advice = "A replay needs the recipe and the files that the run had."
+    began = resume.start_from(modality, newest, accept_changes=False, advice=advice).origin.step
     chosen = schema.Resume(**newest.metadata["config"].get("resume", {}))
     if began > (earlier.step if earlier else 0):
         raise InputError(f"the recipe changed after step {began}, whose checkpoint is gone; a replay needs it")

@@ -149,7 +149,12 @@ def _other_weights(modality: Modality, checkpoint: Checkpoint, may_be_redrawn: b
     return [*map(str, ids)]
 
 
-def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool) -> Start:
+def start_from(
+    modality: Modality,
+    checkpoint: Checkpoint,
+    accept_changes: bool,
+    advice: str = "Pass --accept-changes to continue with the new one, or set another output.",
+) -> Start:
     saved = checkpoint.metadata
     try:
         previous = Config.model_validate(saved["config"])
@@ -176,10 +181,7 @@ def start_from(modality: Modality, checkpoint: Checkpoint, accept_changes: bool)
     if ids:
         details += "\nA model with random weights is the same only if torch.manual_seed is called before it is made."
     if changes and not accept_changes:
-        raise InputError(
-            f"{checkpoint.path} was trained with another recipe:{details}\n"
-            "Pass --accept-changes to continue with the new one, or set another output."
-        )
+        raise InputError(f"{checkpoint.path} was trained with another recipe:{details}\n{advice}")
     if changes:
         log.warning("Continuing with a changed recipe:%s", details)
     if changes.keys() & {"model.name", "model.revision", "model.init", _GIVEN_WEIGHTS}:

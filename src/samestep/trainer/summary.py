@@ -90,6 +90,8 @@ def finished(modality: Modality, state: State, folder: RunFolder) -> None:
     run, commands = shlex.quote(str(folder.path)), []
     if modality.example_prompt:
         commands.append(f"samestep generate {run} {modality.example_prompt}")
+    if modality.needs.head == "score" and modality.config.model.lora:
+        commands.append(f"samestep export {run} --to merged --merge    # for transformers' pipeline")
     commands.append(f"samestep report {run} --to report.html")
     if "tensorboard" in modality.config.log.to:
         commands.append(f"tensorboard --logdir {shlex.quote(str(folder.path / 'tensorboard'))}")

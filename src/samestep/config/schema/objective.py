@@ -1,7 +1,7 @@
 """The `objective` section. Each built-in objective declares its keys in a class of its own, which `_KINDS` lists."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -18,6 +18,10 @@ from pydantic import (
 from samestep.config.registry import REGISTERED, or_registered
 from samestep.config.schema.fields import Amount, Auto, BelowOne, Count, Name, NotBool, Positive, Section, Share
 from samestep.config.schema.scoring import Scorers, Tools
+
+
+class BooleanName(str):
+    """A label that was given as a boolean. Only the data can tell whether a word such as `no` was meant."""
 
 
 def _as_name(value: object) -> object:
@@ -124,6 +128,15 @@ class _Classify(_Keys):
     problem_type: Literal["auto", "single_label_classification", "multi_label_classification", "regression"] = "auto"
     labels: Annotated[list[Annotated[Name, BeforeValidator(_as_name)]], AfterValidator(_distinct)] = []
 
+    @model_validator(mode="wrap")
+    @classmethod
+    def _mark_booleans(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        keys = validate(given)
+        for index, label in enumerate(given.get("labels", ())):
+            if isinstance(label, bool | BooleanName):
+                keys.labels[index] = BooleanName(keys.labels[index])
+        return keys
+
 
 class _Reward(_Keys):
     maximized = ("reward_accuracy", "reward_margin")
@@ -163,6 +176,7 @@ _KINDS: dict[str, type[_Keys]] = {
 #: The names that were built in before any could be registered. Any other name means a registered objective if there
 #: is one, so that a new built-in objective breaks nobody's program.
 RESERVED_KINDS = ("lm", "dpo", "bestrq")
+_LOSSES_OF_DPO = get_args(_DPO.model_fields["loss"].annotation)
 _FIRST_KEYS = ("average", "normalize", "beta", "rejected_beta", "positive_penalty", "sft_weight")
 MAXIMIZED = tuple(dict.fromkeys(metric for keys in _KINDS.values() for metric in keys.maximized))
 
@@ -208,6 +222,8 @@ class Objective(_AllKeys):
     @classmethod
     def _validate_by_kind(cls, given: Any) -> Any:
         kind = given.get("kind", "lm") if isinstance(given, dict) else None
+        if kind in _LOSSES_OF_DPO and not _class_of(str(kind)):
+            raise ValueError(f"{kind} is a loss of the kind dpo; set objective.kind=dpo objective.loss={kind}")
         if not isinstance(kind, str) or not (keys := _class_of(kind)):
             return given  # which fails for its type, or for its kind
         foreign = {key for key in given if key in DEFAULTS and key not in keys.model_fields}

@@ -14,6 +14,7 @@ import numpy as np
 
 from samestep.checkpoint.run_folder import RunFolder
 from samestep.config import Config, schema
+from samestep.config.schema.objective import BooleanName
 from samestep.data import announcements
 from samestep.data.encoder import Encoder
 from samestep.data.examples import BadRecord
@@ -24,6 +25,8 @@ from samestep.data.labels import (
     Labels,
     class_names_in,
     infer_problem_type,
+    is_whole_number,
+    likely_mistakes,
     names_in,
 )
 from samestep.data.locations import File
@@ -37,13 +40,14 @@ from samestep.data.token_dataset import Document, TokenDataset
 from samestep.errors import InputError, RunError, some
 from samestep.modalities.datasets import DEFAULT_SEQ_LEN, Datasets, EvalSets
 from samestep.modalities.model_spec import SCORE_HEAD
-from samestep.modalities.scored.model_spec import ScoredModelSpec
+from samestep.modalities.scored.model_spec import LABELS_ORDERED, ScoredModelSpec
 from samestep.models.architecture import position_limit
 from samestep.types import Needs
 
 log = logging.getLogger(__name__)
 
 _FEW_LABELS = 20
+_POSITIONS = "a whole number is a position among them, counted from 0"
 
 
 class ScoredDatasets(Datasets):
@@ -128,6 +132,8 @@ class LabeledDatasets(ScoredDatasets):
         if stored is None:
             _ = self.train
             return self.labels
+        if stored.has_positions:
+            log.info(f"Labels: {some(stored.names, 8)}; {_POSITIONS}")
         self.model.use_labels(stored)
         return stored
 
@@ -150,27 +156,37 @@ class LabeledDatasets(ScoredDatasets):
         if problem_type == "auto":
             problem_type, reason = infer_problem_type([value for value, _ in found])
             reason += " (objective.problem_type overrides this)"
-        names = tuple(settings.labels) or names_in(found, problem_type)
+        in_data = names_in(found, problem_type)
+        _check_quoted(settings.labels, in_data)
+        names = tuple(map(str, settings.labels)) or in_data
+        is_ordered = bool(settings.labels) or any(column.class_names for _, column in found)
         if stored and not settings.labels and _agree(stored, Labels(problem_type, names)):
+            is_ordered |= set(names) != set(stored.names)  # the data has the indices of the model's labels
             names = stored.names
         if problem_type == SINGLE_LABEL and len(names) < 2:
             raise InputError(f"every training record has the label {some(names)}; a classifier needs at least two")
         if not names:
             raise InputError("every training record has an empty list of labels")
         outputs = f"{len(names):,} output{'s' * (len(names) > 1)} ({some(names, 8)})"
-        log.info(f"Labels: {problem_type}, since {reason}; {outputs}")
+        labels = Labels(problem_type, names, is_ordered=is_ordered)
+        log.info(f"Labels: {problem_type}, since {reason}; {outputs}" + f"; {_POSITIONS}" * labels.has_positions)
+        for mistake in likely_mistakes([value for value, _ in found], labels, settings.problem_type == "auto"):
+            log.warning(f"Labels: {mistake}")
         if problem_type == SINGLE_LABEL and len(names) > max(_FEW_LABELS, (records := sum(map(len, parts))) / 2):
             log.warning(
                 f"{records:,} records have {len(names):,} different labels. Is that the right column? "
                 f"If the labels are amounts, set objective.problem_type={REGRESSION}"
             )
-        self.model.use_labels(labels := Labels(problem_type, names))
+        self.model.use_labels(labels)
         return labels
 
     def _check_training_labels(self, rows: Rows) -> None:
         for name, record, _ in self._unknown_labels(rows):
+            advice = (
+                _POSITIONS if self.labels.has_positions and is_whole_number(name) else "list all in objective.labels"
+            )
             raise rows.dataset.bad_record(
-                record, f"the label {name!r} is not among {some(self.labels.names, 8)}; list all in objective.labels"
+                record, f"the label {name!r} is not among {some(self.labels.names, 8)}; {advice}"
             )
 
     def _inspect_block(self, name: str, block: Rows) -> None:
@@ -192,8 +208,17 @@ class LabeledDatasets(ScoredDatasets):
                 log.warning(
                     f"Data, {name}: the model has no output for the labels {listed}, which are not among those of "
                     "the training data. Their examples count as wrong, and these labels add nothing to the loss"
+                    + self._advice_on_numbers()
+                    * any(map(is_whole_number, counts))
                 )
         return sets
+
+    def _advice_on_numbers(self) -> str:
+        if self.labels.has_positions:
+            return ". Whole numbers count the labels from 0"
+        if any(map(is_whole_number, self.labels.names)):
+            return ""
+        return ". If the numbers stand for names, list those in their order in objective.labels"
 
     def _unknown_labels(self, rows: Rows) -> Iterator[tuple[str, int, int]]:
         """Each label without an output, a record that has it, and a number of records. It refuses malformed labels."""
@@ -226,6 +251,15 @@ def _distinct_labels(rows: Rows) -> list[tuple[Any, int, int]]:
     return [(json.loads(label)["label"], first[label], count) for label, count in Counter(stored).items()]
 
 
+def _check_quoted(listed: Sequence[str], in_data: Sequence[str]) -> None:
+    booleans = [name for name in listed if isinstance(name, BooleanName)]
+    if booleans and not set(booleans) & set(in_data):
+        raise InputError(
+            f"objective.labels has {some(booleans)}, which is how YAML reads words like no and yes, and the data has "
+            "no such labels; put the names in quotes, like \"objective.labels=['no', 'yes']\""
+        )
+
+
 def _agree(stored: Labels, found: Labels) -> bool:
     """Whether a pretrained classifier has the outputs that the data needs, by their names or their indices."""
     if REGRESSION in (stored.problem_type, found.problem_type):
@@ -240,6 +274,7 @@ def _labels_of_run(config: Config) -> Labels | None:
     checkpoints = RunFolder(config.output).checkpoints
     for step in reversed(checkpoints.steps()):
         with suppress(RunError, KeyError):
-            stored = checkpoints.at(step).metadata[SCORE_HEAD]
-            return Labels(stored["problem_type"], tuple(stored["names"]))
+            metadata = checkpoints.at(step).metadata
+            stored = metadata[SCORE_HEAD]
+            return Labels(stored["problem_type"], tuple(stored["names"]), is_ordered=metadata.get(LABELS_ORDERED, True))
     return None

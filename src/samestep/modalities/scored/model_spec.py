@@ -26,6 +26,8 @@ from samestep.types import Batch, Needs
 
 log = logging.getLogger(__name__)
 
+#: The key of `Labels.is_ordered` in a checkpoint's metadata.
+LABELS_ORDERED = "labels_ordered"
 # For an encoder that has no chat template. It needs no new token, and the model pools at the one that it expects.
 _ENCODER_TEMPLATE = "{{ cls_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ sep_token }}{% endfor %}"
 
@@ -81,7 +83,8 @@ class ScoredModelSpec(ModelSpec):
             self.architecture = self.architecture.with_labels(labels.problem_type, labels.names)
 
     def metadata(self) -> dict[str, Any]:
-        return {SCORE_HEAD: {"problem_type": self._labels.problem_type, "names": list(self._labels.names)}}
+        head = {"problem_type": self._labels.problem_type, "names": list(self._labels.names)}
+        return {SCORE_HEAD: head, LABELS_ORDERED: self._labels.is_ordered}
 
     def network(self, model: Any, longest_document: int, device: torch.device, dtype: torch.dtype) -> Any:
         if self.is_decoder:
