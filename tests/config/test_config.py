@@ -62,6 +62,11 @@ def test_every_wrong_key_is_named_with_its_value_and_a_hint():
     assert lines == {*wrong.values(), "output is missing; set it like output=runs/first"}
 
 
+def test_the_role_reference_points_to_completion():
+    with pytest.raises(InputError, match=r"data.columns.reference: .*\{completion: COLUMN\}"):
+        load_config({"data": {"columns": {"reference": "truth"}}})
+
+
 def test_a_row_must_fit_a_micro_batch():
     with pytest.raises(InputError, match=r"\n  layout.micro_batch_tokens = 8 should be at least data.seq_len = 9$"):
         load_config(None, ["layout.micro_batch_tokens=8", "data.seq_len=9"])

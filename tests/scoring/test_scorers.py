@@ -22,7 +22,7 @@ from samestep.data.prompts import Prompt
 from samestep.distributed import World
 from samestep.errors import Hang, InputError, RunError
 from samestep.scoring import builtin
-from samestep.scoring.function import Answer
+from samestep.scoring.function import Answer, import_function
 from samestep.scoring.scorers import Position, Scorers
 from samestep.types import GenerationRequest
 
@@ -41,6 +41,14 @@ ANSWERS = [answer(number) for number in range(1, 12)]
 
 def specs_of(*scores):
     return load_config({"eval": {"scores": list(scores)}}, has_eval=True).eval.scores
+
+
+def test_a_functions_file_is_imported_again_once_it_is_edited(tmp_path):
+    path = tmp_path / "edited.py"
+    for value in (1, 2):
+        path.write_text(f"def reward(): return {value}")
+        function = import_function(f"{path}:reward")
+        assert function() == value and import_function(f"{path}:reward") is function
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import samestep
+from samestep.config.translate import from_arguments
 
 import jobs
 from answering import chat, chat_model
@@ -56,6 +57,17 @@ def test_grpos_config_weighs_the_reward_functions(tmp_path):
     config = samestep.Trainer(args, **parts).config
     assert {scorer.field: scorer.weight for scorer in config.objective.rewards} == {"lambda": 2.0, "number": 0.5}
     assert (config.objective.group_size, config.train.batch_size) == (4, 2)
+
+
+def test_fields_that_a_config_derives_are_not_named(tmp_path):
+    from trl import GRPOConfig, SFTConfig
+
+    for kind in (transformers.TrainingArguments, SFTConfig, GRPOConfig):
+        translation = from_arguments(kind(tmp_path, use_cpu=True), 1)
+        assert not translation.unsupported and not translation.needless
+    translation = from_arguments(GRPOConfig(tmp_path, use_cpu=True, generation_batch_size=24, pad_to_multiple_of=8), 1)
+    assert translation.config["objective"]["steps_per_round"] == 3
+    assert [*translation.unsupported, *translation.needless] == ["pad_to_multiple_of"]
 
 
 def test_training_arguments_name_what_is_not_carried_over(tmp_path, capfd):

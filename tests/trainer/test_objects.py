@@ -142,6 +142,8 @@ def test_lora_wraps_the_loaded_model_and_the_same_cell_resumes(folder, tmp_path)
     assert not torch.equal(logits(adapted), logits(load(folder)))
     for other in (trainer.model, Trainer(named).model):
         assert torch.equal(logits(other), logits(adapted))
+    Trainer(second := settings(tmp_path / "second"), model=model, train_data=CHATS).fit(stop_at=1)
+    assert "still has the adapters" in jobs.said(second) and "still has the adapters" not in jobs.said(config)
 
 
 def with_adapter(folder, **options):
@@ -245,7 +247,7 @@ def test_another_model_or_dataset_is_refused_and_left_as_it_is(folder, tmp_path)
     Trainer(config, model=load(folder), train_data=CHATS).fit(stop_at=1)
     other.model.embed_tokens.weight.data[7, 3] += 1
     before, trainer = weights(other), Trainer(config, model=other, train_data=CHATS, eval_data=CHATS)
-    with pytest.raises(InputError, match=r"another recipe(.|\n)*model \(its initial weights\)"):
+    with pytest.raises(InputError, match=r"another recipe(.|\n)*its initial weights.*\nTo train this model, set"):
         trainer.fit()
     with pytest.raises(InputError, match="from another model"):
         trainer.evaluate()
@@ -253,6 +255,13 @@ def test_another_model_or_dataset_is_refused_and_left_as_it_is(folder, tmp_path)
     with pytest.raises(InputError, match=r"data.train \(its tokens"):
         Trainer(config, model=load(folder), train_data=CHATS[1:] + CHATS[1:2]).fit()
     assert Trainer(config, model=load(folder), train_data=pd.DataFrame(CHATS)).fit().finished
+
+
+@pytest.mark.parametrize("container", ["list", "dataset"])
+def test_a_bad_record_is_named_by_its_index(folder, tmp_path, container):
+    records = CONTAINERS[container]([{"text": "Fine"}, {"text": None}, {"text": "Fine too"}])
+    with pytest.raises(InputError, match=r"train_data\[1\]: "):
+        Trainer(settings(tmp_path), model=folder, train_data=records).fit()
 
 
 def test_a_program_that_draws_its_model_without_a_seed_resumes(tmp_path):
@@ -266,7 +275,7 @@ def test_a_program_that_draws_its_model_without_a_seed_resumes(tmp_path):
     fit("paused", 0, stop_at=1)
     jobs.assert_identical(fit("paused", 1), fit("whole", 0))
     assert "has other weights than the run began with" in jobs.said(settings(tmp_path / "paused"))
-    with pytest.raises(InputError, match="its initial weights"):  # a finished run would only overwrite the model
+    with pytest.raises(InputError, match=r"initial weights.*\n.*manual_seed"):  # it would only overwrite the model
         fit("paused", 2)
 
 
@@ -392,6 +401,8 @@ def test_generate_answers_as_transformers_does_in_the_runs_format(folder, tmp_pa
     answers = trainer.generate(["Hi", turns, CHATS[0]], max_new_tokens=5)
     chats = [chat("Hi"), turns, CHATS[0]["messages"][:1]]
     assert answers == [expected(model, in_template(messages)) for messages in chats]
+    with pytest.raises(InputError, match="wrap a chat in a list"):
+        trainer.generate(turns)
 
     trainer = Trainer(settings(tmp_path / "text"), model=model, train_data=["Some text"] * 3)
     trainer.fit()

@@ -128,7 +128,7 @@ def test_a_finished_run_says_so_and_rewrites_a_missing_export(setup):
     shutil.rmtree(f"{config['output']}/model")
     assert jobs.fit(config).finished
     assert jobs.records(config) == before
-    assert "This run is finished" in jobs.said(config)
+    assert "This run is finished" in jobs.said(config) and "another output, or a longer train" in jobs.said(config)
     weights = dict(plain.load(f"{config['output']}/model").named_parameters())
     jobs.assert_identical(weights, jobs.stored(config, "model/"))
 

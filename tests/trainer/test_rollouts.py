@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import random
+import re
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +12,7 @@ from statistics import fmean
 import pytest
 import sampled
 import torch
+import yaml
 from sampled import PROMPTS, groups_of
 from transformers import AutoModelForSequenceClassification
 from transformers.models.llama.modeling_llama import LlamaMLP
@@ -85,6 +87,37 @@ def test_a_round_is_sampled_anew_if_the_objective_changes_within_it(grpo):
     jobs.fit(config, accept_changes=True)
     assert [len(groups_of(config, call)) for call in (0, 1)] == [4, 2]
     assert "since the run had none until now" in jobs.said(config) and jobs.records(config)[1]["kl"] < 1e-9
+    assert re.findall(r"step (\d)/2 .*  kl \d", jobs.said(config)) == ["2"]
+
+
+@pytest.mark.parametrize(("others", "outcome"), [([], "1 have no reward at all"), (["number"], "the other rewards")])
+def test_missing_rewards_are_counted_over_a_step(grpo, write, others, outcome):
+    source = write("some.py", "def some(completions): return [None] + [1.0] * (len(completions) - 1)")
+    records, options = [{"prompt": "Sum?", "answer": "4"}] * 2, {"rewards": [f"{source}:some", *others]}
+    config = grpo(records=records, options=options, train__batch_size=2, sampling__max_new_tokens=2)
+    config["data"]["eval"] = config["data"]["train"]
+    config["eval"] = {"scores": ["number"], "max_new_tokens": 1}  # so that one prompt is tried before the first step
+    jobs.fit(config)
+    assert re.findall(rf"no reward to (\d+ of \d+) answers.*; {outcome}", jobs.said(config)) == ["1 of 8"]
+
+
+@pytest.mark.parametrize(
+    ("record", "columns", "suggested"),
+    [
+        ({"question": "Sum?", "answer": "4"}, {}, "{instruction: question}"),
+        (
+            {"task": "Sum?", "truth": "4"},
+            {"prompt": "task", "completion": "truth"},
+            "{instruction: task, output: truth}",
+        ),
+    ],
+)
+def test_the_columns_suggested_for_plain_prompts_make_chats_with_references(grpo, record, columns, suggested):
+    settings = {"records": [record], "options": {"rewards": ["number"]}, "sampling__max_new_tokens": 1}
+    jobs.fit(config := grpo(data__columns=columns, train__batch_size=1, **settings))
+    assert f"data.columns={suggested}" in jobs.said(config) and "answers are trained on" not in jobs.said(config)
+    jobs.fit(config := grpo(data__columns=yaml.safe_load(suggested), train__batch_size=1, output="chats", **settings))
+    assert "as plain text" not in jobs.said(config) and jobs.records(config, "rollout")[0]["reference"] == "4"
 
 
 def test_a_prompt_runs_once_and_samples_without_an_advantage_not_at_all(grpo, monkeypatch):

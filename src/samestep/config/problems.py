@@ -44,6 +44,8 @@ def _message(key: Key, details: list[ErrorDetails], raw: Any) -> str:
         return f"{name} is missing"
     if kind == "extra_forbidden":
         return f"{name} = {brief(given)}: unknown key{_suggest_option(key, raw) or _suggest_key(key)}"
+    if kind == "literal_error" and key[-2:] == ("columns", "reference"):
+        return f"{name}: there is no such role; the reference is the record's answer, so write {{completion: COLUMN}}"
     if kind == "value_error" and len(key) <= 1 and isinstance(given, dict):  # a rule over several keys
         return f"{name}: {_expectation(details[0])}".removeprefix(": ")
     expectations = list(dict.fromkeys(_expectation(detail) for detail in details))

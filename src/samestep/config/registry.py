@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import linecache
 import sys
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from pydantic import WrapValidator
 from samestep.errors import InputError, reraise_as
 
 REGISTERED: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+_SOURCES: dict[str, bytes] = {}  # of the imported files, by their keys in sys.modules
 
 
 class RegisteredObjective(NamedTuple):
@@ -28,17 +30,20 @@ def or_registered(kind: str) -> WrapValidator:
     return WrapValidator(check)
 
 
-def import_plugin(name: str, subject: str = "plugins") -> ModuleType:
-    """Import a module by name, or a .py file by path. Each one runs only once."""
+def import_plugin(name: str, subject: str = "plugins", follow_edits: bool = False) -> ModuleType:
+    """Import a module by name, or a .py file by path. Each runs once, or with `follow_edits` a file once per edit."""
     with reraise_as(InputError, f"{subject}: cannot import {name}", ImportError, OSError, SyntaxError):
         if not name.endswith(".py"):
             return importlib.import_module(name)
-        if (key := f"samestep_plugin_{Path(name).stem}_{abs(hash(name))}") not in sys.modules:
+        key = f"samestep_plugin_{Path(name).stem}_{abs(hash(name))}"
+        if key not in sys.modules or (follow_edits and Path(name).read_bytes() != _SOURCES.get(key)):
+            _SOURCES[key] = Path(name).read_bytes()
             spec = importlib.util.spec_from_file_location(key, name)
-            assert spec is not None and spec.loader is not None
+            assert spec is not None and spec.origin is not None
+            linecache.checkcache(spec.origin)
             sys.modules[key] = importlib.util.module_from_spec(spec)
-            try:
-                spec.loader.exec_module(sys.modules[key])
+            try:  # Cached bytecode would hide an edit that keeps the file's size within the same second.
+                exec(compile(_SOURCES[key], spec.origin, "exec"), vars(sys.modules[key]))
             except BaseException:
                 del sys.modules[key]
                 raise

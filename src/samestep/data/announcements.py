@@ -66,13 +66,21 @@ def announce_template_use(datasets: dict[str, TokenDataset]) -> None:
 
 def warn_of_plain_prompts(name: str, dataset: TokenDataset) -> None:
     if count := dataset.stats.forms["text" if dataset.prompts else "completion"]:
-        roles = "instruction: prompt" if dataset.pairs or dataset.prompts else "instruction: prompt, output: completion"
         which = "the" if count == dataset.stats.forms.total() else "some"  # the count includes held-out records
+        use = "are given to the model" if dataset.prompts else "and their answers are trained on"
         log.warning(
-            f"Data, {name}: {which} prompts and their answers are trained on as plain text, without the model's "
-            f"chat template. To train on them as chats, give the prompt the role instruction, like "
-            f"data.columns={{{roles}}}"
+            f"Data, {name}: {which} prompts {use} as plain text, without the model's chat template. "
+            f"To make them chats, give the prompt the role instruction, like data.columns={{{_chat_roles(dataset)}}}"
         )
+
+
+def _chat_roles(dataset: TokenDataset) -> str:
+    if dataset.prompts is None:
+        return "instruction: prompt" if dataset.pairs else "instruction: prompt, output: completion"
+    formats, columns = dataset.stats.shapes, dataset.prompts.columns
+    role = next((name for name in ("question", "text") if name in formats), "prompt")
+    reference = f", output: {columns.get('completion', 'completion')}" if "prompt and completion" in formats else ""
+    return f"instruction: {columns.get(role, role)}{reference}"
 
 
 def warn_of_read_problems(name: str, rows: Rows) -> None:

@@ -32,6 +32,8 @@ _PLACEHOLDERS = {
     "a web page": rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype html|html[\s>]|\?xml )",
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+#: By path, the argument of a Trainer that a file in the cache stands for.
+ARGUMENT_NAMES: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,8 @@ class File:
         return InputError(self.describe(line, cause))
 
     def describe(self, line: int, cause: object) -> str:
+        if argument := ARGUMENT_NAMES.get(self.path):
+            return f"{argument}[{line - 1}]: {cause}"
         unit = "line" if self.kind in _TEXT_KINDS else "row"
         return f"{self}, {unit} {line}: {cause}"
 

@@ -25,7 +25,7 @@ class GRPO(Objective):
     temperature: float = 1.0
     corrects_sampler: bool = False
 
-    progress_metrics = {"reward": ".3f"}
+    progress_metrics = {"reward": ".3f", "kl": ".3g"}
 
     @cached_property
     def needs(self) -> Needs:  # type: ignore[override]

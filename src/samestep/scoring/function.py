@@ -49,7 +49,7 @@ def import_function(target: str, kind: str = "scorer") -> Callable[..., Any]:
         if (function := (GIVEN.get() or {}).get(name)) is None:
             raise InputError(f"the scorer {name} is a function that was given to a Trainer; give it again in rewards=")
         return function
-    module = import_plugin(location, f"the {kind} {name}")
+    module = import_plugin(location, f"the {kind} {name}", follow_edits=True)
     if not callable(function := getattr(module, name, None)):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{location} has no function {name}{did_you_mean(name, functions)}")

@@ -70,6 +70,8 @@ def _requests(
                 File("prompts"), entry, replace(reading, columns=mapped), needs_answer=False, template=template
             )
         except BadRecord as error:
+            if record.keys() >= {"role", "content"}:
+                raise InputError(f"prompts[{row}] is one message; wrap a chat in a list, as in [messages]") from None
             raise InputError(f"prompts[{row}]: {error}") from None
         requests.append(replace(asked.request, row=row))
     return requests

@@ -21,7 +21,7 @@ from samestep.config import Config, schema
 from samestep.console import progress_logger
 from samestep.data.cache import cache_root
 from samestep.data.items import ItemDataset
-from samestep.data.locations import ITERABLE_KIND, File
+from samestep.data.locations import ARGUMENT_NAMES, ITERABLE_KIND, File
 from samestep.data.randomness import preserved_rng
 from samestep.data.readers.iterable import LIVE, LiveIterable
 from samestep.data.snapshot import sha256_of
@@ -152,6 +152,7 @@ def _write(name: str, suffix: str, write: Callable[[Path], None]) -> str:
             with FileLock(folder / ".lock"):
                 if not path.exists() or sha256_of(File(str(path))) != digest:
                     draft.replace(path)
+    ARGUMENT_NAMES[str(path)] = name
     return str(path)
 
 

@@ -5,6 +5,7 @@ it to a new Trainer resumes the run.
 """
 
 import gc
+import logging
 import signal
 import threading
 import traceback
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,8 @@ from samestep.parallel.filling import fill_from_rank0
 from samestep.trainer.given_files import ModelFiles, Origin
 from samestep.trainer.write_back import free_weights, write_back
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class _Trained:
@@ -38,6 +41,7 @@ class _Trained:
 
 
 _TRAINED: WeakKeyDictionary[nn.Module, _Trained] = WeakKeyDictionary()
+_ADAPTED: WeakSet[nn.Module] = WeakSet()  # the modules that a run's `model.lora` has put adapters in
 
 
 class GivenModel:
@@ -54,6 +58,11 @@ class GivenModel:
         """The config with the files that stand for the model as it is now. Every rank calls it."""
         checkpoint = checkpoint_so_far(config)
         if not self.holds(checkpoint):
+            if self._module in _ADAPTED and LoadedModel(self._module).adapters:
+                log.warning(
+                    "The model still has the adapters that model.lora added in an earlier run, so this run goes on "
+                    "training those, with or without model.lora. To train without them, load the model again"
+                )
             if rank_and_world_size()[1] > 1:
                 _take_rank0s_weights(LoadedModel(self._module), world())
             self._files = ModelFiles.of(LoadedModel(self._module), model_of(checkpoint) if checkpoint else None)
@@ -85,8 +94,10 @@ class GivenModel:
                 if checkpoint:
                     self.trained = write_back(self._module, checkpoint)
                     self._module = self._module if self.trained is None else self.trained
-                    content = _content_of(LoadedModel(self._module))
-                    _TRAINED[model.inner] = _Trained(_run_id(checkpoint), content, self._files)
+                    updated = LoadedModel(self._module)
+                    _TRAINED[model.inner] = _Trained(_run_id(checkpoint), _content_of(updated), self._files)
+                    if updated.adapters and not model.adapters:
+                        _ADAPTED.add(model.inner)
 
 
 def identified(own: UserComponents, config: Config) -> UserComponents:

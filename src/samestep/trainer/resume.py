@@ -30,6 +30,7 @@ PENDING = "pending"
 #: Increment this when a fix gives some files other tokens or targets than before. Checkpoints without it have 1.
 _DATA_RULES = 2
 _GIVEN_WEIGHTS = "model (its initial weights)"
+_ACCEPT = "Pass --accept-changes to continue with the new one, or set another output."
 _CORRECTED = (
     "The checkpoint is from an earlier samestep, and this one corrects which tokens some files give and which of them "
     "are trained on: tool calls and their results, stop tokens, reasoning, weights on turns and parts, Json columns "
@@ -153,7 +154,7 @@ def start_from(
     modality: Modality,
     checkpoint: Checkpoint,
     accept_changes: bool,
-    advice: str = "Pass --accept-changes to continue with the new one, or set another output.",
+    advice: str = _ACCEPT,
 ) -> Start:
     saved = checkpoint.metadata
     try:
@@ -178,9 +179,12 @@ def start_from(
             )
         elif previous.data.stream or any(s.stream for stage in previous.data.training_stages for s in stage.train):
             log.warning(f"{_CORRECTED}. The stream's first block is as it was, and later ones may not be")
-    if ids:
+    loaded = modality.config.model.source.loaded
+    if ids and (modality.model.has_random_weights or (loaded and not loaded.pretrained)):
         details += "\nA model with random weights is the same only if torch.manual_seed is called before it is made."
     if changes and not accept_changes:
+        if ids and advice == _ACCEPT:  # Accepting would replace the given model's weights by the checkpoint's.
+            advice = "To train this model, set another output."
         raise InputError(f"{checkpoint.path} was trained with another recipe:{details}\n{advice}")
     if changes:
         log.warning("Continuing with a changed recipe:%s", details)

@@ -75,7 +75,7 @@ class Rollouts:
         self._upcoming: list[StepRows] = []  # the next step, and the later ones of its round
         self._round = Round.load(continued, modality) if continued else None
         self._new_groups: Groups = []  # of a round that has been sampled, and has not begun
-        self._warned: set[str] = set()
+        self._training, self._warned = training, set[str]()
         self.position = Position()  # what the scorers are told. It is set before each step and evaluation
 
     @cached_property
@@ -190,14 +190,17 @@ class Rollouts:
             return groups
         answers = [Answer.of(p, r) for p, group in zip(prompts, groups, strict=True) for r in group]
         scores = self._scorers.score(answers, self._world, self.position)
-        for name, values in scores.items():
+        rewards = self._scorers.weighted(scores)
+        # Before its first step, a run tries an evaluation of a single prompt, whose counts would say nothing.
+        for name, values in scores.items() if self.position.in_step or not self._training else ():
             if None in values and name not in self._warned:
                 self._warned.add(name)
+                outcome = f"{rewards.count(None):,} have no reward at all, and so no advantage"
                 log.warning(
                     f"{name} gives no reward to {values.count(None):,} of {len(values):,} answers, such as one to "
-                    f"{answers[values.index(None)].prompt.origin}. An answer with no reward at all has no advantage"
+                    f"{answers[values.index(None)].prompt.origin}; "
+                    f"{outcome if None in rewards else 'the other rewards score them'}"
                 )
-        rewards = self._scorers.weighted(scores)
 
         def with_scores(index: int, rollout: Rollout) -> Rollout:
             values, notes = {name: scores[name][index] for name in scores}, scores.notes_on(index)

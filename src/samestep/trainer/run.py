@@ -93,7 +93,9 @@ class Run:
     def fit(self, limits: Limits) -> State:
         state, folder, self._limits = self.state, self.folder, limits
         if was_finished := state.finished and not state.evaluation_due:
-            log.info(f"This run is finished, at step {state.step}. There is nothing left to train.")
+            more = "a larger patience" if state.stopped_early else "a longer train.length with --accept-changes"
+            advice = "set another output" + ("" if state.finish_asked else f", or {more}")
+            log.info(f"This run is finished, at step {state.step}. There is nothing left to train; {advice}.")
             if not self.start.is_ours:
                 self.save()
         elif limits.stop_at is None or state.step < limits.stop_at or state.finished:

@@ -122,6 +122,10 @@ class _GRPO(_Keys):
         return self
 
 
+#: Keys of other kinds that TRL's GRPO has too, and their names here.
+_GRPO_NAMES = {"beta": "objective.kl_weight", "temperature": "sampling.temperature"}
+
+
 class _Classify(_Keys):
     maximized = ("accuracy", "f1", "pearson")
 
@@ -230,9 +234,11 @@ class Objective(_AllKeys):
         own = keys.model_validate({key: value for key, value in given.items() if key not in foreign})
         for key in (key for key in given if key in foreign - {"kind"} and not _is_default(key, given[key])):
             kinds = " or ".join(name for name in _KINDS if key in keys_of(name) and name != kind)
-            raise ValueError(
-                f"{key} is for the kind {kinds}, and this is {kind}" if kinds else f"{key} is no option of your {kind}"
-            )
+            if not kinds:
+                raise ValueError(f"{key} is no option of your {kind}")
+            instead = _GRPO_NAMES.get(key) if keys is _GRPO else None
+            hint = f"; did you mean {instead}?" if instead else ""
+            raise ValueError(f"{key} is for the kind {kinds}, and this is {kind}{hint}")
         return {"kind": kind, **dict(own)}
 
     @model_serializer(mode="wrap")

@@ -12,6 +12,9 @@ from samestep.errors import InputError
 
 _LLAMAFACTORY_KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "dataset"}
 _TRL_KEYS = {"model_name_or_path", "dataset_name", "per_device_train_batch_size", "num_train_epochs"}
+# Needless fields that `__post_init__` fills in: the first with any value, and the second with an empty one.
+_ALWAYS_FILLED = ("accelerator_config", "disable_tqdm", "activation_checkpointing", "gradient_checkpointing", "do_eval")
+_FILLED_EMPTY = ("debug", "dataloader_pin_memory", "pad_to_multiple_of")
 
 
 def trainer_of(given: Mapping[str, Any]) -> str | None:
@@ -58,7 +61,11 @@ def from_arguments(arguments: Any, devices: int, has_completions: bool = False, 
     }
     classes = [base.__name__ for base in type(arguments).__mro__ if base.__module__.startswith("trl.")]
     trainer, method = ("TRL", classes[0].removesuffix("Config").lower()) if classes else ("transformers", "sft")
-    source = Translation(trainer, {key: value for key, value in values.items() if value != defaults[key]})
+    derived = {*_ALWAYS_FILLED, *(key for key in _FILLED_EMPTY if not values.get(key))}
+    if values.get("steps_per_generation"):  # TRL computes each of the two from the other.
+        derived.add("generation_batch_size")
+    changed = {key: value for key, value in values.items() if value != defaults[key] and key not in derived}
+    source = Translation(trainer, changed)
     source.defaults = {key: value for key, value in values.items() if key in trl.DEFAULTS}
     source.defaults |= {"completion_only_loss": has_completions}
     if has_eval:
