@@ -68,7 +68,7 @@ def test_a_registered_option_at_a_newer_keys_default_stays_in_the_fingerprint_of
     ("section", "message"),
     [
         ({"beta": 0.2}, "objective: beta is for the kind dpo.*, and this is lm"),
-        ({"kind": "grpo", "beta": 0.04}, "did you mean objective.kl_weight"),
+        ({"kind": "grpo", "beta": 0.1}, "did you mean objective.kl_weight"),
         ({"kind": "grpo", "temperature": 0.7}, "did you mean sampling.temperature"),
         ({"kind": "dpo", "beta": 0}, "objective.beta = 0: should be greater than 0"),
         ({"kind": "dpo", "bata": 1}, "objective.bata = 1: unknown key; did you mean objective.beta"),

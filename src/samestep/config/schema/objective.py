@@ -232,12 +232,14 @@ class Objective(_AllKeys):
             return given  # which fails for its type, or for its kind
         foreign = {key for key in given if key in DEFAULTS and key not in keys.model_fields}
         own = keys.model_validate({key: value for key, value in given.items() if key not in foreign})
-        for key in (key for key in given if key in foreign - {"kind"} and not _is_default(key, given[key])):
+        renamed = _GRPO_NAMES if keys is _GRPO else {}  # TRL's users mean these, even at another kind's default
+        for key in (key for key in given if key in foreign - {"kind"}):
+            if _is_default(key, given[key]) and key not in renamed:
+                continue
             kinds = " or ".join(name for name in _KINDS if key in keys_of(name) and name != kind)
             if not kinds:
                 raise ValueError(f"{key} is no option of your {kind}")
-            instead = _GRPO_NAMES.get(key) if keys is _GRPO else None
-            hint = f"; did you mean {instead}?" if instead else ""
+            hint = f"; did you mean {renamed[key]}?" if key in renamed else ""
             raise ValueError(f"{key} is for the kind {kinds}, and this is {kind}{hint}")
         return {"kind": kind, **dict(own)}
 
