@@ -20,7 +20,7 @@ def test_the_command_needs_only_a_model(model_of, tmp_path):
 
 
 def verdict(config, broken=False, largest=compare._LARGEST_PARAMETERS):
-    forgetful = (lambda *_: None) if broken else Group.all_reduce_coalesced_
+    forgetful = (lambda *_, **__: None) if broken else Group.all_reduce_coalesced_
     with (
         mock.patch.object(Group, "all_reduce_coalesced_", forgetful),
         mock.patch.object(compare, "_LARGEST_PARAMETERS", largest),
