@@ -70,7 +70,7 @@ def documented():
     }
     if odd := rows.keys() ^ meanings().keys():
         raise SystemExit(f"meanings.yaml and the schema differ in these keys: {', '.join(sorted(odd))}")
-    return {key: rows[key] for key in meanings()}
+    return {key: rows[key] for key in meanings() if not key.startswith("objective.rewards[]")}  # as eval.scores[]
 
 
 def page():

@@ -85,7 +85,7 @@ objective.desirable_weight: Weight of a desirable answer in [KTO](kto.md)
 objective.undesirable_weight: Weight of an undesirable one
 objective.problem_type: The kind of [classification](classification.md#labels). `auto` goes by the training labels
 objective.labels: The names of a classifier's outputs, in order. By default they come from the training data
-objective.rewards: GRPO's [scorers](grpo.md#rewards). A sample's reward is their weighted sum
+objective.rewards: GRPO's [scorers](grpo.md#rewards), written as in `eval.scores`. The reward is their weighted sum
 objective.rewards[].scorer: A built-in scorer, `FILE.py:FUNCTION` or `MODULE:FUNCTION`
 objective.rewards[].model: A reward model
 objective.rewards[].weight: Its weight in the reward
