@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from samestep import Trainer
+from samestep.scoring import reward_model
 from samestep.scoring.reward_model import RewardModel
 
 import jobs
@@ -23,6 +24,7 @@ def train_with_a_reward_model(config):
         return [0.0] * len(values)  # The null GPU computes no values.
 
     RewardModel.__call__ = watched
+    reward_model._BATCH_TOKENS = 1  # so that each answer is a batch, and every rank gets some
     Trainer(config).fit()
     return devices
 
@@ -41,7 +43,8 @@ def test_each_record_is_scored_once(tmp_path, ranks):
     settings = {"model.tokenizer": "bytes", "model.chat_template": "chatml", "data.eval": str(held_out)}
     settings |= {"eval.scores": ["exact_match", {"model": str(tmp_path / "judge")}], "eval.max_new_tokens": 4}
     config = workloads.config_for(tmp_path / "job", "llama", settings | {"train.length": 2, "layout.compile": False})
-    assert launch.run(train_with_a_reward_model, config, ranks=ranks) == [["cuda", "cpu"]] * ranks
+    shares = [len(range(rank, len(COLORS), ranks)) for rank in range(ranks)]
+    assert launch.run(train_with_a_reward_model, config, ranks=ranks) == [["cuda"] * n + ["cpu"] for n in shares]
     (record,) = jobs.records(config, "eval")
     assert (record["answers"], record["exact_match"], record["judge"]) == (len(COLORS), 0, 0)
     assert jobs.column(config, "reference", "answer") == list(COLORS.values())
