@@ -27,6 +27,7 @@ from samestep.data.template import ChatTemplate
 from samestep.data.token_dataset import Document, TokenDataset
 from samestep.data.tokenizing import RecordTokenizer
 from samestep.errors import InputError, some
+from samestep.modalities import data_checks
 from samestep.modalities.model_spec import ModelSpec
 from samestep.modalities.prompt_format import PromptFormat
 from samestep.modalities.teacher_spec import TeacherSpec
@@ -239,15 +240,15 @@ class Datasets:
                     "the first step, so it cannot stream; set data.stream=false"
                 )
             if self.needs.pairs:
-                _check_for_pairs(self.config, files)
+                data_checks.check_pairs(self.config, files)
                 files = replace(files, reading=replace(files.reading, pairs=True))
             elif self.needs.feedback:
-                _check_for_single_rows(self.config, files, "one labeled answer")
+                data_checks.check_single_rows(self.config, files, "one labeled answer")
                 files = replace(files, reading=replace(files.reading, feedback=True))
             elif self.needs.reference:
-                _check_for_whole_documents(self.config)
+                data_checks.check_whole_documents(self.config)
             if self.needs.samples:
-                _check_for_single_rows(self.config, files, "one prompt")
+                data_checks.check_single_rows(self.config, files, "one prompt")
                 tools = self.tools.schemas if self.tools else ()
                 files = replace(files, reading=replace(files.reading, prompts=True, tools=tools))
             self._files[key] = files
@@ -383,39 +384,6 @@ class Datasets:
             dataset.check_vocabulary(size, advice)
         if self.teacher:
             dataset.check_vocabulary(self.teacher.architecture.text.vocab_size, ", which is that of objective.teacher")
-
-
-def _check_for_pairs(config: Config, source: SourceFiles) -> None:
-    data, impossible = config.data, f"is not possible with objective.kind = {config.objective.kind}"
-    if data.packing not in ("auto", "none"):
-        raise InputError(
-            f"data.packing = {data.packing} {impossible}, where a row is one pair; "
-            "leave it out. No padding is computed either way"
-        )
-    if data.overlong == "split":
-        raise InputError(f"data.overlong = split {impossible}; use cut, drop or error")
-    if source.reading.train_on == "each_turn":
-        raise InputError(f"data.train_on = each_turn {impossible}; use answers")
-
-
-def _check_for_whole_documents(config: Config) -> None:
-    for key, value in (("packing", "concat"), ("overlong", "split")):
-        if getattr(config.data, key) == value:
-            raise InputError(
-                f"data.{key} = {value} is not possible with objective.kind = {config.objective.kind}, "
-                "whose reference scores each record as one document; leave it out"
-            )
-
-
-def _check_for_single_rows(config: Config, source: SourceFiles, row: str) -> None:
-    data, kind = config.data, f"objective.kind = {config.objective.kind}"
-    unusable = {
-        "data.packing": data.packing not in ("auto", "none") and data.packing,
-        "data.overlong": data.overlong == "split" and data.overlong,
-        "data.train_on": source.reading.train_on != "answers" and source.reading.train_on,
-    }
-    for key, value in ((key, value) for key, value in unusable.items() if value):
-        raise InputError(f"{key} = {value} is not possible with {kind}, where a row is {row}; leave it out")
 
 
 def _unweighted(source: schema.Source) -> schema.Source:
