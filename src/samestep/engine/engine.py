@@ -193,7 +193,7 @@ class Engine:
                 torch._foreach_mul_(gradients, total / torch.where(targets > 0, targets, total))
         sums = MetricSums(self.model.in_lockstep, self.is_bitwise)
         self._add_metrics(sums, objective, batches, counts, results)
-        if unrun or self.is_bitwise:  # where dummies have no metrics, and a step may have nothing else
+        if unrun or self.is_bitwise:  # A bitwise step with only dummy micro-batches has no other loss to record.
             sums.add({"loss": (total.new_zeros(()), total.new_full((), unrun_count * (self.world.rank == 0)))})
         if getattr(network, "has_media", False):
             sums.add({TOWER_FLOPS: (torch.full((), network.tower_flops, device=device), None)})

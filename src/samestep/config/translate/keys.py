@@ -34,6 +34,12 @@ def why_needless(key: str) -> str | None:
     return next((reason for reason, globs in table("needless").items() if _matches(key, globs)), None)
 
 
+def has_no_effect(key: str, value: Any) -> bool:
+    """Whether this value of a key that samestep lacks changes nothing in the other trainer either."""
+    neutral = table("neutral")
+    return value == neutral[key] if key in neutral else not value
+
+
 def advice_for(key: str) -> str | None:
     return next((advice for glob, advice in table("advice").items() if _matches(key, [glob])), None)
 

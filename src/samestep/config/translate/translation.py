@@ -23,7 +23,7 @@ class Translation:
         self.trainer = trainer
         #: The other trainer's values for the keys that the user left out.
         self.defaults: dict[str, Any] = {}
-        #: The samestep config by dotted key, and for each key those that it comes from. None do if it is a default.
+        #: The samestep config by dotted key, and the user's keys that each value comes from. A default has none.
         self.values: dict[str, Any] = {}
         self.origins: dict[str, list[str]] = {}
         #: The keys that are not carried over, each with the reason.
@@ -43,7 +43,8 @@ class Translation:
             *sections, name = key.split(".")
             section = config
             for part in sections:
-                section[part] = section = dict(section.get(part, {}))
+                section[part] = dict(section.get(part, {}))  # a copy, because it may be one of `values`
+                section = section[part]
             section[name] = value
         return config
 
@@ -107,7 +108,7 @@ class Translation:
                 self.needless[key] = reason
             elif self._written_as[name] != key:
                 self.unsupported[key] = f"{self._written_as[name]} sets the same, and is used"
-            elif value == neutral if (neutral := keys.table("neutral").get(name)) else not value:
+            elif keys.has_no_effect(name, value):
                 self.needless[key] = "this value has no effect"
             else:
                 self.unsupported[key] = keys.advice_for(key) or "samestep has no such setting for this kind of run"

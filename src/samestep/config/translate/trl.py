@@ -44,7 +44,7 @@ def method_of(source: Translation, file_name: str) -> str:
 
 def translate(source: Translation, method: str) -> None:
     source.defaults = DEFAULTS | _BY_METHOD.get(method, {}) | source.defaults
-    if method in ("grpo", "distillation") or source.trainer != "TRL":  # which cut nothing
+    if method in ("grpo", "distillation") or source.trainer != "TRL":  # These trainers truncate nothing.
         del source.defaults["max_length"]
     elif source.is_null("max_length"):
         del source.defaults["max_length"]
