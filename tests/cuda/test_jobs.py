@@ -47,6 +47,7 @@ CASES = {
     "offload": Case("4090", "llama", "flash attention", 223, {"layout.offload": True}, waits=22),
     "dpo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo"}, data="pairs"),
     "dpo with lora on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo"} | LORA, data="pairs"),
+    "ipo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo", "objective.loss": "ipo"}, data="pairs"),
     "simpo": Case("A100", "llama", "flash attention", 101, {"objective.kind": "dpo", "objective.loss": "simpo"}, data="pairs"),
     "orpo on a T4": Case("T4", "llama", "memory-efficient attention", 62, {"objective.kind": "dpo", "objective.loss": "orpo"} | LORA, data="pairs"),
     "kto": Case("A100", "llama", "flash attention", 81, {"objective.kind": "kto"}, data="pairs"),
